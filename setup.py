@@ -1,0 +1,48 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "cuda12": ["cupy-cuda12x>=14"],
+    "cuda13": ["cupy-cuda13x>=14"],
+    "grading": ["math-verify>=0.9", "openai>=2"],
+    "geometry": ["umap-learn>=0.5.7", "ripser>=0.6"],
+    "files": ["openpyxl>=3.1"],
+}
+EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"]]
+EXTRAS["dev"] = [
+    *EXTRAS["all"],
+    "pytest>=8",
+    "ruff>=0.17,<0.18",
+    "mypy>=2.5,<2.6",
+]
+
+setup(
+    name="wtv",
+    version="0.1.0",
+    description="Hidden states of language models on math problems: extract, measure, grade, draw",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["wtv", "wtv.*"]),
+    package_data={"wtv": ["py.typed", "kernels/cuda/*", "*/assets/**/*", "*/data/**/*"]},
+    install_requires=[
+        "torch>=2.11",
+        "transformers>=5.17",
+        "accelerate>=1.15",
+        "h5py>=3.12",
+        "numpy>=2",
+        "click>=8.2",
+        "pandas>=2.2",
+        "pyarrow>=17",
+        "scipy>=1.14",
+        "scikit-learn>=1.6",
+        "matplotlib>=3.9",
+        "rich>=13",
+        "psutil>=6",
+    ],
+    extras_require=EXTRAS,
+    entry_points={
+        "console_scripts": ["wtv=wtv.cli.main:main", "wtv-extract=wtv.cli.extract:extract"]
+    },
+)

@@ -1,0 +1,23 @@
+"""wtv: hidden states of language models on math problems.
+
+The public names load on first use, so that importing wtv costs nothing and analysis
+never imports torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from wtv.errors import WtvError
+
+_PUBLIC = {
+    "extract": ("wtv.runs.extract", "extract"),
+    "open": ("wtv.store.reader", "Dump"),
+}
+__all__ = ["WtvError", *_PUBLIC]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'wtv' has no attribute {name!r}")
+    module, attribute = _PUBLIC[name]
+    return getattr(import_module(module), attribute)

@@ -1,0 +1,3 @@
+from wtv.cli.main import main
+
+main(prog_name="wtv")

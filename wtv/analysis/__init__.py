@@ -1,0 +1,1 @@
+"""Dumps and labels to tables."""

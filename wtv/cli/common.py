@@ -1,0 +1,137 @@
+"""What all commands share: errors, logging, options and the printed table.
+
+Modules of this package import only click at the top, which keeps `wtv --help` instant.
+"""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from wtv.errors import WtvError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + record.getMessage(), err=True)
+
+
+class Command(click.Command):
+    """Sends the `wtv` loggers to stderr, and turns a user's error into a short message."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log, handler = logging.getLogger("wtv"), _Stderr()
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of stdout has gone
+        except (WtvError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+        finally:
+            log.removeHandler(handler)
+
+
+def command(name: str | None = None) -> Callable[[Callable[..., Any]], Command]:
+    """Declare a subcommand of `wtv`."""
+    settings = {"help_option_names": ["-h", "--help"], "show_default": True}
+    return click.command(name, cls=Command, context_settings=settings)
+
+
+def options(*decorators: Decorator) -> Decorator:
+    """Several options as one decorator."""
+
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print a list of records.")
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing result.")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Seed of every random choice."
+)
+device_option = click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    default="auto",
+    help="Where to compute.",
+)
+input_options = options(
+    click.option("--column", multiple=True, metavar="ROLE=NAME", help="Give a column its role."),
+    click.option("--limit", type=click.IntRange(1), help="Take the first N problems."),
+)
+model_options = options(
+    click.option("--revision", help="Branch, tag or commit of a hub model."),
+    device_option,
+    click.option(
+        "--dtype",
+        type=click.Choice(["auto", "float32", "bfloat16", "float16"], case_sensitive=False),
+        default="auto",
+        help="auto: the checkpoint's type on CUDA, float32 on a CPU.",
+    ),
+    click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
+)
+prompt_options = options(
+    click.option(
+        "--prompt",
+        type=click.Choice(["auto", "raw", "chat"], case_sensitive=False),
+        default="auto",
+        help="auto: chat where the tokenizer has a template.",
+    ),
+    click.option("--system", metavar="TEXT", help="System prompt."),
+    click.option("--template", metavar="FILE", help="Text that holds {problem} once."),
+)
+
+
+def emit(table: "pd.DataFrame | Sequence[Mapping[str, Any]]", as_json: bool) -> None:
+    """Print a result to stdout, as an aligned table or as a JSON list of records."""
+    rows: Any = table if isinstance(table, Sequence) else table.to_dict("records")
+    records = [_plain(row) for row in rows]
+    if as_json:
+        click.echo(json.dumps(records, indent=1, ensure_ascii=False, default=str))
+    elif records:
+        click.echo(_aligned(records))
+
+
+def _plain(value: Any) -> Any:
+    """NumPy values as Python's, and NaN, which JSON lacks, as None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
+    # A problem's line breaks and escape codes must not reach the terminal as such.
+    return "-" if value is None else "".join(c if c.isprintable() else " " for c in str(value))
+
+
+def _aligned(records: list[dict[str, Any]]) -> str:
+    columns = []
+    for name in dict.fromkeys(key for record in records for key in record):
+        values = [record.get(name) for record in records]
+        cells = [_cell(name), *map(_cell, values)]
+        width = max(map(len, cells))
+        numeric = all(isinstance(value, int | float | None) for value in values)
+        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

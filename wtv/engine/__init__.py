@@ -1,0 +1,1 @@
+"""Models, prompts, batching, capture and generation: the only importer of transformers."""

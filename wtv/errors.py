@@ -1,0 +1,26 @@
+"""The error that users see, and optional imports."""
+
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+
+class WtvError(ValueError):
+    """A fault that the user can mend. The message names the cause, the place and the way out."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that an extra carries, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise WtvError(
+            f"This needs {module} ({error}). In a clone of wtv, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def listing(items: Iterable[object], most: int = 10) -> str:
+    """Join items for a message, counting those past the first few."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,34 @@
+"""Result files: never replaced by accident, never seen half written."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from wtv.errors import WtvError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_writable(path: PathLike, overwrite: bool) -> Path:
+    """Refuse an existing result and make its folder. Call it before the work starts."""
+    path = Path(path)
+    if path.is_dir():
+        raise WtvError(f"{path} is a folder. Name a file.")
+    if path.exists() and not overwrite:
+        raise WtvError(f"{path} exists. Choose another name, or replace it with --overwrite.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def replacing(path: PathLike, overwrite: bool) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix, which becomes `path` if the block succeeds."""
+    path = check_writable(path, overwrite)
+    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

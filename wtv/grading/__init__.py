@@ -1,0 +1,1 @@
+"""Answers, rules, judges and the API client."""

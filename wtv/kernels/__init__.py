@@ -1,0 +1,1 @@
+"""Moments, spectra and randomized SVD, over NumPy and CuPy."""

@@ -1,0 +1,1 @@
+"""Files to one problem table, and the problem generator."""

@@ -1,0 +1,1 @@
+"""The HDF5 dump: schema, writer and reader."""
