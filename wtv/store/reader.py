@@ -1,0 +1,287 @@
+"""Read a dump. Whatever is returned has passed its checksum."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pandas as pd
+
+from wtv.errors import WtvError, listing
+from wtv.files import PathLike
+from wtv.layers import LayerSpec, select_layers
+from wtv.problems.table import Problems
+from wtv.problems.tokens import ROLE_NAMES, ranges
+from wtv.store import schema
+from wtv.store.schema import ArraySpec
+from wtv.store.tables import damaged, get, get_table
+
+JSON_ATTRIBUTES = ("versions", "identity", "pools", "layers", "column_roles", "options")
+VERIFY_BYTES = 64 << 20
+
+
+class Dump:
+    """An open dump. With `partial`, an unfinished one opens and its finished problems read."""
+
+    def __init__(self, path: PathLike, *, partial: bool = False) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise WtvError(f"There is no dump at {path}. wtv-extract writes one.")
+        if not h5py.is_hdf5(path):
+            raise WtvError(f"{path} is not a wtv dump: it is not an HDF5 file.")
+        with self.reading():
+            self.file = h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+            try:
+                self.attrs = self._attributes()
+                self.done: np.ndarray = self.file["done"][()] == 1  # (problems,)
+                if not partial and not self.done.all():
+                    raise self.unfinished()
+            except BaseException:
+                self.file.close()
+                raise
+        self.layers: list[str] = self.attrs["layers"]
+        self.pools: list[str] = self.attrs["pools"]
+
+    def __enter__(self) -> "Dump":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return len(self.done)
+
+    def close(self) -> None:
+        self.file.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """h5py reports broken structures by many kinds of exception."""
+        if not getattr(self, "file", True):
+            raise WtvError(f"{self.path} is closed. Read it inside its `with` block.")
+        try:
+            yield
+        except (WtvError, PermissionError):
+            raise
+        except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise damaged(self.path, str(error)) from error
+
+    def unfinished(self) -> WtvError:
+        return WtvError(
+            f"{self.path} is unfinished: {self.done.sum():,} of {len(self):,} problems are done. "
+            "Run the same wtv-extract command again to resume."
+        )
+
+    def _attributes(self) -> dict[str, Any]:
+        attrs = {
+            k: v.item() if isinstance(v, np.generic) else v for k, v in self.file.attrs.items()
+        }
+        if str(attrs.get("format")) != schema.FORMAT:
+            raise WtvError(f"{self.path} is not a wtv dump. `wtv import` makes one from vectors.")
+        if attrs["format_version"] > schema.FORMAT_VERSION:
+            raise WtvError(
+                f"{self.path} has format version {attrs['format_version']}, and this wtv reads "
+                f"up to {schema.FORMAT_VERSION}. Upgrade wtv."
+            )
+        if attrs.pop("crc32") != schema.attribute_checksum(attrs):
+            raise damaged(self.path, "its attributes fail their checksum")
+        return {k: json.loads(v) if k in JSON_ATTRIBUTES else v for k, v in attrs.items()}
+
+    def _get(self, name: str) -> np.ndarray:
+        with self.reading():
+            return get(self.file, name)
+
+    @cached_property
+    def problems(self) -> pd.DataFrame:
+        """Every input column, in input order."""
+        with self.reading():
+            return get_table(self.file["problems"])
+
+    @property
+    def problem_set(self) -> Problems:
+        """`problems`, with the role of each column."""
+        return Problems(self.problems, self.attrs["column_roles"])
+
+    @cached_property
+    def scores(self) -> pd.DataFrame | None:
+        """The table that `wtv memorization` stored, one row a problem."""
+        with self.reading():
+            return get_table(self.file["scores"]) if "names" in self.file["scores"] else None
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """(problems + 1,): problem i's tokens are rows `offsets[i]:offsets[i + 1]`."""
+        return self._get("tokens/offsets")
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """(tokens,): all token ids, end to end."""
+        return self._get("tokens/ids")
+
+    @cached_property
+    def roles(self) -> np.ndarray:
+        """(tokens,): 0 for template, 1 for problem, 2 for response."""
+        return self._get("tokens/role")
+
+    @cached_property
+    def vocabulary(self) -> np.ndarray:
+        """The text of each token id that occurs, indexed by id."""
+        return self._get("tokens/vocabulary")
+
+    @cached_property
+    def tokens(self) -> pd.DataFrame:
+        """One row a token: problem, position, id, text, role."""
+        problem = np.repeat(np.arange(len(self)), np.diff(self.offsets))
+        return pd.DataFrame(
+            {
+                "problem": problem,
+                "position": np.arange(len(problem)) - self.offsets[problem],
+                "id": self.ids,
+                "text": self.vocabulary[self.ids],
+                "role": pd.Categorical.from_codes(self.roles, ROLE_NAMES),
+            }
+        )
+
+    def token_ids(self, problem: int) -> np.ndarray:
+        """What the model saw for one problem."""
+        (problem,) = self.positions([problem])
+        return self.ids[self.offsets[problem] : self.offsets[problem + 1]].copy()
+
+    def positions(self, problems: Sequence[int] | np.ndarray | None) -> np.ndarray:
+        """Positions from 0, given positions, negative positions or a mask. None is all."""
+        if problems is None:
+            return np.arange(len(self))
+        try:
+            return np.arange(len(self))[np.asarray(problems) if len(problems) else []]
+        except IndexError as error:
+            raise WtvError(f"{self.path} holds problems 0 to {len(self) - 1}: {error}") from error
+
+    def select_layers(self, spec: LayerSpec = "all") -> list[str]:
+        """The stored layers that a `--layers` value names."""
+        numbered = [int(name) + 1 for name in self.layers if name.isdigit()]
+        return select_layers(spec, self.layers, self.attrs.get("blocks", max(numbered, default=0)))
+
+    def layer(self, spec: str | int) -> str:
+        """The name of one stored layer, given as a name or a number."""
+        names = [spec] if spec in self.layers else self.select_layers(spec)
+        if len(names) != 1:
+            raise WtvError(f"Name one layer, not {spec!r}.")
+        return str(names[0])
+
+    def array(self, layer: str | int, pool: str) -> "StoredArray":
+        """The states as stored, for streaming."""
+        if pool not in self.pools:
+            raise WtvError(
+                f"{self.path} has no pool {pool!r}, only {listing(self.pools)}. "
+                f"Choose one of those, or extract with --pool {pool}."
+            )
+        return StoredArray(self, f"states/{pool}/{self.layer(layer)}")
+
+    def arrays(self) -> list["StoredArray"]:
+        """Every array that is filled problem by problem."""
+        states = [self.array(layer, pool) for pool in self.pools for layer in self.layers]
+        flagged = self.layers if "tokens" in self.pools else []
+        return states + [StoredArray(self, f"sinks/{layer}") for layer in flagged]
+
+    def states(
+        self,
+        layer: str | int,
+        pool: str = "last",
+        problems: Sequence[int] | np.ndarray | None = None,
+    ) -> np.ndarray:
+        """float32 (problems, width), or (tokens, width) for the pool "tokens"."""
+        return schema.to_float32(self.array(layer, pool).take(self.positions(problems)))
+
+    def sinks(
+        self, layer: str | int, problems: Sequence[int] | np.ndarray | None = None
+    ) -> np.ndarray:
+        """(tokens,) bool: which tokens are sinks at this layer. Needs the pool "tokens"."""
+        self.array(layer, "tokens")
+        return StoredArray(self, f"sinks/{self.layer(layer)}").take(self.positions(problems)) != 0
+
+    def token_rows(self, problems: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The rows of `tokens` that belong to these problems, in their order."""
+        chosen = self.positions(problems)
+        return ranges(self.offsets[chosen], np.diff(self.offsets)[chosen])
+
+    def verify(self) -> None:
+        """Read all that is finished, and raise at the first damage."""
+        for name in ("problems", "scores", "offsets", "ids", "roles", "vocabulary"):
+            getattr(self, name)
+        done = np.flatnonzero(self.done)
+        for array in self.arrays():
+            for part in np.array_split(done, array.nbytes // VERIFY_BYTES + 1):
+                array.take(part)
+
+
+class StoredArray:
+    """Raw rows of one array: `dtype` is a name, and "bfloat16" comes as its uint16 bits."""
+
+    def __init__(self, dump: Dump, path: str) -> None:
+        self._dump = dump
+        with dump.reading():
+            self._dataset = dump.file[path]
+            self.spec = ArraySpec.of(self._dataset)
+            self.raw_dtype = schema.RAW[self.spec.dtype]
+        self.shape: tuple[int, ...] = self._dataset.shape
+        self.dtype = self.spec.dtype
+        self.nbytes = self.shape[0] * self.spec.row_bytes
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        return self.spec.bounds(self._dump.offsets, np.arange(len(self._dump) + 1))
+
+    @cached_property
+    def _checksums(self) -> np.ndarray:
+        return self._dump.file[f"checksums/{self.spec.path}"][()]
+
+    def take(self, problems: np.ndarray) -> np.ndarray:
+        """The rows of these problems, in their order."""
+        edges = np.r_[0, np.cumsum(self._bounds[problems + 1] - self._bounds[problems])]
+        out = np.empty(self.spec.shape(edges[-1]), self.raw_dtype)
+        for a, b in schema.runs(problems):
+            self._fill(problems[a], problems[b - 1] + 1, out[edges[a] : edges[b]])
+        return out
+
+    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        """Rows `start:stop`, into the first rows of the contiguous array `out` if it is given."""
+        stop = min(stop, self.shape[0])
+        if out is None:
+            out = np.empty(self.spec.shape(stop - start), self.raw_dtype)
+        out, row, bounds = out[: stop - start], start, self._bounds
+        if out.dtype != self.raw_dtype or out.shape != self.spec.shape(stop - start):
+            raise TypeError(f"out is {out.dtype}{out.shape}, which does not fit {self.spec}")
+        while row < stop:
+            first, last = np.searchsorted(bounds, [row, stop], side="right") - 1
+            if bounds[first] == row and last > first:
+                end = bounds[last]
+                self._fill(first, last, out[row - start : end - start])
+            else:  # part of a problem, whose checksum covers all of its rows
+                end = min(stop, bounds[first + 1])
+                whole = self.take(np.array([first]))
+                out[row - start : end - start] = whole[row - bounds[first] : end - bounds[first]]
+            row = end
+        return out
+
+    def _fill(self, first: int, last: int, out: np.ndarray) -> None:
+        """Read problems `first:last` into `out`, and check them."""
+        if not self._dump.done[first:last].all():
+            raise self._dump.unfinished()
+        bounds = self._bounds[first : last + 1]
+        with self._dump.reading():
+            space = self._dataset.id.get_space()
+            space.select_hyperslab((bounds[0], 0)[: out.ndim], out.shape)
+            # The file's own type as the memory type: no conversion, which is slow for bfloat16.
+            self._dataset.id.read(
+                h5py.h5s.create_simple(out.shape), space, out, self._dataset.id.get_type()
+            )
+            bad = schema.row_checksums(out, bounds - bounds[0]) != self._checksums[first:last]
+        if bad.any():
+            which = listing(first + np.flatnonzero(bad))
+            raise damaged(
+                self._dump.path, f"/{self.spec.path} fails its checksum at problem {which}"
+            )

@@ -1,0 +1,103 @@
+"""Write in one go: a dump from arrays that already exist, and scores into a finished dump."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pandas as pd
+
+from wtv.errors import WtvError
+from wtv.files import PathLike, replacing
+from wtv.problems.table import Problems
+from wtv.problems.tokens import Tokens
+from wtv.store import schema
+from wtv.store.create import Layout, create
+from wtv.store.lock import Lock
+from wtv.store.reader import Dump
+from wtv.store.schema import ArraySpec
+from wtv.store.tables import put_table, table_digest
+from wtv.store.writer import Writer
+
+BLOCK_BYTES = 64 << 20
+
+
+def write_dump(
+    path: PathLike,
+    problems: Problems,
+    states: Mapping[str, Mapping[str, Any]],
+    *,
+    model: str,
+    tokens: Tokens | None = None,
+    vocabulary: Mapping[int, str] | None = None,
+    sinks: Mapping[str, np.ndarray] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write `states[pool][layer]`, each (problems, width), or (tokens, width) for "tokens".
+
+    An array may be anything that slices, such as a memory map. It keeps its type: float16,
+    float32, float64, or uint16 for the bits of bfloat16. Token states without `sinks` have none.
+    """
+    if tokens is None:
+        tokens = Tokens.join([np.empty(0, np.int32)] * len(problems))
+    names = {raw: name for name, raw in schema.RAW.items()}
+    sources: dict[ArraySpec, Any] = {}
+    for pool, layers in states.items():
+        for layer, values in layers.items():
+            dtype = names[np.dtype(values.dtype)]
+            sources[ArraySpec(f"states/{pool}/{layer}", dtype, values.shape[1])] = values
+            if pool == "tokens":
+                flags = sinks[layer] if sinks else np.zeros(values.shape[0])
+                sources[ArraySpec(f"sinks/{layer}", "uint8")] = flags.astype(np.uint8)
+    identity = {"input": table_digest(problems.table), "model": model}
+    layout = Layout(
+        problems,
+        tokens,
+        list(sources),
+        identity,
+        {"model": model, **(attrs or {})},
+        vocabulary or {},
+    )
+    for spec, values in sources.items():
+        if values.shape[0] != layout.rows(spec):
+            raise WtvError(f"{spec.path} has {values.shape[0]:,} rows, not {layout.rows(spec):,}.")
+    with replacing(path, overwrite) as draft:
+        create(draft, layout)
+        with Writer(draft) as writer:
+            for block in blocks_of(np.arange(len(problems)), layout.nbytes):
+                rows = {s.path: _finite(s, v, tokens, block) for s, v in sources.items()}
+                writer.write(block, rows)
+
+
+def blocks_of(problems: np.ndarray, nbytes: int) -> list[np.ndarray]:
+    """Split problems that hold `nbytes` in all into parts that fit in memory."""
+    parts = np.array_split(problems, nbytes // BLOCK_BYTES + 1)
+    return [part for part in parts if len(part)]
+
+
+def _finite(spec: ArraySpec, values: Any, tokens: Tokens, block: np.ndarray) -> np.ndarray:
+    start, stop = spec.bounds(tokens.offsets, np.array([block[0], block[-1] + 1])).tolist()
+    raw = np.asarray(values[start:stop])
+    with np.errstate(over="ignore"):
+        bad = np.argwhere(~np.isfinite(schema.to_float32(raw)))
+    if len(bad):
+        raise WtvError(f"Row {start + bad[0][0]} (from 0) of {spec.path} holds NaN or infinity.")
+    return raw
+
+
+def store_scores(path: PathLike, scores: pd.DataFrame, overwrite: bool = False) -> None:
+    """Keep a table with one row a problem in a finished dump, as `Dump.scores`."""
+    with Lock(Path(path)):
+        with Dump(path) as dump:
+            if len(scores) != len(dump):
+                raise WtvError(f"{path} holds {len(dump):,} problems, not {len(scores):,}.")
+            if dump.scores is not None and not overwrite:
+                raise WtvError(f"{path} has scores already. Replace them with --overwrite.")
+        # Only the group /scores changes, so a kill here cannot reach the states.
+        with h5py.File(path, "r+", libver="earliest", locking=False, rdcc_nbytes=0) as file:
+            group = file["scores"]
+            group.pop("names", None)
+            group.clear()
+            put_table(group, scores)
