@@ -1,0 +1,75 @@
+"""The meaning of one cell: a domain, a difficulty, a final answer inside a solution."""
+
+import ast
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+
+_DIFFICULTY = re.compile(r"(?:[^\W\d]+[\s:_]*)?([-+]?\d+(?:[.,]\d+)?)", re.IGNORECASE)
+_DIFFICULTY_WORDS = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
+_BOX = re.compile(r"\\(?:boxed|fbox)\b\s*")
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*\S)\s*\Z")
+
+
+def is_missing(value: Any) -> bool:
+    """None, NaN or blank. The texts `None` and `NA` are values."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (pd.api.types.is_scalar(value) and bool(pd.isna(value)))
+
+
+def domain_labels(value: Any, depth: int = 1) -> list[str]:
+    """The distinct labels of a domain cell, which holds a path or a list of paths.
+
+    `Mathematics -> Algebra -> Prealgebra` is `Algebra` at depth 1, and `Algebra -> Prealgebra`
+    at depth 2. A shorter path is kept whole.
+    """
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, SyntaxError):  # a list as a CSV file holds it
+            value = ast.literal_eval(value.strip())
+    labels = []
+    for path in value if isinstance(value, list | tuple) else [value]:
+        if is_missing(path):
+            continue
+        steps = [step.strip() for step in str(path).split("->") if step.strip()]
+        if len(steps) > 1 and steps[0].casefold() == "mathematics":
+            steps = steps[1:]
+        labels.append(" -> ".join(steps[:depth]))
+    return list(dict.fromkeys(labels))
+
+
+def difficulty_value(value: Any) -> float:
+    """`5`, `Level 5` and `4,5` as numbers; easy, medium and hard as 1 to 3; else NaN."""
+    if is_missing(value):
+        return math.nan
+    text = str(value).strip()
+    if match := _DIFFICULTY.fullmatch(text):
+        return float(match[1].replace(",", "."))
+    return _DIFFICULTY_WORDS.get(text.casefold(), math.nan)
+
+
+def hashed_answer(solution: str) -> str | None:
+    """What follows GSM8K's `####` on the last line."""
+    match = _HASHES.search(solution)
+    return match[1].strip() if match else None
+
+
+def boxed_answer(solution: str) -> str | None:
+    r"""The content of the last `\boxed{...}`, or None where there is none or it is not closed."""
+    boxes = list(_BOX.finditer(solution))
+    if not boxes:
+        return None
+    rest = solution[boxes[-1].end() :]
+    if not rest.startswith("{"):  # MATH has a few like `$\boxed 2$`
+        bare = re.match(r"[^$\s]+(?=\s*\$)", rest)
+        return bare[0] if bare else None
+    depth = 0
+    for token in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            return rest[1 : token.start()].strip()
+    return None

@@ -1,0 +1,48 @@
+"""The column names that give a role without `--column`, best first."""
+
+import re
+
+ROLE_NAMES = {
+    "problem": (
+        "problem question problem_statement problem_text question_text prompt messages "
+        "conversations query instruction input text problems questions"
+    ),
+    "answer": (
+        "answer final_answer short_answer ground_truth gt gold_answer gold correct_answer "
+        "expected_answer reference_answer target final_answers answers"
+    ),
+    "solution": "solution rationale reference_solution gt_cot solutions",
+    "domain": "domain subject category topic type",
+    "difficulty": "difficulty level",
+    "id": "id unique_id problem_id question_id uid idx doc_id",
+    "response": (
+        "model_generation response generation completion model_output model_response "
+        "filtered_resps code output"
+    ),
+    "system": "system system_prompt",
+    "original": "original_question original_problem seed_question",
+    "original_answer": "original_answer seed_answer",
+    "original_solution": "original_solution seed_solution",
+}
+ROLES = {role: names.split() for role, names in ROLE_NAMES.items()}
+ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
+
+# These stay as typed even where every cell looks like a number.
+TEXT_ROLES = frozenset(ROLES) - {"domain", "difficulty", "id"}
+
+
+def key(name: object) -> str:
+    """A name without its case, spacing and punctuation: `Short Answer` is `short_answer`."""
+    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
+
+
+_ROLE_OF_SQUEEZED = {name.replace("_", ""): role for name, role in ROLE_OF.items()}
+
+
+def same(one: object, other: object) -> bool:
+    """Whether two names differ only in style, as `FinalAnswer` and `final answer` do."""
+    return key(one).replace("_", "") == key(other).replace("_", "")
+
+
+def role_of(name: object) -> str | None:
+    return _ROLE_OF_SQUEEZED.get(key(name).replace("_", ""))

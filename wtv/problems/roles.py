@@ -1,0 +1,168 @@
+"""Which column plays which role."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from wtv.errors import WtvError, listing
+from wtv.problems import derive
+from wtv.problems.fields import is_missing
+from wtv.problems.names import ROLES, key, same
+from wtv.problems.raw import RawTable
+
+log = logging.getLogger(__name__)
+
+# Columns that make a problem only together: SVAMP and ASDiv, Alpaca.
+HALVES = [("body", "question"), ("context", "question"), ("instruction", "input")]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The values of a role. `origin` names the input column or says how they were derived."""
+
+    origin: str
+    values: list[Any]
+    passed_over: tuple[str, ...] = ()
+
+
+def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
+    """Find every role: as the user gave it (an empty name turns it off), by name, or derived."""
+    chosen = {role: _given(raw, role, name) for role, name in given.items() if name}
+    taken = {choice.origin for choice in chosen.values()}
+    columns = {name: values for name, values in raw.columns.items() if name not in taken}
+    nested = {
+        name: values
+        for column in columns.items()
+        for name, values in derive.nested_columns(*column).items()
+        if name not in taken
+    }
+    if "problem" not in given:
+        chosen |= _unnamed_pair(raw) if raw.headerless and not given else _halves(columns)
+    for role in ROLES:
+        if role not in chosen and role not in given:
+            found = [*_by_name(raw, role, columns, False), *_by_name(raw, role, nested, True)]
+            if found:
+                chosen[role] = replace(found[0], passed_over=tuple(c.origin for c in found[1:]))
+    if "problem" not in chosen:
+        raise _no_problem_column(raw)
+    _open_chat(raw, chosen)
+    _unwrap(chosen)
+    _find_final_answer(chosen, "answer", "solution")
+    _find_final_answer(chosen, "original_answer", "original_solution")
+    return {role: chosen[role] for role in ROLES if role in chosen and given.get(role) != ""}
+
+
+def _given(raw: RawTable, role: str, name: str) -> Choice:
+    if choice := _lookup(raw.columns, name):
+        return choice
+    parts = [_lookup(raw.columns, part) for part in name.split("+")]
+    if all(parts):
+        return Choice(name, derive.joined([part.values for part in parts if part]))
+    raise WtvError(
+        f"--column {role}={name}: {raw.source} has no such column. "
+        f"Its columns are {listing(raw.columns, 30)}."
+    )
+
+
+def _lookup(columns: Mapping[str, list[Any]], name: str) -> Choice | None:
+    """The column of that name, or the field at that dotted path."""
+    if name in columns:
+        return Choice(name, columns[name])
+    for column, values in columns.items():
+        if key(name) and same(column, name):
+            return Choice(column, values)
+    for column, values in columns.items():
+        inside = name.casefold().startswith(column.casefold() + ".")
+        if inside and (choice := _lookup(derive.nested_columns(column, values), name)):
+            return choice
+    return None
+
+
+def _by_name(
+    raw: RawTable, role: str, columns: Mapping[str, list[Any]], nested: bool
+) -> Iterator[Choice]:
+    """The columns that can play a role, in the documented order."""
+    for known in ROLES[role]:
+        names = [n for n in columns if same(n.rpartition(".")[2] if nested else n, known)]
+        names = [name for name in names if _usable(role, columns[name])]
+        if not nested and any(columns[name] != columns[names[0]] for name in names[1:]):
+            raise WtvError(
+                f"{raw.source} has the columns {listing(names)}, and each could be the {role}. "
+                f"Give them one name, or choose with --column {role}={names[0]}."
+            )
+        yield from (Choice(name, columns[name]) for name in names)
+
+
+def _usable(role: str, values: list[Any]) -> bool:
+    first = derive.first_value(values)
+    if role == "problem":  # a column of numbers named `Problem` numbers the problems
+        present = (value for value in values if not is_missing(value))
+        return derive.is_chat(first) or any(
+            isinstance(value, str) and not value.strip().isdigit() for value in present
+        )
+    return first is not None and not isinstance(derive.unwrapped(first), Mapping)
+
+
+def _halves(columns: Mapping[str, list[Any]]) -> dict[str, Choice]:
+    whole = _lookup(columns, "problem")
+    if whole and _usable("problem", whole.values):
+        return {}
+    for names in HALVES:
+        parts = [part for name in names if (part := _lookup(columns, name))]
+        if len(parts) == 2 and all(_usable("problem", part.values) for part in parts):
+            origin = "+".join(part.origin for part in parts)
+            return {"problem": Choice(origin, derive.joined([part.values for part in parts]))}
+    return {}
+
+
+def _unnamed_pair(raw: RawTable) -> dict[str, Choice]:
+    """Without a header, one column is the problem, and a much shorter second one its answer."""
+    choices = [Choice(name, values) for name, values in raw.columns.items()]
+    sizes = [sum(len(value or "") for value in choice.values) for choice in choices]
+    if len(choices) == 1 or (len(choices) == 2 and sizes[0] > 2 * sizes[1]):
+        log.info(f"{raw.source} has no header: its first row is a problem.")
+        return dict(zip(("problem", "answer"), choices, strict=False))
+    return {}
+
+
+def _no_problem_column(raw: RawTable) -> WtvError:
+    if raw.headerless:
+        return WtvError(
+            f"{raw.source} has no header. Give the columns by number, as in "
+            "--column problem=1 --column answer=2."
+        )
+    by_number = ", or by number (problem=1) if the file has no header" if raw.decimal else ""
+    return WtvError(
+        f"{raw.source} has no column of problems with a known name. Its columns are "
+        f"{listing(raw.columns, 30)}. Name it with --column problem=NAME{by_number}."
+    )
+
+
+def _open_chat(raw: RawTable, chosen: dict[str, Choice]) -> None:
+    prompt = chosen["problem"]
+    if not any(map(derive.is_chat, prompt.values)):
+        return
+    turns = derive.chat_turns(raw, prompt.values)
+    chosen["problem"] = replace(prompt, origin=f"{prompt.origin} (user)", values=turns["user"])
+    for role, speaker in (("system", "system"), ("response", "assistant")):
+        if any(turns[speaker]):
+            chosen.setdefault(role, Choice(f"{prompt.origin} ({speaker})", turns[speaker]))
+
+
+def _unwrap(chosen: dict[str, Choice]) -> None:
+    for role in chosen.keys() & {"answer", "solution", "response"}:
+        choice = chosen[role]
+        values = [derive.unwrapped(value) for value in choice.values]
+        if any(isinstance(v, list) for v in choice.values) and list not in map(type, values):
+            chosen[role] = replace(choice, origin=f"{choice.origin}[0]", values=values)
+
+
+def _find_final_answer(chosen: dict[str, Choice], answer: str, solution: str) -> None:
+    if answer in chosen:
+        worked = chosen[answer]
+        if finals := derive.after_hashes(worked.values):
+            chosen.setdefault(solution, Choice(worked.origin, worked.values))
+            chosen[answer] = replace(worked, origin=f"{worked.origin} (after ####)", values=finals)
+    elif solution in chosen and (finals := derive.final_answers(chosen[solution].values)):
+        chosen[answer] = Choice(f"{chosen[solution].origin} (its final answer)", finals)
