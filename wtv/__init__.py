@@ -12,6 +12,8 @@ from wtv.errors import WtvError
 _PUBLIC = {
     "extract": ("wtv.runs.extract", "extract"),
     "open": ("wtv.store.reader", "Dump"),
+    "effective_dimension": ("wtv.kernels.spectrum", "effective_dimension"),
+    "randomized_svd": ("wtv.kernels.svd", "randomized_svd"),
 }
 __all__ = ["WtvError", *_PUBLIC]
 

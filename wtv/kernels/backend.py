@@ -1,0 +1,123 @@
+"""Where arrays live and how blocks reach them. Algorithms are written once, over a `Backend`."""
+
+import ctypes
+import logging
+import sys
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from wtv.errors import WtvError
+from wtv.kernels.products import Products
+from wtv.kernels.rows import Array, Rows, read_ahead
+
+log = logging.getLogger(__name__)
+
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+
+class Backend:
+    """The CPU. `gpu.CudaBackend` overrides what differs on a GPU."""
+
+    name = "cpu"
+    xp: Any = np
+    flops_per_byte_read = 100.0  # roughly; it only weighs one method against the other
+
+    def asarray(self, array: Any, dtype: Any = None) -> Array:
+        """An array on this device."""
+        return self.xp.asarray(array, dtype=dtype)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return array
+
+    def products(self, precise: bool) -> Products:
+        """Block arithmetic for one job: in float64 if `precise`, else at float32 accuracy."""
+        return Products(self.xp, np.float64 if precise else np.float32)
+
+    def streams(self, rows: Rows) -> bool:
+        """Whether each pass over `rows` must fetch them again."""
+        return rows.in_file or rows.on_gpu
+
+    def blocks(self, rows: Rows, size: int) -> Iterator[Array]:
+        """Raw blocks of `size` rows on this device, each valid until the next is asked for."""
+        if self.streams(rows):
+            return read_ahead(rows, size, readers=1)
+        return (rows.view(start, start + size) for start in range(0, len(rows), size))
+
+    def sketch(self, width: int, first: int, count: int, seed: int) -> Array:
+        """Columns `first:first + count` of a random matrix: float32 (width, count) in (-1, 1).
+
+        An entry is SplitMix64's output for the counter column * width + row. It is an odd
+        multiple of 2^-24, so that cuda/sketch.cu gives the same bits.
+        """
+        columns = np.arange(first, first + count, dtype=np.uint64)
+        counter = columns * np.uint64(width) + np.arange(width, dtype=np.uint64)[:, None]
+        state = _mix(np.array([seed], np.uint64)) + (counter + 1) * np.uint64(0x9E3779B97F4A7C15)
+        odd = 2 * (_mix(state) >> 40).astype(np.int32) + 1 - (1 << 24)
+        return odd.astype(np.float32) * np.float32(2.0**-24)
+
+    def count_components(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """For each target, how many leading values it takes to reach it; width + 1 if all fail.
+
+        `values` is (spectra, width), not negative; `targets` and the result are (spectra, n).
+        """
+        sums = np.cumsum(values, axis=1)
+        short = np.array([np.searchsorted(*pair) for pair in zip(sums, targets, strict=True)])
+        return short + (targets > 0)
+
+
+def _mix(state: np.ndarray) -> np.ndarray:
+    state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> 31)
+
+
+CPU = Backend()
+Device = str | Backend
+
+
+def require_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise WtvError(
+            "CuPy is not installed or does not load. In a clone of wtv, run: pip install "
+            "'.[cuda13]', or '.[cuda12]' if nvidia-smi shows CUDA 12"
+        ) from error
+    return cupy
+
+
+@cache
+def probe_cuda() -> Backend | str:
+    """The GPU's back end once it has passed a small trial, or else the reason why not."""
+    try:
+        ctypes.CDLL(DRIVER)  # asked first, since importing CuPy takes a quarter of a second
+    except OSError:
+        return f"there is no NVIDIA driver ({DRIVER} does not load)"
+    from wtv.kernels.gpu import CudaBackend
+
+    try:
+        backend = CudaBackend(require_cupy())
+        backend.check()
+    except Exception as error:  # the driver, NVRTC, cuBLAS and cuSOLVER each have their own
+        return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    return backend
+
+
+def select_backend(device: Device = "auto") -> Backend:
+    """The back end for "auto", "cpu" or "cuda". "auto" logs its choice; a Backend passes as is."""
+    if isinstance(device, Backend):
+        return device
+    if device not in ("auto", "cpu", "cuda"):
+        raise WtvError(f"The device must be auto, cpu or cuda, not {device!r}.")
+    found = CPU if device == "cpu" else probe_cuda()
+    if isinstance(found, Backend):
+        if device == "auto":
+            log.info("Computing on the GPU.")
+        return found
+    if device == "cuda":
+        raise WtvError(f"Cannot compute on CUDA: {found}. Use --device cpu, or see `wtv doctor`.")
+    log.info("Computing on the CPU: %s.", found)
+    return CPU

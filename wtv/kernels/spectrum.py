@@ -1,0 +1,151 @@
+"""The covariance's eigenvalues, and the effective dimension d(eps) that they give."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from wtv.errors import WtvError
+from wtv.kernels import gram
+from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.cost import check_method, sketch_is_cheaper
+from wtv.kernels.moments import Advance, ignore, moments, need_two_rows
+from wtv.kernels.randomized import OVERSAMPLE, Operator, leading, sketch_size
+from wtv.kernels.rows import Array, Rows, as_rows
+
+log = logging.getLogger(__name__)
+
+TIE = 1e-12  # a share this near to eps has reached it, so that d(1) is the rank
+DOUBT = 2e-6  # float32 products cannot tell on which side of eps a share this near lies
+ALWAYS_EXACT = 16_384  # up to this many rows or columns; the matrix to factor is then 2 GiB
+FIRST_RANK, GUESSED_RANK, GROWTH_STEPS = 54, 1024, 6
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    count: int  # of rows
+    shares: np.ndarray  # of the trace, falling: all eigenvalues if exact, else the leading ones
+    variance: float  # the covariance's trace
+    exact: bool = True  # if not, shares are lower bounds, and dimensions upper bounds
+    precise: bool = True  # the products were float64
+    dimensions: tuple[int, ...] = ()  # d(eps) for each eps
+
+    @property
+    def participation_ratio(self) -> float:
+        """The squared trace over the sum of squared eigenvalues. It needs them all."""
+        return 1 / float(self.shares @ self.shares) if self.exact and self.variance else np.nan
+
+
+def check_eps(eps: Sequence[Any]) -> list[float]:
+    for value in eps or [None]:
+        if not isinstance(value, Real) or not 0 < float(value) <= 1:
+            raise WtvError(f"eps is a share above 0 and at most 1, such as 0.8, not {value!r}.")
+    return [float(value) for value in eps]
+
+
+def measure(
+    matrices: Sequence[Rows],
+    eps: Sequence[float],
+    backend: Backend,
+    method: str = "auto",
+    seed: int = 0,
+    advance: Advance = ignore,
+) -> list[list[Spectrum]]:
+    """For each matrix, the spectrum of all rows; then, if it has sinks, that of the others."""
+    targets = np.array(check_eps(eps))
+    found = []
+    for rows in matrices:
+        need_two_rows(rows)
+        if _sketches(rows, backend, check_method(method)):
+            parts = [rows, rows.where(np.logical_not(rows.sinks))] if rows.has_sinks else [rows]
+            found.append([_sketched(part, backend, targets.max(), seed) for part in parts])
+            advance(len(rows))
+        else:
+            found.append(_exact(rows, backend, False, advance))
+    low, high = (_count(found, targets + doubt, backend) for doubt in (-DOUBT, DOUBT))
+    for i, spectra in enumerate(found):
+        if spectra[0].exact and not spectra[0].precise and low[i] != high[i]:
+            log.info("A share of %s is within rounding of eps: again in float64.", matrices[i].name)
+            found[i] = _exact(matrices[i], backend, True, ignore)
+    return [
+        [replace(spectrum, dimensions=each) for spectrum, each in zip(*pair, strict=True)]
+        for pair in zip(found, _count(found, targets * (1 - TIE), backend), strict=True)
+    ]
+
+
+def _count(
+    found: list[list[Spectrum]], targets: np.ndarray, backend: Backend
+) -> list[list[tuple[int, ...]]]:
+    """The components that each spectrum needs for each target, in one call to the back end."""
+    flat = [spectrum for spectra in found for spectrum in spectra]
+    shares = np.zeros((len(flat), max(len(spectrum.shares) for spectrum in flat)))
+    for row, spectrum in zip(shares, flat, strict=True):
+        row[: len(spectrum.shares)] = spectrum.shares
+    wanted = np.array([targets * bool(spectrum.variance) for spectrum in flat])
+    counts = iter(backend.count_components(shares, wanted).tolist())
+    return [[tuple(next(counts)) for _ in spectra] for spectra in found]
+
+
+def _sketches(rows: Rows, backend: Backend, method: str) -> bool:
+    if method != "auto":
+        return method == "randomized"
+    large = min(len(rows), rows.width) > ALWAYS_EXACT
+    return large and sketch_is_cheaper(rows, backend, 2 * GUESSED_RANK, GROWTH_STEPS)
+
+
+def _exact(rows: Rows, backend: Backend, precise: bool, advance: Advance) -> list[Spectrum]:
+    if len(rows) >= rows.width:
+        parts = moments(rows, backend, precise=precise, advance=advance)
+        return [_spectrum(part.scatter, part.count, part.precise, backend) for part in parts]
+    matrices = [gram.load(rows, backend, advance)]
+    if rows.has_sinks:
+        matrices.append(matrices[0][backend.asarray(np.logical_not(rows.sinks))])
+    for matrix in matrices:
+        gram.centre(matrix)
+    return [_spectrum(matrix @ matrix.T, len(matrix), True, backend) for matrix in matrices]
+
+
+def _spectrum(scatter: Array, count: int, precise: bool, backend: Backend) -> Spectrum:
+    values = backend.to_host(backend.xp.linalg.eigvalsh(scatter))[::-1]
+    values = values[: max(count - 1, 1)].clip(min=0)  # the rest are zero but for rounding
+    trace = float(values.sum())
+    return Spectrum(count, values / (trace or 1.0), trace / max(count - 1, 1), precise=precise)
+
+
+def _sketched(rows: Rows, backend: Backend, eps: float, seed: int) -> Spectrum:
+    """Double the rank until the leading eigenvalues hold the share `eps` of the exact trace."""
+    rows, xp = replace(rows, sinks=None), backend.xp
+    (survey,) = moments(rows, backend, diagonal=True)
+    operator = Operator(rows, backend, survey, centre=True)
+    rank, drawn, vectors = FIRST_RANK, 0, xp.zeros((rows.width, 0))
+    # Past this rank the steps would span the whole space, which the exact method does faster.
+    while survey.trace and 2 * rank <= min(len(rows), rows.width):
+        fresh = sketch_size(rank, OVERSAMPLE, rows.width) - vectors.shape[1]
+        start = xp.concatenate([vectors, backend.sketch(rows.width, drawn, fresh, seed)], axis=1)
+        values, vectors = leading(operator, start, rank, GROWTH_STEPS)
+        shares = backend.to_host(values).clip(min=0) / survey.trace
+        if shares.sum() >= eps + DOUBT:
+            log.warning("d(eps) of %s comes from a sketch: it is an upper bound.", rows.name)
+            return Spectrum(len(rows), shares, survey.trace / (len(rows) - 1), exact=False)
+        rank, drawn = 2 * rank, drawn + fresh
+    return _exact(rows, backend, True, ignore)[0]
+
+
+def effective_dimension(
+    X: Any, eps: Any = 0.8, *, method: str = "auto", seed: int = 0, device: Device = "auto"
+) -> Any:
+    """The least k for which the k largest eigenvalues of the covariance hold the share `eps`.
+
+    X is a NumPy, CuPy or torch matrix, a memory map or `dump.array(layer, pool)`, with one vector
+    a row. The result is an int, or a list for a sequence of eps. Constant data gives 0. Whenever
+    a sketch is used (`method="randomized"`, or over 16,384 rows and columns) a warning is logged.
+    """
+    single = np.ndim(eps) == 0
+    wanted = check_eps(np.atleast_1d(eps).tolist())
+    dimensions = measure([as_rows(X)], wanted, select_backend(device), method, seed)[0][
+        0
+    ].dimensions
+    return dimensions[0] if single else list(dimensions)
