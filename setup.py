@@ -7,7 +7,7 @@ EXTRAS = {
     "cuda13": ["cupy-cuda13x>=14"],
     "grading": ["math-verify>=0.9", "openai>=2"],
     "geometry": ["umap-learn>=0.5.7", "ripser>=0.6"],
-    "files": ["openpyxl>=3.1"],
+    "files": ["openpyxl>=3.1", "datasets>=5"],
 }
 EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"]]
 EXTRAS["dev"] = [
