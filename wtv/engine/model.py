@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import transformers
@@ -86,6 +87,15 @@ class Model:
         """The blocks and the shapes of their outputs, found by running a few tokens."""
         return examine(self.trunk, self.device)
 
+    def check_ids(self, ids: np.ndarray) -> None:
+        """On a GPU, an id past the embedding table would end in an assertion with no cause."""
+        size = self.module.get_input_embeddings().weight.shape[0]
+        if ids.max() >= size:
+            raise WtvError(
+                f"The tokenizer of {self.name} gives id {ids.max()}, and the model has only "
+                f"{size} embeddings. Save the model with the tokenizer that it was trained with."
+            )
+
 
 def choose_device(device: str) -> str:
     if device not in ("auto", "cpu", "cuda") and not device.startswith("cuda:"):
@@ -111,7 +121,7 @@ def load_model(
 ) -> Model:
     """Load a hub name or a folder. `head` adds the unembedding, for logits and generation.
 
-    "cuda" uses the first card if the model fits on it and all cards if not; "cuda:N" uses one.
+    "cuda" takes as many cards as the weights need; "cuda:2,3" names the cards that it may take.
     """
     if dtype != "auto" and dtype not in DTYPES:
         raise WtvError(f"--dtype is auto or one of {listing(DTYPES)}, not {dtype!r}.")
@@ -170,7 +180,7 @@ def _seq2seq_types() -> set[str]:
 
 def _placement(device: str) -> dict[str, Any]:
     """Fill one card before the next, since a batch visits the cards in turn anyway."""
-    cards = [int(device[5:])] if ":" in device else range(torch.cuda.device_count())
+    cards = map(int, device[5:].split(",")) if ":" in device else range(torch.cuda.device_count())
     free: dict[int | str, int] = {card: torch.cuda.mem_get_info(card)[0] for card in cards}
     free["cpu"] = psutil.virtual_memory().available
     memory = {place: int(size * WEIGHT_SHARE) for place, size in free.items()}

@@ -1,0 +1,63 @@
+"""`wtv-extract`, which is also `wtv extract`."""
+
+import signal
+from typing import Any
+
+import click
+
+from wtv.cli.common import (
+    command,
+    emit,
+    input_options,
+    json_option,
+    model_options,
+    overwrite_option,
+    prompt_options,
+)
+
+POSITIVE = click.IntRange(1)
+
+
+@command()
+@click.argument("input")
+@click.option("--model", required=True, metavar="NAME", help="A hub name or a folder.")
+@click.option("--out", required=True, metavar="DUMP.h5", help="The dump to write or resume.")
+@click.option("--layers", default="all", help="all, or a list such as embed,0,5-8,-1,final.")
+@click.option(
+    "--pool",
+    help="Some of last, mean, problem_last, response_last, response_mean and tokens.  "
+    "[default: last,mean; for an answers file also the response pools]",
+)
+@prompt_options
+@input_options
+@click.option("--window", type=POSITIVE, help="Cut a text corpus into windows of N tokens.")
+@click.option("--max-tokens", type=POSITIVE, help="Cut longer problems, and flag them.")
+@model_options
+@click.option("--gpus", type=POSITIVE, help="Start N workers on this node.")
+@click.option("--batch-tokens", type=POSITIVE, help="Tokens a batch.  [default: from free memory]")
+@click.option("--pack/--no-pack", default=True, help="Pack batches where that is exact.")
+@click.option(
+    "--compile/--no-compile",
+    default=None,
+    help="torch.compile the blocks.  [default: in long packed runs on CUDA]",
+)
+@overwrite_option
+@json_option
+def extract(as_json: bool, **options: Any) -> None:
+    """Run problems through a model and store its hidden states.
+
+    The same command resumes an interrupted run.
+    """
+    from wtv.runs.extract import extract
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        records = extract(**options)
+    except KeyboardInterrupt:
+        again = "the same command" + " without --overwrite" * options["overwrite"]
+        click.echo(f"Stopped. Finished problems are safe: {again} resumes.", err=True)
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if records:
+        emit(records, as_json)

@@ -1,0 +1,81 @@
+"""Changes to a loaded model that make it faster. Each is undone on leaving its context."""
+
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from wtv.engine.checkpoint import quiet
+from wtv.engine.model import Model
+
+# Compiling is worth its start-up once the matrix products alone take minutes on a large card.
+COMPILE_FROM_FLOP = 1e17
+
+
+@contextmanager
+def attention(model: Model, implementation: str) -> Iterator[None]:
+    """Switch the attention function. A model that cannot switch keeps its own."""
+    before = model.config._attn_implementation
+    try:
+        with quiet():
+            model.module.set_attn_implementation(implementation)
+        yield
+    finally:
+        with quiet():
+            model.module.set_attn_implementation(before)
+
+
+@contextmanager
+def _forwards(modules: Iterable[nn.Module], make: Callable[[Any], Callable]) -> Iterator[None]:
+    # accelerate has replaced the forward of a module whose weights it moves; those are left alone.
+    plain = [module for module in set(modules) if "forward" not in vars(module)]
+    try:
+        for module in plain:
+            module.forward = make(module)
+        yield
+    finally:
+        for module in plain:
+            vars(module).pop("forward", None)
+
+
+@contextmanager
+def fast_products(model: Model) -> Iterator[None]:
+    """On x86, run float32 linear layers through oneDNN, which torch uses only for 16-bit types.
+
+    Its default, MKL, takes slower code paths on processors that are not Intel's.
+    """
+    usable = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+    layers = [
+        module
+        for module in model.module.modules()
+        if usable
+        and type(module) in (nn.Linear, Conv1D)
+        and module.weight.is_cpu
+        and module.weight.dtype == torch.float32
+    ]
+    with _forwards(layers, lambda layer: partial(_one_dnn, layer)):
+        yield
+
+
+def _one_dnn(layer: Any, x: Tensor) -> Tensor:
+    if not x.numel():  # an expert that no token chose
+        return type(layer).forward(layer, x)
+    weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, layer.bias, "none", [], "")
+
+
+def compiling_pays(model: Model, tokens: int) -> bool:
+    weights = sum(p.numel() for block in model.anatomy.blocks for p in block.parameters())
+    return model.device.type == "cuda" and 2 * weights * tokens >= COMPILE_FROM_FLOP
+
+
+@contextmanager
+def compiled_blocks(model: Model) -> Iterator[None]:
+    """Fuse the small operations in each block. Blocks of one class share the compiled code."""
+    with _forwards(model.anatomy.blocks, lambda block: torch.compile(block.forward, dynamic=True)):
+        yield

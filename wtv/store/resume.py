@@ -1,0 +1,106 @@
+"""Start a dump or take up an unfinished one, and merge the shards of other workers into it."""
+
+import logging
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from wtv.errors import WtvError
+from wtv.problems.table import Problems
+from wtv.store.create import Layout, create
+from wtv.store.reader import Dump
+from wtv.store.whole import blocks_of
+from wtv.store.writer import Writer
+
+log = logging.getLogger(__name__)
+
+# The parts of a dump's identity, as a message names them. The others are short enough to show.
+HASHED = {
+    "input": "the input (its rows, --column or --limit)",
+    "weights": "the model's weights or configuration",
+    "prompt": "the prompt (--prompt, --system, --template, --window or --max-tokens)",
+    "tokens": "the tokenizer's output",
+}
+
+
+def earlier_attributes(path: Path) -> dict:
+    """The attributes of the dump that a run would resume, or none if there is none."""
+    if not path.exists():
+        return {}
+    try:
+        with Dump(path, partial=True) as dump:
+            return dump.attrs
+    except WtvError as error:
+        raise WtvError(f"{error}\nChoose another --out, or replace it with --overwrite.") from error
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    keys = [key for key in new if old.get(key) != new[key]]
+    keys = [key for key in keys if key != "tokens"] or keys  # these follow from the others
+    return [HASHED.get(key) or f"the {key} ({old.get(key)} there, {new[key]} now)" for key in keys]
+
+
+def require_same(path: Path, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    if found := differences(old, new):
+        raise WtvError(
+            f"{path} comes from a run that differs in {', and in '.join(found)}. "
+            "Choose another --out, or replace it with --overwrite."
+        )
+
+
+def shard_folder(path: Path) -> Path:
+    return path.with_name(path.name + ".shards")
+
+
+def create_shard(path: Path, layout: Layout, problems: np.ndarray) -> Path:
+    """A dump of its own for some of the problems. Its one column holds their positions."""
+    shard = shard_folder(path) / f"{uuid.uuid4().hex}.h5"
+    shard.parent.mkdir(exist_ok=True)
+    positions = Problems(pd.DataFrame({"position": problems}), {})
+    create(
+        shard,
+        replace(layout, problems=positions, tokens=layout.tokens.take(problems), vocabulary={}),
+    )
+    return shard
+
+
+def merge_shards(
+    writer: Writer, identity: Mapping[str, str], shards: Iterable[Path] | None = None
+) -> None:
+    """Copy finished rows, checked, from these shards or from all that an earlier run left.
+
+    A shard is deleted once its rows are on disk in the dump. What a bad one held stays undone.
+    """
+    folder = shard_folder(writer.path)
+    for path in sorted(folder.glob("*.h5")) if shards is None else shards:
+        for problems, rows in _finished_rows(path, identity, writer.done):
+            writer.write(problems, rows)
+        writer.commit()
+        path.unlink(missing_ok=True)
+    discard_shards(writer.path)
+
+
+def _finished_rows(path: Path, identity: Mapping[str, str], done: np.ndarray) -> Iterable:
+    try:
+        with Dump(path, partial=True) as shard:
+            if shard.attrs["identity"] != identity:
+                raise WtvError("it comes from another run")
+            positions, arrays = shard.problems["position"].to_numpy(), shard.arrays()
+            wanted = np.flatnonzero(shard.done & ~done[positions])
+            for block in blocks_of(wanted, sum(array.nbytes for array in arrays)):
+                yield positions[block], {array.spec.path: array.take(block) for array in arrays}
+    except WtvError as error:
+        log.warning("Cannot use the shard %s: %s", path.name, str(error).split(". ")[0])
+
+
+def discard_shards(path: Path) -> None:
+    folder = shard_folder(path)
+    for shard in [*folder.glob("*.h5"), *folder.glob("*.h5.draft")]:
+        shard.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
