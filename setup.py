@@ -13,6 +13,9 @@ EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"]]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     "pytest>=8",
+    *EXTRAS["cuda13"],  # with the next two, the kernels compile and are emulated without a GPU
+    "nvidia-cuda-nvrtc>=13,<14",
+    "nvidia-cuda-runtime>=13,<14",
     "ruff>=0.17,<0.18",
     "mypy>=2.5,<2.6",
 ]

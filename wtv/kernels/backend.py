@@ -23,6 +23,7 @@ class Backend:
 
     name = "cpu"
     xp: Any = np
+    doubt = 5e-6  # a share of the variance from float32 products may be off by this much
     flops_per_byte_read = 100.0  # roughly; it only weighs one method against the other
 
     def asarray(self, array: Any, dtype: Any = None) -> Array:

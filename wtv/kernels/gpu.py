@@ -29,6 +29,7 @@ def _tiles(count: int, size: int) -> int:
 
 class CudaBackend(Backend):
     name = "cuda"
+    doubt = 2.0**-16  # the bound on the product of two low parts, which is left out
     flops_per_byte_read = 20_000.0
 
     def __init__(self, cupy: Any) -> None:
@@ -53,7 +54,7 @@ class CudaBackend(Backend):
             raise RuntimeError("a trial on the GPU gave other numbers than on the CPU")
 
     def to_host(self, array: Array) -> np.ndarray:
-        return array if isinstance(array, np.ndarray) else array.get()
+        return self.xp.asnumpy(array)
 
     def products(self, precise: bool) -> Products:
         return GpuFloat64(self.xp, np.float64) if precise else TensorCores(self)

@@ -19,7 +19,6 @@ from wtv.kernels.rows import Array, Rows, as_rows
 log = logging.getLogger(__name__)
 
 TIE = 1e-12  # a share this near to eps has reached it, so that d(1) is the rank
-DOUBT = 2e-6  # float32 products cannot tell on which side of eps a share this near lies
 ALWAYS_EXACT = 16_384  # up to this many rows or columns; the matrix to factor is then 2 GiB
 FIRST_RANK, GUESSED_RANK, GROWTH_STEPS = 54, 1024, 6
 
@@ -65,7 +64,7 @@ def measure(
             advance(len(rows))
         else:
             found.append(_exact(rows, backend, False, advance))
-    low, high = (_count(found, targets + doubt, backend) for doubt in (-DOUBT, DOUBT))
+    low, high = (_count(found, targets + side * backend.doubt, backend) for side in (-1, 1))
     for i, spectra in enumerate(found):
         if spectra[0].exact and not spectra[0].precise and low[i] != high[i]:
             log.info("A share of %s is within rounding of eps: again in float64.", matrices[i].name)
@@ -127,7 +126,7 @@ def _sketched(rows: Rows, backend: Backend, eps: float, seed: int) -> Spectrum:
         start = xp.concatenate([vectors, backend.sketch(rows.width, drawn, fresh, seed)], axis=1)
         values, vectors = leading(operator, start, rank, GROWTH_STEPS)
         shares = backend.to_host(values).clip(min=0) / survey.trace
-        if shares.sum() >= eps + DOUBT:
+        if shares.sum() >= eps + backend.doubt:
             log.warning("d(eps) of %s comes from a sketch: it is an upper bound.", rows.name)
             return Spectrum(len(rows), shares, survey.trace / (len(rows) - 1), exact=False)
         rank, drawn = 2 * rank, drawn + fresh
