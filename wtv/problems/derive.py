@@ -1,6 +1,7 @@
 """Values that sit inside other columns: nested fields, chat messages, final answers."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -85,6 +86,18 @@ def _message(message: Any) -> tuple[str, Any]:
     if isinstance(content, list) and all(isinstance(p, dict) and p.get("text") for p in content):
         content = "".join(part["text"] for part in content)
     return _SPEAKERS.get(speaker, speaker), content
+
+
+def one_spelling(values: list[Any]) -> list[Any] | None:
+    """Labels that differ only in case in their commonest spelling, or None if none do."""
+    cells = [value if isinstance(value, list) else [value] for value in values]
+    counts = Counter(label.strip() for cell in cells for label in cell if isinstance(label, str))
+    rarest_first = sorted(counts, key=lambda label: (counts[label], label.istitle()))
+    usual = {label.casefold(): label for label in rarest_first}
+    if len(usual) == len(counts):
+        return None
+    cells = [[usual[x.strip().casefold()] if isinstance(x, str) else x for x in c] for c in cells]
+    return [c if isinstance(value, list) else c[0] for c, value in zip(cells, values, strict=True)]
 
 
 def after_hashes(values: list[Any]) -> list[Any] | None:

@@ -3,12 +3,15 @@
 import ast
 import math
 import re
+import unicodedata
 from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
-_DIFFICULTY = re.compile(r"(?:[^\W\d]+[\s:_]*)?([-+]?\d+(?:[.,]\d+)?)", re.IGNORECASE)
+_DIFFICULTY = re.compile(
+    r"(?:[^\W\d]+[\s:_]*)?([-+]?\d+(?:[.,]\d+)?(?:e[-+]\d\d?)?)", re.IGNORECASE
+)
 _DIFFICULTY_WORDS = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 _BOX = re.compile(r"\\(?:boxed|fbox)\b\s*")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*\S)\s*\Z")
@@ -35,7 +38,8 @@ def domain_labels(value: Any, depth: int = 1) -> list[str]:
     for path in value if isinstance(value, list | tuple) else [value]:
         if is_missing(path):
             continue
-        steps = [step.strip() for step in str(path).split("->") if step.strip()]
+        parts = unicodedata.normalize("NFKC", str(path)).split("->")
+        steps = [step for part in parts if (step := " ".join(part.split()).removesuffix("."))]
         if len(steps) > 1 and steps[0].casefold() == "mathematics":
             steps = steps[1:]
         labels.append(" -> ".join(steps[:depth]))
@@ -46,7 +50,7 @@ def difficulty_value(value: Any) -> float:
     """`5`, `Level 5` and `4,5` as numbers; easy, medium and hard as 1 to 3; else NaN."""
     if is_missing(value):
         return math.nan
-    text = str(value).strip()
+    text = unicodedata.normalize("NFKC", str(value)).strip()
     if match := _DIFFICULTY.fullmatch(text):
         return float(match[1].replace(",", "."))
     return _DIFFICULTY_WORDS.get(text.casefold(), math.nan)

@@ -5,11 +5,11 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
-from zipfile import BadZipFile
 
 import pandas as pd
 
@@ -18,6 +18,7 @@ from wtv.files import PathLike
 from wtv.problems import sheets
 from wtv.problems.derive import is_chat
 from wtv.problems.export import plain
+from wtv.problems.hub import dataset_files, is_dataset
 from wtv.problems.names import TEXT_ROLES, role_of
 from wtv.problems.raw import (
     MAX_FILE_BYTES,
@@ -26,10 +27,11 @@ from wtv.problems.raw import (
     from_records,
     too_deep,
 )
+from wtv.problems.workbook import read_workbook
 
 Source: TypeAlias = PathLike | pd.DataFrame | Iterable[str | Mapping[str, Any]]
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".txt")
 
 
 def read_table(source: Source) -> pd.DataFrame:
@@ -52,30 +54,41 @@ def load(source: Source, names: Sequence[str] = (), limit: int | None = None) ->
 
 
 def _load_path(path: Path, names: Sequence[str], limit: int | None) -> RawTable:
-    if path.is_dir():
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.is_dir() and _holds_records(path):
         return from_records(str(path), islice(_folder_records(path), limit), "file")
+    if path.is_dir() or (not path.exists() and suffix not in SUFFIXES and is_dataset(str(path))):
+        return _load_dataset(str(path), names, limit)
     if not path.exists():
         raise WtvError(f"{path} does not exist.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in SUFFIXES:
         raise WtvError(f"Cannot tell the format of {path}. End its name in {listing(SUFFIXES)}.")
-    if suffix != ".parquet" and path.stat().st_size > MAX_FILE_BYTES:
+    if suffix not in (".parquet", ".arrow") and path.stat().st_size > MAX_FILE_BYTES:
         raise _too_large(path)
     if suffix in (".csv", ".tsv"):
         usual = "," if suffix == ".csv" else "\t"
         return sheets.read_delimited(str(path), partial(text_lines, path), usual, names, limit)
     if suffix == ".xlsx":
-        try:
-            return sheets.read_workbook(path, names, limit)
-        except (BadZipFile, KeyError, SyntaxError) as error:
-            raise WtvError(f"{path} is not a sound .xlsx file ({error}). Save it again.") from error
-    if suffix == ".parquet":
-        return from_records(str(path), enumerate(islice(_parquet_rows(path), limit), 1), "row")
+        return read_workbook(path, names, limit)
+    if suffix in (".parquet", ".arrow"):
+        return from_records(str(path), enumerate(islice(_arrow_rows(path), limit), 1), "row")
     if suffix == ".txt":
         lines = ((n, line.strip()) for n, line in enumerate(text_lines(path), 1) if line.strip())
         return from_records(str(path), islice(lines, limit), "line")
     unit, records = _json_records(path)
     return from_records(str(path), islice(records, limit), unit)
+
+
+def _load_dataset(source: str, names: Sequence[str], limit: int | None) -> RawTable:
+    parts = (_load_path(path, names, limit) for path in dataset_files(source))
+    first = next(parts, None) or RawTable(source, {}, [])
+    rows = (
+        dict(zip(part.columns, row, strict=True))
+        for part in chain([first], parts)
+        for row in zip(*part.columns.values(), strict=True)
+    )
+    whole = from_records(source, enumerate(islice(rows, limit), 1), "row")
+    return replace(whole, decimal=first.decimal, headerless=first.headerless)
 
 
 def _too_large(path: Path) -> WtvError:
@@ -111,9 +124,10 @@ def _parse(text: str, path: Path, line: int = 1) -> Any:
         raise too_deep(f"{path}, line {line}") from None
     except json.JSONDecodeError as error:
         hint = r" In JSON, LaTeX's \ is written \\." if "escape" in error.msg else ""
+        found = text[error.pos : error.pos + 20]
         raise WtvError(
             f"{path}, line {line + error.lineno - 1}, column {error.colno}: "
-            f"not valid JSON ({error.msg}).{hint or ' Mend or remove it.'}"
+            f"not valid JSON ({error.msg}: {found!r}).{hint or ' Mend or remove it.'}"
         ) from error
     except ValueError as error:
         raise WtvError(f"{path}, from line {line}: {error}") from error
@@ -166,21 +180,38 @@ def _json_rows(source: str, document: Any) -> list[Any]:
     return [document]
 
 
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a Parquet file, or of the Arrow stream that `Dataset.save_to_disk` writes."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    parquet = ".parquet" in path.name.lower()
     try:
-        with pq.ParquetFile(path) as file:
-            for batch in file.iter_batches(batch_size=4096):
+        with pa.memory_map(str(path)) as file:
+            for batch in (
+                pq.ParquetFile(file).iter_batches(4096) if parquet else pa.ipc.open_stream(file)
+            ):
                 yield from batch.to_pylist()
     except (pa.ArrowException, OSError) as error:
-        raise WtvError(f"{path} is not a sound Parquet file ({error}). Copy it again.") from error
+        raise WtvError(f"Cannot read the table in {path} ({error}). Copy it again.") from error
+
+
+def _json_files(folder: Path) -> list[Path]:
+    paths = sorted(path.relative_to(folder) for path in folder.rglob("*.json"))
+    return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
+
+
+def _holds_records(folder: Path) -> bool:
+    """Whether a folder has MATH's layout, one JSON file a problem, and not a data set's."""
+    files = _json_files(folder)
+    tables = [suffix for suffix in SUFFIXES if suffix not in (".json", ".txt")]
+    if not files or any(next(folder.rglob(f"*{suffix}*"), None) for suffix in tables):
+        return False
+    return len(list(islice(_json_records(folder / files[0])[1], 2))) == 1
 
 
 def _folder_records(folder: Path) -> Iterator[tuple[str, Any]]:
-    """MATH's layout: one JSON file a problem, at any depth. The file's path is its id."""
-    for path in sorted(folder.rglob("*.json")):
-        name = path.relative_to(folder).as_posix()
-        record = _parse("".join(text_lines(path)), path)
-        yield name, {"id": name, **record} if isinstance(record, dict) else record
+    """Each file's record. Its path is its id, as the path holds the split and the subject."""
+    for name in _json_files(folder):
+        record = _parse("".join(text_lines(folder / name)), folder / name)
+        yield str(name), {"id": name.as_posix(), **record} if isinstance(record, dict) else record

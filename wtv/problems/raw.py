@@ -10,13 +10,18 @@ import pandas as pd
 from wtv.errors import WtvError
 
 MAX_FILE_BYTES = 16 * 2**30
+MAX_WORKBOOK_BYTES = 2**30
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_COLUMNS = 2_000
 MAX_NESTING = 32
 
 # Leading zeros and long runs of digits are codes, not quantities.
 _INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,14})", re.ASCII)
-_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][-+]\d+)?", re.ASCII)
+_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][-+]\d{1,2})?", re.ASCII)
+
+
+class Spoiled(str):
+    """A date or an error value in a spreadsheet, which makes a date of the answer `1/2`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class RawTable:
             if self.decimal and name not in as_typed:
                 values = _numbers(values, self.decimal)
             kinds = set(map(type, values))
+            if Spoiled in kinds:
+                values = [str(value) if isinstance(value, Spoiled) else value for value in values]
             column = pd.Series(values, dtype=object)
             if kinds in ({int}, {float}, {bool}):
                 column = column.infer_objects()

@@ -11,13 +11,20 @@ from wtv.errors import WtvError, listing
 from wtv.problems.fields import is_missing
 from wtv.problems.formats import Source, load
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
-from wtv.problems.raw import RawTable
+from wtv.problems.raw import RawTable, Spoiled
 from wtv.problems.roles import Choice, assign_roles
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_INVISIBLE = {
+    "a no-break or zero-width space": re.compile("[\xa0\u200b\ufeff]"),
+    "an accent as a separate character": re.compile("[\u0300-\u036f]"),
+    r"a control character (in JSON, \frac must be written \\frac)": re.compile(
+        r"[\x00-\x08\x0b\x0c\x1b]|\t(?:imes|heta|ext)\b|\right[)\]]"
+    ),
+}
 
 
 def read_problems(
@@ -41,6 +48,8 @@ def read_problems(
     raw = load(source, [part for name in given.values() for part in name.split("+") if part], limit)
     chosen = assign_roles(raw, given)
     _check_problems(raw, chosen["problem"])
+    _check_spoiled(raw, chosen)
+    _mention_invisible(raw, chosen["problem"])
     if "id" in chosen and (fault := _id_fault(raw, chosen["id"], chosen["problem"])):
         if "id" in given:
             raise WtvError(f"{fault} Mend it, or leave out --column id=.")
@@ -72,10 +81,28 @@ def _check_problems(raw: RawTable, problem: Choice) -> None:
     for fault, has in faults.items():
         if rows := [row for row, value in enumerate(problem.values) if has(value)]:
             raise WtvError(
-                f"{raw.source}, {listing(map(raw.place, rows))}: the problem ({problem.origin}) is "
-                f"{fault}. Mend or remove the row, or name another column with "
+                f"{raw.source}, {listing(map(raw.place, rows))}: the problem is {fault} "
+                f"(column {problem.origin}). Mend or remove the row, or name another column with "
                 "--column problem=NAME."
             )
+
+
+def _mention_invisible(raw: RawTable, problem: Choice) -> None:
+    """Such characters change the tokens. They stay, as exposure is about the exact text."""
+    for kind, pattern in _INVISIBLE.items():
+        if rows := [row for row, text in enumerate(problem.values) if pattern.search(text)]:
+            places = listing(map(raw.place, rows), 3)
+            log.info(f"{raw.source}, {places}: the problem holds {kind}, which the model will see.")
+
+
+def _check_spoiled(raw: RawTable, chosen: dict[str, Choice]) -> None:
+    for role in ("problem", "answer", "original_answer"):
+        for row, value in enumerate(chosen[role].values if role in chosen else ()):
+            if isinstance(value, Spoiled):
+                raise WtvError(
+                    f"{raw.source}, {raw.place(row)}: the spreadsheet turned the {role} into "
+                    f"{value}. Format the column as text, and type the cell again."
+                )
 
 
 def _id_fault(raw: RawTable, ids: Choice, problem: Choice) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 from wtv.errors import WtvError, listing
 from wtv.problems import derive
 from wtv.problems.fields import is_missing
-from wtv.problems.names import ROLES, key, same
+from wtv.problems.names import ROLES, key, role_of, same
 from wtv.problems.raw import RawTable
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,15 @@ def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
             found = [*_by_name(raw, role, columns, False), *_by_name(raw, role, nested, True)]
             if found:
                 chosen[role] = replace(found[0], passed_over=tuple(c.origin for c in found[1:]))
-    if "problem" not in chosen:
-        raise _no_problem_column(raw)
+    if "problem" not in chosen:  # an empty column of that name gets the message that names rows
+        unusable = [name for name in columns if role_of(name) == "problem"]
+        if not unusable:
+            raise _no_problem_column(raw)
+        chosen["problem"] = Choice(unusable[0], columns[unusable[0]])
     _open_chat(raw, chosen)
     _unwrap(chosen)
+    if "domain" in chosen and (values := derive.one_spelling(chosen["domain"].values)):
+        chosen["domain"] = Choice(f"{chosen['domain'].origin} (in one letter case)", values)
     _find_final_answer(chosen, "answer", "solution")
     _find_final_answer(chosen, "original_answer", "original_solution")
     return {role: chosen[role] for role in ROLES if role in chosen and given.get(role) != ""}

@@ -1,14 +1,14 @@
-"""Rows of cells (CSV, TSV, xlsx) to a table: the separator, the header and damaged rows."""
+"""Rows of cells to a table: the separator, the header and damaged rows."""
 
 import csv
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
-from wtv.errors import WtvError, listing, require
+from wtv.errors import WtvError
 from wtv.problems.export import FORMULA
 from wtv.problems.names import role_of, same
 from wtv.problems.raw import MAX_ROW_CHARACTERS, RawTable, check_width
@@ -19,7 +19,12 @@ Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 Lines = Callable[[], Iterator[str]]
 
 HEAD_ROWS = 30  # the header is among the first rows that are not blank
+_TOTAL = re.compile(r"(grand )?(totals?|sum|average)\s*:?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d[\d.,/]*")
+
+
+class _QuoteError(WtvError):
+    pass
 
 
 def read_delimited(
@@ -33,7 +38,7 @@ def read_delimited(
     )
     quoted = separator != "\t" or not _has_bare_quotes(lines)
     rows = _csv_rows(source, lines(), separator, quoted)
-    return _table(source, rows, "line", "," if separator == ";" else ".", names, limit)
+    return build_table(source, rows, "line", "," if separator == ";" else ".", names, limit)
 
 
 def _fit(lines: Iterator[str], separator: str, names: Sequence[str]) -> tuple[int, float]:
@@ -45,7 +50,7 @@ def _fit(lines: Iterator[str], separator: str, names: Sequence[str]) -> tuple[in
         return 0, 0.0
     widths = [len(row) for row in rows if len(row) > 1]
     even = max(map(widths.count, widths), default=0) / max(len(rows), 1)
-    return max((_known(row, names) for row in rows), default=0), even if even > 0.5 else 0.0
+    return max((known_names(row, names) for row in rows), default=0), even if even > 0.5 else 0.0
 
 
 def _has_bare_quotes(lines: Lines) -> bool:
@@ -71,46 +76,14 @@ def _csv_rows(source: str, lines: Iterator[str], separator: str, quoted: bool) -
             yield start, [c[1:] if c[:1] == "'" and FORMULA.match(c) else c for c in cells]
             start = reader.line_num + 1
     except csv.Error as error:
-        raise WtvError(
+        raise _QuoteError(
             f"{source}, line {start}: a quote in the row that starts here is misplaced or never "
             f"closed (line {reader.line_num}: {error}), so its cells would shift. Close the quoted "
-            'cell, and write a quote inside it as "". --limit N reads only the rows before it.'
+            'cell, and write a quote inside it as "".'
         ) from error
 
 
-def read_workbook(path: Path, names: Sequence[str], limit: int | None) -> RawTable:
-    """Read the one sheet of an .xlsx file that holds the table."""
-    book = require("openpyxl", "files").load_workbook(path, read_only=True, data_only=True)
-    try:
-        sheet = _choose_sheet(path, book, names)
-        return _table(str(path), _sheet_rows(sheet), "row", ".", names, limit)
-    finally:
-        book.close()
-
-
-def _choose_sheet(path: Path, book: Any, names: Sequence[str]) -> Any:
-    heads = {
-        sheet: head
-        for sheet in book.worksheets
-        if sheet.sheet_state == "visible" and (head := _head(_sheet_rows(sheet)))
-    }
-    named = [s for s, head in heads.items() if any(_known(cells, names) > 1 for _, cells in head)]
-    sheets = named or list(heads) or book.worksheets[:1]
-    if len(sheets) > 1:
-        raise WtvError(
-            f"{path} has several sheets with a table: {listing(s.title for s in sheets)}. "
-            "Save the one to read as a file of its own."
-        )
-    return sheets[0]
-
-
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some writers state a wrong size, which would cut the table
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        yield number, ["" if value is None else str(value) for value in values]
-
-
-def _head(rows: Iterable[Row]) -> list[Row]:
+def first_rows(rows: Iterable[Row]) -> list[Row]:
     return list(islice((row for row in rows if _filled(row[1])), HEAD_ROWS))
 
 
@@ -118,7 +91,7 @@ def _filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def _known(cells: list[str], names: Sequence[str]) -> int:
+def known_names(cells: list[str], names: Sequence[str]) -> int:
     """How many cells are column names that have a role or that the user gave."""
     short = {cell for cell in cells if len(cell) < 100}
     return sum(1 for cell in short if role_of(cell) or any(same(cell, name) for name in names))
@@ -129,7 +102,7 @@ def _find_header(head: list[Row], names: Sequence[str]) -> tuple[int, bool]:
     rows = [cells for _, cells in head]
     widest = max(map(_filled, rows))
     first = next(i for i, cells in enumerate(rows) if _filled(cells) >= min(widest, 2))
-    known = [_known(cells, [name for name in names if not name.isdigit()]) for cells in rows]
+    known = [known_names(cells, [name for name in names if not name.isdigit()]) for cells in rows]
     best = max(range(len(rows)), key=lambda i: (known[i], _filled(rows[i]) * bool(known[i]), -i))
     if known[best] > 1 or any(role_of(cell) == "problem" for cell in rows[best]):
         return best, True
@@ -143,7 +116,7 @@ def _find_header(head: list[Row], names: Sequence[str]) -> tuple[int, bool]:
     return first, not (has_number and has_sentence or max(map(len, cells)) > 60)
 
 
-def _table(
+def build_table(
     source: str,
     rows: Iterator[Row],
     unit: str,
@@ -151,7 +124,8 @@ def _table(
     names: Sequence[str],
     limit: int | None,
 ) -> RawTable:
-    head = _head(rows)
+    """Find the header, and keep up to `limit` rows below it. `unit` is line (CSV) or row."""
+    head = first_rows(rows)
     if not head:
         return RawTable(source, {}, [], unit)
     first, has_header = _find_header(head, names)
@@ -161,27 +135,40 @@ def _table(
     check_width(len(header), f"{source}, {unit} {start}")
     header = [cell.strip() for cell in header] if has_header else [""] * len(header)
     body = (row for row in chain(head[first + has_header :], rows) if _filled(row[1]))
-    places, table = [], []
-    for place, cells in islice(body, limit):
-        places.append(place)
-        table.append(_fit_row(cells, header, f"{source}, {unit} {place}", ragged=unit == "row"))
-    columns = _name_columns(source, header, table)
-    return RawTable(source, columns, places, unit, decimal, headerless=not has_header)
+    kept: list[Row] = []
+    try:
+        kept.extend(islice(body, limit))
+    except _QuoteError as error:
+        raise WtvError(f"{error} --limit {len(kept)} reads the rows before it.") from error
+    if kept and len(kept) != limit and _is_total(kept[-1][1]):
+        log.info(f"{source}: {unit} {kept.pop()[0]} holds totals, and is left out.")
+    if unit == "line":
+        _check_widths(source, header, kept)
+    width = max([len(header), *(len(cells) for _, cells in kept)])
+    check_width(width, source)
+    table = [cells + [""] * (width - len(cells)) for _, cells in kept]
+    columns = _name_columns(source, header + [""] * (width - len(header)), table)
+    return RawTable(source, columns, [row[0] for row in kept], unit, decimal, not has_header)
 
 
-def _fit_row(cells: list[str], header: list[str], where: str, ragged: bool) -> list[str]:
-    """Pad or trim a row to the header's width, where that cannot hide shifted cells."""
-    if len(cells) == len(header):
-        return cells
-    lost = header[len(cells) :]
-    if _filled(cells[len(header) :]) or (
-        not ragged and any(role_of(name) in ("problem", "answer") for name in lost)
-    ):
-        raise WtvError(
-            f"{where} has {len(cells)} cells, but the table has {len(header)} columns. "
-            "Put quotes around a cell that holds the separator or a line break, or remove the row."
-        )
-    return cells[: len(header)] + [""] * len(lost)
+def _is_total(cells: list[str]) -> bool:
+    label, *rest = [cell.strip() for cell in cells if cell.strip()]
+    return bool(_TOTAL.fullmatch(label)) and all(_NUMBER.fullmatch(cell) for cell in rest)
+
+
+def _check_widths(source: str, header: list[str], rows: list[Row]) -> None:
+    """Refuse a row with a cell too many or too few: its other cells may have shifted."""
+    named = max((i + 1 for i, name in enumerate(header) if name), default=len(header))
+    widths = Counter(len(cells) for _, cells in rows if len(cells) >= named)
+    # Every row may end in a spare separator that the header lacks.
+    width = max(widths, key=lambda w: (widths[w], w == len(header)), default=len(header))
+    for line, cells in rows:
+        if len(cells) != width or _filled(cells[len(header) :]):
+            raise WtvError(
+                f"{source}, line {line} has {len(cells)} cells, but the table has {len(header)} "
+                "columns. Put quotes around a cell that holds the separator or a line break, "
+                "and keep the separators of empty cells."
+            )
 
 
 def _name_columns(source: str, header: list[str], table: list[list[str]]) -> dict[str, list[Any]]:

@@ -32,4 +32,7 @@ class Problems:
     def ids(self) -> list[Any]:
         """The id column, or else each problem's position from 0."""
         ids = self.column("id")
-        return list(range(len(self))) if ids is None else ids.tolist()
+        if ids is None:
+            return list(range(len(self)))
+        # pandas and spreadsheets write the id 12 as 12.0.
+        return [int(i) if isinstance(i, float) and i.is_integer() else i for i in ids.tolist()]
