@@ -13,6 +13,8 @@ EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"]]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     "pytest>=8",
+    "playwright>=1.50",
+    "scikit-dimension>=0.3",
     *EXTRAS["cuda13"],  # with the next two, the kernels compile and are emulated without a GPU
     "nvidia-cuda-nvrtc>=13,<14",
     "nvidia-cuda-runtime>=13,<14",
