@@ -131,7 +131,7 @@ def _is_causal(trunk: Any, ids: Tensor, final: Tensor) -> bool:
             last = _call(trunk, {"input_ids": ids.to(final.device)}, hidden_states=False)[0]
             (gradient,) = torch.autograd.grad(last[0, :-1, ::2].float().sum(), seen[0])
         return not gradient.movedim(_site(gradient).axes, (0, 1))[0, ids.shape[1] - 1].any()
-    except (RuntimeError, IndexError, NotImplementedError):  # a model with no backward pass
+    except (RuntimeError, IndexError, AttributeError):  # a model with no such backward pass
         return not (moved[:-1] > 2 * torch.finfo(trunk.dtype).eps * moved[-1]).any()
 
 

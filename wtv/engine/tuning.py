@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from wtv.engine.checkpoint import quiet
@@ -49,20 +51,30 @@ def fast_products(model: Model) -> Iterator[None]:
 
     Its default, MKL, takes slower code paths on processors that are not Intel's.
     """
-    usable = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-    layers = [
-        module
-        for module in model.module.modules()
-        if usable
-        and type(module) in (nn.Linear, Conv1D)
-        and module.weight.is_cpu
-        and module.weight.dtype == torch.float32
-    ]
-    with _forwards(layers, lambda layer: partial(_one_dnn, layer)):
+    modules = list(model.module.modules())
+    linear = filter(_suits_one_dnn, modules)
+    # transformers spells this one out in eight passes over the widest tensor.
+    gelus = [module for module in modules if type(module) is NewGELUActivation]
+    # Freeing a block this large tells glibc to keep such blocks, and not fault them in anew.
+    torch.empty(30 << 20, dtype=torch.uint8)
+    with (
+        _forwards(linear, lambda layer: partial(_linear, layer)),
+        _forwards(gelus, lambda _: partial(functional.gelu, approximate="tanh")),
+    ):
         yield
 
 
-def _one_dnn(layer: Any, x: Tensor) -> Tensor:
+def _suits_one_dnn(module: Any) -> bool:
+    return (
+        type(module) in (nn.Linear, Conv1D)
+        and module.weight.is_cpu
+        and module.weight.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+        and platform.machine() == "x86_64"
+    )
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
     if not x.numel():  # an expert that no token chose
         return type(layer).forward(layer, x)
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
