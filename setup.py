@@ -45,6 +45,7 @@ setup(
         "matplotlib>=3.9",
         "rich>=13",
         "psutil>=6",
+        "threadpoolctl>=3.5",
     ],
     extras_require=EXTRAS,
     entry_points={

@@ -1,6 +1,7 @@
 import logging
 import sys
 from dataclasses import replace
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -204,3 +205,19 @@ def test_a_selection_from_a_file_reads_little_else(backend):
     wanted = np.cov(matrix[keep].T.astype(np.float64))
     np.testing.assert_allclose(covariance(rows, backend)[1], wanted, atol=1e-6)
     assert rows.source.rows_read <= 1500
+
+
+def test_a_matrix_for_each_core_gives_the_same_and_stops_at_an_error():
+    from threadpoolctl import threadpool_limits
+
+    matrices = [activations(900, 30, seed, decay=seed / 4) for seed in range(5)]
+    rows, threads = [as_rows(matrix) for matrix in matrices], set()
+    with threadpool_limits(2):
+        found = spectrum.measure(rows, [0.8], CPU, advance=lambda _: threads.add(get_ident()))
+        assert [each.dimensions[0] for (each,) in found] == [
+            true_dimension(m, 0.8) for m in matrices
+        ]
+        assert threads and get_ident() not in threads
+        matrices[1][7] = np.nan
+        with pytest.raises(wtv.WtvError, match="Row 7"):
+            spectrum.measure(rows, [0.8], CPU)

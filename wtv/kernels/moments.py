@@ -159,8 +159,7 @@ def refuse_non_finite(rows: Rows, backend: Backend, precise: bool) -> None:
     for number, raw in enumerate(backend.blocks(rows, size)):
         finite = backend.to_host(xp.isfinite(decode(xp, raw)).all(axis=1))
         if not finite.all():
-            row = number * size + int(finite.argmin())
-            row = row if rows.index is None else rows.index[row]
+            row = rows.stored[number * size + int(finite.argmin())]
             raise WtvError(f"Row {row} (from 0) of {rows.name} holds NaN or infinity. Remove it.")
     if precise:
         raise WtvError(f"The squares of the values in {rows.name} overflow. Scale them down.")

@@ -39,6 +39,11 @@ class Rows:
         return self.source.shape[1]
 
     @property
+    def stored(self) -> np.ndarray:
+        """(len(self),): where each row lies in the source."""
+        return np.arange(len(self)) if self.index is None else self.index
+
+    @property
     def on_gpu(self) -> bool:
         return hasattr(self.source, "__cuda_array_interface__")
 
@@ -55,8 +60,8 @@ class Rows:
         """The rows whose flag in `keep`, (len(self),) bool, is set."""
         if keep.all():
             return self
-        index = np.flatnonzero(keep) if self.index is None else self.index[keep]
-        return replace(self, index=index, sinks=None if self.sinks is None else self.sinks[keep])
+        sinks = None if self.sinks is None else self.sinks[keep]
+        return replace(self, index=self.stored[keep], sinks=sinks)
 
     def view(self, start: int, stop: int) -> Array:
         """Rows of an array, on its own device. They are copied only to select or convert."""

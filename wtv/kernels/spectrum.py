@@ -13,6 +13,7 @@ from wtv.kernels import gram
 from wtv.kernels.backend import Backend, Device, select_backend
 from wtv.kernels.cost import check_method, sketch_is_cheaper
 from wtv.kernels.moments import Advance, ignore, moments, need_two_rows
+from wtv.kernels.parallel import for_each
 from wtv.kernels.randomized import OVERSAMPLE, Operator, leading, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows
 
@@ -55,15 +56,19 @@ def measure(
 ) -> list[list[Spectrum]]:
     """For each matrix, the spectrum of all rows; then, if it has sinks, that of the others."""
     targets = np.array(check_eps(eps))
-    found = []
+    check_method(method)
     for rows in matrices:
         need_two_rows(rows)
-        if _sketches(rows, backend, check_method(method)):
-            parts = [rows, rows.where(np.logical_not(rows.sinks))] if rows.has_sinks else [rows]
-            found.append([_sketched(part, backend, targets.max(), seed) for part in parts])
-            advance(len(rows))
-        else:
-            found.append(_exact(rows, backend, False, advance))
+
+    def spectra_of(rows: Rows, advance: Advance) -> list[Spectrum]:
+        if not _sketches(rows, backend, method):
+            return _exact(rows, backend, False, advance)
+        parts = [rows, rows.where(~rows.sinks)] if rows.has_sinks else [rows]
+        spectra = [_sketched(part, backend, targets.max(), seed) for part in parts]
+        advance(len(rows))
+        return spectra
+
+    found = for_each(spectra_of, matrices, backend, advance)
     low, high = (_count(found, targets + side * backend.doubt, backend) for side in (-1, 1))
     for i, spectra in enumerate(found):
         if spectra[0].exact and not spectra[0].precise and low[i] != high[i]:

@@ -1,9 +1,10 @@
 """The one table that every input becomes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Problems:
     nested in another column, gets a column of its own. Input columns are never changed.
     """
 
-    table: pd.DataFrame
+    table: "pd.DataFrame"
     roles: dict[str, str]
 
     def __len__(self) -> int:

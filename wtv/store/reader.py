@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-import pandas as pd
 
 from wtv.errors import WtvError, listing
 from wtv.files import PathLike
@@ -19,6 +18,9 @@ from wtv.problems.tokens import ROLE_NAMES, ranges
 from wtv.store import schema
 from wtv.store.schema import ArraySpec
 from wtv.store.tables import damaged, get, get_table
+
+if TYPE_CHECKING:  # importing pandas takes longer than `wtv dim` needs for a small dump
+    import pandas as pd
 
 JSON_ATTRIBUTES = ("versions", "identity", "pools", "layers", "column_roles", "options")
 VERIFY_BYTES = 64 << 20
@@ -96,7 +98,7 @@ class Dump:
             return get(self.file, name)
 
     @cached_property
-    def problems(self) -> pd.DataFrame:
+    def problems(self) -> "pd.DataFrame":
         """Every input column, in input order."""
         with self.reading():
             return get_table(self.file["problems"])
@@ -107,7 +109,7 @@ class Dump:
         return Problems(self.problems, self.attrs["column_roles"])
 
     @cached_property
-    def scores(self) -> pd.DataFrame | None:
+    def scores(self) -> "pd.DataFrame | None":
         """The table that `wtv memorization` stored, one row a problem."""
         with self.reading():
             return get_table(self.file["scores"]) if "names" in self.file["scores"] else None
@@ -133,8 +135,10 @@ class Dump:
         return self._get("tokens/vocabulary")
 
     @cached_property
-    def tokens(self) -> pd.DataFrame:
+    def tokens(self) -> "pd.DataFrame":
         """One row a token: problem, position, id, text, role."""
+        import pandas as pd
+
         problem = np.repeat(np.arange(len(self)), np.diff(self.offsets))
         return pd.DataFrame(
             {

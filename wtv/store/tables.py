@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-import pandas as pd
 
 from wtv.errors import WtvError
 from wtv.store.schema import checksum
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def damaged(filename: object, what: str) -> WtvError:
@@ -40,6 +42,8 @@ def strings(values: Sequence[str]) -> np.ndarray:
 
 
 def _jsonable(value: Any) -> Any:
+    import pandas as pd
+
     if value is pd.NA or value is pd.NaT:
         return None
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -54,7 +58,7 @@ def _is_plain_text(value: Any) -> bool:
     )
 
 
-def _encode(column: pd.Series) -> tuple[str, np.ndarray]:
+def _encode(column: "pd.Series") -> tuple[str, np.ndarray]:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return "number", column.to_numpy()
     values = column.tolist()
@@ -64,7 +68,7 @@ def _encode(column: pd.Series) -> tuple[str, np.ndarray]:
     return "json", strings([json.dumps(value, default=_jsonable) for value in values])
 
 
-def put_table(group: h5py.Group, table: pd.DataFrame) -> None:
+def put_table(group: h5py.Group, table: "pd.DataFrame") -> None:
     """Columns go by position, because a user's names need not be valid in HDF5."""
     for position in range(table.shape[1]):
         encoding, values = _encode(table.iloc[:, position])
@@ -72,7 +76,9 @@ def put_table(group: h5py.Group, table: pd.DataFrame) -> None:
     put(group, "names", strings([str(name).replace("\0", "\ufffd") for name in table.columns]))
 
 
-def get_table(group: h5py.Group) -> pd.DataFrame:
+def get_table(group: h5py.Group) -> "pd.DataFrame":
+    import pandas as pd
+
     names, columns = get(group, "names"), {}
     for position in range(len(names)):
         values, encoding = get(group, str(position)), group[str(position)].attrs["encoding"]
@@ -85,7 +91,7 @@ def get_table(group: h5py.Group) -> pd.DataFrame:
     return pd.DataFrame(columns).set_axis(list(names), axis=1)
 
 
-def table_digest(table: pd.DataFrame) -> str:
+def table_digest(table: "pd.DataFrame") -> str:
     """SHA-256 of a table's names and values."""
     digest = hashlib.sha256(json.dumps(list(map(str, table.columns))).encode())
     for position in range(table.shape[1]):
