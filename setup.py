@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "cuda12": ["cupy-cuda12x>=14"],
     "cuda13": ["cupy-cuda13x>=14"],
-    "grading": ["math-verify>=0.9", "openai>=2"],
+    "grading": ["math-verify>=0.9", "latex2sympy2_extended>=1.11", "openai>=2"],
     "geometry": ["umap-learn>=0.5.7", "ripser>=0.6"],
     "files": ["openpyxl>=3.1", "datasets>=5"],
 }
@@ -13,6 +13,8 @@ EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"]]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     "pytest>=8",
+    "fastapi",  # with uvicorn, for `transformers serve`
+    "uvicorn",
     "playwright>=1.50",
     "scikit-dimension>=0.3",
     *EXTRAS["cuda13"],  # with the next two, the kernels compile and are emulated without a GPU

@@ -11,6 +11,9 @@ from wtv.errors import WtvError
 
 _PUBLIC = {
     "extract": ("wtv.runs.extract", "extract"),
+    "solve": ("wtv.runs.solve", "solve"),
+    "grade": ("wtv.runs.grade", "grade"),
+    "accuracy": ("wtv.analysis.accuracy", "accuracy"),
     "open": ("wtv.store.reader", "Dump"),
     "effective_dimension": ("wtv.kernels.spectrum", "effective_dimension"),
     "randomized_svd": ("wtv.kernels.svd", "randomized_svd"),

@@ -1,0 +1,237 @@
+import json
+from collections import Counter
+from fractions import Fraction
+from random import Random
+
+import psutil
+import pytest
+
+from wtv.grading import rules as rules_module
+from wtv.grading.final import final_answer
+from wtv.grading.rules import Rules
+
+EQUAL = r"""
+\frac{1}{2} | 0.5 | 1/2 | \dfrac12 | ½ | 50\% | x = \frac{2}{4} | $\frac{1}{2}$. | .5 | 2^{-1}
+1000000 | 1,000,000 | 10^6 | 1{,}000{,}000 | 1\,000\,000 | 1e6 | 1 \times 10^{6} | \$1,000,000
+25 | 025 | 25.0 | 25\% | 25^\circ | 25 \text{ cm}^2 | 25 \text{ apples} | \textbf{25} | 25th
+\frac{\pi}{6} | 30^{\circ} | 30° | π/6 | \arcsin\frac{1}{2} | pi/6
+2\sqrt{2} | \sqrt8 | √8 | 2*sqrt(2) | 2^{3/2} | \sqrt{8} \approx 2.83 | 4\sin 45^\circ
+\sqrt{3+2\sqrt{2}} | 1+\sqrt{2} | \frac{1}{\sqrt{2}-1}
+\frac{5}{2} | 2\frac{1}{2} | 2.5 | 5:2 | 2(1.25) | 5(\frac{1}{2})
+20 | 2\binom{5}{2} | 4(5) | (4)(5) | \frac{5!}{3!} | 4 \cdot 5 = 20 | a+b=20 | {6 \choose 3}
+\frac{n(n+1)}{2} | \binom{n+1}{2} | \frac{n^2+n}{2} | S_n = 0.5n(n+1) | \sum_{k=1}^{n} k
+\lceil n/2 \rceil | \left\lfloor \frac{n+1}{2} \right\rfloor
+f(x)=2x | f(t) = 2t | f(x) = 2x \text{ for all } x \in \mathbb{R} | 2 x
+1, 2 | 2, 1 | \{1,2\} | x=1 \text{ or } x=2 | 2 \text{ and } 1 | x \in \{2, 1\}
+1 \pm \sqrt{2} | 1-\sqrt2, 1+\sqrt2 | x = 1 \pm \sqrt{2}
+(1, 2) | x=1, y=2 | (x,y)=(1,2) | \left(1,\ 2\right) | \begin{pmatrix} 1 \\ 2 \end{pmatrix}
+x=1, y=2 | y=2, x=1 | (x, y) = (1, 2)
+(1,2),(3,4) | \{(3,4),(1,2)\} | (a,b) = (3,4), (1,2) | x=1, y=2; x=3, y=4
+x \le 2 | (-\infty, 2] | 2 \geqslant x | \{x \mid x \leq 2\} | x \in (-∞, 2]
+x<0 \text{ or } x>1 | (-\infty,0)\cup(1,+\infty) | \mathbb{R} \setminus [0,1]
+x > 0, x \ne 1 | (0,1)\cup(1,\infty)
+y = 2x+1 | 2x - y + 1 = 0 | 2y = 4x + 2 | x = \frac{y-1}{2}
+a > b | b < a
+3+4i | 4i+3 | (2+i)^2
+e^2 | \exp(2) | \mathrm{e}^{2}
+3 | \log_2 8 | \log_{2}(8) | \ln e^3 | \sqrt[3]{27} | \lfloor \pi \rfloor
+\text{Yes} | yes | Yes.
+B | (B) | \text{(B)}
+100,200 | 200, 100
+4ad | 4da | 4 d a
+\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} | \begin{bmatrix}1&2\\3&2^2\end{bmatrix}
+"""
+DIFFERENT = r"""
+5 | 6 | -5 | 5.5 | \frac{1}{5} | 5! | 5, 6 | (5, 6) | \sqrt{5} | 5\pi | \infty | x = 6
+0.4 | 0.5 | \frac{3}{5} | 4\%
+3.14 | 3.15
+2^{-100} | 2^{-101} | 0
+2^{2017} | 2^{2017}+1
+1.5 \times 10^{-10} | 1.5 \times 10^{-11}
+\sqrt{2} | \sqrt{2} + 10^{-80} | 1.6 | \frac{665857}{470832}
+66071772829247409 | 66,071,772,829,807,409
+4ab | 4 | 4a+b
+2n-1 | 2n+1 | 7 | n^2
+(1, 2) | (2, 1) | [1, 2] | (1, 2] | (1, 2, 3) | 1
+x=1, y=2 | x=2, y=1 | (1, 3)
+1, 2, 3 | 1, 2 | 1, 2, 4 | 1, 2, 3, 4 | 3
+(1,2),(3,4) | (1,2) | (2,1),(4,3)
+(1,100) | 1100
+x \le 2 | x < 2 | x \ge 2 | (-\infty, 3] | 7
+y = 2x+1 | y = 2x+2 | 2x + y + 1 = 0
+a > b | a < b | a \ge b
+A | B
+30^\circ | \frac{\pi}{3} | 60
+R + 2r | r + 2R
+\binom{k}{n} | \binom{k}{n+1}
+"""
+UNDECIDED = r"""
+\frac{1}{3} | 0.33 | 0.333333333 | 33.3\% | \text{one third} | 0.\overline{3}
+\sqrt{2} | 1.41 | 1.4142135623730951
+299.94 | 300
+2.653 \mathrm{m} | 2.65
+\text{Yes} | \text{No} | 5
+no | on
+odd | even
+5 | 5 \text{ million} | 5 \text{ or more} | \text{not } 5 | 5 m | n \ge 5 | 5_{8} | \frac{1}{0} | x
+5 \text{ cm} | 5 \text{ km} | 50 \text{ mm} | 50
+k\pi | n\pi
+x = 1 | y = 1
+\lvert x \rvert | x
+\lfloor n/15 \rfloor | \lfloor n/16 \rfloor
+n \ge 2 | n > 1
+t < \frac{1}{2} | (0, 1/2)
+\log 2 | \ln 2
+1, 2, \ldots, 9 | 1, 2, 9
+(1, 2) | \{1, 2\} | 2, 1
+3,5 | 3.5
+0.5 | 0.5\%
+15 | 15 \pmod{4} | 5!! | 1 5
+"""
+
+
+def pairs(table):
+    lines = [line.split(" | ") for line in table.strip().splitlines()]
+    return [(first, other) for first, *others in lines for other in others]
+
+
+@pytest.fixture(scope="module")
+def rules():
+    with Rules(time_limit=20) as rules:
+        yield rules
+
+
+def verdicts(rules, cases):
+    found = rules.grade([a for a, _ in cases], [rf"So \boxed{{{b}}}" for _, b in cases])
+    return [verdict.correct for verdict in found]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"), [(EQUAL, True), (DIFFERENT, False), (UNDECIDED, None)], ids=range(3)
+)
+def test_verdicts(rules, table, expected):
+    cases = pairs(table)
+    if expected:
+        cases += [(b, a) for a, b in cases]
+    found = zip(cases, verdicts(rules, cases), strict=True)
+    assert [(case, verdict) for case, verdict in found if verdict is not expected] == []
+
+
+def test_arithmetic_agrees_with_fractions(rules):
+    draw = Random(0)
+
+    def expression(depth):
+        if depth == 0:
+            number = draw.randint(1, 12)
+            return str(number), Fraction(number)
+        (left, x), (right, y) = expression(depth - 1), expression(draw.randrange(depth))
+        forms = [
+            (f"{left} + {right}", x + y),
+            (f"{left} - ({right})", x - y),
+            (f"({left})({right})", x * y),
+            (f"3({left})", 3 * x),
+            (rf"2\left({left}\right)^2", 2 * x**2),
+            (rf"({left}) \times ({right})", x * y),
+            *([(rf"\frac{{{left}}}{{{right}}}", x / y)] if y else []),
+        ]
+        return draw.choice(forms)
+
+    drawn = [expression(draw.randint(1, 3)) for _ in range(60)]
+    assert set(verdicts(rules, [(str(value), text) for text, value in drawn])) == {True}
+    assert set(verdicts(rules, [(str(value + 1), text) for text, value in drawn])) == {False}
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        (r"First \boxed{1}. No, wait: \boxed{\frac{2}{3}}.", r"\frac{2}{3}"),
+        (r"$\boxed{1}$ and $\boxed{2}$", "1, 2"),
+        (r"\boxed{4} \[\boxed{4}\]", "4"),
+        (r"\boxed{\{1\}} as asked, in \boxed{}", r"\{1\}"),
+        (r"\boxed{1}, or rather \boxed{\frac{1", None),
+        (r"<think>\boxed{1}</think> I cannot tell.", None),
+        (r"<think>maybe \boxed{1}", None),
+        ("Add them.\n#### 18", "18"),
+        ("So **the final answer is 7.**", "7"),
+        ("Final Answer: The final answer is $3$. I hope it is correct.", "$3$"),
+        ("The answer is 7.\nBut let me check 8", None),
+        ("We get 3 and then 4", None),
+        ("42", "42"),
+    ],
+)
+def test_final_answer(generation, expected):
+    assert final_answer(generation) == expected
+
+
+def test_rows_without_a_comparison(rules):
+    parts = r"The least is \boxed{1}. As for the greatest, it is \boxed{9}."
+    found = rules.grade(
+        ["12", "12", "12", "12", None, "1, 9", r"Hence $\boxed{12}$."],
+        [None, " \n", "Let me think.", "The answer is 12", r"\boxed{12}", parts, r"\boxed{12}"],
+        [False, False, False, True, False, False, False],
+    )
+    assert [(verdict.correct, verdict.reason) for verdict in found] == [
+        (None, "failed request"),
+        (False, "empty"),
+        (None, "no final answer"),
+        (None, "no final answer"),
+        (None, "no reference"),
+        (None, "several boxes"),
+        (True, "equal"),
+    ]
+
+
+def test_equal_answers_share_a_vote(rules):
+    classes = [
+        ["2", "4/2", "x=2", "2.0"],
+        [r"\sqrt8", r"2\sqrt{2}"],
+        ["1,2", r"\{2,1\}"],
+        ["(2,1)"],
+        ["n(n+1)", "n^2+n"],
+        [r"\text{Yes}", "yes"],
+    ]
+    keys = [set(rules.votes(answers)) for answers in classes]
+    assert all(len(key) == 1 for key in keys)
+    assert len(set.union(*keys)) == len(classes)
+
+
+def test_model_text_is_not_executed(rules, tmp_path):
+    mark = tmp_path / "ran"
+    code = f"__import__('pathlib').Path('{mark}').touch()"
+    cases = [
+        ("1", code),
+        (code, "1"),
+        ("x", rf"\text{{{code}}} + 1"),
+        ("1", rf"\variable{{{code}}}"),
+    ]
+    assert verdicts(rules, cases) == [None] * 4
+    assert not mark.exists()
+
+
+def test_a_tower_hits_the_limit_and_the_next_answer_is_graded():
+    before = set(psutil.Process().children(recursive=True))
+    with Rules(time_limit=0.7, workers=1) as rules:
+        found = rules.grade(["7", "1/2"], [r"\boxed{9^{9^{9^9}}}", r"\boxed{2/4}"])
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert [(v.correct, v.reason) for v in found] == [(None, "time limit"), (True, "equal")]
+    assert len(started) == 2
+    psutil.wait_procs(started, timeout=1)
+    assert all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in started)
+
+
+def test_memory_is_capped(monkeypatch):
+    monkeypatch.setattr(rules_module, "MEMORY_LIMIT", 40 << 20)
+    with Rules(time_limit=60, workers=1) as rules:
+        found = rules.grade(["7", "1/2"], [r"\boxed{2^{2^{40}}}", r"\boxed{2/4}"])
+    assert [(v.correct, v.reason) for v in found] == [(None, "memory limit"), (True, "equal")]
+
+
+def test_hardverify(rules, shared):
+    lines = (shared / "answers/hardverify-half.jsonl").read_text().splitlines()
+    rows = [json.loads(line) for line in lines]
+    right, wrong = (
+        Counter(verdicts(rules, [(row["ground_truth"], row[column]) for row in rows]))
+        for column in ("fn_output", "tn_output")
+    )
+    assert right[True] >= 85 and right[False] <= 12
+    assert wrong[True] <= 2 and wrong[False] >= 65

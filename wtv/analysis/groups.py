@@ -1,0 +1,114 @@
+"""Rows to the groups of an accuracy table: by label, by difficulty and by token count."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wtv.errors import WtvError
+from wtv.problems.fields import difficulty_value, domain_labels, is_missing
+from wtv.problems.names import same
+
+Rows = Sequence[Mapping[str, Any]]
+
+NONE = "(none)"
+OMNI_EDGES = (1.0, 3.0, 5.0, 8.0, 10.0)
+TOKEN_QUANTILES = 5
+MOST_GROUPS = 2000
+
+
+@dataclass(frozen=True)
+class Groups:
+    name: str
+    members: dict[Any, list[int]]  # in the order to show. A row may be in several groups.
+
+
+def label_groups(rows: Rows, column: str, depth: int = 1) -> Groups | None:
+    """Largest first. Labels that differ only in letter case or spacing are one group."""
+    members: dict[str, list[int]] = defaultdict(list)
+    spelling: dict[str, str] = {}
+    for at, row in enumerate(rows):
+        labels = domain_labels(row.get(column), depth) or [NONE]
+        for name in {spelling.setdefault(" ".join(x.casefold().split()), x) for x in labels}:
+            members[name].append(at)
+    if len(members) > MOST_GROUPS:
+        raise WtvError(f"--by {column} makes {len(members):,} groups, over {MOST_GROUPS:,}.")
+    order = sorted(members, key=lambda name: (name == NONE, -len(members[name]), name))
+    return None if order == [NONE] else Groups(column, {name: members[name] for name in order})
+
+
+def difficulty_groups(rows: Rows, bands: str | int = "auto") -> Groups | None:
+    """`bands` is auto, omni, values, a number of quantiles, or edges such as "1,4,10"."""
+    cells = [row.get("difficulty") for row in rows]
+    values = np.array([difficulty_value(cell) for cell in cells])
+    known, bands = values[np.isfinite(values)], str(bands).strip().lower()
+    if 2 * len(known) <= sum(not is_missing(cell) for cell in cells):
+        return label_groups(rows, "difficulty")  # names such as "olympiad"
+    if bands == "auto":
+        # MATH's levels and words such as "easy" are scales of their own, not Omni-MATH's.
+        own = any(same(name, "level") for name in rows[0]) or any(
+            isinstance(cell, str) and cell[:1].isalpha() for cell in cells
+        )
+        omni = not own and np.mean((known >= 1) & (known <= 10)) > 0.9
+        bands = "omni" if omni else "values" if len(set(known)) <= 10 else "4"
+    if bands == "values":
+        names = {value: _name(cell, value) for cell, value in zip(cells, values, strict=True)}
+        members = {names[v]: np.flatnonzero(values == v).tolist() for v in np.unique(known)}
+        return Groups("difficulty", members | _unknown(values))
+    return Groups("difficulty", _banded(values, _edges(known, bands)))
+
+
+def _name(cell: Any, value: float) -> str:
+    return cell.strip() if isinstance(cell, str) else f"{value:g}"
+
+
+def _edges(known: np.ndarray, bands: str) -> Sequence[float]:
+    if bands == "omni":
+        return OMNI_EDGES
+    if re.fullmatch(r"[1-9]\d{0,2}", bands):
+        return _quantiles(known, int(bands))
+    edges = [difficulty_value(edge) for edge in bands.split(",")]
+    if len(edges) < 2 or not (np.diff(edges) > 0).all():
+        raise WtvError(
+            f"--bands {bands}: give auto, omni, values, a number of quantiles, or rising edges "
+            "such as 1,4,10."
+        )
+    return edges
+
+
+def _quantiles(known: np.ndarray, count: int) -> list[float]:
+    """Edges are values that occur, and equal values are never split."""
+    tops = np.quantile(known, np.arange(1, count + 1) / count, method="inverted_cdf")
+    return [known.min(), *np.unique(tops)]
+
+
+def _banded(values: np.ndarray, edges: Sequence[float]) -> dict[str, list[int]]:
+    """[a, b], (b, c], ... and whatever falls outside, so that no row is lost."""
+    ends = [f"{edge:.10g}" for edge in edges]
+    masks = {f"below {ends[0]}": values < edges[0]}
+    for at in range(len(edges) - 1):
+        above = values > edges[at] if at else values >= edges[0]
+        masks[f"{'(' if at else '['}{ends[at]}, {ends[at + 1]}]"] = above & (
+            values <= edges[at + 1]
+        )
+    masks[f"above {ends[-1]}"] = values > edges[-1]
+    members = {name: np.flatnonzero(mask).tolist() for name, mask in masks.items() if mask.any()}
+    return members | _unknown(values)
+
+
+def _unknown(values: np.ndarray) -> dict[str, list[int]]:
+    missing = np.flatnonzero(np.isnan(values)).tolist()
+    return {NONE: missing} if missing else {}
+
+
+def token_groups(rows: Rows, columns: Sequence[str]) -> Groups | None:
+    """Quantiles of the first of `columns` that counts any tokens."""
+    for column in columns:
+        values = np.array([difficulty_value(row.get(column)) for row in rows])
+        known = values[np.isfinite(values)]
+        if known.any():
+            return Groups(column, _banded(values, _quantiles(known, TOKEN_QUANTILES)))
+    return None

@@ -1,0 +1,236 @@
+"""`wtv solve`, `wtv grade` and `wtv accuracy`."""
+
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from wtv.cli.common import (
+    command,
+    emit,
+    input_options,
+    json_option,
+    model_options,
+    options,
+    overwrite_option,
+    prompt_options,
+    seed_option,
+)
+
+POSITIVE = click.IntRange(1)
+SECONDS = click.FloatRange(0, 1e6, min_open=True)
+
+
+def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+    try:
+        if isinstance(value := json.loads(text or "{}"), dict):
+            return value
+    except ValueError:
+        pass
+    raise click.BadParameter("Give a JSON object, such as '{\"top_k\": 20}'.")
+
+
+endpoint_options = options(
+    click.option("--base-url", metavar="URL", help="An OpenAI-compatible endpoint to send to."),
+    click.option(
+        "--api-key-env",
+        metavar="NAME",
+        help="The variable that holds its key.  "
+        "[default: OPENAI_API_KEY for OpenAI, WTV_API_KEY for others]",
+    ),
+    click.option("--concurrency", type=POSITIVE, default=8, help="Requests at a time."),
+    click.option("--retries", type=click.IntRange(0), default=5, help="Retries of a request."),
+    click.option("--timeout", type=SECONDS, default=1800, help="Seconds to wait for a reply."),
+)
+_generation_options = options(
+    endpoint_options,
+    click.option("--reasoning-effort", metavar="LEVEL", help="For an endpoint's reasoning model."),
+    click.option(
+        "--extra-body", metavar="JSON", callback=_json_object, help="More request fields."
+    ),
+    model_options,
+    click.option("--batch-size", type=POSITIVE, help="Rows a local batch.  [default: from memory]"),
+)
+_column_option = click.option(
+    "--column",
+    multiple=True,
+    metavar="ROLE=NAME",
+    help="Give a column its role: answer, response, model_answer, problem, domain, difficulty.",
+)
+
+
+@contextmanager
+def _resumable(advice: str) -> Iterator[None]:
+    """A scheduler's SIGTERM ends a run as Ctrl-C does: replies on their way are still stored."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo(f"Stopped. {advice}", err=True)
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@command()
+@click.argument("input")
+@click.option(
+    "--model", required=True, metavar="NAME", help="A hub name, a folder or an API's name."
+)
+@click.option("--out", required=True, metavar="ANSWERS.jsonl", help="The file to write or resume.")
+@click.option("-n", "--samples", type=POSITIVE, default=1, help="Answers to each problem.")
+@seed_option
+@click.option(
+    "--max-new-tokens",
+    "--max-tokens",
+    type=POSITIVE,
+    help="Longest answer, reasoning included.  [default: 2048, or the endpoint's own]",
+)
+@click.option(
+    "--temperature",
+    type=float,
+    help="[default: 0 for one sample and 0.7 for several, or the endpoint's own]",
+)
+@click.option("--top-p", type=float, help="Sample from this share of the probability.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End an answer at this text.")
+@prompt_options
+@click.option(
+    "--instruction",
+    metavar="TEXT",
+    help="Follows the problem; '' for none.  [default: asks for a boxed answer, unless --template]",
+)
+@input_options
+@_generation_options
+@click.option(
+    "--write-batch", metavar="FILE", help="Write Batch API requests for what --out lacks."
+)
+@click.option(
+    "--read-batch", multiple=True, metavar="FILE", help="Read Batch API output or errors."
+)
+@overwrite_option
+@json_option
+def solve(as_json: bool, **options: Any) -> None:
+    """Let a local model or an endpoint answer each problem.
+
+    The same command resumes, and asks only for what is missing or has failed.
+    """
+    from wtv.runs.solve import solve
+
+    again = "the same command" + " without --overwrite" * options["overwrite"]
+    with _resumable(f"The answers so far are safe: {again} resumes."):
+        summary = solve(**options)
+    emit([summary], as_json)
+    if summary["failed"] and not options["write_batch"]:
+        again = "--write-batch" if options["read_batch"] else again
+        raise click.ClickException(f"Some requests have failed: {again} asks for those again.")
+
+
+@command()
+@click.argument("answers")
+@click.option("--out", required=True, metavar="GRADED.jsonl", help="JSONL, CSV or Parquet.")
+@_column_option
+@click.option("--time-limit", type=SECONDS, default=5, help="Seconds for the rules on one answer.")
+@click.option("--workers", type=POSITIVE, help="Processes for the rules.  [default: one a core]")
+@click.option("--judge", metavar="NAME", help="A model that decides what the rules leave open.")
+@click.option("--judge-all", is_flag=True, help="Let the judge decide every row.")
+@click.option(
+    "--max-new-tokens",
+    type=POSITIVE,
+    help="Longest report.  [default: 1024, or the endpoint's own]",
+)
+@click.option("--temperature", type=float, help="The judge's.  [default: 0, or the endpoint's own]")
+@_generation_options
+@overwrite_option
+@json_option
+def grade(as_json: bool, **options: Any) -> None:
+    """Mark each answer true, false or undecided: by rules, then by a judge."""
+    from wtv.runs.grade import grade
+
+    with _resumable("A judge's reports so far are safe: the same command resumes."):
+        summary = grade(**options)
+    emit([summary], as_json)
+    if summary.get("judge_failed"):
+        raise click.ClickException(
+            "The judge has failed on some rows. The same command with --overwrite asks again "
+            "for those alone."
+        )
+
+
+@command()
+@click.argument("graded", nargs=-1, required=True)
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="NAME",
+    help="domain, difficulty, domain_difficulty, tokens, samples, any column, or all.  "
+    "[default: what the file allows]",
+)
+@click.option("--depth", type=POSITIVE, default=1, help="Steps of a domain's path to keep.")
+@click.option(
+    "--bands",
+    default="auto",
+    help="Of difficulty: omni, values, a number of quantiles, or edges such as 1,4,10.",
+)
+@_column_option
+@click.option("--plot", metavar="FILE", help="Draw it, with the heat map: PNG, SVG or PDF.")
+@click.option("--out", metavar="FILE", help="Write the table: CSV, JSONL or Parquet.")
+@overwrite_option
+@json_option
+def accuracy(
+    graded: tuple[str, ...],
+    by: tuple[str, ...],
+    plot: str | None,
+    out: str | None,
+    overwrite: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Accuracy by domain, difficulty and length, for one model or several."""
+    from wtv.analysis.accuracy import GRID, accuracy
+    from wtv.problems.export import check_table_path, write_table
+
+    if out:
+        check_table_path(out, overwrite)
+    if plot:
+        from wtv.report.accuracy import accuracy_figure
+        from wtv.report.figures import check_figure_path, save_figure
+
+        check_figure_path(plot, overwrite)
+    table = accuracy(graded, by=by or "all", **options)
+    if plot:
+        save_figure(accuracy_figure(table), plot, overwrite)
+    if out:
+        write_table(table, out, overwrite)
+    if as_json:
+        emit(table, as_json)
+    else:
+        emit(_readable(table if by else table[table["by"] != GRID]), as_json)
+
+
+def _readable(table: Any) -> list[dict[str, Any]]:
+    """The table in percent, narrow enough for a terminal."""
+
+    def percent(*shares: float) -> str | None:
+        known = all(share == share for share in shares)
+        return "-".join(f"{100 * share:.1f}" for share in shares) + "%" if known else None
+
+    several = table["model"].nunique() > 1
+    return [
+        {
+            **({"model": row.model} if several else {}),
+            "by": row.by,
+            "group": row.group,
+            "n": row.problems if row.by == "samples" else row.n,
+            "correct": None if row.by == "samples" else row.correct,
+            "accuracy": percent(row.accuracy),
+            "95% interval": percent(row.ci_low, row.ci_high),
+            "undecided": row.undecided,
+            "cut off": row.cut_off,
+            "failed": row.failed,
+            "left open": percent(row.at_least, row.at_most) if row.at_most > row.at_least else None,
+        }
+        for row in table.itertuples()
+    ]

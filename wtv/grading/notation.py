@@ -1,0 +1,147 @@
+"""One spelling for the many ways to type the same mathematics, and splitting at the top level."""
+
+import re
+import string
+import unicodedata
+
+_SYMBOLS = {
+    **dict.fromkeys("−–—", "-"),
+    **dict.fromkeys("×·⋅∙", r"\cdot "),
+    **dict.fromkeys("≤⩽≦", r"\le "),
+    **dict.fromkeys("≥⩾≧", r"\ge "),
+    **dict.fromkeys("°º˚", r"^\circ "),
+    **dict.fromkeys("、", ","),
+    **dict.fromkeys("⁄÷", "/"),
+    **{
+        character: f"\\{name} "
+        for character, name in zip(
+            "π∞∪∩∈≠≈±∓√∅αβγθλφω…⌊⌋⌈⌉",
+            "pi infty cup cap in ne approx pm mp sqrt emptyset alpha beta gamma theta lambda "  # noqa: SIM905
+            "phi omega dots lfloor rfloor lceil rceil".split(),
+            strict=True,
+        )
+    },
+    **{c: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", c)[::2]) for c in "½⅓⅔¼¾"},
+    "ℝ": r"\mathbb{R}",
+    "ℤ": r"\mathbb{Z}",
+    "。": ".",
+}
+_END = r"(?![a-zA-Z])"
+_FUNCTIONS = "sqrt|arcsin|arccos|arctan|sin|cos|tan|cot|sec|csc|log|ln|exp|max|min|gcd|pi"
+_TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it|bf)|mbox|operatorname|boxed|boldsymbol)"
+_GROUP = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),  # 1{,}000
+        (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"\\\\", "\0"),  # a matrix's line break, kept clear of the next rules
+        (r"\\?\$|\\[()\[\]]|\\!|\\(?:display|text)style", ""),
+        (r"\\[,;: ]|~|\\q?quad" + _END, " "),
+        (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?)" + _END, ""),
+        (r"\\[dtc](frac|binom)", r"\\\1"),
+        (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
+        (r"\\(le|ge|ne)q(?:slant|q)?" + _END, r"\\\1 "),
+        (r"<=", r"\\le "),
+        (r">=", r"\\ge "),
+        (r"\\lt" + _END, "<"),
+        (r"\\gt" + _END, ">"),
+        (r"\\times" + _END + r"|(?<!\*)\*(?!\*)", r"\\cdot "),
+        (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
+        (r"\\[lc]?dots[bc]?|\.\.\.+", r"\\dots "),
+        (r"\\(?:mid|[lr]?vert)" + _END, "|"),
+        (r"\\lbrace", r"\\{"),
+        (r"\\rbrace", r"\\}"),
+        (r"\\backslash", r"\\setminus"),
+        (r"\\(?:varnothing|emptyset)", r"\\{\\}"),
+        (r"\\math(?:bb|bf) ?\{? ?([RZNQC])(?: ?\})?", r"\\mathbb{\1}"),
+        (_TEXT + r"\s*" + _GROUP, r" \1 "),
+        (_TEXT + r"\s*" + _GROUP, r" \1 "),  # once more, for one inside another
+        (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree| ?\bdegrees?\b", "°"),
+        (r"\\%| ?\bpercent\b", "%"),
+        (r"(?<![\\a-zA-Z])(" + _FUNCTIONS + ")" + _END, r"\\\1"),
+        (r"(?<![\\a-zA-Z])inf(?:inity)?" + _END, r"\\infty"),
+        (r"(\^|\\sqrt) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}"),
+        (r"(\^|\\sqrt) ?(-?\d+(?:\.\d+)?)", r"\1{\2}"),
+        (r"\\sqrt ([a-zA-Z])", r"\\sqrt{\1}"),
+        (r"\\(frac|binom) ?(\d| [a-zA-Z])", r"\\\1{\2}"),
+        (r"(\\(?:frac|binom) ?" + _GROUP + r") ?(\w)", r"\1{\3}"),
+        (r"(?<![\d.])\.(?=\d)", "0."),
+        (r"(?<=\d) (?=\d{3}(?!\d))", ""),  # 1 000 000
+        (r"\s+", " "),
+        (r"([_^]) ?\{ ?(\w) ?\}(?!\d)", r"\1\2"),
+        (r"[ .,;]+$|^ ", ""),
+        (r"\.(?= ?[)\]])", ""),
+        ("\0", r"\\\\"),
+    ]
+]
+_SUPERSCRIPT = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ]+")
+_SUBSCRIPT = re.compile("[₀-₉]+")
+_LETTERS = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|_\{[^{}]*\}|([^\W\d_]+)")
+_SHORT_WORDS = {"no", "if", "is", "in", "of", "or", "to", "it", "on", "so", "we"}
+_BRACKET = re.compile(r"\\begin|\\end|\\[{}]|\\[lr]angle|\\.|[(\[{)\]}]")
+_OPENING = {"\\begin", "\\{", "\\langle", "(", "[", "{"}
+_CLOSING = {"\\end", "\\}", "\\rangle", ")", "]", "}"}
+
+
+def tidy(text: str) -> str:
+    """Plain LaTeX without delimiters, spacing commands or fonts. Degrees are ° and percent %."""
+    # In JSON written by hand, the backslash of \text, \frac or \boxed became a control character.
+    for control, letter in {"\t": "t(?=ext|imes)", "\f": "f(?=rac)", "\b": "b"}.items():
+        text = re.sub(control + letter[1:], "\\\\" + letter[0], text)
+    text = _SUPERSCRIPT.sub(lambda run: f"^{{{unicodedata.normalize('NFKC', run[0])}}}", text)
+    text = _SUBSCRIPT.sub(r"_{\g<0>}", text)
+    text = unicodedata.normalize("NFKC", text.translate(str.maketrans(_SYMBOLS)))
+    text = " ".join(text.replace("−", "-").split())
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def has_words(text: str) -> bool:
+    """Whether some letters read as a word. `mn`, `abc` and `mgh` are products."""
+    for run in filter(None, _LETTERS.findall(text)):
+        run = run.lower()
+        spoken = len(run) > 2 and re.search("[aeiou]", run) and run not in string.ascii_lowercase
+        if spoken or run in _SHORT_WORDS or not run.isascii():
+            return True
+    return False
+
+
+def squeeze(text: str) -> str:
+    """Tidy text in the form in which two spellings are called identical."""
+    if has_words(text):
+        text = re.sub(r"(?<![\\a-zA-Z])[A-Z][a-z]{1,}|\b(?:YES|NO)\b", lambda w: w[0].lower(), text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def depths(text: str) -> list[int]:
+    """How many brackets are around each character. `(0, 1]` closes like any other pair."""
+    levels, depth = [0] * len(text), 0
+    position = 0
+    for token in _BRACKET.finditer(text):
+        levels[position : token.start()] = [depth] * (token.start() - position)
+        depth -= token[0] in _CLOSING
+        levels[token.start() : token.end()] = [depth] * len(token[0])
+        depth += token[0] in _OPENING
+        position = token.end()
+    levels[position:] = [depth] * (len(text) - position)
+    return levels
+
+
+def split(text: str, separator: str) -> tuple[list[str], list[str]]:
+    """The parts between a pattern's matches outside all brackets, and those matches."""
+    levels = depths(text)
+    cuts = [match for match in re.finditer(separator, text) if levels[match.start()] == 0]
+    starts, stops = [0, *(cut.end() for cut in cuts)], [*(cut.start() for cut in cuts), len(text)]
+    parts = [text[start:stop].strip() for start, stop in zip(starts, stops, strict=True)]
+    return parts, [cut[0].strip() for cut in cuts]
+
+
+def unwrap(text: str) -> tuple[str, str] | None:
+    """The brackets and the inside of a text that one pair of brackets encloses."""
+    match = re.fullmatch(r"(\\\{|\\langle|[(\[{])(.*?)(\\\}|\\rangle|[)\]}])", text)
+    if not match or 0 in depths(text)[match.start(2) : match.end(2)]:
+        return None
+    brackets = (match[1] + match[3]).replace("\\langle", "(").replace("\\rangle", ")")
+    return brackets.replace("\\", ""), match[2].strip()

@@ -1,0 +1,280 @@
+"""One number or formula: read by math-verify's parser, compared by value."""
+
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from math_verify import verify
+from sympy.core.function import AppliedUndef
+
+from wtv.grading.notation import has_words
+
+INTEGER_NAMES = set("nmkNMK")
+_DECIMAL = re.compile(r"(\d+)\.(\d+)")
+_MEASURE = (
+    r"(?:(?:square|sq\.?|cubic) )?(?:[ckm]?m|kg|mg|m[lL]|ft|in|mph|hrs?|min|sec|unit|inch|foot"
+    r"|feet|day|hour|year|week|month|minute|second|met(?:er|re)|mile|dollar|cent|yuan|people|[sghL]"
+    r"|(?!less|plus|minus|\w*(?:illion|thousand|hundred|dozen|halve|third|quarter|th|ten)s)"
+    r"[a-z]{3,}s)"
+)
+_UNIT = re.compile(rf"(.*?[\d}})!]|.*\\pi) ?({_MEASURE}(?: ?\^\d)?(?: ?(?:/|per) ?{_MEASURE})?)")
+_ORDINAL = re.compile(r"(\d+) ?(?:\^\{ ?)?(?:st|nd|rd|th)(?: ?\})?(?: [a-zA-Z]+)?")
+# The parser accepts these, but drops them or gives them a meaning that the writer may not share.
+_UNCLEAR = re.compile(
+    r"\\(?:dots|p?mod|bmod|overline|bar|dot|equiv|approx|in|to|pm|mp)(?![a-zA-Z])"
+    r"|[\d)}] ?_|[\d.] [\d.]|!!|'|[\"&#?<>]|\d:\d\d.*[ap]\.?m|:.*:|\^ ?T"
+)
+_STEPS = (sympy.floor, sympy.ceiling, sympy.Mod, sympy.Abs, sympy.Max, sympy.Min)
+
+Point = dict[Any, Any]
+
+
+class NotUnderstood(Exception):
+    """The text is not mathematics that the rules can read."""
+
+
+@dataclass(frozen=True)
+class Scalar:
+    value: Any  # a SymPy expression, unevaluated, with decimals as exact fractions
+    slack: float = 0.0  # one unit of the last decimal place, relative to the number
+    unit: str = ""  # "%", "°", "cm", ...
+    other: Any = None  # a second meaning of the same text, such as log to base e
+
+
+def read_scalar(text: str) -> Scalar:
+    if ordinal := _ORDINAL.fullmatch(text):
+        text = ordinal[1]
+    if text.endswith(("%", "°")) and not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)|[%°].", text):
+        return replace(read_scalar(text[:-1].strip()), unit=text[-1])
+    measured = _UNIT.fullmatch(text)
+    # `3m` and `2 h` are formulas, until the other side turns out to be a bare number.
+    if measured and not re.fullmatch(r"[a-zA-Z](?: ?\^\d)?(?:/\w)?", measured[2]):
+        number = read_scalar(measured[1])
+        if not number.value.free_symbols:
+            return replace(number, unit=measured[2].replace(" ", ""))
+    text = re.sub(r"(\\log ?_)(\d+) ([\d.]+)", r"\1{\2}{\3}", text)
+    if has_words(text) or _UNCLEAR.search(text):
+        raise NotUnderstood
+    slack = max((1 / max(int(a + b), 1) for a, b in _DECIMAL.findall(text) if int(b)), default=0)
+    natural = re.sub(r"\\log(?! ?_)", r"\\ln", text)
+    return Scalar(_parse(text), slack, "", _parse(natural) if natural != text else None)
+
+
+def _parse(text: str) -> Any:
+    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)$", r"\1\\cdot 10^{\2}", text)
+    text = _DECIMAL.sub(lambda m: rf"(\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}})", text)
+    # The parser adds whatever whole number stands before a fraction, as in 2\frac{1}{2}. It must
+    # not do so for 2(3), and it must not take n(n+1) for a function or `d x` for a differential.
+    text = re.sub(r"(?<![\\a-zA-Z_])([a-eh-zA-Z]+|\d+) ?\(", _times, text)
+    text = re.sub(r"\) ?(?=[(\d]|\\frac)", r")\\cdot ", text)
+    text = re.sub(r"(?<=[\d}]) ?(?=\\(?:[dt]?binom))", _before_binomial, text)
+    text = re.sub(r"\\[a-zA-Z]+|d", lambda m: "{d}" if m[0] == "d" else m[0], text)
+    text = text.replace("°", r"^\circ ").replace("%", r"\%")
+    try:
+        value = latex2sympy(
+            text,
+            convert_degrees=True,
+            normalization_config=None,
+            conversion_config=ConversionConfig(lowercase_symbols=False),
+        )
+    except MemoryError:
+        raise
+    except Exception as error:  # the parser raises plain Exception
+        raise NotUnderstood from error
+    if not isinstance(value, sympy.Expr) or value.is_Matrix:
+        raise NotUnderstood
+    constants = {"i": sympy.I, "e": sympy.E}
+    bound = value.has(sympy.Sum, sympy.Product)
+    with sympy.evaluate(False):
+        return value.xreplace(
+            {s: constants[s.name] for s in value.free_symbols if s.name in constants and not bound}
+        )
+
+
+def _times(match: re.Match[str]) -> str:
+    """`n(`, `2(`: a product, unless the digits are a base or a power of a function."""
+    before = match.string[: match.start()]
+    if re.search(r"\\(?:log|ln|sin|cos|tan|cot|sec|csc) ?(?:\^|_\d*)$", before):
+        return match[0]
+    return match[1] + r"\cdot ("
+
+
+def _before_binomial(match: re.Match[str]) -> str:
+    closes_limits = re.search(r"\\(?:sum|prod)", match.string[: match.start()])
+    return " " if closes_limits else r"\cdot "
+
+
+def same_scalar(reference: Scalar, answer: Scalar) -> bool | None:
+    """True, False, or None where rounding, units or the variables' meaning leave it open."""
+    verdict = _same_amount(reference, answer)
+    if verdict is not True and (reference.other is not None or answer.other is not None):
+        natural = [s if s.other is None else replace(s, value=s.other) for s in (reference, answer)]
+        if _same_amount(*natural) is not False:
+            return None
+    return verdict
+
+
+def _same_amount(a: Scalar, b: Scalar) -> bool | None:
+    verdict = _same_value(a, b)
+    if a.unit == b.unit:
+        return verdict
+    if a.unit and b.unit:
+        spellings = a.unit.rstrip("s") == b.unit.rstrip("s")
+        return verdict if spellings else None
+    marked, bare = (a, b) if a.unit else (b, a)
+    if marked.unit in ("%", "°"):
+        factor = sympy.Rational(1, 100) if marked.unit == "%" else sympy.pi / 180
+        converted = _same_value(replace(marked, value=marked.value * factor), bare)
+        if verdict and not converted and bare.value.is_number and abs(bare.value) < 1:
+            return None  # 0.5 is more likely a half than half a percent
+        return any_of([verdict, converted])
+    if verdict is False and bare.value.is_number and bare.value.doit() != 0:
+        ratio = (marked.value / bare.value).doit()
+        if any(ratio in (step, 1 / sympy.S(step)) for step in (10, 12, 60, 100, 1000, 3600)):
+            return None  # the bare number may be in another unit
+    return verdict
+
+
+def any_of(verdicts: list[bool | None]) -> bool | None:
+    return True if True in verdicts else None if None in verdicts else False
+
+
+def all_of(verdicts: list[bool | None]) -> bool | None:
+    return False if False in verdicts else None if None in verdicts else True
+
+
+def _same_value(reference: Scalar, answer: Scalar) -> bool | None:
+    if reference.value == answer.value:
+        return True
+    a, b = reference.value.doit(), answer.value.doit()
+    if a.has(sympy.nan, sympy.zoo) or b.has(sympy.nan, sympy.zoo):
+        return None
+    if a == b:
+        return True
+    if any(side.has(AppliedUndef, sympy.Integral, sympy.Limit) for side in (a, b)):
+        return verify(a, b, timeout_seconds=None, raise_on_error=True) or None
+    slack = _slack(reference, answer)
+    if not a.free_symbols and not b.free_symbols:
+        return _same_number(a, b, slack)
+    verdict = _same_formula(a, b, slack)
+    return verdict if verdict or not _may_be_renamed(a, b, slack) else None
+
+
+def _slack(a: Scalar, b: Scalar) -> Any:
+    """How far apart rounding can put the two, as a function of their values."""
+
+    def allowed(x: Any, y: Any) -> Any:
+        gap = max(sympy.Rational(a.slack) * abs(x), sympy.Rational(b.slack) * abs(y))
+        whole = any(s.value.is_Integer and abs(s.value) >= 10 for s in (a, b))
+        # Just under one unit, so that 0.4 and 0.5 differ. 300 may be 299.94 rounded.
+        return max(gap * (1 - sympy.Rational(1, 10**9)), 0.5 if gap and whole else 0)
+
+    return allowed
+
+
+def _same_number(a: Any, b: Any, slack: Any) -> bool | None:
+    if a.is_infinite or b.is_infinite:
+        return bool(a == b)
+    difference = a - b
+    if difference == 0:
+        return True
+    gap = abs(difference.evalf(15, maxn=600))
+    if not gap.is_Number:
+        return None
+    # A true difference keeps its value as the precision grows; the noise of a hidden zero falls.
+    if not difference.is_Rational and (
+        gap == 0 or abs(gap - abs(difference.evalf(30, maxn=900))) > gap / 1000
+    ):
+        return True
+    return None if gap < slack(abs(a.evalf(30)), abs(b.evalf(30))) else False
+
+
+def _same_formula(a: Any, b: Any, slack: Any) -> bool | None:
+    """Compare at sample points. Formulas that agree at only some of them are undecided."""
+    symbols = sorted(a.free_symbols | b.free_symbols, key=str)
+    whole = _agreement(a, b, _whole_points(symbols, _sizes(a, b)), slack)
+    if whole == {True} and {symbol.name for symbol in symbols} <= INTEGER_NAMES:
+        return True
+    verdicts = whole | _agreement(a, b, _real_points(symbols, signed=False), slack)
+    if verdicts == {True}:
+        verdicts |= _agreement(a, b, _real_points(symbols, signed=True), slack)
+    return verdicts.pop() if len(verdicts) == 1 else None
+
+
+def _agreement(a: Any, b: Any, points: Iterator[Point], slack: Any) -> set[bool | None]:
+    verdicts: set[bool | None] = set()
+    for point in points:
+        x, y = a.subs(point).doit(), b.subs(point).doit()
+        u, v = x.evalf(50), y.evalf(50)
+        # Outside their domain formulas are undefined, or both zero like two binomials.
+        if not (u.is_finite and v.is_finite) or x == y == 0:
+            continue
+        if not x.has(sympy.Float) and not y.has(sympy.Float):
+            verdicts.add(_same_number(x, y, slack))
+        elif (u.is_real and v.is_real) or a.has(sympy.I):
+            gap = abs(u - v)
+            verdicts.add(
+                bool(gap <= abs(u) * 1e-40) or (None if gap < slack(abs(u), abs(v)) else False)
+            )
+    return verdicts
+
+
+def _sizes(a: Any, b: Any) -> list[int]:
+    """A formula with steps is tried at every small remainder and, unless it explodes, far out."""
+    if not (a.has(*_STEPS) or b.has(*_STEPS)):
+        return list(range(7, 13))
+    powers = a.atoms(sympy.Pow) | b.atoms(sympy.Pow)
+    explodes = any(power.exp.free_symbols for power in powers) or any(
+        side.has(sympy.factorial, sympy.Sum, sympy.Product) for side in (a, b)
+    )
+    return [*range(1, 25), *([] if explodes else [61, 360, 2027, 5040, 100003])]
+
+
+def _whole_points(symbols: list[Any], sizes: list[int]) -> Iterator[Point]:
+    draw = random.Random(0)
+    for size in sizes:
+        values = [size, *draw.sample(range(size + 1, size + 9 + len(symbols)), len(symbols) - 1)]
+        for order in dict.fromkeys([tuple(values), tuple(reversed(values))]):
+            yield dict(zip(symbols, map(sympy.Integer, order), strict=True))
+
+
+def _real_points(symbols: list[Any], signed: bool) -> Iterator[Point]:
+    draw = random.Random(0)
+    for size in range(1, 8):
+        signs = [-1 if signed and (size >> place % 3) & 1 else 1 for place in range(len(symbols))]
+        values = [sympy.Float(sign * draw.uniform(0.05, size * size / 4), 80) for sign in signs]
+        yield dict(zip(symbols, values, strict=True))
+
+
+def _may_be_renamed(a: Any, b: Any, slack: Any) -> bool:
+    """Whether letters that only one side uses can explain a difference."""
+    ours, theirs = a.free_symbols - b.free_symbols, b.free_symbols - a.free_symbols
+    if not theirs:
+        # `5 m` against 5 may be metres, and `x + C` against x an arbitrary constant.
+        units = {s: 1 for s in ours if s.name in "msghLNJVWK"}
+        constants = {s: 0 for s in ours if s.name in "cC"}
+        dropped = a.subs(units | constants)
+        if ours and dropped.is_number and b.is_number:
+            return _same_number(dropped, b, slack) is not False or a.is_Symbol
+        return bool(ours) and (a.is_Symbol or sympy.expand(dropped - b) == 0)
+    if len(ours) != len(theirs) or len(ours) > 3:
+        return True
+    return any(
+        _same_formula(a, b.xreplace(dict(zip(order, ours, strict=True))), slack) is not False
+        for order in permutations(theirs)
+    )
+
+
+def fingerprint(scalar: Scalar) -> str:
+    """Text that equal values share: the value, at one fixed point if it has variables."""
+    value = scalar.value.doit()
+    names = sorted(value.free_symbols, key=str)
+    if value.is_Rational and max(abs(value.p), value.q) < 10**100:
+        return str(value)
+    point = {name: sympy.Rational(1009 + 212 * i, 97) for i, name in enumerate(names)}
+    return " ".join([*map(str, names), str(value.evalf(20, subs=point))])
