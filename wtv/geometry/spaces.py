@@ -1,0 +1,76 @@
+"""Principal axes, and the four distances as changes of the points."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.manifold import Isomap
+
+from wtv.errors import WtvError
+from wtv.kernels.backend import CPU, Backend
+from wtv.kernels.neighbours import distances
+from wtv.kernels.svd import NEGLIGIBLE, pca
+
+DISTANCES = ("euclidean", "cosine", "whitened", "geodesic")
+WHITENED_COMPONENTS = 50
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The leading principal axes of a cloud. Those past its rank are zero."""
+
+    mean: np.ndarray  # (width,)
+    directions: np.ndarray  # (width, k)
+    shares: np.ndarray  # (k,) of the total variance
+
+    def project(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.mean) @ self.directions
+
+
+def principal_axes(points: np.ndarray, k: int, backend: Backend = CPU) -> Axes:
+    """Exact PCA, padded to `k` axes, so that a flat or tiny cloud still has a map."""
+    found = pca(points, min(k, *points.shape), method="exact", device=backend)
+    real = found.shares > NEGLIGIBLE**2 * found.shares[0]
+    missing = (0, k - int(real.sum()))
+    directions = np.pad(found.Vt[real].T, ((0, 0), missing))
+    return Axes(found.mean, directions, np.pad(found.shares[real], missing))
+
+
+def transformed(points: np.ndarray, distance: str, backend: Backend = CPU) -> np.ndarray:
+    """Points between which the Euclidean distance is the one asked for.
+
+    For "cosine" that is the chord between unit vectors, which ranks pairs as the cosine does
+    and is a metric. A geodesic is Euclidean between neighbours, so its points are unchanged.
+    """
+    if distance not in DISTANCES:
+        raise WtvError(f"The distance must be one of {', '.join(DISTANCES)}, not {distance!r}.")
+    if distance == "cosine":
+        lengths = np.linalg.norm(points.astype(np.float64), axis=1, keepdims=True)
+        return points / np.where(lengths > 0, lengths, 1)
+    if distance == "whitened":
+        # Whitened in all directions, n points in n dimensions or more are equally far apart.
+        count = min(WHITENED_COMPONENTS, max(3, len(points) // 5))
+        axes = principal_axes(points, count, backend)
+        scores = axes.project(points)[:, axes.shares > 0]
+        return scores / scores.std(axis=0, ddof=1)
+    return points
+
+
+def isomap(points: np.ndarray, dimensions: int, neighbours: int) -> Isomap:
+    """A fitted Isomap. Parts of the neighbour graph are joined at their closest points."""
+    model = Isomap(
+        n_neighbors=min(neighbours, len(points) - 1), n_components=dimensions, eigen_solver="dense"
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about that joining, and its cost
+        return model.fit(points - points.mean(axis=0, dtype=np.float64))
+
+
+def distance_matrix(
+    points: np.ndarray, distance: str, neighbours: int = 15, backend: Backend = CPU
+) -> np.ndarray:
+    """(n, n) for `points` (n, width). A geodesic is the shortest path through neighbours."""
+    if distance == "geodesic":
+        paths = isomap(points, 1, neighbours).dist_matrix_
+        return np.minimum(paths, paths.T)
+    return distances(transformed(points, distance, backend), backend)
