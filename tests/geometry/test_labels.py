@@ -1,0 +1,110 @@
+import numpy as np
+import pandas as pd
+import pytest
+from planted import save, write_jsonl
+
+import wtv
+from wtv.analysis.labels import load_labels
+from wtv.errors import WtvError
+
+ROWS = [
+    {"problem": "One  and\ntwo?", "subject": ["Mathematics -> Algebra -> A", "Geometry -> B"]},
+    {"problem": "Three?", "subject": ["Mathematics -> Algebra -> A", "Mathematics -> Algebra"]},
+    {"problem": "Four?", "subject": []},
+    {"problem": "Three?", "subject": ["Mathematics -> algebra"]},
+]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(*sources, rows=ROWS):
+        path = save(tmp_path / "d.h5", rows, {"0": np.eye(len(rows))}, overwrite=True)
+        with wtv.open(path) as dump:
+            return load_labels(dump, sources)
+
+    return run
+
+
+def cells(labels, name):
+    return [None if value != value else value for value in labels.table[name].tolist()]
+
+
+def test_a_problem_counts_once_in_each_of_its_domains(load):
+    assert load().variable("domain").counts == {"Algebra": 3, "Geometry": 1}
+
+
+def test_level_5_is_5(load, caplog):
+    levels = ["Level 5", "level 1", "Level ?", "3"]
+    labels = load(rows=[row | {"level": level} for row, level in zip(ROWS, levels, strict=True)])
+    assert cells(labels, "difficulty") == [5, 1, None, 3]
+    assert "Level ?" in caplog.text
+
+
+def test_omni_math_has_its_published_domains(load, shared):
+    from wtv.problems.formats import read_table
+
+    domains = load(rows=read_table(shared / "problems/omni-math-rule.jsonl")).table["domain"]
+    assert (domains.map(len) == 1).sum() == 2217
+
+
+def test_a_sheet_as_people_save_it_joins_by_text_in_any_order(load, tmp_path, caplog):
+    path = tmp_path / "mine.csv"
+    path.write_bytes(
+        b"My labels\r\n\r\nProblem;Score\r\nFour? ;0,5\r\nFive?;1\r\n\r\nOne and two?;2\r\n"
+    )
+    assert cells(load(path), "Score") == [2, None, 0.5, None]
+    assert "1 of 3 rows match no problem" in caplog.text and "Five?" in caplog.text
+
+
+def test_copies_of_a_problem_take_their_own_rows(load):
+    assert cells(load(pd.DataFrame(ROWS).assign(n=[0, 1, 2, 3])), "n") == [0, 1, 2, 3]
+    named = [row | {"id": f"p{n}"} for n, row in enumerate(ROWS)]
+    backwards = pd.DataFrame(named).assign(n=[0, 1, 2, 3])[::-1]
+    assert cells(load(backwards, rows=named), "n") == [0, 1, 2, 3]
+
+
+def test_equal_ids_never_join_different_problems(load):
+    other = pd.DataFrame({"id": [0, 1], "problem": ["Five?", "Six?"], "n": [1, 2]})
+    with pytest.raises(WtvError, match="No row"):
+        load(other)
+
+
+def test_ids_are_positions_from_0_where_the_problems_have_none(load):
+    assert cells(load(pd.DataFrame({"ID": [2.0, 0.0], "n": [7, 8]})), "n") == [8, None, 7, None]
+    with pytest.raises(WtvError, match="count from 1"):
+        load(pd.DataFrame({"id": [1, 2, 3, 4], "n": 0}))
+    with pytest.raises(WtvError, match="needs a column `problem` or `id`"):
+        load(pd.DataFrame({"n": [1, 2, 3, 4]}))
+
+
+def test_a_column_of_the_dump_is_never_changed(load, caplog):
+    rows = [row | {"n": 1} for row in ROWS]
+    labels = load(pd.DataFrame({"id": [0], "n": [2]}), rows=rows)
+    assert cells(labels, "n") == [1] * 4 and cells(labels, "n (labels)")[0] == 2
+    assert "n (labels)" in caplog.text
+
+
+def graded(path, verdicts, **more):
+    rows = [{"problem": p, "correct": v, **more} for p, each in verdicts.items() for v in each]
+    return write_jsonl(path, rows)
+
+
+def test_an_undecided_sample_is_not_a_wrong_one(load, tmp_path):
+    verdicts = {"One and two?": [True, None, False, True], "Four?": [None, None]}
+    labels = load(graded(tmp_path / "g.jsonl", verdicts))
+    assert cells(labels, "correct") == [pytest.approx(2 / 3), None, None, None]
+    assert cells(labels, "verdict") == ["mixed", None, "undecided", None]
+
+
+def test_verdicts_read_as_typed_and_others_are_refused(load, tmp_path):
+    labels = load(graded(tmp_path / "g.jsonl", {"One and two?": ["FALSE"], "Four?": [[True]]}))
+    assert cells(labels, "correct") == [False, None, True, None]
+    with pytest.raises(WtvError, match="not perhaps"):
+        load(graded(tmp_path / "g.jsonl", {"Four?": ["perhaps"]}))
+
+
+def test_models_are_never_averaged(load):
+    rows = pd.DataFrame({"problem": "Four?", "model": ["a", "b"], "correct": [True, False]})
+    labels = load(rows)
+    assert (cells(labels, "correct")[2], cells(labels, "correct (b)")[2]) == (True, False)
+    assert list(labels.graded) == ["a", "b"]

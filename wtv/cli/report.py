@@ -1,0 +1,40 @@
+"""`wtv report`."""
+
+from typing import Any
+
+import click
+
+from wtv.cli import geometry_options as shared
+from wtv.cli.common import command
+
+
+@command()
+@shared.dump_argument
+@click.option("--out", required=True, metavar="REPORT.html")
+@shared.labels_option
+@click.option("--layers", default="all", help="As in embed,0,5-8,-1,final.")
+@click.option("--layer", help="The layer to cluster and to show first.  [default: the middle one]")
+@shared.pool_option
+@shared.map_method_option
+@shared.distance_option
+@shared.colour_option
+@shared.k_option
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    metavar="COLUMN",
+    help="What to probe. Repeatable.  [default: domain, difficulty and correct]",
+)
+@shared.sample_option(None, "Most dots.  [default: 20000; 3000 for Isomap and geodesics]")
+@click.option("--coordinates", metavar="FILE", help="Also save the maps: .parquet or .csv.")
+@click.option("--title", help="[default: the model and the number of problems]")
+@shared.run_options
+def report(path: str, out: str, **settings: Any) -> None:
+    """Write one offline web page with a map to explore and every measure.
+
+    With a graded file as --labels, it gains accuracy and colour by correctness.
+    """
+    from wtv.report.build import write_report
+
+    write_report(path, out, **settings)
