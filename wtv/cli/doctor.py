@@ -1,0 +1,12 @@
+"""`wtv doctor`."""
+
+from wtv.cli.common import command, emit, json_option
+
+
+@command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Show the versions, the extras, and whether models and kernels can use a GPU."""
+    from wtv.runs.doctor import diagnose
+
+    emit(diagnose(), as_json)
