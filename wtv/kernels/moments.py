@@ -120,9 +120,12 @@ def moments(
 ) -> list[Moments]:
     """The moments of all rows; then, if some but not all are sinks, those of the others."""
     precise = precise or rows.dtype == np.float64
+    size = block_rows(rows)
+    if diagonal:  # only a product repays a block that outgrows the cache
+        size = min(size, backend.products(precise).product_rows(rows.width))
     with np.errstate(all="ignore"):
         start = partial(Accumulator, backend, rows.width, precise, diagonal)
-        found = _one_pass(rows, backend, start, advance)
+        found = _one_pass(rows, backend, start, size, advance)
         variances = [part.trace / part.count for part in found]
     low, high = FLOAT32_VARIANCES
     if not np.isfinite(variances).all():
@@ -133,10 +136,9 @@ def moments(
 
 
 def _one_pass(
-    rows: Rows, backend: Backend, start: Callable[[], Accumulator], advance: Advance
+    rows: Rows, backend: Backend, start: Callable[[], Accumulator], size: int, advance: Advance
 ) -> list[Moments]:
-    xp, size = backend.xp, block_rows(rows)
-    flags = rows.sinks if rows.has_sinks else None
+    xp, flags = backend.xp, rows.sinks if rows.has_sinks else None
     others, sinks = start(), None if flags is None else start()
     # Sinks are few and huge: they are held back until they fill a block of their own.
     held: list[Array] = []
