@@ -1,5 +1,6 @@
 """One table of problems and their variants, made here or published as pairs."""
 
+import logging
 import random
 import re
 from collections import Counter
@@ -17,6 +18,8 @@ from wtv.problems.names import same
 from wtv.problems.surface import EDITS
 from wtv.problems.table import Problems
 from wtv.problems.templates.base import Template, latex
+
+log = logging.getLogger(__name__)
 
 KINDS = ("numbers", *EDITS)
 KIND = "perturbation_type"  # the column's name in GSM-Plus too
@@ -44,7 +47,12 @@ def perturb(
         kinds = list(dict.fromkeys(row[KIND] for row in rows if row[KIND] != ORIGINAL))
     else:
         templates, kinds, rows = load_templates(template_files), list(dict.fromkeys(kinds)), []
-        for original in {row["id"]: row for row in _originals(problems)}.values():
+        distinct: dict[str, Row] = {}
+        for row in _originals(problems):
+            distinct.setdefault(" ".join(row["problem"].split()), row)
+        if repeats := len(problems) - len(distinct):
+            log.info(f"{repeats:,} rows repeat an earlier problem, and are left out.")
+        for original in distinct.values():
             rows.append(original)
             for kind in kinds:
                 rows += _variants(original, kind, variants, seed, templates)
