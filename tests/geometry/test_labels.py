@@ -108,3 +108,38 @@ def test_models_are_never_averaged(load):
     labels = load(rows)
     assert (cells(labels, "correct")[2], cells(labels, "correct (b)")[2]) == (True, False)
     assert list(labels.graded) == ["a", "b"]
+
+
+def test_each_response_keeps_its_own_verdict(load):
+    responses = [{"problem": "Four?", "problem_index": 7, "sample": n} for n in (0, 2)]
+    rows = pd.DataFrame({"problem": "Four?", "problem_index": 7, "sample": [2, 1, 0]})
+    labels = load(rows.assign(correct=[True, True, False]), rows=responses)
+    assert cells(labels, "correct") == [False, True]
+
+
+def test_samples_of_a_repeated_problem_go_by_their_index(load):
+    rows = pd.DataFrame({"problem": "Three?", "problem_index": [1, 1, 3, 3], "sample": [0, 1] * 2})
+    labels = load(rows.assign(correct=[True, True, False, False]))
+    assert cells(labels, "verdict") == [None, "correct", None, "wrong"]
+
+
+def test_a_dump_of_a_graded_file_needs_no_labels(load):
+    labels = load(rows=[row | {"correct": None, "graded_by": None} for row in ROWS])
+    assert cells(labels, "verdict") == ["undecided"] * 4 and len(labels.graded["d"]) == 4
+
+
+def test_bare_verdicts_get_the_domain_from_the_dump(load):
+    (rows,) = load(pd.DataFrame({"id": [2, 0], "Correct": ["yes", "no"]})).graded.values()
+    assert rows["domain"].tolist() == [[], ["Algebra", "Geometry"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "right"), [("omni-rule-graded.jsonl", 425), ("omni-judged-llama31-70b.jsonl", 8)]
+)
+def test_other_graders_files_serve(load, shared, name, right):
+    from wtv.grading.answers import read_answers
+
+    texts = [row["problem"] for row in read_answers(shared / "answers" / name).rows]
+    assert (
+        load(shared / "answers" / name, rows=texts).variable("verdict").counts["correct"] == right
+    )

@@ -84,7 +84,8 @@ def test_a_graded_file_adds_accuracy_and_colours_by_correctness(cli, tmp_path):
     (shown,) = (column for column in page["columns"] if column["name"] == page["colour"])
     first = [shown["classes"][code] for (code,) in shown["codes"][:5]]
     assert first == ["correct", "mixed", "wrong", "undecided", "wrong"]
-    assert "Probe: correct" in titles(tmp_path / "r.html")
+    assert {"Accuracy", "Probe: correct"} <= set(titles(tmp_path / "r.html"))
+    assert "18 of 60 answers correct, 18 undecided" in (tmp_path / "r.html").read_text()
 
 
 def test_a_report_never_takes_the_place_of_its_dump(cli, tmp_path):

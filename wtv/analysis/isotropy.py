@@ -94,18 +94,17 @@ class Isotropy:
             raise TooLittleData(f"Layer {layer} has under two tokens that are not sinks.")
         causal = bool(flags[dump.offsets[:-1]].all())  # only then is position 0 always a sink
         inputs = token_inputs(dump, causal)[rows]
-        points, sinks = (token_states(dump, layer, each) for each in (rows, sink_rows))
+        points, sinks = token_states(dump, layer, rows, sink_rows)
         return Cloud(rows, points, dump.ids[rows], inputs, sink_rows, sinks)
 
     def clusters(self, cloud: Cloud) -> Clusters:
         """k-means at the best silhouette, or one cluster if even that is weak."""
         try:
-            found = k_means(cloud.points, None, self.sample, self.seed, self.backend)
+            return k_means(
+                cloud.points, None, self.sample, self.seed, self.backend, WEAK_SILHOUETTE
+            )
         except TooLittleData:
             return Clusters(np.zeros(len(cloud.rows), int), np.nan)
-        if found.silhouette >= WEAK_SILHOUETTE:
-            return found
-        return Clusters(np.zeros_like(found.labels), found.silhouette)
 
     def _measures(self, cloud: Cloud, clustered: bool) -> dict[str, Any]:
         points, types = cloud.points, cloud.types

@@ -32,22 +32,16 @@ def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> list[list
     alike. Ids then only tell the copies of a repeated problem apart.
     """
     texts = [text_key(text) for text in problems.texts]
-    known = set(texts)
-    ids = [id_key(name) for name in problems.ids]
-    text_column = _text_column(problems, rows, known)
+    text_column = _text_column(problems, rows, set(texts))
     id_column = next(iter(_candidates(problems, rows, "id")), None)
-    row_ids = [id_key(name) for name in rows[id_column]] if id_column else []
     if text_column:
         row_texts = [text_key(text) for text in rows[text_column]]
-        matches = pair_up(texts, row_texts)
-        pairs = list(zip(texts, ids, strict=True))
-        row_pairs = list(zip(row_texts, row_ids, strict=False))
-        if row_pairs and {p for p in row_pairs if p[0] in known} <= set(pairs):
-            matches = pair_up(pairs, row_pairs)
+        matches = pair_up(*_told_apart(problems, rows, texts, row_texts, id_column))
     elif id_column:
+        row_ids = [id_key(name) for name in rows[id_column]]
         if "id" not in problems.roles:
             _check_positions(row_ids, len(problems), source)
-        matches = pair_up(ids, row_ids)
+        matches = pair_up([id_key(name) for name in problems.ids], row_ids)
     else:
         raise WtvError(
             f"{source} needs a column `problem` or `id` that says which problem a row is about. "
@@ -55,6 +49,26 @@ def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> list[list
         )
     _report(matches, rows[text_column or id_column], source)
     return matches
+
+
+def _told_apart(
+    problems: Problems,
+    rows: pd.DataFrame,
+    ours: list[Any],
+    theirs: list[Any],
+    id_column: str | None,
+) -> tuple[list[Any], list[Any]]:
+    """Both sides' keys, with each numbering added that both sides agree on."""
+    own = {"problem_index": range(len(problems)), **problems.table, id_column: problems.ids}
+    for name in ("sample", id_column, "problem_index"):
+        if name in own and name in rows:
+            keys = list(zip(ours, map(id_key, own[name]), strict=True))
+            row_keys = list(zip(theirs, map(id_key, rows[name]), strict=True))
+            known = set(ours)
+            # A dump of responses may hold some samples only. The others' verdicts are not its own.
+            if name == "sample" or {key for key in row_keys if key[0] in known} <= set(keys):
+                ours, theirs = keys, row_keys
+    return ours, theirs
 
 
 def pair_up(keys: Sequence[Hashable], row_keys: Sequence[Hashable]) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from wtv.analysis import verdicts
 from wtv.analysis.joining import id_key, match_rows
 from wtv.analysis.variables import Variable, as_numbers, as_variable
 from wtv.errors import WtvError, listing
 from wtv.files import PathLike
-from wtv.problems.derive import unwrapped
 from wtv.problems.export import plain
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
-from wtv.problems.formats import read_table
 from wtv.problems.names import ROLES, role_of, same
 from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM
@@ -27,9 +26,7 @@ log = logging.getLogger(__name__)
 
 LabelSource: TypeAlias = PathLike | pd.DataFrame
 Columns = dict[str, list[Any]]
-
-_VERDICTS = {"true": 1.0, "1": 1.0, "yes": 1.0, "false": 0.0, "0": 0.0, "no": 0.0}
-_UNDECIDED = {"", "null", "none", "na", "n/a", "nan", "undecided"}
+Graded = dict[str, tuple[pd.DataFrame, list[list[int]]]]  # a run's rows, and each problem's
 
 
 @dataclass(frozen=True)
@@ -77,46 +74,56 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] = ()) -
     columns: Columns = {name: plain(cells.tolist()) for name, cells in problems.table.items()}
     if dump.scores is not None:
         columns = {name: cells.tolist() for name, cells in dump.scores.items()} | columns
-    graded: dict[str, pd.DataFrame] = {}
+    graded: Graded = {}
     for source in [sources] if isinstance(sources, str | os.PathLike | pd.DataFrame) else sources:
         _join(columns, graded, problems, source)
+    if "graded_by" in problems.table:
+        _own_verdicts(columns, graded, problems, dump.path.stem)
     _derive(columns, problems)
     own = np.r_[0, np.cumsum(dump.roles == PROBLEM)][dump.offsets]
     lengths = np.diff(own) if own[-1] else np.array([len(text) for text in problems.texts])
     columns.setdefault("length", lengths.tolist())
     table = pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in columns.items()})
-    return Labels(problems, table.infer_objects(), lengths, graded)
+    runs = {name: _completed(*run, table, problems) for name, run in graded.items()}
+    return Labels(problems, table.infer_objects(), lengths, runs)
 
 
-def _join(
-    columns: Columns, graded: dict[str, pd.DataFrame], problems: Problems, source: LabelSource
-) -> None:
+def _own_verdicts(columns: Columns, graded: Graded, problems: Problems, name: str) -> None:
+    """A dump that was extracted from a graded file has its verdicts with it."""
+    if "correct" in problems.table and not graded:
+        rows = problems.table.assign(correct=verdicts.as_verdicts(columns["correct"], name))
+        graded[name] = rows, [[row] for row in range(len(rows))]
+        columns |= verdicts.correctness(rows["correct"].tolist(), graded[name][1])
+
+
+def _join(columns: Columns, graded: Graded, problems: Problems, source: LabelSource) -> None:
     name = "labels" if isinstance(source, pd.DataFrame) else os.fspath(source)
-    rows = read_table(source)
-    rows = rows.rename(columns={c: "correct" for c in rows.columns if same(c, "correct")})
-    for run, part in _runs(rows, Path(name).stem):
-        matches = match_rows(problems, part, name)
+    for run, rows in verdicts.runs(verdicts.read_labels(source, name), Path(name).stem):
+        matches, run = match_rows(problems, rows, name), _unused(run, graded)
         new: Columns = {}
-        for column in part.columns:
-            cells = plain(part[column].tolist())
+        for column in rows.columns:
+            cells = plain(rows[column].tolist())
             if column == "correct":
-                new |= _correctness(cells, matches, name)
-            else:
-                new[column] = [_merged([cells[row] for row in rows]) for rows in matches]
-        run = _unused(run, graded)
-        if "correct" in new:
-            graded[run] = part.iloc[sorted({row for rows in matches for row in rows})]
+                new |= verdicts.correctness(cells, matches)
+                graded[run] = rows, matches
+            elif column not in verdicts.BOOKKEEPING or "correct" not in rows:
+                new.setdefault(column, [_merged([cells[row] for row in own]) for own in matches])
         for column, cells in new.items():
             _add(columns, column, cells, run, problems)
 
 
-def _runs(rows: pd.DataFrame, stem: str) -> Iterator[tuple[str, pd.DataFrame]]:
-    """A graded file model by model: an average over different models would mean nothing."""
-    if not {"correct", "model"} <= set(rows.columns):
-        yield stem, rows
-        return
-    for model, part in rows.groupby(rows["model"].map(id_key), sort=False):
-        yield str(model) or stem, part.reset_index(drop=True)
+def _completed(
+    rows: pd.DataFrame, matches: list[list[int]], table: pd.DataFrame, problems: Problems
+) -> pd.DataFrame:
+    """The rows that match a problem, with what they lack for a breakdown of accuracy."""
+    problem_of = dict(sorted((row, at) for at, own in enumerate(matches) for row in own))
+    known = {"problem": problems.roles["problem"], "domain": "domain", "difficulty": "difficulty"}
+    lacking = {
+        role: table[name].iloc[list(problem_of.values())].tolist()
+        for role, name in known.items()
+        if name in table and role not in map(role_of, rows.columns)
+    }
+    return rows.iloc[list(problem_of)].assign(**lacking)
 
 
 def _unused(name: str, taken: dict[str, Any]) -> str:
@@ -134,26 +141,6 @@ def _merged(values: list[Any]) -> Any:
     return [item for value in values for item in (value if isinstance(value, list) else [value])]
 
 
-def _correctness(cells: list[Any], matches: list[list[int]], source: str) -> Columns:
-    """`correct` is true or false, or the share of the decided samples if some problem has both."""
-    words = [id_key(unwrapped(cell)).lower() for cell in cells]
-    if unknown := set(words) - set(_VERDICTS) - _UNDECIDED:
-        raise WtvError(
-            f"{source}: `correct` must be true, false or empty, not {listing(sorted(unknown), 3)}. "
-            "Mend those rows, or rename the column."
-        )
-    decided = [[_VERDICTS[words[r]] for r in rows if words[r] in _VERDICTS] for rows in matches]
-    shares = [sum(samples) / len(samples) if samples else None for samples in decided]
-    names = {1.0: "correct", 0.0: "wrong", None: "undecided"}
-    verdicts = [
-        names.get(share, "mixed") if rows else None
-        for share, rows in zip(shares, matches, strict=True)
-    ]
-    if "mixed" in verdicts:
-        return {"correct": shares, "verdict": verdicts}
-    return {"correct": [None if s is None else bool(s) for s in shares], "verdict": verdicts}
-
-
 def _add(columns: Columns, name: str, cells: list[Any], run: str, problems: Problems) -> None:
     """Add a column. One that is there already is never changed, only completed."""
     old = next((column for column in columns if column == name or same(column, name)), None)
@@ -161,8 +148,8 @@ def _add(columns: Columns, name: str, cells: list[Any], run: str, problems: Prob
         columns[name] = cells
         return
     pairs = list(zip(columns[old], cells, strict=True))
-    clash = any(_differ(a, b) for a, b in pairs)
-    if clash or name in ("correct", "verdict"):
+    another_run = name in ("correct", "verdict") and columns[old] != cells
+    if another_run or any(_differ(a, b) for a, b in pairs):
         columns[other := _unused(f"{name} ({run})", columns)] = cells
         if old in problems.table.columns and role_of(name) != "id":
             log.warning(f"{run} has another {old!r} than the dump. Its own is called {other!r}.")

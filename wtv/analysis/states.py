@@ -54,18 +54,17 @@ def problem_states(dump: Dump, layer: str, pool: str, rows: np.ndarray) -> np.nd
     return np.array(means)
 
 
-def token_states(dump: Dump, layer: str, rows: np.ndarray) -> np.ndarray:
-    """(rows, width) float32 for ascending rows of `dump.tokens`, read in bounded blocks."""
+def token_states(dump: Dump, layer: str, *row_sets: np.ndarray) -> list[np.ndarray]:
+    """(rows, width) float32 for each set of ascending rows of `dump.tokens`, in one pass."""
     array = dump.array(layer, "tokens")
-    problems = np.unique(np.searchsorted(dump.offsets, rows, side="right") - 1)
-    wanted = np.zeros(array.shape[0], bool)
-    wanted[rows] = True
-    out, filled = np.empty((len(rows), array.shape[1]), np.float32), 0
+    problems = np.unique(np.searchsorted(dump.offsets, np.concatenate(row_sets), "right") - 1)
+    outs = [np.empty((len(rows), array.shape[1]), np.float32) for rows in row_sets]
     for block in blocks_of(problems, array.nbytes * len(problems) // len(dump)):
-        states = dump.states(layer, "tokens", block)[wanted[dump.token_rows(block)]]
-        out[filled : filled + len(states)] = states
-        filled += len(states)
-    return out
+        states, held = dump.states(layer, "tokens", block), dump.token_rows(block)
+        for rows, out in zip(row_sets, outs, strict=True):
+            start, stop = np.searchsorted(rows, [held[0], held[-1] + 1])
+            out[start:stop] = states[np.searchsorted(held, rows[start:stop])]
+    return outs
 
 
 def token_inputs(dump: Dump, causal: bool) -> np.ndarray:

@@ -36,24 +36,26 @@ def k_means(
     sample: int = 3000,
     seed: int = 0,
     backend: Backend = CPU,
+    weakest: float = -1,
 ) -> Clusters:
-    """Cluster all points. Without `k`, the best silhouette on a sample chooses it from 2 to 15."""
-    centred = points - points.mean(axis=0, dtype=np.float64).astype(points.dtype)
+    """Cluster all points. Without `k`, the best silhouette on a sample chooses it from 2 to 15.
+
+    If even the best is under `weakest`, there is one cluster.
+    """
     rows = sample_rows(len(points), sample, seed)
-    some = centred[rows]
+    mean = points[rows].mean(axis=0, dtype=np.float64).astype(points.dtype)
+    some = points[rows] - mean
     gaps = distances(some, backend)
     sizes = _sizes(k, len(distinct_rows(some)), len(some))
-
-    def fit(data: np.ndarray, size: int, starts: int) -> np.ndarray:
-        return KMeans(size, n_init=starts, random_state=seed, copy_x=True).fit_predict(data)
-
-    size = sizes[0] if k else _best(sizes, lambda size: fit(some, size, 1), gaps)
-    if len(rows) == len(points):
-        labels = fit(centred, size, 10)
-    else:  # the best of several starts on the sample, refined on all the points
-        start = KMeans(size, n_init=10, random_state=seed).fit(some).cluster_centers_
-        labels = KMeans(size, init=start, n_init=1, copy_x=False).fit_predict(centred)
-    return Clusters(_by_size(labels), silhouette(gaps, labels[rows]))
+    size = k or _best(
+        sizes, lambda n: KMeans(n, n_init=1, random_state=seed).fit_predict(some), gaps
+    )
+    model = KMeans(size, n_init=10, random_state=seed).fit(some)
+    if (strength := silhouette(gaps, model.labels_)) < weakest:
+        return Clusters(np.zeros(len(points), int), strength)
+    if len(rows) < len(points):  # the sample's centres, refined on all the points
+        model = KMeans(size, init=model.cluster_centers_, n_init=1, copy_x=False).fit(points - mean)
+    return Clusters(_by_size(model.labels_), silhouette(gaps, model.labels_[rows]))
 
 
 def ward(gaps: np.ndarray, k: int | None = None) -> Clusters:

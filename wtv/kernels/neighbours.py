@@ -92,7 +92,7 @@ def _blocks(xp: Any, centred: Array, rows: Array) -> Iterator[tuple[slice, Array
 def _search(xp: Any, points: Array, rows: Array, k: int, dtype: Any) -> tuple[Array, Array, Array]:
     """Choose candidates in `dtype`, measure them exactly, and say which results are certain."""
     centred = _centred(points, dtype)
-    count = min(k + SPARE, len(points) - 1)
+    count = min(k + k // 4 + SPARE, len(points) - 1)
     candidates = xp.empty((len(rows), count), dtype=np.int64)
     edge = xp.empty(len(rows))
     for part, squares in _blocks(xp, centred, rows):

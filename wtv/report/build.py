@@ -70,7 +70,8 @@ def write_report(
         options = MapOptions(method, distance, sample=sample, seed=seed)
         maps, notes = _maps(work, options)
         colourings: list[Variable] = []
-        sections = [*notes, *work.sections(start, k, targets, colourings), *after]
+        graded = [work.accuracy()] if known.graded else []
+        sections = [*graded, *notes, *work.sections(start, k, targets, colourings), *after]
         files = [Path(each).name for each in labels if not isinstance(each, pd.DataFrame)]
         settings = {"analysed_pool": work.pool, "labels": files, "map": asdict(options)}
         write_page(

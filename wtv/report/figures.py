@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
@@ -168,7 +169,7 @@ def check_figure_path(path: PathLike, overwrite: bool) -> Path:
 @styled
 def render(figure: Figure, kind: str) -> bytes:
     """A figure as the bytes of a PNG, SVG or PDF file."""
-    for axes in figure.axes:
+    for axes in figure.findobj(Axes):
         for axis in (axes.xaxis, axes.yaxis):
             if isinstance(axis.get_major_formatter(), LogFormatter):  # it would write mathtext
                 axis.set_major_formatter(StrMethodFormatter("{x:g}"))

@@ -22,6 +22,7 @@ MEANINGS = {
     "mixed": PALETTE[4],
     "undecided": PALETTE[1],
 }
+_IN_THE_CORNER = {"bbox_to_anchor": (-0.17, 1.02), "fontsize": 7, "title_fontsize": 8}
 
 
 def class_colours(variable: Variable) -> dict[str, str]:
@@ -56,8 +57,13 @@ def scatter(axes: Any, places: np.ndarray, variable: Variable | None, size: floa
         axes.scatter(*places[~known].T, s=size, color=NO_VALUE, **look)
         scale = LogNorm() if is_skewed(numbers) else None
         dots = axes.scatter(*places[known].T, s=size, c=numbers[known], norm=scale, **look)
-        pad = 0.12 if places.shape[1] == 3 else 0.02
-        axes.figure.colorbar(dots, ax=axes, label=short(variable.name), shrink=0.7, pad=pad)
+        if places.shape[1] == 2:
+            axes.figure.colorbar(dots, ax=axes, label=short(variable.name), shrink=0.7, pad=0.02)
+        else:  # in a corner that the box leaves free: the layout cannot place it beside 3-D axes
+            corner = axes.inset_axes((0, 0.95, 0.3, 0.02), in_layout=False)
+            bar = axes.figure.colorbar(dots, cax=corner, orientation="horizontal")
+            bar.set_label(short(variable.name), fontsize=8)
+            corner.tick_params(labelsize=7)
 
 
 def _by_class(
@@ -84,8 +90,8 @@ def _by_class(
         title=short(variable.name),
         alignment="left",
         loc="upper left",
-        bbox_to_anchor=(1.12 if places.shape[1] == 3 else 1, 1),
-    )
+        **({"bbox_to_anchor": (1, 1)} if places.shape[1] == 2 else _IN_THE_CORNER),
+    ).set_in_layout(places.shape[1] == 2)
 
 
 @styled
@@ -93,7 +99,9 @@ def map_figure(drawn: LayerMap, variable: Variable | None) -> Figure:
     """`variable` has a value for every problem of the dump."""
     places = drawn.map.coordinates
     solid = places.shape[1] == 3
-    figure, (axes,) = new_figure(size=(8, 5.4), projection="3d" if solid else None)
+    figure, (axes,) = new_figure(
+        size=(8, 6.4 if solid else 5.4), projection="3d" if solid else None
+    )
     scatter(axes, places, variable and variable.take(drawn.rows))
     axes.set(**dict(zip(("xlabel", "ylabel", "zlabel"), drawn.axis_labels, strict=False)))
     axes.set_title(f"{drawn.title}\n{drawn.caption}")
@@ -117,7 +125,7 @@ def view_figure(view: pd.DataFrame, layer: str, columns: list[str]) -> Figure:
     sinks = bool(view["sink"].any())
     count = len(columns) + sinks
     rows = 2 if count == 4 else 1
-    figure, panels = new_figure(rows, count // rows, (5.2, 4), projection="3d")
+    figure, panels = new_figure(rows, count // rows, (5.2, 4.2), projection="3d")
     for axes, column in zip(panels, columns, strict=False):
         token_space(axes, view, column)
         axes.set_title(f"Layer {layer} by {column}" + ", without sinks" * sinks)

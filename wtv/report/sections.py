@@ -8,8 +8,10 @@ from typing import Any
 
 import pandas as pd
 
+from wtv.analysis.accuracy import accuracy
 from wtv.analysis.clusters import cluster_layer
 from wtv.analysis.compare import compare_layers
+from wtv.analysis.dimension import measure_dimensions
 from wtv.analysis.info import summary
 from wtv.analysis.isotropy import Isotropy
 from wtv.analysis.labels import Labels
@@ -19,6 +21,8 @@ from wtv.analysis.variables import Variable, as_variable
 from wtv.geometry.sampling import TooLittleData
 from wtv.kernels.backend import Backend
 from wtv.report import geometry
+from wtv.report.accuracy import accuracy_figure
+from wtv.report.dimension import dimension_figure
 from wtv.report.page import Section
 from wtv.store.reader import Dump
 
@@ -36,6 +40,41 @@ class Analysis:
     pool: str
     seed: int
     backend: Backend
+
+    def accuracy(self) -> Section:
+        table = accuracy(self.labels.graded, by="all")
+        overall = [
+            f"{row.model}: {row.correct:,} of {row.n:,} answers correct, {row.undecided:,} "
+            f"undecided, {row.failed:,} failed."
+            for row in table[table["by"] == "overall"].itertuples()
+        ]
+        return Section(
+            "Accuracy",
+            "A dot is the share of answers graded correct, and its line a 95% interval. The pale "
+            "bar is how far undecided, cut-off and failed answers could move it. A problem with "
+            "several domains counts in each.",
+            table.drop(columns=["domain", "difficulty"], errors="ignore"),
+            accuracy_figure(table),
+            " ".join(overall),
+        )
+
+    def dimension(self) -> Section:
+        if len(self.dump) < 2:
+            raise TooLittleData("One problem has no spread.")
+        pool = self.pool if self.pool in self.dump.pools else "tokens"
+        found = measure_dimensions(
+            self.dump, layers=self.layers, pool=pool, seed=self.seed, device=self.backend
+        )
+        table = pd.DataFrame(found.records)
+        return Section(
+            "Effective dimension",
+            "d(0.8) is the number of principal components that hold 80% of the variance. A layer "
+            "near 1 is ruled by one direction, and its map shows little else.",
+            table,
+            dimension_figure(found),
+            "So few rows cap the result: compare it only at an equal number of rows."
+            * bool(table["capped"].any()),
+        )
 
     def isotropy(self) -> Section:
         measures = Isotropy(self.dump, self.pool, seed=self.seed, backend=self.backend)
@@ -106,7 +145,10 @@ class Analysis:
         self, layer: str, k: int | None, targets: Sequence[str], colourings: list[Variable]
     ) -> Iterator[Section]:
         """Every analysis. One that the data are too few for says so in its place."""
-        steps: dict[str, Callable[[], Section]] = {"Isotropy": self.isotropy}
+        steps: dict[str, Callable[[], Section]] = {
+            "Effective dimension": self.dimension,
+            "Isotropy": self.isotropy,
+        }
         if len(self.layers) > 1:
             steps["Similarity of layers"] = self.similarity
         steps["Clusters"] = partial(self.clusters, layer, k, colourings)
