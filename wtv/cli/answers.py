@@ -1,9 +1,6 @@
 """`wtv solve`, `wtv grade` and `wtv accuracy`."""
 
 import json
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -19,9 +16,7 @@ from wtv.cli.common import (
     prompt_options,
     seed_option,
 )
-
-POSITIVE = click.IntRange(1)
-SECONDS = click.FloatRange(0, 1e6, min_open=True)
+from wtv.cli.running import POSITIVE, SECONDS, answering_options, endpoint_options, resumable
 
 
 def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
@@ -33,18 +28,6 @@ def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> Any
     raise click.BadParameter("Give a JSON object, such as '{\"top_k\": 20}'.")
 
 
-endpoint_options = options(
-    click.option("--base-url", metavar="URL", help="An OpenAI-compatible endpoint to send to."),
-    click.option(
-        "--api-key-env",
-        metavar="NAME",
-        help="The variable that holds its key.  "
-        "[default: OPENAI_API_KEY for OpenAI, WTV_API_KEY for others]",
-    ),
-    click.option("--concurrency", type=POSITIVE, default=8, help="Requests at a time."),
-    click.option("--retries", type=click.IntRange(0), default=5, help="Retries of a request."),
-    click.option("--timeout", type=SECONDS, default=1800, help="Seconds to wait for a reply."),
-)
 _generation_options = options(
     endpoint_options,
     click.option("--reasoning-effort", metavar="LEVEL", help="For an endpoint's reasoning model."),
@@ -62,46 +45,16 @@ _column_option = click.option(
 )
 
 
-@contextmanager
-def _resumable(advice: str) -> Iterator[None]:
-    """A scheduler's SIGTERM ends a run as Ctrl-C does: replies on their way are still stored."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except KeyboardInterrupt:
-        click.echo(f"Stopped. {advice}", err=True)
-        raise SystemExit(130) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
 @command()
 @click.argument("input")
 @click.option(
     "--model", required=True, metavar="NAME", help="A hub name, a folder or an API's name."
 )
 @click.option("--out", required=True, metavar="ANSWERS.jsonl", help="The file to write or resume.")
-@click.option("-n", "--samples", type=POSITIVE, default=1, help="Answers to each problem.")
+@answering_options
 @seed_option
-@click.option(
-    "--max-new-tokens",
-    "--max-tokens",
-    type=POSITIVE,
-    help="Longest answer, reasoning included.  [default: 2048, or the endpoint's own]",
-)
-@click.option(
-    "--temperature",
-    type=float,
-    help="[default: 0 for one sample and 0.7 for several, or the endpoint's own]",
-)
 @click.option("--top-p", type=float, help="Sample from this share of the probability.")
-@click.option("--stop", multiple=True, metavar="TEXT", help="End an answer at this text.")
 @prompt_options
-@click.option(
-    "--instruction",
-    metavar="TEXT",
-    help="Follows the problem; '' for none.  [default: asks for a boxed answer, unless --template]",
-)
 @input_options
 @_generation_options
 @click.option(
@@ -120,7 +73,7 @@ def solve(as_json: bool, **options: Any) -> None:
     from wtv.runs.solve import solve
 
     again = "the same command" + " without --overwrite" * options["overwrite"]
-    with _resumable(f"The answers so far are safe: {again} resumes."):
+    with resumable(f"The answers so far are safe: {again} resumes."):
         summary = solve(**options)
     emit([summary], as_json)
     if summary["failed"] and not options["write_batch"]:
@@ -149,7 +102,7 @@ def grade(as_json: bool, **options: Any) -> None:
     """Mark each answer true, false or undecided: by rules, then by a judge."""
     from wtv.runs.grade import grade
 
-    with _resumable("A judge's reports so far are safe: the same command resumes."):
+    with resumable("A judge's reports so far are safe: the same command resumes."):
         summary = grade(**options)
     emit([summary], as_json)
     if summary.get("judge_failed"):

@@ -1,6 +1,5 @@
 """`wtv-extract`, which is also `wtv extract`."""
 
-import signal
 from typing import Any
 
 import click
@@ -14,8 +13,7 @@ from wtv.cli.common import (
     overwrite_option,
     prompt_options,
 )
-
-POSITIVE = click.IntRange(1)
+from wtv.cli.running import POSITIVE, endpoint_options, resumable
 
 
 @command()
@@ -41,23 +39,20 @@ POSITIVE = click.IntRange(1)
     default=None,
     help="torch.compile the blocks.  [default: in long packed runs on CUDA]",
 )
+@endpoint_options
+@click.option("--max-characters", type=POSITIVE, help="Cut longer texts for an endpoint.")
 @overwrite_option
 @json_option
 def extract(as_json: bool, **options: Any) -> None:
     """Run problems through a model and store its hidden states.
 
-    The same command resumes an interrupted run.
+    The same command resumes an interrupted run. With --base-url, an embeddings endpoint gives
+    one layer.
     """
     from wtv.runs.extract import extract
 
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    again = "the same command" + " without --overwrite" * options["overwrite"]
+    with resumable(f"Finished problems are safe: {again} resumes."):
         records = extract(**options)
-    except KeyboardInterrupt:
-        again = "the same command" + " without --overwrite" * options["overwrite"]
-        click.echo(f"Stopped. Finished problems are safe: {again} resumes.", err=True)
-        raise SystemExit(130) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)
     if records:
         emit(records, as_json)

@@ -37,6 +37,10 @@ _PLAIN_HEADERS = ("host", "accept", "content-", "connection", "user-agent", "x-s
 class Failed(Exception):
     """One request has failed for good. The run goes on."""
 
+    def __init__(self, fault: str, retried: bool) -> None:
+        super().__init__(fault)
+        self.retried = retried  # if not, the server refused this very request
+
 
 class _Stopped(Exception):
     """The run ended while this request waited for its turn."""
@@ -229,7 +233,7 @@ class Endpoint:
             if (attempt := attempt + 1) > self._retries:
                 if not self._reached:
                     raise WtvError(f"Cannot reach {self.url} ({fault}). Is the server running?")
-                raise Failed(fault)
+                raise Failed(fault, retried=True)
 
     def _hold_back(self, seconds: float) -> None:
         until = time.monotonic() + seconds
@@ -281,7 +285,7 @@ class Endpoint:
         named = any(name in sent and name in text for name in _SETTINGS)
         if _REFUSED.search(text) and (named or "parameter" in text or "unsupported_value" in text):
             raise WtvError(f"{self.url} refuses a setting ({fault}). Leave that option out.")
-        raise Failed(fault)
+        raise Failed(fault, retried=False)
 
     def _clean(self, text: str) -> str:
         """Servers echo a key in their errors, whole or with its middle starred."""

@@ -74,11 +74,13 @@ class AnswerSheet:
     def missing(self) -> list[Slot]:
         return [slot for slot in self.slots if not self._is_answered(slot)]
 
-    def add(self, slot: Slot, reply: Row) -> None:
+    def add(self, slot: Slot, reply: Row, prompt_known: bool = True) -> None:
         """Store a reply or a failure, unless the slot has its answer. Any thread may call it."""
         if not self._is_answered(slot):
             place = {"problem_index": slot[0], "sample": slot[1]}
             row = self.problems[slot[0]] | place | self._heads[slot[0]] | reply
+            if not prompt_known:
+                row = {name: row[name] for name in row if name not in ("model_prompt", "settings")}
             self._journal.append(row)
             self._rows[slot] = row
 

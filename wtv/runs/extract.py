@@ -13,6 +13,7 @@ from typing import Any
 from wtv.engine.prompts import PromptStyle
 from wtv.errors import WtvError, listing
 from wtv.files import PathLike, check_writable
+from wtv.grading.endpoint import CONCURRENCY, RETRIES, TIMEOUT, Endpoint
 from wtv.layers import LayerSpec, split_spec
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
@@ -60,6 +61,12 @@ def extract(
     pack: bool = True,
     compile: bool | None = None,
     gpus: int | None = None,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    concurrency: int = CONCURRENCY,
+    retries: int = RETRIES,
+    timeout: float = TIMEOUT,
+    max_characters: int | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
     """Run problems through a model and store the hidden states in `out`, or resume doing so.
@@ -69,7 +76,9 @@ def extract(
     `seconds` and `path`; of several workers under torchrun, only the first gets the records.
     """
     sizes = {"limit": limit, "window": window, "max_tokens": max_tokens, "gpus": gpus}
-    for name, size in (sizes | {"batch_tokens": batch_tokens}).items():
+    for name, size in (
+        sizes | {"batch_tokens": batch_tokens, "max_characters": max_characters}
+    ).items():
         if size is not None and size < 1:
             raise WtvError(f"{name} must be 1 or more, not {size}.")
     if window and (system or template or max_tokens or prompt == "chat"):
@@ -82,6 +91,20 @@ def extract(
         raise WtvError(f"--out names the input, {input}. Choose another name.")
     style = PromptStyle.from_options(prompt, system, template)
     problems = read_problems(input, column=column, limit=None if window else limit)
+    if base_url is not None:
+        from wtv.runs.embed import embed
+
+        if split_spec(layers) not in (["all"], ["0"]) or system or window or max_tokens or gpus:
+            raise WtvError(
+                "An endpoint gives one vector a text. Leave out --layers, --system, --window, "
+                "--max-tokens and --gpus."
+            )
+        with Endpoint(base_url, api_key_env, concurrency, retries, timeout) as endpoint:
+            return embed(
+                problems, endpoint, str(model), out, style, pool, max_characters, overwrite
+            )
+    if api_key_env or max_characters:
+        raise WtvError("--api-key-env and --max-characters need --base-url.")
     options = Options(
         layers=split_spec(layers),
         pools=_pools(pool, problems),

@@ -98,14 +98,12 @@ def solve(
     if write_batch:
         check_writable(write_batch, overwrite)
     problems = read_problems(input, column=column, limit=limit)
-    styles = _styles(
-        problems, PromptStyle.from_options(prompt, system, template), template, instruction
-    )
+    style = instructed(PromptStyle.from_options(prompt, system, template), template, instruction)
 
     with Lock(out):
         # With --write-batch, --overwrite is about the requests. Answers are never part of that.
         sheet = AnswerSheet(out, problem_rows(problems), samples, overwrite and not write_batch)
-        run = _Run(sheet, str(model), styles, sampling, seed)
+        run = _Run(sheet, str(model), _styles(problems, style), sampling, seed)
         extra: Row = {}
         if write_batch or outputs:
             extra = _by_batch(run, problems, outputs, write_batch, overwrite)
@@ -131,14 +129,17 @@ def _check_out(out: PathLike, others: list[Any]) -> Path:
     return check_writable(out, overwrite=True).resolve()  # an existing file is resumed
 
 
-def _styles(
-    problems: Problems, style: PromptStyle, template: PathLike | None, instruction: str | None
-) -> list[PromptStyle]:
+def instructed(
+    style: PromptStyle, template: PathLike | None, instruction: str | None
+) -> PromptStyle:
     """A template is the user's whole prompt, so the default instruction stays out of it."""
     if instruction is None:
         instruction = "" if template else INSTRUCTION
-    if instruction:
-        style = replace(style, after=f"{style.after}\n\n{instruction}")
+    return replace(style, after=f"{style.after}\n\n{instruction}") if instruction else style
+
+
+def _styles(problems: Problems, style: PromptStyle) -> list[PromptStyle]:
+    """--system, or else the system message that a row brings with it."""
     systems = problems.column("system")
     if style.system is not None or systems is None:
         return [style] * len(problems)
@@ -220,9 +221,7 @@ def _read_outputs(
     filled = set()
     for name, reply in replies:
         if slot := slots.get(name) or foreign.get(name):
-            sheet.add(
-                slot, reply | ({} if name in slots else {"model_prompt": None, "settings": {}})
-            )
+            sheet.add(slot, reply, prompt_known=name in slots)
             filled.add(slot)
     for slot in sheet.missing():
         if slot not in filled:

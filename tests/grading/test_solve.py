@@ -1,0 +1,387 @@
+import json
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from email.utils import formatdate
+
+import pytest
+import tiny
+from fake_api import completion, error, read_rows, serving, write_rows
+
+import wtv
+from wtv.grading import chat, endpoint
+from wtv.grading.chat import Sampling
+from wtv.store.lock import Lock
+
+
+def number(request):
+    return int(re.search(r"Double (\d+)", request.text)[1])
+
+
+def right(request):
+    return completion(rf"é \boxed{{{2 * number(request)}}}", reasoning_tokens=5)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "answers.jsonl"
+
+
+@pytest.fixture
+def solve(cli, problems, out):
+    def run(server, *options, model="m", fails=False):
+        place = ["--base-url", server.url] if server else []
+        return cli("solve", problems, "--model", model, "--out", out, *place, *options, fails=fails)
+
+    return run
+
+
+def assert_all_answered(out, samples=1):
+    rows = read_rows(out)
+    assert [(row["note"], row["sample"]) for row in rows] == [
+        (n, sample) for n in range(12) for sample in range(samples)
+    ]
+    assert all(row["model_generation"] == rf"é \boxed{{{row['answer']}}}" for row in rows)
+    assert not any("error" in row for row in rows)
+
+
+def test_rows_and_requests(solve, out):
+    gate = threading.Barrier(3, timeout=20)
+
+    def reply(request):
+        gate.wait()
+        time.sleep(random.random() / 100)
+        return right(request)
+
+    with serving(reply) as server:
+        options = ["-n", 2, "--concurrency", 3, "--system", "Be brief.", "--max-new-tokens", 50]
+        (summary,) = json.loads(solve(server, *options, "--json").stdout)
+    assert_all_answered(out, samples=2)
+    assert server.most_active == 3
+    assert (summary["answers"], summary["reasoning_tokens"]) == (24, 120)
+    assert len({request.body["seed"] for request in server.requests}) == 24
+    row, sent = read_rows(out)[0], next(r for r in server.requests if number(r) == 0)
+    assert row["model_prompt"] == sent.body["messages"] and r"\boxed{}" in sent.text
+    assert sent.body["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert set(sent.body) == {"model", "messages", "max_tokens", "seed"}
+    assert (row["problem"], row["question"], row["domain"]) == ("Double 0.", "Double 0.", "Algebra")
+    assert (row["finish_reason"], row["completion_tokens"], row["model"]) == ("stop", 12, "m")
+
+
+def faulty(request):
+    faults = [
+        lambda: error(429, "slow down", Retry_After=0.01),
+        lambda: error(500, "oops"),
+        lambda: time.sleep(1.2),
+        lambda: completion(""),
+        lambda: {"choices": []},
+        lambda: (200, b"", {}),
+        lambda: (200, b"<html>", {"Content-Type": "text/html"}),
+        lambda: None,
+    ]
+    if request.attempt < 2:
+        return faults[(number(request) + 4 * request.attempt) % len(faults)]()
+    return right(request)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 40
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def start(problems, out, server, *options):
+    command = ["solve", problems, "--model", "m", "--out", out, "--base-url", server.url, *options]
+    return subprocess.Popen([sys.executable, "-m", "wtv", *map(str, command)])
+
+
+def test_a_faulty_server_and_a_killed_client(solve, problems, out):
+    killed = threading.Event()
+
+    def reply(request):
+        if number(request) % 3 == 0:
+            killed.wait(60)
+        return faulty(request)
+
+    with serving(reply) as server:
+        with start(problems, out, server, "--timeout", 1, "--concurrency", 12) as client:
+            try:
+                wait_for(lambda: out.exists() and out.read_bytes().count(b"\n") >= 4)
+            finally:
+                client.kill()
+        killed.set()
+        stored = {row["note"] for row in read_rows(out) if row["model_generation"]}
+        with out.open("ab") as file:
+            file.write('{"question": "Double é'.encode()[:-1])
+        before = len(server.requests)
+        solve(server, "--timeout", 1)
+        assert 4 <= len(stored) < 12
+        assert {number(request) for request in server.requests[before:]} == set(range(12)) - stored
+        assert_all_answered(out)
+        before, content = len(server.requests), out.read_bytes()
+        solve(server)
+    assert (len(server.requests), out.read_bytes()) == (before, content)
+
+
+def test_an_interrupted_run_stores_the_replies_on_their_way(problems, out):
+    def reply(request):
+        release.wait(60)
+        return right(request)
+
+    release = threading.Event()
+    with serving(reply) as server, start(problems, out, server, "--concurrency", 3) as client:
+        try:
+            wait_for(lambda: len(server.requests) == 3)
+            client.send_signal(signal.SIGTERM)
+            time.sleep(0.5)
+        finally:
+            release.set()
+        assert client.wait(30) == 130
+    assert len(server.requests) == len(read_rows(out)) == 3
+
+
+def test_a_failure_is_recorded_never_wrong_and_retried_alone(solve, cli, out, tmp_path):
+    def reply(request):
+        bad = {3: error(500, "oops"), 7: error(400, "maximum context length")}
+        return bad.get(number(request)) or right(request)
+
+    with serving(reply) as server:
+        assert "2 requests have failed" in solve(server, "--retries", 2, fails=True).stderr
+    assert Counter(map(number, server.requests)) == dict.fromkeys(range(12), 1) | {3: 3}
+    failed = read_rows(out)[3]
+    assert failed["model_generation"] is None and "oops" in failed["error"]
+    cli("grade", out, "--out", tmp_path / "graded.jsonl")
+    overall = json.loads(cli("accuracy", tmp_path / "graded.jsonl", "--json").stdout)[0]
+    expected = {"n": 12, "correct": 10, "wrong": 0, "failed": 2, "accuracy": 1.0, "at_most": 1.0}
+    assert expected.items() <= overall.items()
+    with serving(right) as server:
+        solve(server)
+    assert sorted(map(number, server.requests)) == [3, 7]
+    assert_all_answered(out)
+
+
+def test_retry_after_holds_back_every_request(solve):
+    def reply(request):
+        first = number(request) == 0 and request.attempt == 0
+        return error(429, "wait", Retry_After=0.6) if first else right(request)
+
+    with serving(reply) as server:
+        solve(server, "--concurrency", 1, "--limit", 2)
+    assert server.requests[1].time - server.requests[0].time >= 0.6
+    assert (
+        28 < endpoint.retry_after({"retry-after": formatdate(time.time() + 30, usegmt=True)}) <= 30
+    )
+    assert endpoint.retry_after({"retry-after-ms": "250", "retry-after": "1"}) == 0.25
+    assert endpoint.retry_after({"retry-after": "soon"}) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (error(401, "Incorrect API key provided: secret-123456", "invalid_api_key"), "WTV_API_KEY"),
+        (error(429, "You exceeded your current quota", "insufficient_quota"), "quota"),
+        (error(404, "The model does not exist"), "model's name"),
+        (error(400, "Unsupported value: 'temperature'", "unsupported_value"), "Leave that option"),
+    ],
+)
+def test_a_fatal_fault_stops_the_run_at_once(solve, out, monkeypatch, fault, message):
+    monkeypatch.setenv("WTV_API_KEY", "secret-123456")
+    with serving(lambda request: right(request) if number(request) < 2 else fault) as server:
+        result = solve(server, "--concurrency", 1, "--temperature", 0.5, fails=True)
+    assert message in result.stderr and "secret" not in result.output
+    assert len(server.requests) == 3 and len(read_rows(out)) == 2
+
+
+def test_a_server_that_is_not_there_stops_the_run(cli, problems, out):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        result = cli("solve", problems, "--model", "m", "--out", out, "--base-url", url, fails=True)
+    assert "Cannot reach" in result.stderr and not out.exists()
+
+
+def test_keys_go_only_where_they_belong(solve, out, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private-1234")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: private-1234\nX-Key: private-1234")
+
+    def echo(request):
+        return error(500, f"got {request.headers['Authorization']}")
+
+    with serving(right) as other, serving(echo) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", other.url)
+        monkeypatch.setenv("HTTP_PROXY", other.url.removesuffix("/v1"))
+        solve(server, "--limit", 1, "--retries", 0, fails=True)
+        named = solve(
+            server, "--limit", 1, "--retries", 0, "--api-key-env", "OPENAI_API_KEY", fails=True
+        )
+        with serving(lambda _: (307, {}, {"Location": other.url + "/chat/completions"})) as moved:
+            solve(moved, fails=True)
+    assert "private" not in str(server.requests[0].headers)
+    assert server.requests[1].headers["Authorization"] == "Bearer private-1234"
+    assert "private" not in named.output + out.read_text() and "[key]" in out.read_text()
+    assert not other.requests
+
+
+@pytest.mark.parametrize(
+    ("url", "variable"),
+    [
+        ("https://api.openai.com/v1", "OPENAI_API_KEY"),
+        ("https://eu.api.openai.com/v1", "OPENAI_API_KEY"),
+        ("http://api.openai.com/v1", "WTV_API_KEY"),
+        ("https://api.openai.com.example/v1", "WTV_API_KEY"),
+        ("https://example.test/api.openai.com", "WTV_API_KEY"),
+    ],
+)
+def test_which_variable_an_address_gets(url, variable):
+    assert endpoint.key_variable(url, None) == variable
+
+
+def test_without_an_endpoint_nothing_is_sent(solve, monkeypatch, tmp_path):
+    with serving(right) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        result = solve(None, model=tmp_path, fails=True)
+    assert "--base-url" in result.stderr and not server.requests
+
+
+def test_reasoning_models(solve, out):
+    def reply(request):
+        if "max_tokens" in request.body:
+            return error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'.")
+        return completion(None, "length", reasoning_tokens=93, reasoning_content="Hmm")
+
+    with serving(reply) as server:
+        options = ["--max-tokens", 100, "--reasoning-effort", "low", "--extra-body", '{"top_k": 3}']
+        solve(server, *options, "--limit", 2, "--concurrency", 1, "--retries", 0)
+    assert len(server.requests) == 3
+    sent = {"max_completion_tokens": 100, "reasoning_effort": "low", "top_k": 3}
+    assert sent.items() <= server.requests[-1].body.items()
+    kept = {"model_generation": "", "model_reasoning": "Hmm", "finish_reason": "length"}
+    assert kept.items() <= read_rows(out)[0].items()
+    assert "max_completion_tokens" in Sampling(9).body("o3-mini", [], 0, openai=False)
+
+
+def test_a_raw_prompt_takes_the_completions_route(solve, out, tmp_path):
+    (tmp_path / "t.txt").write_text("Q: {problem}\nA:\n")
+    with serving(lambda _: {"choices": [{"text": " 0", "finish_reason": "stop"}]}) as server:
+        solve(server, "--prompt", "raw", "--template", tmp_path / "t.txt", "--limit", 1)
+    assert (server.requests[0].path, server.requests[0].text) == (
+        "/v1/completions",
+        "Q: Double 0.\nA:",
+    )
+    assert read_rows(out)[0]["model_prompt"] == "Q: Double 0.\nA:"
+
+
+def test_a_run_can_grow_and_never_shrinks(solve, out):
+    with serving(right) as server:
+        solve(server, "--limit", 5)
+        solve(server, "-n", 2)
+        solve(server, "--limit", 2)
+    assert len(server.requests) == 24
+    assert_all_answered(out, samples=2)
+
+
+def test_another_run_is_refused_and_the_file_untouched(solve, problems, out):
+    with serving(right) as server:
+        solve(server, "--limit", 3)
+        content = out.read_bytes()
+        assert "its model is m, not x" in solve(server, model="x", fails=True).stderr
+        assert "its seed is 0, not 1" in solve(server, "--seed", 1, fails=True).stderr
+        assert "prompts differ" in solve(server, "--instruction", "", fails=True).stderr
+        with Lock(out):
+            assert "Another run" in solve(server, fails=True).stderr
+        write_rows(problems, read_rows(problems)[::-1])
+        assert "another problem" in solve(server, fails=True).stderr
+    with serving(lambda _: error(401, "no")) as refusing:
+        solve(refusing, "--overwrite", fails=True)
+    assert out.read_bytes() == content and len(server.requests) == 3
+    with serving(right) as server:
+        for foreign in ('{"problem": "mine"}', "my notes"):
+            out.write_text(foreign)
+            solve(server, fails=True)
+            assert out.read_text() == foreign
+        solve(server, "--overwrite", "--limit", 1)
+    assert [row["note"] for row in read_rows(out)] == [11]
+
+
+def test_columns_of_an_earlier_answer_step_aside(tmp_path, out):
+    old = {"problem": "Double 2.", "answer": "a", "gold": 4, "correct": False, "model": "old"}
+    with serving(right) as server:
+        wtv.solve([old], model="m", out=out, base_url=server.url, column={"answer": "gold"})
+    (row,) = read_rows(out)
+    assert (row["answer"], row["input_answer"], row["input_model"]) == (4, "a", "old")
+    assert wtv.accuracy(out)["correct"][0] == 1
+
+
+def test_batch_api(solve, out, tmp_path, monkeypatch):
+    requests, output, errors = (tmp_path / f"{name}.jsonl" for name in ("in", "output", "errors"))
+
+    def answered(line):
+        n = int(re.search(r"\d+", line["body"]["messages"][0]["content"])[0])
+        body = completion(rf"é \boxed{{{2 * n}}}")
+        return {"custom_id": line["custom_id"], "response": {"status_code": 200, "body": body}}
+
+    solve(None, "--write-batch", requests, "--max-new-tokens", 9)
+    lines = read_rows(requests)
+    assert (lines[0]["method"], lines[0]["url"]) == ("POST", "/v1/chat/completions")
+    assert lines[0]["body"]["max_completion_tokens"] == 9 and not out.exists()
+    write_rows(output, [answered(line) for line in lines[:2:-1]])
+    refused = {"status_code": 400, "body": {"error": {"message": "too long"}}}
+    expired = {"code": "batch_expired", "message": "not run"}
+    write_rows(
+        errors,
+        [
+            {"custom_id": lines[0]["custom_id"], "response": refused, "error": None},
+            {"custom_id": lines[1]["custom_id"], "response": None, "error": expired},
+        ],
+    )
+    assert "options that wrote" in solve(None, "--read-batch", output, fails=True).stderr
+    solve(None, "--read-batch", output, "--read-batch", errors, "--max-new-tokens", 9, fails=True)
+    assert [row.get("error") for row in read_rows(out)[:4]] == [
+        "HTTP 400: too long",
+        "not run (batch_expired)",
+        "the batch output has no line for it",
+        None,
+    ]
+    monkeypatch.setattr(chat, "BATCH_REQUESTS", 2)
+    again = solve(None, "--write-batch", requests, "--max-new-tokens", 9, "--overwrite")
+    assert read_rows(requests) == lines[:2] and "2 of the 3" in again.stderr
+    write_rows(output, map(answered, lines[:3]))
+    solve(None, "--read-batch", output, "--max-new-tokens", 9)
+    assert_all_answered(out)
+
+
+def test_a_real_batch_output(cli, shared, tmp_path, out):
+    path = shared / "answers/openai-batch-output.jsonl"
+    assert "--read-batch" in cli("grade", path, "--out", tmp_path / "g.jsonl", fails=True).stderr
+    texts = {
+        line["custom_id"]: line["response"]["body"]["choices"][0]["message"]["content"]
+        for line in read_rows(path)
+    }
+    rows = [{"custom_id": name, "problem": f"Problem {name}"} for name in sorted(texts)]
+    assert wtv.solve(rows, model="gpt-4-turbo", out=out, read_batch=path)["answers"] == 50
+    assert [row["model_generation"] for row in read_rows(out)] == [texts[n] for n in sorted(texts)]
+
+
+def test_a_local_run_resumes_to_the_same_file(solve, out, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "llama", chat=tiny.CHAT)
+    options = ["-n", 2, "--max-new-tokens", 6, "--limit", 4]
+    solve(None, *options, model=model)
+    whole, rows = out.read_text(), read_rows(out)
+    assert (
+        rows[0]["model_prompt"]
+        == f"<s>[user]{rows[0]['model_messages'][0]['content']}</s>[assistant]"
+    )
+    assert len({row["model_generation"] for row in rows}) == 8
+    out.write_text("".join(whole.splitlines(keepends=True)[5:1:-1]) + whole[:40])
+    solve(None, *options, model=model)
+    assert out.read_text() == whole
+    tiny.save_model(model, "llama", chat=tiny.CHAT, seed=1)
+    assert "its weights" in solve(None, *options, model=model, fails=True).stderr

@@ -1,0 +1,58 @@
+"""What the long-running commands share: options for answers and endpoints, and an orderly stop."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from wtv.cli.common import options
+
+POSITIVE = click.IntRange(1)
+SECONDS = click.FloatRange(0, 1e6, min_open=True)
+
+endpoint_options = options(
+    click.option("--base-url", metavar="URL", help="An OpenAI-compatible endpoint to send to."),
+    click.option(
+        "--api-key-env",
+        metavar="NAME",
+        help="The variable that holds its key.  "
+        "[default: OPENAI_API_KEY for OpenAI, WTV_API_KEY for others]",
+    ),
+    click.option("--concurrency", type=POSITIVE, default=8, help="Requests at a time."),
+    click.option("--retries", type=click.IntRange(0), default=5, help="Retries of a request."),
+    click.option("--timeout", type=SECONDS, default=1800, help="Seconds to wait for a reply."),
+)
+answering_options = options(
+    click.option("-n", "--samples", type=POSITIVE, default=1, help="Answers to each problem."),
+    click.option(
+        "--max-new-tokens",
+        "--max-tokens",
+        type=POSITIVE,
+        help="Longest answer, reasoning included.  [default: 2048, or the endpoint's own]",
+    ),
+    click.option(
+        "--temperature",
+        type=float,
+        help="[default: 0 for one sample and 0.7 for several, or the endpoint's own]",
+    ),
+    click.option("--stop", multiple=True, metavar="TEXT", help="End an answer at this text."),
+    click.option(
+        "--instruction",
+        metavar="TEXT",
+        help="Follows the problem; '' for none.  [default: asks for a box, unless --template]",
+    ),
+)
+
+
+@contextmanager
+def resumable(advice: str) -> Iterator[None]:
+    """A scheduler's SIGTERM ends a run as Ctrl-C does, with its finished work stored."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo(f"Stopped. {advice}", err=True)
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
