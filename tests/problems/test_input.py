@@ -139,10 +139,10 @@ def test_size_limit_counts_unzipped_text(tmp_path, monkeypatch):
         read_problems(save(tmp_path, "a.txt.gz", "One?\n" * 1000))
 
 
-def test_the_order_of_names_decides_and_is_printed(caplog):
+def test_the_order_of_names_decides_and_is_printed(caplog, tmp_path):
     caplog.set_level(logging.INFO)
     rows = [{"question": "Q?", "problem": "P?", "mine": "007"}]
-    assert read_problems(rows).texts == ["P?"]
+    assert read_problems(save(tmp_path, "a.json", json.dumps(rows))).texts == ["P?"]
     assert "problem=problem (not question)" in caplog.text
     chosen = read_problems(rows, column=["problem=Question", "answer=mine"])
     assert (chosen.texts, chosen.column("answer").tolist()) == (["Q?"], ["007"])

@@ -1,6 +1,7 @@
 """Any input to `Problems`: load it, find the roles, check the rows."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +37,7 @@ def read_problems(
     """Read a file, a folder, a DataFrame, or a list of strings or of dicts.
 
     `column` gives roles as `["problem=NAME"]` or `{"problem": "NAME"}`. `limit` keeps the
-    first rows. The chosen columns are logged.
+    first rows. A file's chosen columns are logged.
     """
     given = _parse_columns(column)
     if limit is not None and limit < 1:
@@ -49,13 +50,14 @@ def read_problems(
     chosen = assign_roles(raw, given)
     _check_problems(raw, chosen["problem"])
     _check_spoiled(raw, chosen)
-    _mention_invisible(raw, chosen["problem"])
     if "id" in chosen and (fault := _id_fault(raw, chosen["id"], chosen["problem"])):
         if "id" in given:
             raise WtvError(f"{fault} Mend it, or leave out --column id=.")
         log.warning(f"{fault} Problems are numbered by position instead.")
         del chosen["id"]
-    log.info(f"{raw.source}: {len(raw):,} rows; {_describe(chosen)}")
+    if isinstance(source, str | os.PathLike):
+        log.info(f"{raw.source}: {len(raw):,} rows; {_describe(chosen)}")
+        _mention_invisible(raw, chosen["problem"])
     return _with_derived_columns(raw, chosen)
 
 
