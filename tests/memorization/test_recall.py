@@ -1,0 +1,66 @@
+"""Geometry on states with a planted signal, and with none."""
+
+import json
+
+import numpy as np
+import pytest
+
+from wtv.geometry.recall import LayerPath, local_dimension
+from wtv.kernels.neighbours import distances
+from wtv.problems.generate import generate
+from wtv.problems.read import read_problems
+from wtv.problems.variants import perturb
+from wtv.store.whole import write_dump
+
+COUNT = 144
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    """Originals at the even rows, each followed by its variant."""
+    return perturb(read_problems(generate(COUNT)), kinds=["numbers"])[0]
+
+
+def recall(cli, folder, table, brittle, layers, *options):
+    problems = read_problems(table.assign(brittle=np.repeat(brittle, 2)))
+    states = {"last": {str(n): layer.astype(np.float32) for n, layer in enumerate(layers)}}
+    write_dump(folder / "d.h5", problems, states, model="planted")
+    result = cli("recall", folder / "d.h5", "--json", *options)
+    return {(row["layer"], row["signal"]): row for row in json.loads(result.stdout)}, result.stderr
+
+
+def test_each_planted_signal_is_found_in_its_layer(cli, pairs, tmp_path):
+    rng = np.random.default_rng(0)
+    brittle = rng.random(COUNT) < 0.5
+    noise, far, shifted = rng.normal(size=(3, 2 * COUNT, 8))
+    far[1::2] = far[::2] + np.where(brittle, 1, 0.1)[:, None] * rng.normal(size=(COUNT, 8))
+    shifted[::2, 0] += 4 * brittle
+    plot = ["--plot", tmp_path / "recall.png"]
+    rows, said = recall(cli, tmp_path, pairs, brittle, [noise, far, shifted], *plot)
+    assert rows["1", "variant_distance"]["auroc"] > 0.97 and rows["2", "direction"]["auroc"] > 0.97
+    assert all(row["gain_low"] < 0 for (layer, _), row in rows.items() if layer == "0")
+    assert rows["2", "direction"]["gain_low"] > 0
+    assert "show more than the text" in said and "36 templates" in said
+
+
+def test_knowing_the_template_is_worth_nothing(cli, pairs, tmp_path):
+    rng = np.random.default_rng(0)
+    template = pairs.template.factorize()[0]
+    brittle = rng.permutation(np.arange(36) % 2 == 0)[template[::2]]
+    states = rng.normal(size=(36, 256))[template] + 0.01 * rng.normal(size=(2 * COUNT, 256))
+    rows, said = recall(cli, tmp_path, pairs, brittle, [states])
+    assert rows["0", "probe"]["auroc"] < 0.8 and "not shown to add anything" in said
+
+
+def test_path_of_a_quarter_turn_and_back():
+    path = LayerPath()
+    for point in ([1, 0], [0, 1], [1, 1]):
+        length, turning = path.extend(np.array([point]))
+    assert (length[0], turning[0]) == pytest.approx((np.sqrt(2) + 1, 3))
+
+
+def test_local_dimension_of_a_line_beside_a_cube():
+    points = np.random.default_rng(0).random((1000, 3))
+    points[:500] = points[:500] * [1, 0, 0] + 5
+    found = local_dimension(distances(np.vstack([points, points[:1]])))
+    assert (found[:500].mean(), found[500:].mean()) == pytest.approx((1, 3), rel=0.15)
