@@ -14,6 +14,8 @@ _PUBLIC = {
     "solve": ("wtv.runs.solve", "solve"),
     "grade": ("wtv.runs.grade", "grade"),
     "accuracy": ("wtv.analysis.accuracy", "accuracy"),
+    "memorization": ("wtv.runs.memorization", "memorization"),
+    "study": ("wtv.runs.study", "study"),
     "open": ("wtv.store.reader", "Dump"),
     "effective_dimension": ("wtv.kernels.spectrum", "effective_dimension"),
     "randomized_svd": ("wtv.kernels.svd", "randomized_svd"),
