@@ -1,0 +1,181 @@
+"""The experiments of Park, Choe and Veitch 2024 on one unembedding, as tables."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from wtv.errors import WtvError, listing
+from wtv.geometry import concepts as geometry
+from wtv.geometry.concepts import CausalSpace, auroc, cosines
+from wtv.kernels.backend import CPU, Backend
+from wtv.kernels.moments import block_rows, covariance
+from wtv.kernels.products import decode
+from wtv.kernels.rows import Rows
+from wtv.problems.concepts import Pair
+from wtv.store.directions import Directions
+
+log = logging.getLogger(__name__)
+
+FEWEST_PAIRS = 5
+RANDOM_PAIRS = 100_000
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Every concept's direction as a probe on one set of paired contexts."""
+
+    contexts: str
+    concept: str  # the one in which the two sides differ
+    unrelated: str | None  # the concept most nearly orthogonal to it
+    scores: tuple[np.ndarray, np.ndarray]  # for each side, (texts, concepts)
+
+
+def usable_pairs(
+    pairs: dict[str, list[Pair]], token_of: dict[str, int], fewest: int
+) -> dict[str, list[Pair]]:
+    """For each concept that has enough, its pairs of two different tokens, each such pair once."""
+    usable = {}
+    for name, given in pairs.items():
+        known = [(a, b) for a, b in given if a in token_of and b in token_of]
+        by_ids = {(token_of[a], token_of[b]): (a, b) for a, b in known}
+        usable[name] = [pair for (a, b), pair in by_ids.items() if a != b]
+    used, total = (sum(map(len, each.values())) for each in (usable, pairs))
+    log.info(
+        f"Using {used:,} of {total:,} pairs. Left out: {total - used:,} whose words are not two "
+        "different single tokens."
+    )
+    few = listing(f"{name} ({len(each)})" for name, each in usable.items() if len(each) < fewest)
+    if all(len(each) < fewest for each in usable.values()):
+        raise WtvError(
+            f"No concept has {fewest} pairs whose words are one token each in this model: {few}. "
+            "Add pairs of common words, or lower --min-pairs."
+        )
+    if few:
+        log.warning(f"Not estimated, having fewer than {fewest} such pairs: {few}.")
+    return usable
+
+
+class ConceptStudy:
+    """`gamma` is the unembedding, with the rows that are tokens as its index."""
+
+    def __init__(
+        self,
+        gamma: Rows,
+        pairs: dict[str, list[Pair]],
+        token_of: dict[str, int],
+        fewest: int = FEWEST_PAIRS,
+        seed: int = 0,
+        backend: Backend = CPU,
+    ) -> None:
+        self.gamma, self.given, self.token_of, self.seed = gamma, pairs, token_of, seed
+        self.pairs = usable_pairs(pairs, token_of, fewest)
+        self.names = [name for name, each in self.pairs.items() if len(each) >= fewest]
+        # The inverse magnifies the smallest variances, which float32 products would blur.
+        self.covariance = covariance(gamma, backend, precise=True)[1]
+        self.space = CausalSpace.of(self.covariance)
+        if lost := gamma.width - len(self.space.deviations):
+            log.warning(f"The unembedding does not vary along {lost:,} axes, which are left out.")
+        self.differences = {name: self._differences(self.pairs[name]) for name in self.names}
+        self.probes = np.array(
+            [geometry.direction(d, self.space) for d in self.differences.values()]
+        )
+        self.vectors = self.space.state(self.space.whiten(self.probes))
+
+    def _differences(self, pairs: list[Pair]) -> np.ndarray:
+        ids = np.array([[self.token_of[word] for word in pair] for pair in pairs])
+        rows = decode(np, self.gamma.source[ids]).astype(np.float64)  # (pairs, 2, width)
+        return rows[:, 1] - rows[:, 0]
+
+    def directions(self, model: str, weights: str) -> Directions:
+        arrays = (self.probes, self.vectors, self.covariance)
+        return Directions(model, weights, "final", self.names, *arrays)
+
+    @cached_property
+    def cosines(self) -> dict[str, pd.DataFrame]:
+        """Between the concepts, under each inner product."""
+        spaces = {
+            "causal": self.space.whiten(self.probes),
+            "euclidean": self.probes,
+            "random": geometry.random_metric(self.probes, self.seed),
+        }
+        return {k: pd.DataFrame(cosines(v), self.names, self.names) for k, v in spaces.items()}
+
+    @cached_property
+    def token_scores(self) -> dict[str, np.ndarray]:
+        """(tokens, concepts): the tokens' centred projections, under each inner product."""
+        both = np.concatenate([self.vectors, geometry.unit(self.probes)]).T
+        blocks = CPU.blocks(self.gamma, block_rows(self.gamma))
+        scores = np.concatenate([decode(np, raw) @ both for raw in blocks])
+        return dict(
+            zip(("causal", "euclidean"), np.hsplit(scores - scores.mean(0), 2), strict=True)
+        )
+
+    def projections(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Those of random pairs of tokens, and the leave-one-out ones of the concept's pairs."""
+        scores = self.token_scores["causal"][:, self.names.index(name)]
+        one, other = np.random.default_rng(self.seed).choice(scores, (2, RANDOM_PAIRS))
+        return other - one, geometry.leave_one_out(self.differences[name], self.space)
+
+    def direction_table(self) -> pd.DataFrame:
+        """One row a concept, those with too few pairs included."""
+        records = []
+        for name, pairs in self.pairs.items():
+            left_out = len(self.given[name]) - len(pairs)
+            record: dict[str, Any] = {"concept": name, "pairs": len(pairs), "left_out": left_out}
+            if name in self.names:
+                random, own = self.projections(name)
+                record |= {"loo_positive": (own > 0).mean(), "loo_auroc": auroc(random, own)}
+                for metric, table in self.cosines.items():
+                    record[f"mean_abs_cosine_{metric}"] = table[name].drop(name).abs().mean()
+            records.append(record)
+        return pd.DataFrame(records)
+
+    def _between(self, prefix: str, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+        if len(self.names) < 2:
+            raise WtvError("This compares concepts, and only one is estimated. Give a folder.")
+        return pd.DataFrame(
+            {"concept": a, "other": b} | {f"{prefix}_{k}": t.at[a, b] for k, t in tables.items()}
+            for a, b in combinations(self.names, 2)
+        )
+
+    def orthogonality_table(self) -> pd.DataFrame:
+        return self._between("cosine", self.cosines)
+
+    def independence_table(self) -> pd.DataFrame:
+        """For each two concepts, the correlation of the tokens' projections on them."""
+        frames = {k: pd.DataFrame(v, columns=self.names) for k, v in self.token_scores.items()}
+        tables = {metric: frame.corr() for metric, frame in frames.items()}
+        # The causal correlation is the causal cosine by construction. That of the squares is
+        # not, and shows a dependence that a linear correlation misses.
+        return self._between("correlation", tables | {"squares": (frames["causal"] ** 2).corr()})
+
+    def measure(self, contexts: str, concept: str, sides: list[np.ndarray]) -> Measurement:
+        """`sides` are the `final` states, (texts, width), of the contexts of the two values."""
+        others = self.cosines["causal"][concept].drop(concept).abs()
+        unrelated = str(others.idxmin()) if len(others) else None
+        first, second = (states @ self.probes.T for states in sides)
+        return Measurement(contexts, concept, unrelated, (first, second))
+
+    def measurement_table(self, measurements: list[Measurement]) -> pd.DataFrame:
+        records = []
+        for each in measurements:
+            first, second = each.scores
+            areas = dict(zip(self.names, map(auroc, first.T, second.T), strict=True))
+            strengths = [abs(area - 0.5) for name, area in areas.items() if name != each.concept]
+            records.append(
+                {
+                    "contexts": each.contexts,
+                    "texts": len(first) + len(second),
+                    "concept": each.concept,
+                    "auroc": areas[each.concept],
+                    "rank": 1 + sum(other > areas[each.concept] - 0.5 for other in strengths),
+                    "unrelated": each.unrelated,
+                    "auroc_unrelated": areas.get(each.unrelated or ""),
+                }
+            )
+        return pd.DataFrame(records)
