@@ -10,6 +10,8 @@ EXTRAS = {
     "files": ["openpyxl>=3.1", "datasets>=5"],
 }
 EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"]]
+# With these, the tests compile and emulate the CUDA kernels on a machine without a GPU.
+EXTRAS["nvrtc"] = [*EXTRAS["cuda13"], "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runtime>=13,<14"]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     "pytest>=8",
@@ -17,9 +19,6 @@ EXTRAS["dev"] = [
     "uvicorn",
     "playwright>=1.50",
     "scikit-dimension>=0.3",
-    *EXTRAS["cuda13"],  # with the next two, the kernels compile and are emulated without a GPU
-    "nvidia-cuda-nvrtc>=13,<14",
-    "nvidia-cuda-runtime>=13,<14",
     "ruff>=0.17,<0.18",
     "mypy>=2.5,<2.6",
 ]
@@ -47,6 +46,7 @@ setup(
         "matplotlib>=3.9",
         "rich>=13",
         "psutil>=6",
+        "jinja2>=3.1",
         "threadpoolctl>=3.5",
     ],
     extras_require=EXTRAS,
