@@ -12,6 +12,7 @@ import pandas as pd
 
 from wtv.analysis import verdicts
 from wtv.analysis.joining import id_key, match_rows
+from wtv.analysis.projections import project
 from wtv.analysis.variables import Variable, as_numbers, as_variable
 from wtv.errors import WtvError, listing
 from wtv.files import PathLike
@@ -20,6 +21,7 @@ from wtv.problems.fields import difficulty_value, domain_labels, is_missing
 from wtv.problems.names import ROLES, role_of, same
 from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM
+from wtv.store.directions import is_directions, load_directions
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)
@@ -76,7 +78,11 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] = ()) -
         columns = {name: cells.tolist() for name, cells in dump.scores.items()} | columns
     graded: Graded = {}
     for source in [sources] if isinstance(sources, str | os.PathLike | pd.DataFrame) else sources:
-        _join(columns, graded, problems, source)
+        if isinstance(source, pd.DataFrame) or not is_directions(source):
+            _join(columns, graded, problems, source)
+            continue
+        for name, cells in project(load_directions(source), dump).items():
+            _add(columns, name, cells, Path(source).stem, problems)
     if "graded_by" in problems.table:
         _own_verdicts(columns, graded, problems, dump.path.stem)
     _derive(columns, problems)

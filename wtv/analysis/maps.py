@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.labels import Labels
+from wtv.analysis.projections import causal_space
 from wtv.analysis.states import problem_states, sample_problems
 from wtv.geometry.maps import METHODS, Map, is_quadratic, make_map, rank_correlation
 from wtv.kernels.backend import CPU, Backend
+from wtv.store.directions import Directions
 from wtv.store.reader import Dump
 
 AXES = ("x", "y", "z")
@@ -50,7 +52,7 @@ class LayerMap:
         for axis, correlation in enumerate(self.length_correlations):
             facts = [] if self.map.shares is None else [f"{self.map.shares[axis]:.0%} of variance"]
             if np.isfinite(correlation):
-                facts.append(f"ρ = {correlation:.2f} with length")
+                facts.append(f"|ρ| = {abs(correlation):.2f} with length")
             labels.append(AXES[axis] + (": " if facts else "") + ", ".join(facts))
         return labels
 
@@ -91,11 +93,16 @@ def map_layer(
     rows: np.ndarray,
     options: MapOptions,
     backend: Backend = CPU,
+    directions: Directions | None = None,
 ) -> LayerMap:
+    """`directions` bring the covariance that the causal distance needs."""
+    states, distance = problem_states(dump, layer, pool, rows), options.distance
+    if distance == "causal":
+        states, distance = causal_space(directions, dump, layer).colour(states), "euclidean"
     found = make_map(
-        problem_states(dump, layer, pool, rows),
+        states,
         options.method,
-        options.distance,
+        distance,
         options.dimensions,
         options.neighbours,
         options.seed,

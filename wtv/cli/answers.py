@@ -57,6 +57,15 @@ _column_option = click.option(
 @prompt_options
 @input_options
 @_generation_options
+@click.option("--steer", metavar="FILE.npz", help="Add a saved direction to the model's states.")
+@click.option("--concept", metavar="NAME", help="Which direction, if the file has several.")
+@click.option("--alpha", type=float, help="The strength of --steer.")
+@click.option(
+    "--random-direction",
+    type=click.IntRange(0),
+    metavar="SEED",
+    help="As a control, steer along a random direction of the same length.",
+)
 @click.option(
     "--write-batch", metavar="FILE", help="Write Batch API requests for what --out lacks."
 )

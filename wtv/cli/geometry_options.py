@@ -31,9 +31,8 @@ labels_option = click.option(
     metavar="FILE",
     help="More columns, joined by `problem` or `id`; a graded file serves. Repeatable.",
 )
-distance_option = click.option(
-    "--distance", type=choice("euclidean", "cosine", "whitened", "geodesic"), default="euclidean"
-)
+DISTANCES = ("euclidean", "cosine", "whitened", "geodesic")
+distance_option = click.option("--distance", type=choice(*DISTANCES), default="euclidean")
 map_method_option = click.option(
     "--method", type=choice("pca", "umap", "tsne", "isomap"), default="pca"
 )

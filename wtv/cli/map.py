@@ -16,7 +16,12 @@ log = logging.getLogger(__name__)
 @shared.layer_option
 @shared.pool_option
 @shared.map_method_option
-@shared.distance_option
+@click.option("--distance", type=shared.choice(*shared.DISTANCES, "causal"), default="euclidean")
+@click.option(
+    "--directions",
+    metavar="FILE.npz",
+    help="From `wtv concepts --out`: the causal metric at `final`, and a column for each concept.",
+)
 @click.option("--dimensions", "--dims", type=click.IntRange(2, 3), default=2)
 @click.option(
     "--neighbours",
@@ -37,6 +42,7 @@ def map_command(
     path: str,
     layer: str | None,
     pool: str | None,
+    directions: str | None,
     labels: tuple[str, ...],
     colour: str | None,
     plot: str | None,
@@ -59,16 +65,20 @@ def map_command(
     from wtv.problems.export import write_table
     from wtv.report.figures import save_figure
     from wtv.report.scatter import map_figure
+    from wtv.store.directions import load_directions
     from wtv.store.reader import Dump
 
     shared.check_outputs(overwrite, plot, table=out)
     options = MapOptions(**settings)
+    saved = load_directions(directions) if directions else None
+    if options.distance == "causal":
+        layer = layer or "final"
     with Dump(path) as dump:
         layer, pool = one_layer(dump, layer), problem_pool(dump, pool)
-        known = load_labels(dump, labels)
+        known = load_labels(dump, [*labels, directions] if directions else labels)
         variable = known.variable(colour or known.usual_colour)
         rows, backend = options.rows(dump), select_backend(device)
-        drawn = map_layer(dump, known, layer, pool, rows, options, backend)
+        drawn = map_layer(dump, known, layer, pool, rows, options, backend, saved)
     log.info(f"{drawn.title}. {drawn.caption}.\n" + "\n".join(drawn.axis_labels))
     table = drawn.table(known)
     if colour:

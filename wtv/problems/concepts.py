@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 BUNDLED = Path(__file__).parent / "data" / "concepts"
 BUNDLED_SETS = {"bundled": BUNDLED, "language": BUNDLED / "language", "math": BUNDLED / "math"}
 PAIR_FILES = (".txt", ".tsv", ".csv")
-MOST_PAIRS = 100_000
+MOST_LINES = 100_000
 HEADER = re.compile(
     r"(word|token|base|source|target|from|to|positive|negative|singular|plural)[ _]?[012ab]?"
 )
@@ -94,11 +95,18 @@ def _pairs(path: Path) -> list[Pair]:
     if path.suffix.lower() not in (*PAIR_FILES, ""):
         raise WtvError(f"Word pairs are read from {', '.join(PAIR_FILES)} files, not from {path}.")
     pairs: dict[Pair, None] = {}
-    for number, line in enumerate(text_lines(path, longest=10_000), 1):
-        cells = _cells(line, path)
+    lines = list(islice(text_lines(path, longest=10_000), MOST_LINES + 1))
+    if len(lines) > MOST_LINES:
+        raise WtvError(f"{path} has over {MOST_LINES:,} lines. Keep fewer pairs.")
+    marks = {mark: sum(mark in line for line in lines) for mark in "\t;,"}
+    separator = max(marks, key=marks.__getitem__)
+    if 2 * marks[separator] < sum(bool(line.strip()) for line in lines):
+        separator = " "
+    for number, line in enumerate(lines, 1):
+        cells = _cells(line, separator)
         if not cells or line.startswith("# "):
             continue
-        if not pairs and number <= 3 and (len(cells) == 1 or _is_header(cells, path)):
+        if not pairs and number <= 3 and (_is_title(cells, separator) or _is_header(cells, path)):
             log.info(f"{path}: line {number} is taken as a heading: {line.strip()!r}.")
         elif len(cells) == 2:
             pairs[cells[0], cells[1]] = None
@@ -107,16 +115,16 @@ def _pairs(path: Path) -> list[Pair]:
                 f"{path}, line {number}: {line.strip()[:60]!r} is not a pair. Give two words a "
                 "line, with a tab or a comma between them, and each concept a file of its own."
             )
-        if len(pairs) > MOST_PAIRS:
-            raise WtvError(f"{path} has over {MOST_PAIRS:,} pairs. Keep fewer.")
     return list(pairs)
 
 
-def _cells(line: str, path: Path) -> list[str]:
-    separator = next((mark for mark in "\t;," if mark in line), None)
-    if separator is None:
-        words = line.split()
-        return words if len(words) <= 2 and path.suffix.lower() != ".csv" else [line][: len(words)]
+def _is_title(cells: list[str], separator: str) -> bool:
+    return len(cells) == 1 or (separator == " " and len(cells) > 2)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split()
     # A quote is a word like any other, except where a spreadsheet wrote it.
     quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
     cells = next(csv.reader([line], delimiter=separator, quoting=quoting, skipinitialspace=True))

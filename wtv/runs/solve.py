@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from wtv.problems.fields import is_missing
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.progress import progress
+from wtv.runs.intervention import Steering, load_steering
 from wtv.store.lock import Lock
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class _Run:
     styles: list[PromptStyle]  # one a problem
     sampling: Sampling
     seed: int
+    steering: Steering | None = None
 
     def seed_of(self, slot: Slot) -> int:
         """Its own for each sample, and unrelated to the seeds of a run with the next --seed."""
@@ -76,6 +79,10 @@ def solve(
     dtype: str = "auto",
     trust_remote_code: bool = False,
     batch_size: int | None = None,
+    steer: PathLike | None = None,
+    concept: str | None = None,
+    alpha: float | None = None,
+    random_direction: int | None = None,
     overwrite: bool = False,
 ) -> Row:
     """Answer each problem into `out`, or resume doing so. The keywords are the command's options.
@@ -88,6 +95,9 @@ def solve(
         raise WtvError("--samples must be 1 or more.")
     if not remote and (reasoning_effort or extra_body or api_key_env):
         raise WtvError("--reasoning-effort, --extra-body and --api-key-env need --base-url.")
+    if remote and steer:
+        raise WtvError("--steer changes a model's states, so it needs a local model.")
+    steering = load_steering(steer, concept, alpha, random_direction)
     if samples > 1 and temperature == 0:
         raise WtvError("At --temperature 0 all samples are the same. Raise it, or take one sample.")
     stops = [stop] if isinstance(stop, str) else stop
@@ -103,7 +113,7 @@ def solve(
     with Lock(out):
         # With --write-batch, --overwrite is about the requests. Answers are never part of that.
         sheet = AnswerSheet(out, problem_rows(problems), samples, overwrite and not write_batch)
-        run = _Run(sheet, str(model), _styles(problems, style), sampling, seed)
+        run = _Run(sheet, str(model), _styles(problems, style), sampling, seed, steering)
         extra: Row = {}
         if write_batch or outputs:
             extra = _by_batch(run, problems, outputs, write_batch, overwrite)
@@ -250,16 +260,21 @@ def _locally(
     tokens = encode(tokenizer, prompts)
     if checkpoint.context:
         check_context(tokens, checkpoint.context - 1, "Leave those out, or take another model.")
+    weights, steering = checkpoint.fingerprint(), run.steering
+    if steering:
+        steering.directions.check_model(run.model, weights)
     settings = run.settings(
-        weights=checkpoint.fingerprint()[:16],
+        weights=weights[:16],
+        steering=steering and steering.identity,
         dtype=None if dtype == "auto" else dtype,
         day=day if "strftime_now" in str(tokenizer.chat_template) else None,
     )
     sheet.begin(run.model, settings, columns)
     if not (missing := _to_do(sheet)):
         return
+    model = load_model(checkpoint, device=device, dtype=dtype, head=True)
     generations = generate(
-        load_model(checkpoint, device=device, dtype=dtype, head=True),
+        model,
         [tokens[index] for index, _ in missing],
         max_new_tokens=sampling.max_new_tokens or LOCAL_TOKENS,
         temperature=sampling.temperature or 0.0,
@@ -268,7 +283,8 @@ def _locally(
         stop=sampling.stop,
         batch_size=batch_size,
     )
-    with progress(len(missing), "answers") as advance:
+    steered = steering.on(model) if steering else nullcontext()
+    with steered, progress(len(missing), "answers") as advance:
         for made in generations:
             slot, text = missing[made.index], made.text
             for mark in sampling.stop:  # endpoints leave it out too
