@@ -213,3 +213,23 @@ def test_an_unfinished_file_counts_each_answer_once(tmp_path, caplog):
         (3, True),
     ]
     assert "lacks 1 answers" in caplog.text
+
+
+def test_a_higher_limit_buys_only_the_reports_that_were_cut_off(tmp_path):
+    def judge(request):
+        short = "Garbled" in request.text and request.body["max_tokens"] < 50
+        return completion("## Stud", "length") if short else completion(report("TRUE"))
+
+    with serving(judge) as server:
+        options = {"out": tmp_path / "g.jsonl", "judge": "j", "base_url": server.url}
+        found = [
+            wtv.grade(ROWS[2:4], max_new_tokens=limit, overwrite=True, **options)["correct"]
+            for limit in (9, 9, 99)
+        ]
+    assert (found, len(server.requests)) == ([1, 1, 2], 3)
+
+
+def test_a_box_inside_unfinished_reasoning_is_no_answer():
+    row = ROWS[0] | {"model_prompt": "a<think>\n"}
+    rows = [row, row | {"model_generation": r"</think>\boxed{3}", "problem": "b"}]
+    assert wtv.accuracy(rows).loc[0, ["correct", "undecided"]].tolist() == [1, 1]

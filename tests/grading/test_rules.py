@@ -38,6 +38,21 @@ e^2 | \exp(2) | \mathrm{e}^{2}
 \text{Yes} | yes | Yes.
 B | (B) | \text{(B)}
 100,200 | 200, 100
+\frac{3}{4} | \sin^2 60^\circ | \\frac{6}{8}
+\frac{7}{2} | 3,5 | 3 1/2 | 3.5 \text{ m} | \textbf{(C)}\ 3.5 | 3^\circ 30'
+\frac{1}{6} | 0.1\overline{6}
+-\frac{1}{3} | -0.\overline{3}
+5 \text{ square meters} | 5\,\mathrm{m}^2
+x = k\pi | n\pi | x = n\pi, n \in \mathbb{Z} | \pi k \text{ for some integer } k
+f(x) = ax + b | f(x) = cx + d \text{ where } c, d \text{ are constants} | y = ax+b
+(3t, 5t) | (3s, 5s) \text{ for any integer } s
+x_1 = 1, x_2 = 3 | 3, 1
+\log 2 | \ln 2 | \lg 2
+1:2:3 | 2 : 4 : 6
+[n/2] | \lfloor \frac{n}{2} \rfloor
+C_5^2 | 10 | \binom{5}{3}
+f(x) \equiv 0 | f(x) = 0
+n \ge 2 | \text{all } n \geq 2
 4ad | 4da | 4 d a
 \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} | \begin{bmatrix}1&2\\3&2^2\end{bmatrix}
 """
@@ -60,13 +75,18 @@ x=1, y=2 | x=2, y=1 | (1, 3)
 x \le 2 | x < 2 | x \ge 2 | (-\infty, 3] | 7
 y = 2x+1 | y = 2x+2 | 2x + y + 1 = 0
 a > b | a < b | a \ge b
-A | B
+A | B | (B) 12
+1:2:3 | 1:2:4
+f(x) = 2x | f(x) = 3x \text{ for all } x
+2,5 | 2,6 | 2.7
+52_8 | 53_{8}
+\frac{1}{2^{20} | 2^{-21}
 30^\circ | \frac{\pi}{3} | 60
 R + 2r | r + 2R
 \binom{k}{n} | \binom{k}{n+1}
 """
 UNDECIDED = r"""
-\frac{1}{3} | 0.33 | 0.333333333 | 33.3\% | \text{one third} | 0.\overline{3}
+\frac{1}{3} | 0.33 | 0.333333333 | 33.3\% | \text{one third}
 \sqrt{2} | 1.41 | 1.4142135623730951
 299.94 | 300
 2.653 \mathrm{m} | 2.65
@@ -75,16 +95,16 @@ no | on
 odd | even
 5 | 5 \text{ million} | 5 \text{ or more} | \text{not } 5 | 5 m | n \ge 5 | 5_{8} | \frac{1}{0} | x
 5 \text{ cm} | 5 \text{ km} | 50 \text{ mm} | 50
-k\pi | n\pi
+2m | 2n
+f(x) = x + c | f(x) = x - c
+x = 2k+1, k \in \mathbb{Z} | 2k-1 | 2k+1 \text{ for any real } k
 x = 1 | y = 1
 \lvert x \rvert | x
 \lfloor n/15 \rfloor | \lfloor n/16 \rfloor
 n \ge 2 | n > 1
 t < \frac{1}{2} | (0, 1/2)
-\log 2 | \ln 2
 1, 2, \ldots, 9 | 1, 2, 9
 (1, 2) | \{1, 2\} | 2, 1
-3,5 | 3.5
 0.5 | 0.5\%
 15 | 15 \pmod{4} | 5!! | 1 5
 """

@@ -167,7 +167,7 @@ def test_a_failure_is_recorded_never_wrong_and_retried_alone(solve, cli, out, tm
     assert_all_answered(out)
 
 
-def test_retry_after_holds_back_every_request(solve):
+def test_retry_after_is_honoured(solve):
     def reply(request):
         first = number(request) == 0 and request.attempt == 0
         return error(429, "wait", Retry_After=0.6) if first else right(request)

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 from wtv.grading.notation import has_words, split, squeeze, tidy, unwrap
+from wtv.grading.readings import choice, parameters, renamings, spellings, undeclared
 from wtv.grading.scalars import (
     INTEGER_NAMES,
     NotUnderstood,
@@ -19,19 +20,19 @@ from wtv.grading.scalars import (
 )
 from wtv.grading.values import Group, Named, Region, Relation, Value, as_region, read, relation
 
-_THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-_CHOICE = re.compile(r"\(? ?([A-E]) ?\)?")
 _UNORDERED = ("", "{}")
 
 
 def compare(reference: str, answer: str) -> tuple[bool | None, str]:
     """The verdict and its reason. It can take any time and memory: see `workers`."""
+    # Omni-MATH has references that lost their last brace with their box.
+    reference += "}" * (reference.count("{") - reference.count("}"))
     reference, answer = tidy(reference), tidy(answer)
     if reference and squeeze(reference) == squeeze(answer):
         return True, "equal"
-    choices = [match[1] for text in (reference, answer) if (match := _CHOICE.fullmatch(text))]
+    texts = choice(reference, answer)
     try:
-        verdict = choices[0] == choices[1] if len(choices) == 2 else _same_text(reference, answer)
+        verdict = texts if isinstance(texts, bool) else _same_text(*texts)
     except NotUnderstood:
         return None, "words" if has_words(reference) or has_words(answer) else "not understood"
     if verdict is None:
@@ -40,25 +41,22 @@ def compare(reference: str, answer: str) -> tuple[bool | None, str]:
 
 
 def _same_text(reference: str, answer: str) -> bool | None:
-    verdict = any_of([same(a, b) for a in _readings(reference) for b in _readings(answer)])
-    if verdict is not False:
-        return verdict
-    # (±1, ±2) may mean two pairs or four, and 3,5 may be three and a half.
-    if any(re.search(r"\\pm[^()]*\\pm", text) for text in (reference, answer)):
-        return None
-    decimal = [re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", text) for text in (reference, answer)]
-    if decimal != [reference, answer] and all(len(split(text, ",")[0]) == 1 for text in decimal):
-        return False if same(*map(read, decimal)) is False else None
-    return False
-
-
-def _readings(text: str) -> list[Value]:
-    """`100,200` is one number or two. `1,000` is one, and `(1,100)` a pair."""
-    joined = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
-    if joined == text or re.search(r"(?:[(\[]|\\\{) ?-?\d+,\d{3}", text):
-        return [read(text)]
-    listed = re.fullmatch(r"[-\d, ]+", text) and not re.search(r",0\d", text)
-    return [read(joined), *([read(text)] if listed else [])]
+    (reference, ours, our_kind), (answer, theirs, their_kind) = map(undeclared, (reference, answer))
+    arguments = set(re.findall(r"[a-zA-Z] ?\(([a-z])\) ?=", f"{reference} {answer}"))
+    ours = (ours - arguments) | parameters(reference, reference)
+    theirs = (theirs - arguments) | parameters(answer, reference)
+    verdicts = [
+        same(read(a), read(b))
+        for text in (answer, *renamings(reference, answer, ours, theirs))
+        for a in spellings(reference, text)
+        for b in spellings(text, reference)
+    ]
+    verdict = any_of(verdicts)
+    if verdict:
+        return True if len({our_kind, their_kind} - {""}) < 2 else None
+    # 2k + 1 and 2k - 1 run through the same numbers, and (±1, ±2) may mean two pairs or four.
+    signs = any(re.search(r"\\pm[^()]*\\pm", text) for text in (reference, answer))
+    return None if ours or theirs or signs else verdict
 
 
 def same(a: Value, b: Value) -> bool | None:
@@ -99,6 +97,11 @@ def _same_named(a: Named, b: Named) -> bool | None:
         if ours and theirs and ours[1] == theirs[1]:  # f(x) = 2x and f(n) = 2n
             renamed = b.value.value.subs(sympy.Symbol(theirs[2]), sympy.Symbol(ours[2]))
             return same_scalar(a.value, replace(b.value, value=renamed, other=None))
+        # y = 2x and f(x) = 2x, or a_n = 2n and f(n) = 2n, name one function.
+        named = ours or theirs
+        if named and {a.name, b.name} - {"y"} <= {match[0] for match in (ours, theirs) if match}:
+            depends = sympy.Symbol(named[2]) in a.value.value.free_symbols
+            return (depends and same_scalar(a.value, b.value)) or None
         if _same_relation(a, b):  # y = 2x and x = y/2
             return True
     # Under two names, equal values prove little, and different ones may be different things.
@@ -144,6 +147,8 @@ def _same_group(a: Group, b: Group) -> bool | None:
     if _is_record(a) and _is_record(b):
         return _same_record(a, b)
     ordered = [side.brackets not in _UNORDERED or _is_record(side) for side in (a, b)]
+    if not all(ordered) and any(map(_is_roots, (a, b))):
+        return _same_members(a, b)
     if not any(ordered):
         return _same_members(a, b)
     if len(a.items) != len(b.items):
@@ -155,6 +160,8 @@ def _same_group(a: Group, b: Group) -> bool | None:
         )
         return None if loose else False
     verdict = all_of([same(x, y) for x, y in zip(a.items, b.items, strict=True)])
+    if ":" in (a.brackets, b.brackets):
+        return verdict if a.brackets == b.brackets else None
     written = [side.brackets for side in (a, b) if side.brackets not in _UNORDERED]
     if len(written) == 2:
         interval = len(a.items) == 2 and a.brackets != b.brackets and "matrix" not in written
@@ -174,6 +181,12 @@ def _is_record(group: Group) -> bool:
     return 1 < len(group.items) == len(set(names))
 
 
+def _is_roots(group: Group) -> bool:
+    """`x_1 = 1, x_2 = 2`: the roots of an equation have no agreed order."""
+    names = [item.name for item in group.items if isinstance(item, Named)]
+    return _is_record(group) and all(re.fullmatch(r"[txyz]_\d", name) for name in names)
+
+
 def _is_single(group: Group) -> bool:
     flat = not any(isinstance(_bare(item), Group) for item in group.items)
     return flat and (group.brackets not in _UNORDERED or _is_record(group))
@@ -187,8 +200,7 @@ def _same_record(a: Group, b: Group) -> bool | None:
     if ours.keys() != theirs.keys():
         return None
     verdict = all_of([same(ours[name], theirs[name]) for name in ours])
-    roots = len({name.partition("_")[0] for name in ours}) == 1
-    if verdict is False and roots:  # the roots x_1 and x_2 have no agreed order
+    if verdict is False and _is_roots(a):
         values = [Group(tuple(side.values()), "") for side in (ours, theirs)]
         return False if _same_members(*values) is False else None
     return verdict
@@ -276,7 +288,7 @@ def vote(answer: str) -> str:
     """Text that equal answers share, by which a majority is counted."""
     text = tidy(answer)
     try:
-        return _key(_readings(text)[0])
+        return _key(read(spellings(undeclared(text)[0], "")[0]))
     except NotUnderstood:
         return squeeze(text)
 

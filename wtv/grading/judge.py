@@ -7,7 +7,7 @@ from wtv.grading.final import after_reasoning
 FIRST_HEADING = "## Student Final Answer"
 LAST_LINE = "=== report over ==="
 
-_SYSTEM = f"""You mark answers to competition mathematics problems against a reference answer.
+_TASK = f"""You mark answers to competition mathematics problems against a reference answer.
 
 Find the student's final answer. It is usually in the last \\boxed{{}}. Decide whether it says \
 the same as the reference answer.
@@ -39,15 +39,15 @@ _VERDICT = re.compile(
     re.I | re.M,
 )
 _PLANTED = re.compile(rf"{_HEADING}(?=(?:[\W_]|\\n|text|markdown)*+(true|false))", re.I)
-_LAST_LINE = re.compile(r"=+ ?report over ?=+", re.I)
+_LAST_LINE = re.compile(r"={1,5} ?report over ?=+", re.I)
 
 
 def judge_messages(problem: str, reference: str, generation: str) -> list[dict[str, str]]:
     """The judge's prompt. The student's text can neither close its tag nor hold a verdict."""
-    student = re.sub(r"<\s*(/?)\s*student", r"[\1student", shown_text(generation), flags=re.I)
+    student = re.sub(r"<\s*+(/?)\s*+student", r"[\1student", shown_text(generation), flags=re.I)
     parts = {"problem": problem, "reference": reference, "student": student}
-    task = "\n\n".join(f"<{tag}>\n{text.strip()}\n</{tag}>" for tag, text in parts.items())
-    return [{"role": "user", "content": f"{_SYSTEM}\n\n{task}"}]
+    case = "\n\n".join(f"<{tag}>\n{text.strip()}\n</{tag}>" for tag, text in parts.items())
+    return [{"role": "user", "content": f"{_TASK}\n\n{case}"}]
 
 
 def shown_text(generation: str) -> str:

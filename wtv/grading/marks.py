@@ -26,7 +26,7 @@ def mark_by_rules(
 ) -> list[Row]:
     answers.require_gradable()
     rows = answers.rows
-    generations = [row["model_generation"] for row in rows]
+    generations = [_whole_turn(row) for row in rows]
     with Rules(time_limit, workers) as rules:
         verdicts = rules.grade(answers.references, generations, list(map(is_cut_off, rows)))
         # Only several samples of a problem need votes. What ran out of time once would again.
@@ -48,6 +48,13 @@ def mark_by_rules(
         }
         marked.append(kept | marks | ({"judge": row["judge"]} if row.get("judge") else {}))
     return marked
+
+
+def _whole_turn(row: Row) -> str | None:
+    """Some chat templates open the reasoning themselves, and the generation starts inside it."""
+    text, prompt = row["model_generation"], row.get("model_prompt")
+    thinking = isinstance(prompt, str) and prompt.rstrip().endswith("<think>")
+    return f"<think>{text}" if thinking and text and text.strip() else text
 
 
 def wants_judge(row: Row, judge_all: bool) -> bool:

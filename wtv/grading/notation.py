@@ -30,6 +30,8 @@ _END = r"(?![a-zA-Z])"
 _FUNCTIONS = "sqrt|arcsin|arccos|arctan|sin|cos|tan|cot|sec|csc|log|ln|exp|max|min|gcd|pi"
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it|bf)|mbox|operatorname|boxed|boldsymbol)"
 _GROUP = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
+LETTER_UNITS = {"m": "meters", "s": "seconds", "g": "grams", "h": "hours", "L": "liters"}
+LETTER_UNITS |= {"N": "newtons", "J": "joules", "V": "volts", "W": "watts"}
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -55,9 +57,21 @@ _REWRITES = [
         (r"\\backslash", r"\\setminus"),
         (r"\\(?:varnothing|emptyset)", r"\\{\\}"),
         (r"\\math(?:bb|bf) ?\{? ?([RZNQC])(?: ?\})?", r"\\mathbb{\1}"),
+        # In upright type, a lone letter after a number is a unit.
+        *(
+            (rf"(?<=[\d}}]) *\\(?:text|mathrm) ?\{{ *{letter} *\}}", f" {unit} ")
+            for letter, unit in LETTER_UNITS.items()
+        ),
         (_TEXT + r"\s*" + _GROUP, r" \1 "),
         (_TEXT + r"\s*" + _GROUP, r" \1 "),  # once more, for one inside another
         (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree| ?\bdegrees?\b", "°"),
+        (r"(\d+) ?° ?(\d+) ?'", r"(\1+\\frac{\2}{60})°"),
+        (r"\\?\b(arc)?tg" + _END, r"\\\1tan"),
+        (r"\\?\bctg" + _END, r"\\cot"),
+        (r"\\?\blg" + _END, r"\\log_{10}"),
+        (r"\\equiv(?!.*mod)", "="),
+        (r"\bC ?_ ?\{?(\d+)\}? ?\^ ?\{?(\d+)\}?|\bC\((\d+), ?(\d+)\)", r"\\binom{\1\3}{\2\4}"),
+        (r"^ ?(-?\d+) +(\d+)/(\d+) ?$", r"\1\\frac{\2}{\3}"),
         (r"\\%| ?\bpercent\b", "%"),
         (r"(?<![\\a-zA-Z])(" + _FUNCTIONS + ")" + _END, r"\\\1"),
         (r"(?<![\\a-zA-Z])inf(?:inity)?" + _END, r"\\infty"),
@@ -89,6 +103,8 @@ def tidy(text: str) -> str:
     # In JSON written by hand, the backslash of \text, \frac or \boxed became a control character.
     for control, letter in {"\t": "t(?=ext|imes)", "\f": "f(?=rac)", "\b": "b"}.items():
         text = re.sub(control + letter[1:], "\\\\" + letter[0], text)
+    if "\\begin" not in text:  # escaped once too often
+        text = re.sub(r"\\\\(?=[a-zA-Z]{2})", r"\\", text)
     text = _SUPERSCRIPT.sub(lambda run: f"^{{{unicodedata.normalize('NFKC', run[0])}}}", text)
     text = _SUBSCRIPT.sub(r"_{\g<0>}", text)
     text = unicodedata.normalize("NFKC", text.translate(str.maketrans(_SYMBOLS)))

@@ -12,17 +12,21 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 from sympy.core.function import AppliedUndef
 
-from wtv.grading.notation import has_words
+from wtv.grading.notation import LETTER_UNITS, has_words
 
 INTEGER_NAMES = set("nmkNMK")
 _DECIMAL = re.compile(r"(\d+)\.(\d+)")
 _MEASURE = (
-    r"(?:(?:square|sq\.?|cubic) )?(?:[ckm]?m|kg|mg|m[lL]|ft|in|mph|hrs?|min|sec|unit|inch|foot"
+    r"(?:(?:square|sq\.?|cubic) )?(?:[ckm]?m|kg|mg|dm|kW|k?Hz|[kMG]B"
+    r"|m[lL]|ft|in|mph|hrs?|min|sec|unit|inch|foot"
     r"|feet|day|hour|year|week|month|minute|second|met(?:er|re)|mile|dollar|cent|yuan|people|[sghL]"
     r"|(?!less|plus|minus|\w*(?:illion|thousand|hundred|dozen|halve|third|quarter|th|ten)s)"
     r"[a-z]{3,}s)"
 )
 _UNIT = re.compile(rf"(.*?[\d}})!]|.*\\pi) ?({_MEASURE}(?: ?\^\d)?(?: ?(?:/|per) ?{_MEASURE})?)")
+_UNIT_NAMES = {name.removesuffix("s"): letter for letter, name in LETTER_UNITS.items()}
+_UNIT_NAMES |= {"metre": "m", "centimeter": "cm", "kilometer": "km", "millimeter": "mm", "hr": "h"}
+_UNIT_NAMES |= {"kilogram": "kg", "minute": "min", "sec": "s", "feet": "ft", "inche": "in"}
 _ORDINAL = re.compile(r"(\d+) ?(?:\^\{ ?)?(?:st|nd|rd|th)(?: ?\})?(?: [a-zA-Z]+)?")
 # The parser accepts these, but drops them or gives them a meaning that the writer may not share.
 _UNCLEAR = re.compile(
@@ -49,6 +53,12 @@ class Scalar:
 def read_scalar(text: str) -> Scalar:
     if ordinal := _ORDINAL.fullmatch(text):
         text = ordinal[1]
+    if repeating := re.fullmatch(r"(-?\d+)\.(\d*) ?\\(?:overline|bar|dot)\{(\d+)\}", text):
+        whole, fixed, cycle = repeating.groups()
+        numerator = int(whole + fixed + cycle) - int(whole + fixed)
+        return Scalar(sympy.Rational(numerator, int("9" * len(cycle) + "0" * len(fixed))))
+    if numeral := re.fullmatch(r"(\d+) ?_\{?(\d+)\}?", text):
+        return Scalar(sympy.Integer(int(numeral[1])), unit=f"base {numeral[2]}")
     if text.endswith(("%", "°")) and not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)|[%°].", text):
         return replace(read_scalar(text[:-1].strip()), unit=text[-1])
     measured = _UNIT.fullmatch(text)
@@ -56,13 +66,21 @@ def read_scalar(text: str) -> Scalar:
     if measured and not re.fullmatch(r"[a-zA-Z](?: ?\^\d)?(?:/\w)?", measured[2]):
         number = read_scalar(measured[1])
         if not number.value.free_symbols:
-            return replace(number, unit=measured[2].replace(" ", ""))
+            return replace(number, unit=_unit(measured[2]))
     text = re.sub(r"(\\log ?_)(\d+) ([\d.]+)", r"\1{\2}{\3}", text)
+    text = re.sub(r"(\\(?:sin|cos|tan) ?\^)(\d) (?=\d)", r"\1{\2}", text)
     if has_words(text) or _UNCLEAR.search(text):
         raise NotUnderstood
     slack = max((1 / max(int(a + b), 1) for a, b in _DECIMAL.findall(text) if int(b)), default=0)
     natural = re.sub(r"\\log(?! ?_)", r"\\ln", text)
     return Scalar(_parse(text), slack, "", _parse(natural) if natural != text else None)
+
+
+def _unit(text: str) -> str:
+    """One spelling for `square meters` and `m^2`."""
+    text = re.sub(r"\w+", lambda word: _UNIT_NAMES.get(word[0].removesuffix("s"), word[0]), text)
+    text = re.sub(r"^(?:square|sq\.?) (\w+)", r"\1^2", re.sub(r"^cubic (\w+)", r"\1^3", text))
+    return text.replace(" per ", "/").replace(" ", "")
 
 
 def _parse(text: str) -> Any:
@@ -114,8 +132,7 @@ def same_scalar(reference: Scalar, answer: Scalar) -> bool | None:
     verdict = _same_amount(reference, answer)
     if verdict is not True and (reference.other is not None or answer.other is not None):
         natural = [s if s.other is None else replace(s, value=s.other) for s in (reference, answer)]
-        if _same_amount(*natural) is not False:
-            return None
+        return any_of([verdict, _same_amount(*natural)])
     return verdict
 
 
@@ -127,6 +144,8 @@ def _same_amount(a: Scalar, b: Scalar) -> bool | None:
         spellings = a.unit.rstrip("s") == b.unit.rstrip("s")
         return verdict if spellings else None
     marked, bare = (a, b) if a.unit else (b, a)
+    if marked.unit.startswith("base "):  # the bare number may be in that base or in ten
+        return None
     if marked.unit in ("%", "°"):
         factor = sympy.Rational(1, 100) if marked.unit == "%" else sympy.pi / 180
         converted = _same_value(replace(marked, value=marked.value * factor), bare)

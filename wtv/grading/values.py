@@ -18,16 +18,12 @@ _LETTER = (
 )
 _NAME = re.compile(rf"(?:\\(?:angle|triangle) ?)?(?:[A-Z]{{2,4}}|{_LETTER})(?: ?\([\w, ]+\))?")
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}(.*)\\end\{\1\}")
-_FOR_ALL = re.compile(
-    r",? ?(?:for (?:all|every|any)|\\forall) (?:real (?:numbers? )?)?"
-    r"[a-z](?: ?\\in ?\\mathbb\{R\})?$"
-)
 MOST_SIGNS = 4
 
 
 @dataclass(frozen=True)
 class Group:
-    """Values in brackets: "()", "[]", "(]", "[)", "{}", "matrix", or "" for a bare list."""
+    """Values in brackets: "()", "[]", "(]", "[)", "{}", "matrix", ":", or "" for none."""
 
     items: tuple["Value", ...]
     brackets: str
@@ -64,7 +60,7 @@ Value = Scalar | Group | Named | Relation | Region
 
 def read(text: str) -> Value:
     """The value of tidy text. Raises NotUnderstood."""
-    text = re.sub(r"^only ", "", _FOR_ALL.sub("", text))
+    text = re.sub(r"^(?:only|(?:for )?all(?: real)?) (?=[a-zA-Z]\b)| only$", "", text, flags=re.I)
     parts, separators = split(text, _LIST)
     if ";" in separators and "," in separators:  # x=1, y=2; x=3, y=4
         return Group(tuple(map(read, split(text, ";")[0])), "")
@@ -117,6 +113,10 @@ def _item(text: str) -> Value:
         if len(cells) == 1 or all(len(row) == 1 for row in cells):
             return Group(sum(cells, ()), "()")
         return Group(tuple(Group(row, "()") for row in cells), "matrix")
+    terms = split(text, ":")[0]
+    if len(terms) > 2:  # a proportion, scaled to start at 1
+        ratios = tuple(read_scalar(rf"\frac{{{term}}}{{{terms[0]}}}") for term in terms)
+        return Group(ratios, ":")
     return _bracketed(text) or read_scalar(text)
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from wtv.errors import WtvError
 from wtv.files import PathLike
-from wtv.grading.answers import REPORT, Answers, Row, read_answers
+from wtv.grading.answers import REPORT, Answers, Row, read_answers, report_verdict
 from wtv.grading.chat import Sampling
 from wtv.grading.endpoint import CONCURRENCY, RETRIES, TIMEOUT, Endpoint
 from wtv.grading.marks import apply_reports, mark_by_rules, summarize, wants_judge
@@ -67,6 +67,7 @@ def grade(
     if judge_all and judge is None and not any(row.get(REPORT) for row in read.rows):
         raise WtvError(f"--judge-all needs --judge, since {read.source} holds no reports.")
 
+    store = out.with_name(f"{out.stem}.reports.jsonl" if base_url else f".{out.name}.reports")
     with ExitStack() as stack:
         endpoint = None
         if base_url is not None:  # a missing key is refused before the work
@@ -78,9 +79,11 @@ def grade(
             loading = {"revision": revision, "trust_remote_code": trust_remote_code}
             loading |= {"device": device, "dtype": dtype}
             chosen = Judge(str(judge), sampling, endpoint, loading, batch_size)
-            _add_reports(rows, read, chosen, judge_all, out.with_name(f"{out.stem}.reports.jsonl"))
+            _add_reports(rows, read, chosen, judge_all, store)
     apply_reports(rows, judge_all)
     write_table(pd.DataFrame(rows, dtype=object), out, overwrite)
+    if judge is not None and endpoint is None:
+        store.unlink(missing_ok=True)  # it served to resume, and holds nothing that was paid for
     return summarize(rows, read)
 
 
@@ -89,15 +92,17 @@ def _add_reports(
 ) -> None:
     asked = []
     for row, reference in zip(rows, read.references, strict=True):
-        if row.get("judge") == judge.name and row.get(REPORT):
+        unfinished = row.get("judge_finish_reason") == "length" and report_verdict(row) is None
+        if row.get("judge") == judge.name and row.get(REPORT) and not unfinished:
             continue  # an earlier `wtv grade` has bought this report
-        if row.get(REPORT):  # another judge's report is kept, and decides nothing
+        if row.get(REPORT):  # an earlier report is kept, and decides nothing
             row |= {f"input_{REPORT}": row.pop(REPORT), "input_judge": row.pop("judge", None)}
         if reference and wants_judge(row, judge_all):
             asked.append((row, (str(row.get("problem") or ""), reference, row["model_generation"])))
     replies = judge.reports([case for _, case in asked], store) if asked else []
     for (row, _), reply in zip(asked, replies, strict=True):
         row |= {"judge": judge.name, REPORT: reply["model_generation"]}
+        row["judge_finish_reason"] = reply.get("finish_reason")
         if reply["model_generation"] is None:
             row["judge_error"] = reply["error"]
     if errors := [row["judge_error"] for row, _ in asked if "judge_error" in row]:

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from wtv.engine.prompts import Prompt, PromptStyle
 from wtv.errors import WtvError
 from wtv.grading import chat
-from wtv.grading.answers import Row
+from wtv.grading.answers import Row, is_cut_off
 from wtv.grading.chat import Sampling
 from wtv.grading.endpoint import Endpoint, Failed
 from wtv.grading.journal import Journal
@@ -35,16 +35,23 @@ class Judge:
 
     def reports(self, cases: Sequence[Case], store: Path) -> list[Row]:
         """For each case, its report as `model_generation`, or an `error`."""
-        identity = [self.name, self.loading["revision"], asdict(self.sampling)]
+        limit = self.sampling.max_new_tokens
+        settings = asdict(replace(self.sampling, max_new_tokens=None))
+        identity = [self.name, self.loading["revision"], settings]
         keys = [chat.digest([identity, case]) for case in cases]
         with Lock(store):
             journal = Journal(store)
-            replies = {row.get("request"): row for row in journal.rows}
+            # Another token limit changes only the reports that ran into theirs.
+            replies = {
+                row.get("request"): row
+                for row in journal.rows
+                if not is_cut_off(row) or row.get("limit") == limit
+            }
 
             def keep(key: str, reply: Row) -> None:
                 replies[key] = reply
                 if reply["model_generation"] is not None:
-                    journal.append({"request": key, "judge": self.name, **reply})
+                    journal.append({"request": key, "judge": self.name, "limit": limit, **reply})
 
             new = {key: case for key, case in zip(keys, cases, strict=True) if key not in replies}
             if known := len(set(keys)) - len(new):
@@ -96,7 +103,8 @@ class Judge:
         keys = list(fitting)
         with progress(len(keys), "reports") as advance:
             for made in generations:
-                keep(keys[made.index], {"model_generation": opening + made.text.strip()})
+                reply = {"model_generation": opening + made.text.strip()}
+                keep(keys[made.index], reply | {"finish_reason": made.finish_reason})
                 advance(1)
 
     def _prompts(self, tokenizer: Any, cases: list[Case]) -> tuple[list[Prompt], str]:

@@ -1,0 +1,102 @@
+"""The ways to read a pair of tidy texts, where notation alone does not settle it."""
+
+import re
+from collections.abc import Iterator
+from itertools import permutations
+
+from wtv.grading.notation import has_words
+
+_THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+_CHOICE = re.compile(r"([A-E])|\( ?([A-E]) ?\) ?(.*)")
+_KINDS = {"integer": "Z", "real": "R", "constant": "R", "natural": "N", "rational": "Q"}
+_KIND = (
+    r"(?:(?:an?|any|some|all|every|arbitrary|real(?= constant)) )*"
+    r"(?P<kind>integer|real|constant|natural|rational)s?(?: numbers?)?"
+)
+_LETTERS = r"(?P<letters>[a-zA-Z](?:(?: ?, ?| and )[a-zA-Z])*)"
+_OPEN = r"(?:[,;] ?|,? (?:where|with|for) |,? ?\\forall ?| ?(?P<bracket>\())"
+_CLOSE = r" ?(?(bracket)\))$"
+_DECLARATIONS = [
+    re.compile(_OPEN + middle + _CLOSE)
+    for middle in (
+        rf"(?:(?:all|any|some|every) )?{_LETTERS} ?\\in ?\\mathbb\{{(?P<kind>[ZRNQ])\}}",
+        rf"{_LETTERS} (?:is|are) {_KIND}",
+        rf"{_KIND} {_LETTERS}",
+        rf"(?:all|any|some|every) (?P<kind>){_LETTERS}",
+    )
+]
+_VARIABLE = re.compile(r"\\mathbb\{.\}|\\[a-zA-Z]+|([a-df-hj-zA-Z])")
+_FUNCTION = re.compile(r"([a-zA-Z]) ?\(([a-z])\) ?=")
+
+
+def choice(reference: str, answer: str) -> tuple[str, str] | bool:
+    """Two options' letters give the verdict. `(C) 12` against a value is that value."""
+    found = [_CHOICE.fullmatch(text) for text in (reference, answer)]
+    if found[0] and found[1]:
+        return (found[0][1] or found[0][2]) == (found[1][1] or found[1][2])
+    # `(A)(B)` and `(A) + 1` are formulas.
+    values = [
+        match[3] if match and re.match(r"\d|\\(?:frac|sqrt)", match[3] or "") else text
+        for match, text in zip(found, (reference, answer), strict=True)
+    ]
+    return values[0], values[1]
+
+
+def undeclared(text: str) -> tuple[str, set[str], str]:
+    """The text without a closing `for some integer k`, those letters, and their number set."""
+    for pattern in _DECLARATIONS:
+        if (match := pattern.search(text)) and match.start():
+            letters = set(re.findall(r"\b[a-zA-Z]\b", match["letters"]))
+            if letters <= variables(text[: match.start()]):
+                return (
+                    text[: match.start()].strip(),
+                    letters,
+                    _KINDS.get(match["kind"], match["kind"]),
+                )
+    return text, set(), ""
+
+
+def variables(text: str) -> set[str]:
+    return set(_VARIABLE.findall(text)) - {""}
+
+
+def spellings(text: str, other: str) -> list[str]:
+    """`100,200` is one number or two, `1,000` is one, and `(1,100)` a pair. `0,5` may be a half.
+    Square brackets may be the floor that the other side writes out."""
+    if "\\lfloor" in other and re.search(r"\[[^\[\],;]+\]", text) and "\\sqrt[" not in text:
+        return [text.replace("[", "\\lfloor ").replace("]", "\\rfloor ")]
+    joined = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    if joined != text and not re.search(r"(?:[(\[]|\\\{) ?-?\d+,\d{3}", text):
+        listed = re.fullmatch(r"[-\d, ]+", text) and not re.search(r",0\d", text)
+        return [joined, text] if listed else [joined]
+    if re.fullmatch(r"-?\d+,\d+", text) and "," not in other and re.search(r"\.|/|\\frac", other):
+        return [text, text.replace(",", ".")]
+    return [text]
+
+
+def parameters(text: str, reference: str) -> set[str]:
+    """The letters that run free: the k of k\\pi, and the c of a function f(x) = cx.
+
+    Any other letter may be one that the problem has defined.
+    """
+    name, _, formula = text.rpartition("=")
+    letters = set() if has_words(text) else variables(formula) - variables(name)
+    if function := _FUNCTION.match(text) or _FUNCTION.match(reference):
+        return letters - set("xyzn") - set(function.groups())
+    return letters & set("kmn") if re.search(r"[kmn] ?\\pi|\\pi ?[kmn]\b", text) else set()
+
+
+def renamings(reference: str, answer: str, ours: set[str], theirs: set[str]) -> Iterator[str]:
+    """The answer under the reference's letters, where one side's are free parameters."""
+    wanted, used = (
+        variables(text.rpartition("=")[2]) - variables(text.rpartition("=")[0]) - variables(other)
+        for text, other in ((reference, answer), (answer, reference))
+    )
+    free = wanted <= ours or used <= theirs
+    if free and 0 < len(wanted) == len(used) <= 3 and not has_words(answer):
+        for order in permutations(wanted):
+            yield _renamed(answer, dict(zip(used, order, strict=True)))
+
+
+def _renamed(text: str, letters: dict[str, str]) -> str:
+    return _VARIABLE.sub(lambda match: letters.get(match[0], match[0]), text)
