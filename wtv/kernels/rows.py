@@ -138,7 +138,8 @@ def _from_torch(tensor: Any) -> tuple[Array, np.dtype | None]:
     if tensor.is_cuda:
         from wtv.kernels.backend import require_cupy
 
-        array = require_cupy().from_dlpack(tensor)
+        with torch.cuda.device(tensor.device):  # DLPack hands over on the current device only
+            array = require_cupy().from_dlpack(tensor)
     else:
         array = tensor.cpu().numpy()
     return (array.view(BFLOAT16), BFLOAT16) if bits else (array, None)
