@@ -58,3 +58,18 @@ def test_a_study_spares_other_files(cli, command, tmp_path):
     assert "would write over" in cli(*own, fails=True).stderr
     assert "needs reference answers" in cli(*command, "--column", "answer=", fails=True).stderr
     assert [path.name for path in folder.iterdir()] == ["answers.jsonl"]
+
+
+def test_published_pairs_and_problems_without_variants(cli, command, tmp_path):
+    source = tmp_path / "in.csv"
+    source.write_text(
+        "question,answer,seed_question,seed_answer,seed_solution\n"
+        "Two and 3?,5,One and 3?,4,Add.\nSix and 3?,9,One and 3?,4,Add.\n"
+    )
+    cli(*command, "-n", 2)
+    (row,) = read_table(tmp_path / "study" / "places.jsonl").to_dict("records")
+    assert (row["problem"], row["samples"], row["changed_variants"]) == ("One and 3?", 2, 2)
+    assert row["solution_tokens"] == 4
+    source.write_text("problem,answer\n一加一？,2\n")
+    cli(*command, "--overwrite")
+    assert read_table(tmp_path / "study" / "places.jsonl").surface_variants.tolist() == [0]

@@ -22,8 +22,8 @@ from wtv.report.page import Section
 MEANINGS = {
     b.UNSOLVED: "The model gets the problem wrong, so there is nothing to explain.",
     b.UNTESTED: "Right, but no variant could be made safely.",
-    b.BRITTLE: "Right, but wrong on at least half of the variants. Recall does that, and so does "
-    "a lucky guess.",
+    b.BRITTLE: "Right, but wrong on at least half of its surface edits (or, with none, of its "
+    "other variants). Recall does that, and so does a lucky guess.",
     b.SURFACE: "Still right with other names, letters, spacing or an irrelevant sentence. A "
     "recalled answer would still fit, so this does not show a method.",
     b.CHANGED: "Still right when other numbers give another answer. Only this is evidence "
@@ -94,8 +94,8 @@ def change_section(found: b.Brittleness, made: pd.DataFrame) -> Section:
     return Section(
         "What each change costs",
         "The drop is the accuracy on the originals less that on their variants, with a 95% "
-        "interval. An interval that holds 0 shows no effect. LiMem is the share of all problems "
-        "that are solved as they stand and lost under the change.",
+        "interval. Where it holds 0, chance could explain the drop. LiMem is the share of all "
+        "problems that are solved as they stand and lost under the change.",
         table,
         drop_figure(found.kinds) if len(found.kinds) else None,
         f"Problems skipped because a change was not possible or not safe: {skipped}."
@@ -114,6 +114,11 @@ def geometry_section(recall: Recall | str) -> Section:
     )
     if isinstance(recall, str):
         return Section(title, reading, note=f"This could not be measured. {recall}")
+    reading += (
+        " The signals: how far a problem's variants lie from it, in how many directions it has "
+        "neighbours, how much its path through the layers winds and turns, its place on the line "
+        "from robust to brittle problems, and a linear probe."
+    )
     note = f"{recall.finding} {recall.caption}"
     return Section(title, reading, recall.table, recall_figure(recall), note)
 
