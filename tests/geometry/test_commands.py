@@ -44,6 +44,7 @@ def token_dump(tmp_path_factory):
         pool="tokens",
         tokens=Tokens.join(ids, [[1, 0] + [1] * 17] * 80),
         sinks={"0": np.tile(np.arange(19) == 0, 80)},
+        attrs={"causal": 1},
         vocabulary={n: str(n) for n in range(600)},
     )
 

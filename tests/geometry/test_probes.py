@@ -81,7 +81,9 @@ def test_the_baselines_find_what_the_words_and_the_length_give_away(cli, tmp_pat
     assert size["length_baseline"] > 0.98
 
 
-@pytest.mark.parametrize("link", ["copy", "numbers", "seed_question", "original_id", "--group"])
+@pytest.mark.parametrize(
+    "link", ["copy", "numbers", "seed_question", "original_id", "template", "--group"]
+)
 def test_variants_cannot_give_each_other_away(cli, tmp_path, link):
     """Five near copies share an arbitrary label: split over folds, they would score 1."""
     random = np.random.default_rng(0)
@@ -100,11 +102,27 @@ def test_variants_cannot_give_each_other_away(cli, tmp_path, link):
     assert found["low"] < 0.5 < found["high"] and found["high"] - found["low"] > 0.2
 
 
+def test_the_baselines_of_a_response_pool_read_the_response(cli, tmp_path):
+    rows, states = planted()
+    for n, row in enumerate(rows):
+        row |= {"model_generation": ["I give up", "so the answer is 4"][n % 2], "solved": n % 2}
+    dump = save(tmp_path / "d.h5", rows, {"0": states["0"]}, pool="response_mean")
+    (found,) = records(cli, "probe", dump, "--target", "solved")
+    assert found["text_baseline"] == found["length_baseline"] == 1
+
+
+def test_one_wording_for_all_is_probed_with_a_warning(cli, tmp_path):
+    rows, states = planted()
+    rows = [row | {"problem": f"What is the square of {n}?"} for n, row in enumerate(rows)]
+    result = cli("probe", save(tmp_path / "d.h5", rows, states), "--target", "domain")
+    assert "new numbers in known wordings" in result.stderr and "150 families" in result.stderr
+
+
 def test_a_probe_says_what_it_leaves_out(cli, tmp_path):
     rows, states = planted()
     rows[0]["domain"], rows[1]["domain"], rows[2]["domain"] = [], ["Algebra", "Geometry"], ["Rare"]
     result = cli("probe", save(tmp_path / "d.h5", rows, states), "--target", "domain")
-    for said in ("147 problems", "1 with no domain", "1 with more than one domain", "Rare"):
+    for said in ("147 problems", "1 with no value", "1 with several", "Rare"):
         assert said in result.stderr
 
 

@@ -14,7 +14,7 @@ from wtv.analysis.states import problem_states, sample_problems
 from wtv.analysis.variables import Variable
 from wtv.errors import WtvError
 from wtv.geometry import clusters
-from wtv.geometry.clusters import NOISE, WEAK_SILHOUETTE, Clusters
+from wtv.geometry.clusters import NOISE, Clusters
 from wtv.geometry.spaces import distance_matrix, transformed
 from wtv.kernels.backend import CPU, Backend
 from wtv.store.reader import Dump
@@ -22,6 +22,7 @@ from wtv.store.reader import Dump
 log = logging.getLogger(__name__)
 
 USUAL_COLUMNS = ("domain", "difficulty", "correct", "length")
+NO_GAPS = 0.25  # k-means reaches this silhouette by cutting one long cloud in half
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Clustering:
         text = f"{len(self.rows):,} problems in {found.count} clusters at layer {self.layer}"
         if np.isfinite(found.silhouette):
             text += f", silhouette {found.silhouette:.2f}"
-        if found.silhouette < WEAK_SILHOUETTE:
-            text += ": they are slices of one cloud, with no gaps between them"
+        if found.silhouette < NO_GAPS:
+            text += ": they are more like slices of one cloud than separate groups"
         return text + "."
 
     def members(self) -> pd.DataFrame:
@@ -60,7 +61,8 @@ class Clustering:
                     record[name] = pd.Series(part.numbers).mean()
                 else:
                     top, count = next(iter(part.counts.items()), (None, np.nan))
-                    record |= {name: top, f"{name}_share": count / len(inside)}
+                    labelled = sum(map(bool, part.classes or []))
+                    record |= {name: top, f"{name}_share": count / max(labelled, 1)}
             records.append(record)
         return pd.DataFrame(records)
 
@@ -139,7 +141,9 @@ def cluster_layer(
             found = clusters.hdbscan(gaps, smallest or max(5, len(rows) // 100))
         else:
             found = clusters.ward(gaps, k)
-    variables = [labels.variable(name).take(rows) for name in dict.fromkeys(names)]
+    # As a number, the mean of `correct` is each cluster's accuracy.
+    kinds = {name: "number" if labels.graded and name == "correct" else "auto" for name in names}
+    variables = [labels.variable(name, kind).take(rows) for name, kind in kinds.items()]
     return Clustering(layer, labels, rows, points, found, variables)
 
 

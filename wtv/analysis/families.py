@@ -26,10 +26,13 @@ def families(
     """(rows,): one number for problems that are linked, directly or through others.
 
     Links are the same text, the same original, the same value in a column of `group`, and the
-    same words around other numbers. The last is given up if it leaves under `fewest` families.
+    same wording: one `template`, or the same words around other numbers. Wordings are given up
+    if they leave under `fewest` families.
     """
     stated = list(_stated_links(labels, group))
-    wordings = [(row, _wording(text)) for row, text in enumerate(labels.problems.texts)]
+    wordings: list[Link] = [(row, _wording(text)) for row, text in enumerate(labels.problems.texts)]
+    if "template" in labels and labels.table["template"].map(id_key).nunique() >= fewest:
+        wordings += enumerate(map(id_key, labels.table["template"]))
     found = _components(stated + [link for link in wordings if link[1]])[rows]
     if len(np.unique(found)) < fewest:
         plain = _components(stated)[rows]

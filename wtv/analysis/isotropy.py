@@ -92,8 +92,7 @@ class Isotropy:
         rows = rows if self.keep_sinks else rows[~flags[rows]]
         if len(rows) < 2:
             raise TooLittleData(f"Layer {layer} has under two tokens that are not sinks.")
-        causal = bool(flags[dump.offsets[:-1]].all())  # only then is position 0 always a sink
-        inputs = token_inputs(dump, causal)[rows]
+        inputs = token_inputs(dump, bool(dump.attrs.get("causal")))[rows]
         points, sinks = token_states(dump, layer, rows, sink_rows)
         return Cloud(rows, points, dump.ids[rows], inputs, sink_rows, sinks)
 

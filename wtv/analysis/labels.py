@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis import verdicts
-from wtv.analysis.joining import id_key, match_rows
+from wtv.analysis.joining import id_key, match_rows, text_key
 from wtv.analysis.projections import project
 from wtv.analysis.variables import Variable, as_numbers, as_variable
 from wtv.errors import WtvError, listing
@@ -20,7 +20,7 @@ from wtv.problems.export import plain
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
 from wtv.problems.names import ROLES, role_of, same
 from wtv.problems.table import Problems
-from wtv.problems.tokens import PROBLEM
+from wtv.problems.tokens import PROBLEM, RESPONSE
 from wtv.store.directions import is_directions, load_directions
 from wtv.store.reader import Dump
 
@@ -42,6 +42,7 @@ class Labels:
     problems: Problems
     table: pd.DataFrame
     lengths: np.ndarray  # (problems,) each problem's own tokens, or characters if there are none
+    response_lengths: np.ndarray
     graded: dict[str, pd.DataFrame]  # by name of the run: the graded rows that match a problem
 
     def __contains__(self, name: str) -> bool:
@@ -50,6 +51,13 @@ class Labels:
     @property
     def usual_colour(self) -> str:
         return next(name for name in ("verdict", "domain", "difficulty", "length") if name in self)
+
+    def behind(self, pool: str) -> tuple[list[str], np.ndarray]:
+        """The text that a pool's states have seen and the length that they pool, for baselines."""
+        if not pool.startswith("response") or not self.response_lengths.any():
+            return self.problems.texts, self.lengths
+        both = zip(self.problems.texts, _responses(self.problems), strict=True)
+        return [f"{problem}\n{response}" for problem, response in both], self.response_lengths
 
     def column(self, name: str) -> str:
         """The column that a user means, in any letter case or by its role."""
@@ -86,12 +94,25 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] = ()) -
     if "graded_by" in problems.table:
         _own_verdicts(columns, graded, problems, dump.path.stem)
     _derive(columns, problems)
-    own = np.r_[0, np.cumsum(dump.roles == PROBLEM)][dump.offsets]
-    lengths = np.diff(own) if own[-1] else np.array([len(text) for text in problems.texts])
+    lengths = _lengths(dump, PROBLEM, problems.texts)
+    response_lengths = _lengths(dump, RESPONSE, _responses(problems))
     columns.setdefault("length", lengths.tolist())
+    if response_lengths.any():
+        columns.setdefault("response_length", response_lengths.tolist())
     table = pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in columns.items()})
     runs = {name: _completed(*run, table, problems) for name, run in graded.items()}
-    return Labels(problems, table.infer_objects(), lengths, runs)
+    return Labels(problems, table.infer_objects(), lengths, response_lengths, runs)
+
+
+def _responses(problems: Problems) -> list[str]:
+    cells = problems.column("response")
+    return [""] * len(problems) if cells is None else [text_key(cell) for cell in cells]
+
+
+def _lengths(dump: Dump, role: int, texts: list[str]) -> np.ndarray:
+    if not len(dump.roles):
+        return np.array([len(text) for text in texts])
+    return np.diff(np.r_[0, np.cumsum(dump.roles == role)][dump.offsets])
 
 
 def _own_verdicts(columns: Columns, graded: Graded, problems: Problems, name: str) -> None:

@@ -108,5 +108,6 @@ def map_layer(
         options.seed,
         backend,
     )
-    correlations = [rank_correlation(axis, labels.lengths[rows]) for axis in found.coordinates.T]
+    _, lengths = labels.behind(pool)
+    correlations = [rank_correlation(axis, lengths[rows]) for axis in found.coordinates.T]
     return LayerMap(layer, pool, options, rows, found, correlations)

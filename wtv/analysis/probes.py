@@ -37,7 +37,7 @@ class Target:
     rows: np.ndarray
     truth: np.ndarray
     classes: list[str]  # empty for a number
-    notes: list[str]
+    left_out: list[str]
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,17 @@ def probe_layers(
     chosen = _target(labels.variable(target, kind), folds, sample, seed)
     metric = _metric(chosen, metric)
     groups = families(labels, chosen.rows, group, 2 * folds)
-    caption = " ".join(
-        [
-            f"{len(groups):,} problems in {len(np.unique(groups)):,} families of copies and "
-            f"variants, {folds} folds, {pool} states.",
-            *chosen.notes,
-        ]
+    caption = (
+        f"{len(groups):,} problems in {len(np.unique(groups)):,} families of copies and variants, "
+        f"{folds} folds, {pool} states."
     )
+    if chosen.left_out:
+        caption += f" Left out: {'; '.join(chosen.left_out)}."
     log.info(f"Probing {chosen.name} ({metric}). {caption}")
     probe = Probe(chosen.truth, groups, metric, folds, seed, backend)
-    texts = labels.problems.texts
+    texts, lengths = labels.behind(pool)
     words = probe.score(tf_idf([texts[row] for row in chosen.rows]))
-    length = probe.score(np.log1p(labels.lengths[chosen.rows])[:, None] ** [1, 2])
+    length = probe.score(np.log1p(lengths[chosen.rows])[:, None] ** [1, 2])
     records = []
     with progress(len(layers), "layers") as advance:
         for layer in layers:
@@ -116,20 +115,20 @@ def tf_idf(texts: Sequence[str]) -> Callable[[np.ndarray, np.ndarray], tuple[Any
 
 
 def _target(variable: Variable, folds: int, sample: int, seed: int) -> Target:
-    name, notes = variable.name, []
+    name, left_out = variable.name, []
     if variable.numbers is not None:
         known = np.flatnonzero(np.isfinite(variable.numbers))
         if missing := len(variable.numbers) - len(known):
-            notes.append(f"{missing:,} with no {name} are left out.")
+            left_out.append(f"{missing:,} with no value")
         rows = sample_problems(known, sample, seed)
         if len(np.unique(variable.numbers[rows])) < 2:
             raise TooLittleData(f"{name} has under two different values: nothing to predict.")
-        return Target(name, rows, variable.numbers[rows], [], notes)
+        return Target(name, rows, variable.numbers[rows], [], left_out)
     sets = variable.classes or []
     sizes = np.array([len(names) for names in sets])
-    for what, count in (("no", (sizes == 0).sum()), ("more than one", (sizes > 1).sum())):
+    for what, count in (("no value", (sizes == 0).sum()), ("several", (sizes > 1).sum())):
         if count:
-            notes.append(f"{count:,} with {what} {name} are left out.")
+            left_out.append(f"{count:,} with {what}")
     rows = sample_problems(np.flatnonzero(sizes == 1), sample, seed)
     counts = Counter(sets[row][0] for row in rows)
     classes = sorted(each for each, count in counts.items() if count >= folds)
@@ -141,9 +140,11 @@ def _target(variable: Variable, folds: int, sample: int, seed: int) -> Target:
     if len(classes) > MOST_CLASSES:
         raise WtvError(f"{name} has {len(classes):,} classes. A probe takes up to {MOST_CLASSES}.")
     if rare := [each[:30] for each in counts if each not in classes]:
-        notes.append(f"Classes with under {folds} problems are left out: {listing(rare, 5)}.")
+        left_out.append(f"classes with under {folds} problems ({listing(rare, 5)})")
     rows = np.array([row for row in rows if counts[sets[row][0]] >= folds])
-    return Target(name, rows, np.searchsorted(classes, [sets[r][0] for r in rows]), classes, notes)
+    return Target(
+        name, rows, np.searchsorted(classes, [sets[r][0] for r in rows]), classes, left_out
+    )
 
 
 def _metric(target: Target, metric: str | None) -> str:

@@ -33,7 +33,8 @@ def ridge_predictions(
     loads = basis.T @ flat
     alphas = backend.asarray(penalties) * values.mean()
     kept = values / (values + alphas[:, None])  # (penalties, rank)
-    residuals = xp.stack([flat - basis @ (share[:, None] * loads) for share in kept])
+    fits = basis @ (kept.T[:, :, None] * loads[:, None]).reshape(len(values), -1)  # one product
+    residuals = flat - fits.reshape(len(flat), len(kept), -1).transpose(1, 0, 2)
     errors = _left_out_errors(backend, basis, kept, residuals, groups)
     best = errors.reshape(len(alphas), *targets.shape[1:]).sum(axis=2).argmin(axis=0)
     chosen = xp.repeat(alphas[best], targets.shape[2])

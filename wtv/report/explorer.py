@@ -28,7 +28,9 @@ def explorer_data(
     names = [name for name in labels.table if name not in (roles["problem"], roles.get("id"))]
     cells = {name: [_text(cell) for cell in labels.table[name].iloc[rows]] for name in names}
     texts = {name: column for name, column in cells.items() if _is_prose(column) and name != colour}
-    variables = [labels.variable(name) for name in names if name not in texts] + list(more)
+    # An answer is shown as typed, never rounded as a number.
+    kinds = {name: "category" if "answer" in name.lower() else "auto" for name in names}
+    variables = [labels.variable(n, kind) for n, kind in kinds.items() if n not in texts] + [*more]
     ids, problems = labels.problems.ids, labels.problems.texts
     scale = mpl.colormaps[SEQUENTIAL](np.linspace(0, 1, 64))
     return {

@@ -78,7 +78,9 @@ def cluster_figure(clustering: Clustering) -> Figure:
     axes[0].set(xlabel="PC 1", ylabel="PC 2", title=f"Layer {clustering.layer}")
     if classes is not None:
         top = list(classes.counts)[:12]
-        member = pd.DataFrame([[n in names for n in top] for names in classes.classes or []])
+        member = pd.DataFrame(
+            [{n: float(n in own) for n in top if own} for own in classes.classes or []]
+        )
         shares = member.groupby(found.labels).mean().set_axis([short(n, 22) for n in top], axis=1)
         shares = shares.rename(index={NOISE: "noise"}).rename_axis("cluster").T
         cells = shares.map("{:.0%}".format) if shares.shape[1] <= 10 else None
@@ -150,7 +152,7 @@ def cka_figure(matrix: pd.DataFrame, rows: str = "layer", columns: str = "layer"
 def probe_figure(probes: Probes) -> Figure:
     """The scores beside their baselines, and the paired gain over TF-IDF."""
     table, metric = probes.table, METRIC_NAMES[probes.table["metric"].iloc[0]]
-    figure, (scores, gains) = new_figure(1, 2, (5, 3.4))
+    figure, (scores, gains) = new_figure(1, 2, (5, 3.6))
     curves = {
         "score": "hidden states",
         "text_baseline": "TF-IDF",
@@ -158,6 +160,8 @@ def probe_figure(probes: Probes) -> Figure:
         "shuffled": "shuffled labels",
     }
     layer_curves(scores, table, curves, metric, bands={"score": ("low", "high")})
+    scores.get_legend().remove()  # it would cover a curve, since those span the panel
+    figure.legend(scores.lines, curves.values(), loc="outside lower left", ncols=len(curves))
     scores.set_title(f"Predicting {short(probes.target)}")
     interval = {"difference": ("difference_low", "difference_high")}
     layer_curves(gains, table, {"difference": ""}, f"{metric} minus TF-IDF's", bands=interval)

@@ -13,10 +13,11 @@ const FORMULA = new RegExp(
   "g",
 );
 
-// In "costs $5 and $10", the two signs enclose no formula.
-function isMoney(inside, following) {
-  const words = /[a-z]{2,}[.,?]?\s+[a-z]{2,}/i.test(inside) && !inside.includes("\\");
-  return /^\s?\.?\d/.test(inside) && (/^\.?\d/.test(following) || words);
+// In "costs $5 and $10", or where an author has dropped one, two signs enclose no formula.
+function isProse(inside, following) {
+  const money = /^\s?\.?\d/.test(inside) && /^\.?\d/.test(following);
+  const words = /\b[a-z]{2,}[.,?]?\s+[a-z]{2,}\b/.test(inside) && !inside.includes("\\");
+  return money || words;
 }
 
 function formula(source, typed, displayMode) {
@@ -36,7 +37,7 @@ function typeset(element, text) {
   for (let match; (match = FORMULA.exec(text)); ) {
     const [typed, dollars, brackets, environment, , parentheses, dollar] = match;
     const end = match.index + typed.length;
-    if (dollar && isMoney(dollar, text.slice(end, end + 2))) {
+    if (dollar && isProse(dollar, text.slice(end, end + 2))) {
       FORMULA.lastIndex = match.index + 1;
       continue;
     }
