@@ -205,7 +205,7 @@ def test_an_unfinished_file_counts_each_answer_once(tmp_path, caplog):
         }
 
     rows = [row(3, None), row(0, None), row(3, "1"), row(0, None), row(1, "2")]
-    wtv.grade(rows, out=tmp_path / "g.jsonl")
+    wtv.grade(write_rows(tmp_path / "a.jsonl", rows), out=tmp_path / "g.jsonl")
     graded = read_rows(tmp_path / "g.jsonl")
     assert [(r["problem_index"], r["correct"]) for r in graded] == [
         (0, None),

@@ -53,6 +53,11 @@ x_1 = 1, x_2 = 3 | 3, 1
 C_5^2 | 10 | \binom{5}{3}
 f(x) \equiv 0 | f(x) = 0
 n \ge 2 | \text{all } n \geq 2
+\frac{10}{3} | \binom{5}{2}\frac{1}{3} | \frac{20}{2}\frac{1}{3}
+\frac{10}{3} | 2\frac{5}{3} | \int_0^2 \frac{5x}{3} dx
+\pi/2 | \frac\pi2
+-1 | \log_2\frac{1}{2}
+2 | \log_2\frac{8}{2}
 4ad | 4da | 4 d a
 \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} | \begin{bmatrix}1&2\\3&2^2\end{bmatrix}
 """

@@ -62,7 +62,6 @@ def accuracy(
         raise WtvError("--depth must be 1 or more.")
     runs = _runs(graded, column)
     rows = [row for run in runs for row in run.rows]
-    starts = np.cumsum([0, *(len(run.rows) for run in runs)])
     records = [_record(run, "overall", "all", np.arange(len(run.rows))) for run in runs]
     asked = [n.strip() for item in ([by] if isinstance(by, str) else by) for n in item.split(",")]
     names = [
@@ -73,22 +72,24 @@ def accuracy(
         if key(name) == "samples":
             records += [record for run in runs for record in _sample_records(run)]
         elif groups := _groups(rows, name, depth, bands):
-            for label, members in groups.members.items():
-                parts = (
-                    dict(zip(("domain", "difficulty"), label, strict=True))
-                    if isinstance(label, tuple)
-                    else {}
-                )
-                for run, start, stop in zip(runs, starts, starts[1:], strict=False):
-                    if own := [at - start for at in members if start <= at < stop]:
-                        text = " × ".join(parts.values()) or str(label)
-                        records.append(_record(run, groups.name, text, np.array(own)) | parts)
+            records += _group_records(runs, groups)
         if name in asked and len(records) == before and key(name) != "overall":
             raise WtvError(
                 f"--by {name}: the rows have nothing to group by. Their columns are "
                 f"{listing(dict.fromkeys(c for row in rows for c in row), 40)}."
             )
     return pd.DataFrame(records)
+
+
+def _group_records(runs: list[_Run], groups: Groups) -> Iterator[Row]:
+    """The groups number the rows of all runs end to end, so that every model has the same bands."""
+    starts = np.cumsum([0, *(len(run.rows) for run in runs)])
+    for label, members in groups.members.items():
+        cell = {"domain": label[0], "difficulty": label[1]} if groups.name == GRID else {}
+        for run, start, stop in zip(runs, starts, starts[1:], strict=False):
+            if own := [at - start for at in members if start <= at < stop]:
+                name = " × ".join(cell.values()) or label
+                yield _record(run, groups.name, name, np.array(own)) | cell
 
 
 def _groups(rows: list[Row], name: str, depth: int, bands: str | int) -> Groups | None:
@@ -136,9 +137,7 @@ def _runs(graded: Any, column: Sequence[str] | Mapping[str, str]) -> list[_Run]:
         f"{n} {names[: at + 1].count(n)}" if names.count(n) > 1 else n for at, n in enumerate(names)
     ]
     if len({frozenset(str(row.get("problem")) for row in rows) for _, _, rows in parts}) > 1:
-        log.warning(
-            "The models have not answered the same problems, so their figures differ in kind."
-        )
+        log.warning("The models have not answered the same problems: compare with care.")
     return [_run(name, rows) for name, (_, _, rows) in zip(names, parts, strict=True)]
 
 

@@ -174,10 +174,11 @@ def read_answers(source: Source, column: Sequence[str] | Mapping[str, str] = ())
         for row, reference in zip(_records(columns), references, strict=True)
         for sample in _samples(row)
     ]
-    kept = _current([row for row, _ in pairs], raw.source)
+    file = raw.source if isinstance(source, str | os.PathLike) else None
+    kept = _current([row for row, _ in pairs], file)
     used = {role: chosen[role] for role in ("answer",) if role in chosen} | {"response": response}
     described = [f"{role}={choice.origin}" for role, choice in used.items() if choice]
-    if isinstance(source, str | os.PathLike):
+    if file:
         log.info(f"{raw.source}: {'; '.join([f'{len(kept):,} rows', *described])}")
     rows, golds = [pairs[at][0] for at in kept], [pairs[at][1] for at in kept]
     return Answers(raw.source, rows, golds, names, response is not None)
@@ -258,7 +259,7 @@ def _samples(row: Row) -> list[Row]:
     return [row | {name: row[name][n] for name in parallel} | {"sample": n} for n in range(count)]
 
 
-def _current(rows: list[Row], source: str) -> list[int]:
+def _current(rows: list[Row], file: str | None) -> list[int]:
     """The rows to use, in order: no repeats, and no failure that a later attempt made good."""
     if {"doc_id", "filter"} <= rows[0].keys():  # lm-evaluation-harness logs each filter apart
         return [at for at, row in enumerate(rows) if row["filter"] == rows[0]["filter"]]
@@ -278,7 +279,7 @@ def _current(rows: list[Row], source: str) -> list[int]:
         if row["model_generation"] is not None or (slot not in answered and last[slot] == at)
     ]
     models, indices, samples, _ = map(set, zip(*slots, strict=True))
-    if (gaps := (max(indices) + 1) * len(samples) - len(last)) > 0 and len(models) == 1:
-        log.warning(f"{source} lacks {gaps:,} answers. If `wtv solve` was stopped, run it again.")
+    if (gaps := (max(indices) + 1) * len(samples) - len(last)) > 0 and len(models) == 1 and file:
+        log.warning(f"{file} lacks {gaps:,} answers. If `wtv solve` was stopped, run it again.")
     order = {model: place for place, model in enumerate(dict.fromkeys(s[0] for s in slots))}
     return sorted(kept, key=lambda at: (order[slots[at][0]], *slots[at][1:3]))

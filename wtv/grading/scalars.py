@@ -91,7 +91,10 @@ def _parse(text: str) -> Any:
     text = re.sub(r"(?<![\\a-zA-Z_])([a-eh-zA-Z]+|\d+) ?\(", _times, text)
     text = re.sub(r"\) ?(?=[(\d]|\\frac)", r")\\cdot ", text)
     text = re.sub(r"(?<=[\d}]) ?(?=\\(?:[dt]?binom))", _before_binomial, text)
-    text = re.sub(r"\\[a-zA-Z]+|d", lambda m: "{d}" if m[0] == "d" else m[0], text)
+    text = re.sub(r"(\\(?:frac|binom)\{\d+\}\{\d+\}) ?(?=\d|\\frac)", r"\1\\cdot ", text)
+    text = re.sub(r"(?<=\d) ?(?=\\frac\{(\d+)\}\{(\d+)\})", _before_fraction, text)
+    if "\\int" not in text:
+        text = re.sub(r"\\[a-zA-Z]+|d", lambda m: "{d}" if m[0] == "d" else m[0], text)
     text = text.replace("°", r"^\circ ").replace("%", r"\%")
     try:
         value = latex2sympy(
@@ -120,6 +123,12 @@ def _times(match: re.Match[str]) -> str:
     if re.search(r"\\(?:log|ln|sin|cos|tan|cot|sec|csc) ?(?:\^|_\d*)$", before):
         return match[0]
     return match[1] + r"\cdot ("
+
+
+def _before_fraction(match: re.Match[str]) -> str:
+    """A mixed number has a proper fraction."""
+    base = re.search(r"[_^]\d$", match.string[: match.start()])
+    return r"\cdot " if int(match[1]) >= int(match[2]) and not base else ""
 
 
 def _before_binomial(match: re.Match[str]) -> str:
@@ -175,7 +184,7 @@ def _same_value(reference: Scalar, answer: Scalar) -> bool | None:
         return None
     if a == b:
         return True
-    if any(side.has(AppliedUndef, sympy.Integral, sympy.Limit) for side in (a, b)):
+    if any(side.has(AppliedUndef, sympy.Integral) for side in (a, b)):
         return verify(a, b, timeout_seconds=None, raise_on_error=True) or None
     slack = _slack(reference, answer)
     if not a.free_symbols and not b.free_symbols:
