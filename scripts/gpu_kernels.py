@@ -19,8 +19,8 @@ import torch
 import wtv
 from wtv.cli.common import emit
 from wtv.kernels.backend import CPU, select_backend
-from wtv.kernels.moments import BLOCK_ROWS, moments
-from wtv.kernels.rows import as_rows
+from wtv.kernels.moments import moments
+from wtv.kernels.rows import BLOCK_ROWS, as_rows
 from wtv.kernels.spectrum import measure
 
 K = 50

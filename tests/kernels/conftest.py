@@ -23,6 +23,6 @@ def backend(request):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Many blocks from few rows, the last one short."""
-    monkeypatch.setattr("wtv.kernels.moments.BLOCK_ROWS", 193)
+    monkeypatch.setattr("wtv.kernels.rows.BLOCK_ROWS", 193)
     for name in ("products.Products", "gpu.TensorCores"):
         monkeypatch.setattr(f"wtv.kernels.{name}.product_rows", lambda self, width: 301)

@@ -221,3 +221,17 @@ def test_a_matrix_for_each_core_gives_the_same_and_stops_at_an_error():
         matrices[1][7] = np.nan
         with pytest.raises(wtv.WtvError, match="Row 7"):
             spectrum.measure(rows, [0.8], CPU)
+
+
+def test_the_rows_of_one_matrix_are_shared_among_the_cores():
+    from threadpoolctl import threadpool_limits
+
+    matrix, sinks, threads = CASES["both"](), np.arange(1500) < 5, set()  # all in the first half
+    rows = replace(as_rows(matrix), source=File(matrix), sinks=sinks)
+    with threadpool_limits(2):
+        found = moments(rows, CPU, advance=lambda _: threads.add(get_ident()))
+    assert threads and get_ident() not in threads
+    for part, wanted in zip(found, (matrix, matrix[5:]), strict=True):
+        wanted = np.cov(wanted.T.astype(np.float64))
+        scale = np.sqrt(np.outer(wanted.diagonal(), wanted.diagonal()))
+        assert abs((part.scatter / (part.count - 1) - wanted) / scale).max() < 3e-6

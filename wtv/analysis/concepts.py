@@ -13,7 +13,7 @@ from wtv.errors import WtvError, listing
 from wtv.geometry import concepts as geometry
 from wtv.geometry.concepts import CausalSpace, auroc, cosines
 from wtv.kernels.backend import CPU, Backend
-from wtv.kernels.moments import block_rows, covariance
+from wtv.kernels.moments import covariance
 from wtv.kernels.products import decode
 from wtv.kernels.rows import Rows
 from wtv.problems.concepts import Pair
@@ -109,7 +109,7 @@ class ConceptStudy:
     def token_scores(self) -> dict[str, np.ndarray]:
         """(tokens, concepts): the tokens' centred projections, under each inner product."""
         both = np.concatenate([self.vectors, geometry.unit(self.probes)]).T
-        blocks = CPU.blocks(self.gamma, block_rows(self.gamma))
+        blocks = CPU.blocks(self.gamma, self.gamma.block_rows)
         scores = np.concatenate([decode(np, raw) @ both for raw in blocks])
         return dict(
             zip(("causal", "euclidean"), np.hsplit(scores - scores.mean(0), 2), strict=True)

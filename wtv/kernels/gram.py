@@ -7,14 +7,15 @@ in a Gram matrix one large column touches every entry, and float32 would lose th
 import numpy as np
 
 from wtv.kernels.backend import Backend
-from wtv.kernels.moments import Advance, block_rows, ignore, refuse_non_finite
+from wtv.kernels.moments import refuse_non_finite
+from wtv.kernels.parallel import Advance, ignore
 from wtv.kernels.products import decode
 from wtv.kernels.rows import Array, Rows
 
 
 def load(rows: Rows, backend: Backend, advance: Advance = ignore) -> Array:
     """All rows on the device, as float64 (rows, width)."""
-    xp, size = backend.xp, block_rows(rows)
+    xp, size = backend.xp, rows.block_rows
     matrix = xp.empty((len(rows), rows.width))
     for number, raw in enumerate(backend.blocks(rows, size)):
         matrix[number * size : (number + 1) * size] = decode(xp, raw)

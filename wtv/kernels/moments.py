@@ -5,26 +5,20 @@ variance, not offset. Blocks are summed in float64, and merged as by Chan, Golub
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.parallel import Advance, cores_for, for_each, ignore
 from wtv.kernels.products import Products, decode
 from wtv.kernels.rows import Array, Rows, as_rows
 
-Advance = Callable[[int], None]
-
-BLOCK_ROWS = 8192
-BLOCK_VALUES = 1 << 26
+BLOCKS_PER_CORE = 2  # fewer do not repay a thread
 FLOAT32_VARIANCES = (1e-20, 1e24)  # outside them, products come near underflow or overflow
-
-
-def ignore(count: int) -> None:
-    """Progress that nobody watches."""
 
 
 @dataclass(frozen=True)
@@ -106,10 +100,6 @@ class Accumulator:
         return Moments(self.count, origin + mean, scatter, self.precise)
 
 
-def block_rows(rows: Rows) -> int:
-    return max(1, min(BLOCK_ROWS, BLOCK_VALUES // rows.width))
-
-
 def moments(
     rows: Rows,
     backend: Backend,
@@ -120,12 +110,19 @@ def moments(
 ) -> list[Moments]:
     """The moments of all rows; then, if some but not all are sinks, those of the others."""
     precise = precise or rows.dtype == np.float64
-    size = block_rows(rows)
+    size = rows.block_rows
     if diagonal:  # only a product repays a block that outgrows the cache
         size = min(size, backend.products(precise).product_rows(rows.width))
+    rows = rows if rows.has_sinks else replace(rows, sinks=None)
+    most = len(rows) // (BLOCKS_PER_CORE * size)
+    cores = cores_for([rows], backend) if most > 1 else 1
+    runs = rows.split(min(cores, most)) if 1 < cores <= 2 * most else [rows]
+    start = partial(Accumulator, backend, rows.width, precise, diagonal)
+    passes = for_each(partial(_one_pass, backend, start, size), runs, backend, advance)
+    kinds = [[part for part in kind if part] for kind in zip(*passes, strict=True)]
     with np.errstate(all="ignore"):
-        start = partial(Accumulator, backend, rows.width, precise, diagonal)
-        found = _one_pass(rows, backend, start, size, advance)
+        others, *sinks = (reduce(Moments.merge, kind) for kind in kinds if kind)
+        found = [others.merge(*sinks), others] if sinks else [others]
         variances = [part.trace / part.count for part in found]
     low, high = FLOAT32_VARIANCES
     if not np.isfinite(variances).all():
@@ -135,29 +132,29 @@ def moments(
     return moments(rows, backend, precise=True, diagonal=diagonal)
 
 
+@np.errstate(all="ignore")
 def _one_pass(
-    rows: Rows, backend: Backend, start: Callable[[], Accumulator], size: int, advance: Advance
-) -> list[Moments]:
-    xp, flags = backend.xp, rows.sinks if rows.has_sinks else None
-    others, sinks = start(), None if flags is None else start()
+    backend: Backend, start: Callable[[], Accumulator], size: int, rows: Rows, advance: Advance
+) -> list[Moments | None]:
+    """The moments of the rows that are no sinks and, if sinks are flagged, those of the sinks."""
+    xp, kinds = backend.xp, [start() for _ in range(1 if rows.sinks is None else 2)]
     # Sinks are few and huge: they are held back until they fill a block of their own.
     held: list[Array] = []
     for number, raw in enumerate(backend.blocks(rows, size)):
-        skip = None if flags is None else flags[number * size : (number + 1) * size]
-        others.add(raw, skip)
-        if sinks is not None and skip is not None:
+        skip = None if rows.sinks is None else rows.sinks[number * size : (number + 1) * size]
+        kinds[0].add(raw, skip)
+        if skip is not None:
             held.append(raw[xp.asarray(np.flatnonzero(skip))])
             if sum(map(len, held)) >= size // 2 or (number + 1) * size >= len(rows):
-                sinks.add(xp.concatenate(held))
+                kinds[1].add(xp.concatenate(held))
                 held.clear()
         advance(len(raw))
-    result = others.result()
-    return [result] if sinks is None else [result.merge(sinks.result()), result]
+    return [kind.result() if kind.count else None for kind in kinds]
 
 
 def refuse_non_finite(rows: Rows, backend: Backend, precise: bool) -> None:
     """Name the row behind a result that is not finite. Returns only if float64 may mend it."""
-    xp, size = backend.xp, block_rows(rows)
+    xp, size = backend.xp, rows.block_rows
     for number, raw in enumerate(backend.blocks(rows, size)):
         finite = backend.to_host(xp.isfinite(decode(xp, raw)).all(axis=1))
         if not finite.all():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from wtv.kernels.backend import Backend
-from wtv.kernels.moments import Moments, block_rows
+from wtv.kernels.moments import Moments
 from wtv.kernels.rows import Array, Rows
 
 OVERSAMPLE = 10
@@ -39,7 +39,7 @@ class Operator:
         """X'X Q in one pass, for float64 Q (width, k). X Q goes into `image` if that is given."""
         xp, products, rows = self.backend.xp, self.products, self.rows
         size = products.product_rows(rows.width)
-        size = min(size, block_rows(rows)) if self.backend.streams(rows) else size
+        size = min(size, rows.block_rows) if self.backend.streams(rows) else size
         thin, total = products.thin(basis), xp.zeros(basis.shape[::-1])
         moved = None if self._step is None else self._step @ basis
         sums = xp.zeros(basis.shape[1])

@@ -18,6 +18,8 @@ Array = Any  # of NumPy or of CuPy
 
 BFLOAT16 = np.dtype(np.uint16)
 FLOATS = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
+BLOCK_ROWS = 8192
+BLOCK_VALUES = 1 << 26
 LONGEST_GAP = 256  # more unwanted rows than this in a run are skipped, not read
 
 
@@ -56,6 +58,24 @@ class Rows:
         """Some rows are sinks, and some are not."""
         return self.sinks is not None and bool(self.sinks.any() and not self.sinks.all())
 
+    @property
+    def block_rows(self) -> int:
+        return max(1, min(BLOCK_ROWS, BLOCK_VALUES // self.width))
+
+    def split(self, count: int) -> list["Rows"]:
+        """`count` runs of rows, of about one length."""
+        indices = np.array_split(self.stored, count)
+        flags = [None] * count if self.sinks is None else np.array_split(self.sinks, count)
+        return [replace(self, index=i, sinks=f) for i, f in zip(indices, flags, strict=True)]
+
+    def _locate(self, start: int, stop: int) -> Any:
+        """Where rows `start:stop` lie in the source: a slice if they are adjacent."""
+        if self.index is None:
+            return slice(start, min(stop, len(self)))
+        index = self.index[start:stop]
+        adjacent = index[-1] - index[0] == len(index) - 1
+        return slice(int(index[0]), int(index[-1]) + 1) if adjacent else index
+
     def where(self, keep: np.ndarray) -> "Rows":
         """The rows whose flag in `keep`, (len(self),) bool, is set."""
         if keep.all():
@@ -65,8 +85,7 @@ class Rows:
 
     def view(self, start: int, stop: int) -> Array:
         """Rows of an array, on its own device. They are copied only to select or convert."""
-        rows = slice(start, stop) if self.index is None else self.index[start:stop]
-        return self.source[rows].astype(self.dtype, copy=False)
+        return self.source[self._locate(start, stop)].astype(self.dtype, copy=False)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> np.ndarray:
         """Copy rows `start:stop` into the first rows of the host array `out`, and return those."""
@@ -74,10 +93,10 @@ class Rows:
         out = out[: stop - start]
         if not self.in_file:
             out[:] = self.view(start, stop).get() if self.on_gpu else self.view(start, stop)
-        elif self.index is None:
-            self.source.read(start, stop, out)
+        elif isinstance(place := self._locate(start, stop), slice):
+            self.source.read(place.start, place.stop, out)
         else:
-            self._gather(self.index[start:stop], out)
+            self._gather(place, out)
         return out
 
     def _gather(self, wanted: np.ndarray, out: np.ndarray) -> None:

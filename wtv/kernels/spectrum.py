@@ -12,8 +12,8 @@ from wtv.errors import WtvError
 from wtv.kernels import gram
 from wtv.kernels.backend import Backend, Device, select_backend
 from wtv.kernels.cost import check_method, sketch_is_cheaper
-from wtv.kernels.moments import Advance, ignore, moments, need_two_rows
-from wtv.kernels.parallel import for_each
+from wtv.kernels.moments import moments, need_two_rows
+from wtv.kernels.parallel import Advance, for_each, ignore
 from wtv.kernels.randomized import OVERSAMPLE, Operator, leading, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows
 
