@@ -13,7 +13,8 @@ from wtv.analysis.accuracy import GRID
 from wtv.report.figures import GREY, colour, heat_map, marker, short, styled
 
 MOST_GROUPS = 25
-INCHES_A_ROW = 0.24
+MOST_COLUMNS = 10  # of a heat map whose cells hold text
+INCHES_A_ROW, INCHES_A_LETTER = 0.24, 0.075
 LONGEST_NAME = 40
 
 
@@ -26,11 +27,14 @@ def accuracy_figure(table: pd.DataFrame) -> Figure:
     grids = {str(model): part for model, part in grid.groupby("model", sort=False)}
     spacing = INCHES_A_ROW * max(1, 0.55 * len(models))
     heights = [0.45 + spacing * min(p["group"].nunique(), MOST_GROUPS) for p in parts.values()]
-    legend = 0.6 + 0.2 * -(-(len(models) + 2) // 2)
+    legend = 1.1 + 0.1 * len(models)
     maps = [1 + 0.46 * min(part["domain"].nunique(), MOST_GROUPS) for part in grids.values()]
     height = max(sum(heights) + legend, sum(maps))
-    figure = Figure(figsize=(13 if grids else 7, height), layout="constrained")
-    halves: Any = figure.subfigures(1, 2) if grids else (figure, figure)
+    names = INCHES_A_LETTER * min(table["group"][table["by"] != GRID].str.len().max(), LONGEST_NAME)
+    columns = min(grid["difficulty"].nunique(), MOST_COLUMNS) if grids else 0
+    widths = [max(names + 5, 6.5), *([names + 2 + 0.9 * columns] if grids else [])]
+    figure = Figure(figsize=(sum(widths), height), layout="constrained")
+    halves: Any = figure.subfigures(1, 2, width_ratios=widths) if grids else (figure, figure)
     left, right = halves
 
     panels = left.subplots(len(parts), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
@@ -43,7 +47,7 @@ def accuracy_figure(table: pd.DataFrame) -> Figure:
         [*handles, Line2D([], [], color=GREY), Patch(color=GREY, alpha=0.3, linewidth=0)],
         [*map(_ending, models), "95% interval", "left open by undecided, cut-off and failed rows"],
         loc="outside lower center",
-        ncols=2,
+        ncols=2 if len(models) > 1 else 1,
     )
     if grids:
         spare = max(height - 1.3 * sum(maps), 0.01)
@@ -93,7 +97,9 @@ def _grid(axes: Any, model: str, part: pd.DataFrame, levels: list[str]) -> None:
         .rename(index=_ending)
         for name in ("accuracy", "text")
     )
-    heat_map(axes, values, "accuracy", limits=(0, 1), cells=cells if len(order) <= 6 else None)
+    heat_map(
+        axes, values, "accuracy", limits=(0, 1), cells=cells if len(order) <= MOST_COLUMNS else None
+    )
     axes.set_title(_ending(model), loc="left")
 
 
