@@ -2,14 +2,14 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
+import psutil
 import pytest
 from fake_api import read_rows
 
@@ -38,13 +38,15 @@ def transformers_serve(log):
 
     with (
         log.open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, process_group=0) as server,
+        subprocess.Popen(command, stdout=output, stderr=output) as server,
     ):
         try:
             yield ready
         finally:
-            if server.poll() is None:
-                os.killpg(server.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(server.pid).children(recursive=True):
+                    child.kill()
+            server.kill()
 
 
 def test_from_problems_to_report(cli, tmp_path):
