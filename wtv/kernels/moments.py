@@ -13,7 +13,7 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels.backend import Backend, Device, select_backend
-from wtv.kernels.parallel import Advance, cores_for, for_each, ignore
+from wtv.kernels.parallel import Advance, for_each, ignore, threads_for
 from wtv.kernels.products import Products, decode
 from wtv.kernels.rows import Array, Rows, as_rows
 
@@ -114,9 +114,8 @@ def moments(
     if diagonal:  # only a product repays a block that outgrows the cache
         size = min(size, backend.products(precise).product_rows(rows.width))
     rows = rows if rows.has_sinks else replace(rows, sinks=None)
-    most = len(rows) // (BLOCKS_PER_CORE * size)
-    cores = cores_for([rows], backend) if most > 1 else 1
-    runs = rows.split(min(cores, most)) if 1 < cores <= 2 * most else [rows]
+    threads = threads_for(len(rows) // (BLOCKS_PER_CORE * size), rows, backend)
+    runs = rows.split(threads) if threads > 1 else [rows]
     start = partial(Accumulator, backend, rows.width, precise, diagonal)
     passes = for_each(partial(_one_pass, backend, start, size), runs, backend, advance)
     kinds = [[part for part in kind if part] for kind in zip(*passes, strict=True)]

@@ -17,22 +17,26 @@ from wtv.kernels.rows import Rows
 R = TypeVar("R")
 Advance = Callable[[int], None]
 
-MEMORY_PER_CORE = 512 << 20  # a larger job is nearly all products, which the BLAS spreads well
+MEMORY = 1 << 30  # for all threads; a larger job is nearly all products, which the BLAS spreads
+ENOUGH_THREADS = 8  # these beat one thread of reading, however many cores multiply
 
 
 def ignore(count: int) -> None:
     """Progress that nobody watches."""
 
 
-def cores_for(matrices: Sequence[Rows], backend: Backend) -> int:
-    """Among how many threads to share these matrices: the BLAS's own number, or else 1."""
-    # At most three blocks and five square matrices are alive in a thread.
-    needs = [
-        r.width * (12 * min(len(r), r.block_rows) + 40 * min(len(r), r.width)) for r in matrices
-    ]
-    if backend.name != "cpu" or max(needs) > MEMORY_PER_CORE:
+def threads_for(jobs: int, largest: Rows, backend: Backend) -> int:
+    """How many of `jobs` to run at once. 1 leaves all cores to the BLAS."""
+    if backend.name != "cpu" or jobs < 2:
         return 1
-    return min((pool["num_threads"] for pool in _blas().info()), default=1)
+    cores = min((pool["num_threads"] for pool in _blas().info()), default=1)
+    threads = max(1, min(cores, jobs, MEMORY // _footprint(largest)))
+    return threads if 2 * threads >= cores or threads >= ENOUGH_THREADS else 1
+
+
+def _footprint(rows: Rows) -> int:
+    """Bytes that a thread holds at most: three blocks and five square matrices."""
+    return rows.width * (12 * min(len(rows), rows.block_rows) + 40 * min(len(rows), rows.width))
 
 
 def _blas() -> Any:
@@ -43,11 +47,11 @@ def for_each(
     job: Callable[[Rows, Advance], R], matrices: Sequence[Rows], backend: Backend, advance: Advance
 ) -> list[R]:
     """`job` for each matrix, in order."""
-    cores = cores_for(matrices, backend) if len(matrices) > 1 else 1
-    if not 1 < cores <= 2 * len(matrices):
+    threads = threads_for(len(matrices), max(matrices, key=_footprint), backend)
+    if threads == 1:
         return [job(rows, advance) for rows in matrices]
     with _blas().limit(limits=1):
-        return _in_threads(job, matrices, cores, advance)
+        return _in_threads(job, matrices, threads, advance)
 
 
 def _in_threads(
