@@ -20,9 +20,7 @@ BUNDLED = Path(__file__).parent / "data" / "concepts"
 BUNDLED_SETS = {"bundled": BUNDLED, "language": BUNDLED / "language", "math": BUNDLED / "math"}
 PAIR_FILES = (".txt", ".tsv", ".csv")
 MOST_LINES = 100_000
-HEADER = re.compile(
-    r"(word|token|base|source|target|from|to|positive|negative|singular|plural)[ _]?[012ab]?"
-)
+HEADER = re.compile(r"(word|token|base|source|target|from|to|singular|plural)[ _]?[012ab]?")
 
 Pair = tuple[str, str]
 
@@ -132,8 +130,10 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _is_header(cells: list[str], path: Path) -> bool:
-    """Names of columns. In a table, so are the two halves of the file's name."""
-    named = path.suffix.lower() != ".txt" and _key(" ".join(cells)) == _key(path.stem)
+    """Names of columns. In a table, so are words that a plain list could mean as a pair."""
+    words = _key(" ".join(cells))
+    doubtful = words == _key(path.stem) or set(words) == {"negative", "positive"}
+    named = doubtful and path.suffix.lower() != ".txt"
     return named or all(HEADER.fullmatch(cell.lower()) for cell in cells)
 
 

@@ -1,6 +1,7 @@
 """What this machine can run, and why not the rest."""
 
 import platform
+import re
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
@@ -10,11 +11,7 @@ import psutil
 from wtv.kernels.backend import Backend, probe_cuda
 
 CORE = ("wtv", "torch", "transformers", "accelerate", "numpy", "h5py")
-EXTRAS = {
-    "grading": ("math-verify", "openai"),
-    "geometry": ("umap-learn", "ripser"),
-    "files": ("openpyxl",),
-}
+EXTRAS = ("grading", "geometry", "files")
 CUPY_BUILDS = ("cupy-cuda13x", "cupy-cuda12x", "cupy-cuda11x", "cupy")
 
 
@@ -40,7 +37,9 @@ def _machine() -> Iterator[tuple[str, bool, str]]:
 
 
 def _packages() -> Iterator[tuple[str, bool, str]]:
-    for extra, names in {"": CORE, **EXTRAS}.items():
+    needs = "\n".join(metadata.requires("wtv") or [])
+    extras = {e: tuple(re.findall(rf"^([\w.-]+).*extra == .{e}.$", needs, re.M)) for e in EXTRAS}
+    for extra, names in {"": CORE, **extras}.items():
         found = _installed(names)
         missing = ", ".join(name for name in names if name not in found)
         mend = f"no {missing}. In a clone of wtv, run: pip install '.{f'[{extra}]' * bool(extra)}'"
