@@ -9,6 +9,28 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from wtv.engine.checkpoint import Checkpoint
 from wtv.engine.model import Model, caps_attention
 
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+SMALL = {
+    "vocab_size": 259,
+    "hidden_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.3,  # with small weights, faults hide in the noise
+}
+WHERE_KNOWN = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
+
+
+def config(kind: str, **settings: Any) -> Any:
+    fields = vars(transformers.AutoConfig.for_model(kind))
+    known = {key: value for key, value in WHERE_KNOWN.items() if key in fields}
+    return transformers.AutoConfig.for_model(kind, **(SMALL | known | settings))
+
 
 def byte_tokenizer() -> Any:
     symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]

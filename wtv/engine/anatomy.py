@@ -96,14 +96,19 @@ def examine(trunk: Any, device: torch.device) -> Anatomy:
     vocabulary = trunk.get_input_embeddings().weight.shape[0]
     ids = (torch.arange(PROBE_SHAPE[1]) * 3 + vocabulary // 3).repeat(2, 1) % vocabulary
     ids[1, -1] = vocabulary // 4  # the rows differ in their last token only
-    try:
-        with quiet():
-            output, stacks = _trace(trunk, ids.to(device))
-    except (TypeError, ValueError, AttributeError) as error:
-        raise WtvError(f"{type(trunk).__name__} does not run on text alone: {error}") from error
-    reported = list(getattr(output, "hidden_states", None) or [])
-    stacks = [calls for calls in stacks if _is_the_trunk(calls, reported)]
-    calls = max(stacks, key=_parameters, default=[])
+    # Asking for hidden states leaves hooks behind that torch.compile cannot follow, so that
+    # is the second try.
+    for report in (False, True):
+        try:
+            with quiet():
+                output, stacks = _trace(trunk, ids.to(device), report)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise WtvError(f"{type(trunk).__name__} does not run on text alone: {error}") from error
+        reported = list(getattr(output, "hidden_states", None) or [])
+        calls = max(stacks, key=_parameters, default=[])
+        if _is_the_trunk(calls, reported):
+            break
+        calls = []
     # Without a list of blocks, as in XLM, the model's own account of its layers has to do.
     states = [calls[0].given, *(call.made for call in calls)] if calls else reported
     if len(states) < 2:
@@ -135,7 +140,7 @@ def _is_causal(trunk: Any, ids: Tensor, final: Tensor) -> bool:
         return not (moved[:-1] > 2 * torch.finfo(trunk.dtype).eps * moved[-1]).any()
 
 
-def _trace(trunk: Any, ids: Tensor) -> tuple[Any, list[list[_Call]]]:
+def _trace(trunk: Any, ids: Tensor, report: bool) -> tuple[Any, list[list[_Call]]]:
     """Run the model and record the calls to the members of each outermost module list."""
     lists = {name: m for name, m in trunk.named_modules() if isinstance(m, nn.ModuleList)}
     outermost = [m for name, m in lists.items() if not any(name.startswith(f"{o}.") for o in lists)]
@@ -157,7 +162,7 @@ def _trace(trunk: Any, ids: Tensor) -> tuple[Any, list[list[_Call]]]:
             for block in members.children():
                 hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(block.register_forward_hook(leave))
-        return _call(trunk, {"input_ids": ids}, hidden_states=True), stacks
+        return _call(trunk, {"input_ids": ids}, hidden_states=report), stacks
 
 
 def _same(a: Tensor | None, b: Any) -> bool:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 SAMPLE_PREFIX = 3
 SAMPLE_LENGTHS = (11, 6)
+WARM_UP_TOKENS = 4096
 # For the median token of the worst layer. Rounding alone moves 16-bit states by a few percent.
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 6e-2, torch.float16: 1e-2}
 
@@ -135,6 +136,9 @@ def _packed(
             log.info("Compiling the blocks.")
             try:
                 stack.enter_context(tuning.compiled_blocks(model))
+                # The first call's sizes choose the kernels, so it must not be the short check.
+                rows = max(1, int((path.costs(tokens.lengths) <= WARM_UP_TOKENS).sum()))
+                path.batch(tokens.take(np.arange(rows))).run(lambda *_: None)
                 check()
             except Exception as error:  # no compiler, or code that it cannot follow
                 stack.close()

@@ -1,9 +1,10 @@
 """Problems to the text that a model sees. Nothing here needs torch."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
-from datetime import date, datetime
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ Messages = list[dict[str, str]]
 
 # The first branch swallows LaTeX such as \begin{problem}, so that it stays text.
 PLACEHOLDER = re.compile(r"\\[a-z]+\{problem\}|(\{\{ ?problem ?\}\}|\{problem\})", re.IGNORECASE)
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")  # how a chat template asks the date
 MARK = "\ue000"  # stands in for a problem; a private-use character that no template holds
 
 
@@ -63,13 +65,16 @@ class PromptStyle:
                 messages,
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=datetime.fromisoformat(self.day).strftime,
+                chat_template=TODAY.sub(self._pinned, tokenizer.get_chat_template()),
             )
         except TemplateError as error:
             raise WtvError(
                 f"The model's chat template refuses this prompt: {error}. Move --system into "
                 "a --template file, or use --prompt raw."
             ) from error
+
+    def _pinned(self, call: re.Match[str]) -> str:
+        return json.dumps(date.fromisoformat(self.day).strftime(call[2]))
 
     def frame(self, tokenizer: Any) -> tuple[str, str]:
         """The text before and after the problem."""

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -58,8 +59,8 @@ def fast_products(model: Model) -> Iterator[None]:
     # Freeing a block this large tells glibc to keep such blocks, and not fault them in anew.
     torch.empty(30 << 20, dtype=torch.uint8)
     with (
-        _forwards(linear, lambda layer: partial(_linear, layer)),
-        _forwards(gelus, lambda _: partial(functional.gelu, approximate="tanh")),
+        _forwards(linear, partial(MethodType, _linear)),
+        _forwards(gelus, partial(MethodType, _gelu)),
     ):
         yield
 
@@ -79,6 +80,10 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
         return type(layer).forward(layer, x)
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, layer.bias, "none", [], "")
+
+
+def _gelu(_: nn.Module, x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
 
 
 def compiling_pays(model: Model, tokens: int) -> bool:

@@ -1,6 +1,7 @@
 """The processes that share one extraction. Only small messages pass between them, over gloo."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import threading
@@ -142,12 +143,20 @@ def launch(count: int, device: str, job: Callable[[], Any]) -> Any:
         raise KeyboardInterrupt from error
 
 
+def _stop_with_parent() -> None:
+    """An orphan would keep the dump's lock, and block the resume of its own run."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def _work(job: Callable[[], Any], level: int, threads: int) -> Any:
     log = logging.getLogger("wtv")
     log.setLevel(level)
     log.addHandler(logging.StreamHandler())
     torch.set_num_threads(threads)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         return job()
     except (WtvError, OSError) as error:
