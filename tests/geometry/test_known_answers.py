@@ -57,6 +57,7 @@ def test_cosines_equal_the_mean_over_all_pairs(random, monkeypatch):
     points = random.standard_normal((60, 5)) + random.standard_normal((100, 5))[types] + 2
     half = np.arange(60) % 2
     parts = [(points[half == h] - points[half == h].mean(0), types[half == h]) for h in (0, 1)]
+    sizes = np.array([[(np.bincount(t) > least).sum() for least in (0, 1)] for _, t in parts])
     for found, wanted in [
         (cosines.type_cosines(points, types), pair_by_pair(points, types)),
         (
@@ -65,7 +66,7 @@ def test_cosines_equal_the_mean_over_all_pairs(random, monkeypatch):
         ),
         (
             cosines.cluster_cosines(points, types, half),
-            np.mean([pair_by_pair(*part) for part in parts], axis=0),
+            (np.array([pair_by_pair(*part) for part in parts]) * sizes).sum(0) / sizes.sum(0),
         ),
     ]:
         assert (found.inter, found.intra) == pytest.approx(tuple(wanted))

@@ -56,14 +56,22 @@ def _from_sums(sums: np.ndarray, counts: np.ndarray) -> Cosines:
 
 
 def cluster_cosines(points: np.ndarray, types: np.ndarray, clusters: np.ndarray) -> Cosines:
-    """Cosines inside each cluster, around its own mean, averaged over the clusters."""
-    each = [
-        type_cosines(points, types, centre=True, rows=np.flatnonzero(clusters == cluster))
-        for cluster in np.unique(clusters)
-    ]
-    return Cosines(_mean([c.inter for c in each]), _mean([c.intra for c in each]))
+    """Cosines inside each cluster, around its own mean, averaged over the clusters.
+
+    A cluster weighs as much as it has types. One that holds only [CLS] and [SEP] has a cosine
+    near -1 once it is centred, and would otherwise count like one of thousands of words.
+    """
+    members = [np.flatnonzero(clusters == cluster) for cluster in np.unique(clusters)]
+    each = [type_cosines(points, types, centre=True, rows=rows) for rows in members]
+    counts = [np.unique(types[rows], return_counts=True)[1] for rows in members]
+    return Cosines(
+        _mean([c.inter for c in each], [len(n) for n in counts]),
+        _mean([c.intra for c in each], [int((n > 1).sum()) for n in counts]),
+    )
 
 
-def _mean(values: list[float]) -> float:
-    known = [value for value in values if np.isfinite(value)]
-    return float(np.mean(known)) if known else np.nan
+def _mean(values: list[float], weights: list[int]) -> float:
+    known = np.isfinite(values)
+    if not known.any():
+        return np.nan
+    return float(np.average(np.array(values)[known], weights=np.array(weights)[known]))
