@@ -43,7 +43,7 @@ LLAMA_3_8B = {
     "initializer_range": 0.02,
 }
 # Omni-MATH's problems in tokens, as a log-normal: its median and sigma.
-LENGTHS = (65, 0.67)
+LENGTHS = (70, 0.58)
 
 
 def row(check: str, value: Any, target: str | None = None, ok: bool | None = None) -> Row:

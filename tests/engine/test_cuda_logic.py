@@ -1,11 +1,13 @@
 """The CUDA-only branches, driven on the CPU. This is no proof that they run on a GPU."""
 
+from functools import partial
+
 import gpu_check
 import gpu_extraction
 import pytest
 import tiny
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
 from wtv.engine import attention, pooling
 
@@ -38,12 +40,17 @@ def test_variable_length_call(window, prompt, tmp_path, extract, out, monkeypatc
     assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4
 
 
-def test_blocks_compile_to_one_graph_for_all_layers_and_sizes(llama, extract, out, monkeypatch):
-    counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile(f, backend=counter, **kw))
+def test_blocks_compile_to_one_graph_for_all_layers_and_sizes(
+    llama, extract, out, monkeypatch, caplog
+):
+    strict = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", strict)
+    counters.clear()
     torch.compiler.reset()
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     assert extract(llama, compile=True, batch_tokens=64)["path"] == "packed"
-    assert counter.frame_count == 1
+    assert "without compiling" not in caplog.text
+    assert counters["stats"]["calls_captured"] > 0
     assert tiny.worst_error(out, tiny.plain_model(llama)) < 1e-4
 
 

@@ -3,6 +3,8 @@
 Modules of this package import only click at the top, which keeps `wtv --help` instant.
 """
 
+import atexit
+import gc
 import json
 import logging
 import math
@@ -32,6 +34,10 @@ class Command(click.Command):
         log, handler = logging.getLogger("wtv"), _Stderr()
         log.setLevel(logging.INFO)
         log.addHandler(handler)
+        # Importing torch or scikit-learn makes a million objects that live to the end. Full
+        # collections over them, during the import and at exit, take seconds and free nothing.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

@@ -57,12 +57,15 @@ class PromptStyle:
         return [*system, {"role": "user", "content": self.before + problem + self.after}]
 
     def render_messages(self, tokenizer: Any, messages: Messages) -> str:
+        return self._texts(tokenizer, [messages])[0]
+
+    def _texts(self, tokenizer: Any, conversations: list[Messages]) -> list[str]:
         """Through the chat template with its generation header, or else as paragraphs."""
         if not self.is_chat(tokenizer):
-            return "\n\n".join(message["content"] for message in messages)
+            return ["\n\n".join(turn["content"] for turn in turns) for turns in conversations]
         try:
             return tokenizer.apply_chat_template(
-                messages,
+                conversations,
                 tokenize=False,
                 add_generation_prompt=True,
                 chat_template=TODAY.sub(self._pinned, tokenizer.get_chat_template()),
@@ -86,9 +89,8 @@ class PromptStyle:
     def render(self, tokenizer: Any, problems: list[str]) -> list[Prompt]:
         (before, after), chat = self.frame(tokenizer), self.is_chat(tokenizer)
         prompts = []
-        for problem in problems:
+        for text in self._texts(tokenizer, [self.messages(problem) for problem in problems]):
             # A template may trim or escape the problem, so its place is what the frame leaves.
-            text = self.render_messages(tokenizer, self.messages(problem))
             start = len(before) if text.startswith(before) else shared_length(text, before)
             end = len(text) - shared_length(text[start:][::-1], after[::-1])
             prompts.append(Prompt(text, (start, end), chat))
