@@ -118,3 +118,16 @@ def test_pairs_that_are_repeated_split_or_too_few():
     assert study.names == list(PAIRS)
     with pytest.raises(WtvError, match="No concept has 21 pairs"):
         study_of(planted(), fewest=21)
+
+
+def test_a_chain_of_pairs_is_judged_without_its_neighbours():
+    chain = {"chain": [(str(n), str(n + 1)) for n in range(200, 260)]}
+    gamma = planted()
+    study = ConceptStudy(as_rows(gamma), chain, TOKEN_OF)
+    steps, found = (
+        study.space.whiten(np.diff(gamma[200:261], axis=0)),
+        study.projections("chain")[1],
+    )
+    others = np.delete(steps, [9, 10, 11], axis=0).mean(axis=0)
+    assert found[10] == pytest.approx(steps[10] @ others / np.linalg.norm(others))
+    assert 0.3 < (found > 0).mean() < 0.7  # chance, as these tokens are noise

@@ -72,7 +72,7 @@ class ConceptStudy:
         seed: int = 0,
         backend: Backend = CPU,
     ) -> None:
-        self.gamma, self.given, self.token_of, self.seed = gamma, pairs, token_of, seed
+        self.gamma, self.given, self.seed = gamma, pairs, seed
         self.pairs = usable_pairs(pairs, token_of, fewest)
         self.names = [name for name, each in self.pairs.items() if len(each) >= fewest]
         # The inverse magnifies the smallest variances, which float32 products would blur.
@@ -80,14 +80,16 @@ class ConceptStudy:
         self.space = CausalSpace.of(self.covariance)
         if lost := gamma.width - len(self.space.deviations):
             log.warning(f"The unembedding does not vary along {lost:,} axes, which are left out.")
-        self.differences = {name: self._differences(self.pairs[name]) for name in self.names}
+        self.ids = {
+            n: np.array([[token_of[w] for w in p] for p in self.pairs[n]]) for n in self.names
+        }
+        self.differences = {name: self._differences(ids) for name, ids in self.ids.items()}
         self.probes = np.array(
             [geometry.direction(d, self.space) for d in self.differences.values()]
         )
         self.vectors = self.space.state(self.space.whiten(self.probes))
 
-    def _differences(self, pairs: list[Pair]) -> np.ndarray:
-        ids = np.array([[self.token_of[word] for word in pair] for pair in pairs])
+    def _differences(self, ids: np.ndarray) -> np.ndarray:
         rows = decode(np, self.gamma.source[ids]).astype(np.float64)  # (pairs, 2, width)
         return rows[:, 1] - rows[:, 0]
 
@@ -119,7 +121,9 @@ class ConceptStudy:
         """Those of random pairs of tokens, and the leave-one-out ones of the concept's pairs."""
         scores = self.token_scores["causal"][:, self.names.index(name)]
         one, other = np.random.default_rng(self.seed).choice(scores, (2, RANDOM_PAIRS))
-        return other - one, geometry.leave_one_out(self.differences[name], self.space)
+        return other - one, geometry.leave_one_out(
+            self.differences[name], self.ids[name], self.space
+        )
 
     def direction_table(self) -> pd.DataFrame:
         """One row a concept, those with too few pairs included."""

@@ -7,6 +7,7 @@ The causal inner product of two unembedding directions is u' Cov(gamma)^-1 v.
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from wtv.errors import WtvError
 
@@ -61,10 +62,16 @@ def direction(differences: np.ndarray, space: CausalSpace) -> np.ndarray:
     return mean / (np.linalg.norm(space.whiten(mean)) or 1.0)
 
 
-def leave_one_out(differences: np.ndarray, space: CausalSpace) -> np.ndarray:
-    """(pairs,): each difference's causal projection on the direction of all the others."""
-    points = space.whiten(differences)
-    return (points * unit(points.sum(axis=0) - points)).sum(axis=1)
+def leave_one_out(differences: np.ndarray, ids: np.ndarray, space: CausalSpace) -> np.ndarray:
+    """(pairs,): each difference's causal projection on the direction of the others.
+
+    `ids` (pairs, 2) are the tokens. In a chain such as 1-2, 2-3, 3-4 a pair's neighbours hold
+    its own words with the sign reversed, and would make any pair look wrong. They go out with it.
+    """
+    points, size = space.whiten(differences), (len(ids), ids.max() + 1)
+    starts, ends = (csr_array((np.ones(len(ids)), (np.arange(len(ids)), i)), size) for i in ids.T)
+    chained = (starts @ ends.T + ends @ starts.T).sign()
+    return (points * unit(points.sum(axis=0) - points - chained @ points)).sum(axis=1)
 
 
 def random_metric(directions: np.ndarray, seed: int) -> np.ndarray:

@@ -155,7 +155,7 @@ def steering_figure(records: Sequence[Mapping[str, Any]]) -> Figure:
     labels = {
         "target_log_odds": "target log-odds",
         "off_target_log_odds": "off-target log-odds",
-        "kl": "KL divergence from the plain model",
+        "kl": "KL from the plain model",
     }
     measures = [name for name in labels if name in table]
     figure, panels = new_figure(1, len(measures), size=(3.4 if len(measures) > 1 else 4.5, 3))

@@ -56,6 +56,7 @@ def _curves(axes: Any, result: Dimensions, layers: list[str]) -> None:
     suffix = " without sinks" * (grouped and tokens)
     layer_curves(axes, numbered.assign(layer=layers), legend, label + suffix)
     axes.set_ylim(bottom=0)
+    axes.locator_params(axis="y", integer=True)
 
 
 def _line(axes: Any, each: LayerSpectrum, ink: Any) -> Any:
