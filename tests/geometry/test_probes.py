@@ -57,6 +57,13 @@ def test_on_noise_a_probe_is_at_chance_and_its_interval_says_so(metric, chance):
     assert sum(s.interval[0] <= chance <= s.interval[1] for s in scores) >= 11
 
 
+def test_shuffled_labels_are_at_chance_when_large_families_make_the_folds_uneven():
+    groups = np.arange(24).repeat(10)
+    probe = Probe(groups % 4, groups, "accuracy")
+    features = np.random.default_rng(0).standard_normal((24, 50))[groups]
+    assert probe.score(features).shuffled == pytest.approx(0.25, abs=0.04)
+
+
 def test_planted_labels_are_found_in_their_own_layer_alone(cli, tmp_path):
     dump = save(tmp_path / "d.h5", *planted())
     noise, found, _ = records(

@@ -38,6 +38,8 @@ class Clustering:
     def caption(self) -> str:
         found = self.found
         text = f"{len(self.rows):,} problems in {found.count} clusters at layer {self.layer}"
+        if noise := int((found.labels == NOISE).sum()):
+            text += f", but for {noise:,} that are noise"
         if np.isfinite(found.silhouette):
             text += f", silhouette {found.silhouette:.2f}"
         if found.silhouette < NO_GAPS:

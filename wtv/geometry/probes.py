@@ -1,6 +1,5 @@
 """Cross-validated linear probes. All features of one `Probe` meet the same folds and resamples."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,11 +64,9 @@ class Probe:
         ranks = rankdata(truth)  # a number is fitted by rank, so that one outlier cannot steer it
         strata = (ranks * 5 // (len(truth) + 1)).astype(int) if is_number else truth
         self.folds = assign_folds(strata, groups, folds, seed)
-        # Shuffled within folds, which so keep their balance. Uneven folds score below chance.
-        orders = [np.arange(len(truth)) for _ in range(1 + SHUFFLES)]
         random = np.random.default_rng([seed, 2])
-        for order, fold in itertools.product(orders[1:], range(folds)):
-            order[self.folds == fold] = random.permutation(order[self.folds == fold])
+        shuffles = [_even_shuffle(truth, self.folds, random) for _ in range(SHUFFLES)]
+        orders = [np.arange(len(truth)), *shuffles]
         self.truths = [truth[order] for order in orders]
         encoded = ranks[:, None] if is_number else np.eye(truth.max() + 1)[truth]
         self.targets = np.stack([encoded[order] for order in orders], axis=1)
@@ -106,6 +103,19 @@ class Probe:
         # labels. Ranked together as they are, predictions of noise would score below chance.
         size = np.sqrt((predictions**2).mean(axis=(0, 2), keepdims=True))
         return predictions / np.where(size > 0, size, 1)
+
+
+def _even_shuffle(truth: np.ndarray, folds: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A random order of the rows that gives every fold the same mix of labels.
+
+    With an uneven mix, a class is rare in training just where it is common in the test, and
+    shuffled labels would score below chance.
+    """
+    places = np.empty(len(truth))
+    for fold in np.unique(folds):
+        size = int((folds == fold).sum())
+        places[folds == fold] = (random.permutation(size) + random.random()) / size
+    return np.argsort(truth, kind="stable")[np.argsort(np.argsort(places))]
 
 
 def standardised(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

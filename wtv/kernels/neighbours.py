@@ -15,6 +15,7 @@ from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.rows import Array
 
 BLOCK = 1 << 24  # entries of a block of distances
+GATHERED = 1 << 19  # entries of a block of differences, which should stay in the cache
 SPARE = 8  # candidates beyond the k wanted: the gap to the last one certifies the rest
 
 
@@ -98,10 +99,7 @@ def _search(xp: Any, points: Array, rows: Array, k: int, dtype: Any) -> tuple[Ar
     for part, squares in _blocks(xp, centred, rows):
         candidates[part] = xp.argpartition(squares, count - 1, axis=1)[:, :count]
         edge[part] = xp.take_along_axis(squares, candidates[part], axis=1).max(axis=1)
-    exact = xp.empty(candidates.shape)
-    for column in range(count):
-        gaps = points[candidates[:, column]] - points[rows]
-        exact[:, column] = xp.sqrt(_norms(gaps.astype(np.result_type(gaps.dtype, np.float32))))
+    exact = _measured(xp, points, rows, candidates)
     order = xp.argsort(exact, axis=1)[:, :k]
     found = xp.take_along_axis(exact, order, axis=1)
     # A point that was passed over wrongly lies within the k-th distance, which bounds its length.
@@ -109,3 +107,15 @@ def _search(xp: Any, points: Array, rows: Array, k: int, dtype: Any) -> tuple[Ar
     error = np.finfo(dtype).eps * (4 + points.shape[1] ** 0.5) * reach**2
     sure = (found[:, -1] ** 2 <= edge - error) | (count == len(points) - 1)
     return found, xp.take_along_axis(candidates, order, axis=1), sure
+
+
+def _measured(xp: Any, points: Array, rows: Array, others: Array) -> Array:
+    """(rows, count): the distance from each of `rows` to each of its `others`, by differences."""
+    exact = xp.empty(others.shape)
+    step = max(1, GATHERED // (others.shape[1] * points.shape[1]))
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        gaps = points[others[part]].astype(np.result_type(points.dtype, np.float32), copy=False)
+        gaps -= points[rows[part]][:, None]
+        exact[part] = _norms(gaps.reshape(-1, points.shape[1])).reshape(len(gaps), -1)
+    return xp.sqrt(exact)

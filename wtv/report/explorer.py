@@ -36,7 +36,9 @@ def explorer_data(
     return {
         "ids": [str(ids[row]) for row in rows],
         "problems": [problems[row] for row in rows],
-        "layers": [_layer(each, signs) for each, signs in zip(maps, _signs(maps), strict=True)],
+        "layers": [
+            _layer(each, signs) for each, signs in zip(maps, _signs(maps, start), strict=True)
+        ],
         "start": start,
         "colour": colour,
         "columns": [_column(variable.take(rows)) for variable in variables],
@@ -60,7 +62,7 @@ def _is_prose(column: list[str]) -> bool:
     return bool(long and len(set(filled)) > 0.3 * len(filled))
 
 
-def _signs(maps: Sequence[LayerMap]) -> list[np.ndarray]:
+def _signs(maps: Sequence[LayerMap], start: str) -> list[np.ndarray]:
     """An axis's sign is arbitrary. These keep the picture from flipping as the slider moves."""
     signs = [np.ones(2)]
     for before, after in zip(maps, maps[1:], strict=False):
@@ -68,7 +70,8 @@ def _signs(maps: Sequence[LayerMap]) -> list[np.ndarray]:
             each.map.coordinates - each.map.coordinates.mean(0) for each in (before, after)
         )
         signs.append(signs[-1] * np.where((one * other).sum(axis=0) < 0, -1, 1))
-    return signs
+    first = next((own for own, each in zip(signs, maps, strict=True) if each.layer == start), 1)
+    return [own * first for own in signs]  # the first map shown is that of `wtv map`
 
 
 def _layer(drawn: LayerMap, signs: np.ndarray) -> dict[str, Any]:

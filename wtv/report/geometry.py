@@ -133,7 +133,9 @@ def _lifetimes(axes: Any, homology: Homology, dimension: int) -> None:
     null = [draw(bars, color="#C8C8C8", rasterized=True) for bars in homology.null_bars]
     data = draw(homology.bars, color=colour(0))
     line = axes.axhline(homology.threshold, color=colour(3), linestyle="--")
-    axes.legend([data, null[0], line], ["problems", "Gaussians", "long from here"])
+    if dimension == 0:
+        names = ["problems", "Gaussian clouds", "long from here"]
+        axes.figure.legend([data, null[0], line], names, loc="outside lower center", ncols=3)
     axes.set(ylabel="length of the bar", xlabel="born at distance" if dimension else "rank")
     axes.set(xscale="linear" if dimension else "log", ylim=(0, None))
 
