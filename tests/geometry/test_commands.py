@@ -174,6 +174,12 @@ def test_a_constant_layer_gets_a_message_or_an_empty_cell(cli, tmp_path):
     dump = save(tmp_path / "d.h5", rows, {"embed": np.full((30, 4), 0.1, "f4"), "0": states["1"]})
     for command in ("map", "cluster", "topology"):
         assert "state" in cli(command, dump, "--layer", "embed", fails=True).stderr
+    assert (
+        "state"
+        in cli("cluster", dump, "--layer", "embed", "--distance", "whitened", fails=True).stderr
+    )
+    cli("report", dump, "--layers", "embed", "--out", tmp_path / "r.html")
+    assert "same state at every layer" in (tmp_path / "r.html").read_text()
     assert records(cli, "compare", dump)[1]["cka"] is None
     found = records(cli, "isotropy", dump)[0]
     assert (found["clusters"], found["lid"], found["inter_cosine_centred"]) == (1, None, None)

@@ -143,3 +143,9 @@ def test_other_graders_files_serve(load, shared, name, right):
     assert (
         load(shared / "answers" / name, rows=texts).variable("verdict").counts["correct"] == right
     )
+
+
+def test_a_graded_file_takes_the_name_correct_from_the_input(load):
+    rows = [row | {"correct": "B"} for row in ROWS]
+    labels = load(pd.DataFrame({"id": [0], "correct": [False]}), rows=rows)
+    assert (cells(labels, "correct")[0], cells(labels, "input_correct")[0]) == (False, "B")

@@ -15,6 +15,7 @@ from wtv.analysis.variables import Variable
 from wtv.errors import WtvError
 from wtv.geometry import clusters
 from wtv.geometry.clusters import NOISE, Clusters
+from wtv.geometry.sampling import require_spread
 from wtv.geometry.spaces import distance_matrix, transformed
 from wtv.kernels.backend import CPU, Backend
 from wtv.store.reader import Dump
@@ -37,13 +38,13 @@ class Clustering:
     @property
     def caption(self) -> str:
         found = self.found
-        text = f"{len(self.rows):,} problems in {found.count} clusters at layer {self.layer}"
+        text = f"{len(self.rows):,} problems at layer {self.layer}: {found.count} clusters"
         if noise := int((found.labels == NOISE).sum()):
-            text += f", but for {noise:,} that are noise"
+            text += f", {noise:,} problems in none"
         if np.isfinite(found.silhouette):
             text += f", silhouette {found.silhouette:.2f}"
         if found.silhouette < NO_GAPS:
-            text += ": they are more like slices of one cloud than separate groups"
+            text += ". They are more like slices of one cloud than separate groups"
         return text + "."
 
     def members(self) -> pd.DataFrame:
@@ -131,7 +132,9 @@ def cluster_layer(
     names = [*map(labels.column, against), *(name for name in USUAL_COLUMNS if name in labels)]
     rows = np.arange(len(dump))
     rows = rows if method == "kmeans" else sample_problems(rows, sample, seed)
-    points = transformed(problem_states(dump, layer, pool, rows), distance, backend)
+    states = problem_states(dump, layer, pool, rows)
+    require_spread(states)
+    points = transformed(states, distance, backend)
     if method == "kmeans":
         if len(rows) > sample:
             log.info(f"Silhouettes are of a sample of {sample:,} (--sample, --seed {seed}).")

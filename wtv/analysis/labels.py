@@ -127,14 +127,17 @@ def _join(columns: Columns, graded: Graded, problems: Problems, source: LabelSou
     name = "labels" if isinstance(source, pd.DataFrame) else os.fspath(source)
     for run, rows in verdicts.runs(verdicts.read_labels(source, name), Path(name).stem):
         matches, run = match_rows(problems, rows, name), _unused(run, graded)
+        skipped = ("correct", *verdicts.BOOKKEEPING) if "correct" in rows else ()
         new: Columns = {}
-        for column in rows.columns:
+        for column in (column for column in rows.columns if column not in skipped):
             cells = plain(rows[column].tolist())
-            if column == "correct":
-                new |= verdicts.correctness(cells, matches)
-                graded[run] = rows, matches
-            elif column not in verdicts.BOOKKEEPING or "correct" not in rows:
-                new.setdefault(column, [_merged([cells[row] for row in own]) for own in matches])
+            new[column] = [_merged([cells[row] for row in own]) for own in matches]
+        if "correct" in rows:
+            if not graded:  # the input's may be an answer's letter, or an older grader's verdict
+                for taken in [c for c in columns if same(c, "correct") or same(c, "verdict")]:
+                    columns[f"input_{taken}"] = columns.pop(taken)
+            new |= verdicts.correctness(rows["correct"].tolist(), matches)
+            graded[run] = rows, matches
         for column, cells in new.items():
             _add(columns, column, cells, run, problems)
 

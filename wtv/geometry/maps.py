@@ -8,7 +8,7 @@ from scipy.stats import rankdata
 from sklearn.manifold import TSNE
 
 from wtv.errors import WtvError, require
-from wtv.geometry.sampling import TooLittleData, is_constant, sample_rows
+from wtv.geometry.sampling import TooLittleData, require_spread, sample_rows
 from wtv.geometry.spaces import distance_matrix, isomap, principal_axes, transformed
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.neighbours import nearest, neighbour_ranks
@@ -45,8 +45,7 @@ def make_map(
     fewest = 2 if method == "pca" and distance != "geodesic" else dimensions + 2
     if len(points) < fewest:
         raise TooLittleData(f"This map needs {fewest} problems or more, not {len(points)}.")
-    if is_constant(points):
-        raise TooLittleData("All problems have the same state here. Choose another layer or pool.")
+    require_spread(points)
     space, shares = transformed(points, distance, backend), None
     if method == "pca" and distance == "whitened":
         # Whitening leaves no direction longer than another, so the first ones keep their place.

@@ -30,6 +30,11 @@ def is_constant(points: np.ndarray) -> bool:
     return bool(spread <= 1e-6 * np.abs(points[0]).max())
 
 
+def require_spread(points: np.ndarray) -> None:
+    if is_constant(points):
+        raise TooLittleData("All problems have the same state here. Choose another layer or pool.")
+
+
 def distinct_rows(points: np.ndarray) -> np.ndarray:
     """One row of each set of points that are equal but for rounding, in ascending order."""
     directions = np.random.default_rng(0).standard_normal((points.shape[1], 8))

@@ -25,7 +25,8 @@ def explorer_data(
 ) -> dict[str, Any]:
     """What assets/map.js reads. `start` is the first layer shown, `more` are extra colourings."""
     rows, roles = maps[0].rows, labels.problems.roles
-    names = [name for name in labels.table if name not in (roles["problem"], roles.get("id"))]
+    heading = {roles["problem"], roles.get("id")} - {colour}
+    names = [name for name in labels.table if name not in heading]
     cells = {name: [_text(cell) for cell in labels.table[name].iloc[rows]] for name in names}
     texts = {name: column for name, column in cells.items() if _is_prose(column) and name != colour}
     # An answer is shown as typed, never rounded as a number.

@@ -66,6 +66,8 @@ class Analysis:
             self.dump, layers=self.layers, pool=pool, seed=self.seed, device=self.backend
         )
         table = pd.DataFrame(found.records)
+        if not table["dim"].any():
+            raise TooLittleData("All problems have the same state at every layer.")
         return Section(
             "Effective dimension",
             "d(0.8) is the number of principal components that hold 80% of the variance. A layer "
