@@ -13,6 +13,7 @@ from wtv.analysis.exposure import text_statistics
 from wtv.cli.common import emit
 from wtv.engine.model import load_model
 from wtv.engine.scoring import score_tokens
+from wtv.engine.tuning import fast_products
 from wtv.problems.read import read_problems
 from wtv.runs.texts import raw_tokens
 
@@ -25,6 +26,11 @@ def plain_forward(model, tokens, batch):
         rows = [torch.from_numpy(tokens[row]).long() for row in order[start : start + batch]]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
         model.module(input_ids=ids, use_cache=False).logits[0, 0, 0].item()
+
+
+def tuned_forward(model, tokens):
+    with fast_products(model):
+        plain_forward(model, tokens, 8)
 
 
 def min_k(model, tokens):
@@ -57,6 +63,7 @@ def main():
         "wtv: Min-K%++": lambda some: min_k(model, some),
         "plain forward, one at a time": lambda some: plain_forward(model, some, 1),
         "plain forward, sorted batches of 8": lambda some: plain_forward(model, some, 8),
+        "the same, with wtv's matrix library": lambda some: tuned_forward(model, some),
     }
     seconds, results = {}, {}
     for name, run in runs.items():

@@ -73,7 +73,12 @@ def exposure_section(places: pd.DataFrame, calibration: str) -> Section:
         note = (
             f"Calibrated by the {calibration}. {flagged:,} of {len(places):,} problems score above "
             f"95% of unseen ones; chance alone would give {0.05 * len(places):,.1f}."
-        ) + " With no unseen set, that is an estimate." * ("unseen" not in calibration)
+        )
+        if "unseen" not in calibration:
+            note += (
+                " With no unseen set, the lower half of these problems stands in for one. If half "
+                "or more were seen, none is found."
+            )
     else:
         note = f"Calibrated by the {calibration}, with too few problems for a false-positive rate."
     return Section(

@@ -188,6 +188,6 @@ def _explain(scores: pd.DataFrame) -> None:
         log.info(f"A false-positive rate needs --unseen, or {FEWEST_REFERENCES} problems or more.")
     elif "unseen" not in calibration:
         log.info(
-            "Without --unseen, false_positive_rate is an estimate. It assumes that unseen problems "
-            "gain on the reference model as often as they lose, about the median."
+            "Without --unseen, false_positive_rate is an estimate from the lower half of these "
+            "problems. It finds those that stand out, and none if half or more were seen."
         )

@@ -1,0 +1,66 @@
+"""Training with a known truth, for planted_experiment.py. Nothing here measures anything."""
+
+import math
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+IGNORED = -100
+
+
+def small_model(texts, width, layers, seed):
+    """An untrained Llama, and a tokenizer with a token for each word and each digit of `texts`."""
+    pieces = pre_tokenizers.Split(Regex(r" ?\\?[A-Za-z]+\{?| ?\S"), "isolated")
+    words = sorted({word for text in texts for word, _ in pieces.pre_tokenize_str(text)})
+    vocabulary = {word: n for n, word in enumerate(["<unk>", "</s>", *words])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer, backend.decoder = pieces, decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        initializer_range=width**-0.5,
+        bos_token_id=None,
+        eos_token_id=1,
+    )
+    return transformers.LlamaForCausalLM(config), tokenizer
+
+
+def train(model, batches, rate, decay=False):
+    """One Adam step a batch. A row is (token ids, how many of the first are not predicted)."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, rate, betas=(0.9, 0.98), weight_decay=0, fused=True)
+    model.eval()  # no dropout
+    for step, rows in enumerate(batches):
+        ids = torch.zeros(len(rows), max(len(row) for row, _ in rows), dtype=torch.long)
+        labels = torch.full_like(ids, IGNORED)
+        for n, (row, given) in enumerate(rows):
+            ids[n, : len(row)] = torch.tensor(row)
+            labels[n, given : len(row)] = ids[n, given : len(row)]
+        learned = labels[:, 1:] != IGNORED
+        with torch.autocast("cpu", enabled=_gains_from_bfloat16(model)):
+            states = model.base_model(ids[:, :-1], use_cache=False)[0]
+            logits = model.get_output_embeddings()(states[learned])
+        loss = torch.nn.functional.cross_entropy(logits.float(), labels[:, 1:][learned])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        fall = (1 + math.cos(math.pi * step / len(batches))) / 2 if decay else 1
+        optimizer.param_groups[0]["lr"] = rate * min(1, (step + 1) / 20) * fall
+        optimizer.step()
+        optimizer.zero_grad()
+        if (step + 1) % max(1, len(batches) // 10) == 0:
+            print(f"step {step + 1} of {len(batches)}, loss {loss.item():.3f}", flush=True)
+
+
+def _gains_from_bfloat16(model):
+    return model.config.hidden_size >= 256 and torch.cpu._is_avx512_bf16_supported()
+
+
+def save(model, tokenizer, folder):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
