@@ -27,10 +27,11 @@ def ignore(count: int) -> None:
 
 def threads_for(jobs: int, largest: Rows, backend: Backend) -> int:
     """How many of `jobs` to run at once. 1 leaves all cores to the BLAS."""
-    if backend.name != "cpu" or jobs < 2:
+    most = min(jobs, MEMORY // _footprint(largest))
+    if backend.name != "cpu" or most < 2:
         return 1
     cores = min((pool["num_threads"] for pool in _blas().info()), default=1)
-    threads = max(1, min(cores, jobs, MEMORY // _footprint(largest)))
+    threads = min(cores, most)
     return threads if 2 * threads >= cores or threads >= ENOUGH_THREADS else 1
 
 

@@ -23,7 +23,7 @@ READINGS = {
     "measurement": "A concept's direction should tell its two kinds of context apart with no "
     "training (AUROC near 1), and an unrelated direction should not (near 0.5).",
     "independence": "The causal inner product assumes that separable concepts are uncorrelated "
-    "across the vocabulary. The figure shows the least and the most correlated two.",
+    "across the vocabulary. Each point is a token.",
 }
 
 
