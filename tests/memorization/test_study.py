@@ -46,7 +46,8 @@ def test_a_stopped_study_resumes_with_one_prompt(cli, command, tmp_path, monkeyp
         "median_exposure": 0,
     }
     assert read_table(folder / "places.jsonl").exposure.notna().all()
-    assert "too few to conclude anything" in (folder / "report.html").read_text()
+    page = (folder / "report.html").read_text()
+    assert "too few to conclude anything" in page and "cut off at the token limit" in page
 
 
 def test_a_study_spares_other_files(cli, command, tmp_path):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from wtv.analysis.joining import text_key
 from wtv.errors import WtvError, listing
-from wtv.grading.answers import read_answers
+from wtv.grading.answers import is_cut_off, read_answers
 from wtv.grading.statistics import Z
 from wtv.problems.formats import Source
 from wtv.problems.read import read_problems
@@ -33,6 +33,7 @@ class Brittleness:
     kinds: pd.DataFrame  # one row a kind of change, and first all of them together
     places: pd.DataFrame  # one row an original
     undecided: int  # answers that were counted as not right for want of a verdict
+    cut_off: int  # answers that ran into the token limit before they were right
 
     @property
     def solved(self) -> int:
@@ -44,14 +45,19 @@ class Brittleness:
         notes = []
         if self.solved < FEWEST_SOLVED:
             notes.append(
-                f"The model solves {self.solved} of the {len(self.places):,} problems, counting "
-                f"those with a variant. Under {FEWEST_SOLVED} are too few to conclude anything "
-                "about recall or method: take more or easier problems, or a stronger model."
+                f"Only {self.solved} of the {len(self.places):,} problems are solved and have a "
+                f"variant. Under {FEWEST_SOLVED} are too few to conclude anything about recall or "
+                "method: take more or easier problems, or a stronger model."
             )
         if self.undecided:
             notes.append(
                 f"{self.undecided:,} answers have no verdict, for instance because they name no "
                 "final answer. They count as not right."
+            )
+        if self.cut_off:
+            notes.append(
+                f"{self.cut_off:,} answers were cut off at the token limit. A higher "
+                "--max-new-tokens may turn some of them right."
             )
         return notes
 
@@ -83,8 +89,8 @@ def brittleness(
     kept = variants[~variants["kind"].str.lower().isin(OTHER_METHOD)]
     parts = [(ALL, kept), *variants.groupby("kind", sort=False)]
     kinds = pd.DataFrame([{"kind": kind, **_loss(base, part)} for kind, part in parts if len(part)])
-    undecided = int(originals["undecided"].sum() + variants["undecided"].sum())
-    return Brittleness(kinds, _places(base, kept), undecided)
+    counts = pd.concat([originals, variants])[["undecided", "cut_off"]].sum()
+    return Brittleness(kinds, _places(base, kept), *counts.tolist())
 
 
 def _graded_rows(source: Source, column: Any) -> pd.DataFrame:
@@ -107,6 +113,9 @@ def _graded_rows(source: Source, column: Any) -> pd.DataFrame:
             "answer": answers.references,
             "right": [verdict is True for verdict in verdicts],
             "undecided": [verdict is None for verdict in verdicts],
+            "cut_off": [
+                is_cut_off(r) and not v for r, v in zip(answers.rows, verdicts, strict=True)
+            ],
             "model": [row.get("model") for row in answers.rows],
         }
     )

@@ -118,7 +118,7 @@ def geometry_section(recall: Recall | str) -> Section:
         "line, the best that length, words or likelihood achieve."
     )
     if isinstance(recall, str):
-        return Section(title, reading, note=f"This could not be measured. {recall}")
+        return Section(title, reading, note=f"There are too few solved problems to tell. {recall}")
     reading += (
         " The signals: how far a problem's variants lie from it, in how many directions it has "
         "neighbours, how much its path through the layers winds and turns, its place on the line "
