@@ -10,6 +10,7 @@ from offline import in_memory
 from transformers.models.llama import modeling_llama
 
 import wtv
+from wtv.engine import tuning
 from wtv.engine.model import load_model
 
 LONGROPE = {
@@ -50,6 +51,20 @@ def test_decoder(case, tmp_path, extract, out):
     kind, path, settings = CAUSAL[case]
     folder = tiny.save_model(tmp_path / "model", kind, chat=tiny.CHAT, **settings)
     assert extract(folder, batch_tokens=150)["path"] == path
+    assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+@pytest.mark.parametrize("case", ["gpt2", "llama", "experts"])
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_either_matrix_library(capability, case, monkeypatch, tmp_path, extract, out):
+    kind, path, settings = CAUSAL[case]
+    folder = tiny.save_model(tmp_path / "model", kind, **settings)
+    calls, linear = [], tuning._linear
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(tuning, "_linear", lambda *args: calls.append(1) or linear(*args))
+    assert extract(folder)["path"] == path
+    assert bool(calls) == (capability == "AVX512")
     assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4
 
 

@@ -1,6 +1,5 @@
 """Changes to a loaded model that make it faster. Each is undone on leaving its context."""
 
-import platform
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -48,9 +47,10 @@ def _forwards(modules: Iterable[nn.Module], make: Callable[[Any], Callable]) -> 
 
 @contextmanager
 def fast_products(model: Model) -> Iterator[None]:
-    """On x86, run float32 linear layers through oneDNN, which torch uses only for 16-bit types.
+    """With AVX-512, run float32 linear layers through oneDNN, as torch does for 16-bit types.
 
-    Its default, MKL, takes slower code paths on processors that are not Intel's.
+    Its default, MKL, leaves AVX-512 unused on AMD's processors, but is the faster with AVX2. This
+    is a rule and not a timing, so that one machine always gives the same bits.
     """
     modules = list(model.module.modules())
     linear = filter(_suits_one_dnn, modules)
@@ -71,7 +71,7 @@ def _suits_one_dnn(module: Any) -> bool:
         and module.weight.is_cpu
         and module.weight.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
-        and platform.machine() == "x86_64"
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
 
 
