@@ -56,6 +56,13 @@ def test_a_sheet_as_people_save_it_joins_by_text_in_any_order(load, tmp_path, ca
     assert "1 of 3 rows match no problem" in caplog.text and "Five?" in caplog.text
 
 
+def test_a_spacing_variant_and_its_original_keep_their_own_labels(load):
+    both = [{"problem": "Is 1+1 = 2? Why?"}, {"problem": "Is 1+1 = 2?\nWhy?"}]
+    scores = pd.DataFrame(both).assign(n=[1, 0])
+    assert cells(load(scores, rows=both[:1]), "n") == [1]
+    assert cells(load(scores[:1], rows=both), "n") == [1, None]
+
+
 def test_copies_of_a_problem_take_their_own_rows(load):
     assert cells(load(pd.DataFrame(ROWS).assign(n=[0, 1, 2, 3])), "n") == [0, 1, 2, 3]
     named = [row | {"id": f"p{n}"} for n, row in enumerate(ROWS)]

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -31,11 +31,10 @@ def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> list[list
     The text decides where the rows have it, because two files can number different problems
     alike. Ids then only tell the copies of a repeated problem apart.
     """
-    texts = [text_key(text) for text in problems.texts]
-    text_column = _text_column(problems, rows, set(texts))
+    text_column = _text_column(problems, rows, set(map(text_key, problems.texts)))
     id_column = next(iter(_candidates(problems, rows, "id")), None)
     if text_column:
-        row_texts = [text_key(text) for text in rows[text_column]]
+        texts, row_texts = _text_keys(problems.texts, rows[text_column])
         matches = pair_up(*_told_apart(problems, rows, texts, row_texts, id_column))
     elif id_column:
         row_ids = [id_key(name) for name in rows[id_column]]
@@ -49,6 +48,13 @@ def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> list[list
         )
     _report(matches, rows[text_column or id_column], source)
     return matches
+
+
+def _text_keys(*sides: Iterable[Any]) -> list[list[tuple[str, bool]]]:
+    """Spacing counts only for a text that both sides have exactly: a variant may differ in it."""
+    texts = [["" if is_missing(text) else str(text).strip() for text in side] for side in sides]
+    exact = set.intersection(*map(set, texts))
+    return [[(t, True) if t in exact else (text_key(t), False) for t in side] for side in texts]
 
 
 def _told_apart(
