@@ -36,9 +36,9 @@ ROWS = [
 
 def test_places_drop_and_limem():
     found = brittleness([ROWS])
-    expected = [b.UNSOLVED, b.BRITTLE, b.SURFACE, b.CHANGED, b.BRITTLE, b.UNTESTED, b.BRITTLE]
+    expected = [b.UNSOLVED, b.BRITTLE, b.SURFACE, b.CHANGED, b.UNTESTED, b.UNTESTED, b.BRITTLE]
     assert found.places.place.tolist() == expected
-    assert found.places.brittleness.fillna(-1).tolist() == [-1, 0.5, 0.5, 0, 1, -1, 1]
+    assert found.places.brittleness.fillna(-1).tolist() == [-1, 0.5, 0.5, 0, -1, -1, 1]
     assert found.places.fails_on[:4].tolist() == [[], ["names"], ["numbers"], []]
     names = found.kinds.set_index("kind").loc["names"]
     # Of 5 pairs, 4 are solved and 2 of those lost; 1 is gained.
@@ -53,6 +53,20 @@ def test_places_drop_and_limem():
     )
     assert "limem_null" not in found.kinds
     assert "too few to conclude" in found.caveats[0] and "1 answers" in found.caveats[1]
+
+
+@pytest.mark.parametrize(
+    ("variants", "expected"),
+    [
+        ({"names": [True, None]}, b.UNTESTED),
+        ({"names": [False, None]}, b.BRITTLE),
+        ({"names": [True, True, None]}, b.SURFACE),
+        ({"names": [True], "numbers": [None]}, b.SURFACE),
+        ({"numbers": [None]}, b.UNTESTED),
+    ],
+)
+def test_an_answer_without_a_verdict_is_no_evidence(variants, expected):
+    assert brittleness([graded("a", [True], **variants)]).places.place[0] == expected
 
 
 def test_sampling_noise_is_the_null_and_intervals_cover():

@@ -18,7 +18,7 @@ from wtv.problems.variants import ORIGINAL, kinds_of, same_answer
 
 log = logging.getLogger(__name__)
 
-UNSOLVED, UNTESTED, BRITTLE = "unsolved", "solved, with no variant", "brittle"
+UNSOLVED, UNTESTED, BRITTLE = "unsolved", "solved, but not tested", "brittle"
 SURFACE, CHANGED = "survives surface edits", "survives a changed answer"
 PLACES = (UNSOLVED, UNTESTED, BRITTLE, SURFACE, CHANGED)
 ALL = "all with the same method"
@@ -37,7 +37,7 @@ class Brittleness:
 
     @property
     def solved(self) -> int:
-        """Originals that are solved and have a variant: all that the places rest on."""
+        """Originals that are solved and tested on variants: all that the places rest on."""
         return int(self.places["place"].isin([BRITTLE, SURFACE, CHANGED]).sum())
 
     @property
@@ -45,14 +45,15 @@ class Brittleness:
         notes = []
         if self.solved < FEWEST_SOLVED:
             notes.append(
-                f"Only {self.solved} of the {len(self.places):,} problems are solved and have a "
-                f"variant. Under {FEWEST_SOLVED} are too few to conclude anything about recall or "
+                f"{self.solved} of the {len(self.places):,} problems are solved and tested on "
+                f"variants. Under {FEWEST_SOLVED} are too few to conclude anything about recall or "
                 "method: take more or easier problems, or a stronger model."
             )
         if self.undecided:
             notes.append(
                 f"{self.undecided:,} answers have no verdict, for instance because they name no "
-                "final answer. They count as not right."
+                "final answer. They count as not right, but make no problem brittle. Grading "
+                "with --judge decides them."
             )
         if self.cut_off:
             notes.append(
@@ -164,14 +165,18 @@ def _places(base: pd.DataFrame, variants: pd.DataFrame) -> pd.DataFrame:
     pairs = zip(variants["answer"], base.loc[variants["of"], "answer"], strict=True)
     keeps = np.array([same_answer(*pair) for pair in pairs], bool)
     table = base[["id", "accuracy", "samples"]].copy()
+    at_most = []
     for name, part in (("surface", variants[keeps]), ("changed", variants[~keeps])):
+        could_be_right = (part["right"] | part["undecided"]).groupby(part["of"]).mean()
+        at_most.append(could_be_right.astype(float).reindex(base.index))
         table[f"{name}_accuracy"] = part.groupby("of")["right"].mean().astype(float)
         counts = part.groupby("of")["problem"].nunique()
         table[f"{name}_variants"] = counts.reindex(base.index, fill_value=0)
-    evidence = zip(
-        table["accuracy"], table["surface_accuracy"], table["changed_accuracy"], strict=True
-    )
-    table.insert(1, "place", [place(*each) for each in evidence])
+    found = map(place, table["accuracy"], table["surface_accuracy"], table["changed_accuracy"])
+    best = map(place, table["accuracy"], *at_most)
+    # "Brittle" points at recall, so it must not rest on answers that the grader could not read.
+    sure = [UNTESTED if a == BRITTLE != b else a for a, b in zip(found, best, strict=True)]
+    table.insert(1, "place", sure)
     tested = ~table["place"].isin([UNSOLVED, UNTESTED])
     table["brittle"] = (table["place"] == BRITTLE).astype(object).where(tested, None)
     table["brittleness"] = (1 - variants.groupby("of")["right"].mean().reindex(base.index)).where(

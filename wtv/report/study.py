@@ -20,8 +20,8 @@ from wtv.report.figures import (
 from wtv.report.page import Section
 
 MEANINGS = {
-    b.UNSOLVED: "The model gets the problem wrong, so there is nothing to explain.",
-    b.UNTESTED: "Right, but no variant could be made safely.",
+    b.UNSOLVED: "The model's answer is wrong or has no verdict, so there is nothing to explain.",
+    b.UNTESTED: "Right, but it has no safe variant, or too many of their answers lack a verdict.",
     b.BRITTLE: "Right, but wrong on at least half of its surface edits (or, with none, of its "
     "other variants). Recall does that, and so does a lucky guess.",
     b.SURFACE: "Still right with other names, letters, spacing or an irrelevant sentence. A "
