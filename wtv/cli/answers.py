@@ -108,7 +108,7 @@ def solve(as_json: bool, **options: Any) -> None:
 @overwrite_option
 @json_option
 def grade(as_json: bool, **options: Any) -> None:
-    """Mark each answer true, false or undecided: by rules, then by a judge."""
+    """Mark each answer true, false or undecided."""
     from wtv.runs.grade import grade
 
     with resumable("A judge's reports so far are safe: the same command resumes."):
@@ -150,7 +150,7 @@ def accuracy(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Accuracy by domain, difficulty and length, for one model or several."""
+    """Break accuracy down by domain, difficulty and length."""
     from wtv.analysis.accuracy import GRID, accuracy
     from wtv.problems.export import check_table_path, write_table
 

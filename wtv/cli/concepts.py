@@ -77,7 +77,7 @@ def concepts(
     as_json: bool,
     **loading: Any,
 ) -> None:
-    """Find the directions of concepts from word pairs, and test them.
+    """Find and test concept directions from word pairs.
 
     PAIRS is a file with two words a line, a folder of such files, or one of the bundled sets:
     language, math or bundled (both).
@@ -147,7 +147,7 @@ def _numbers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 @shared.labels_option
 @_common
 def steer(plot: str | None, as_json: bool, **given: Any) -> None:
-    """Add a direction to a model's state, and show its effect beside a random direction's.
+    """Add a direction to a model's state, and show its effect.
 
     SOURCE is word pairs, as for `wtv concepts`, a .npz file of directions, or a dump, whose
     groups under --by give a difference of means at --layer.

@@ -6,7 +6,7 @@ from wtv.cli.common import command, emit, json_option
 @command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Show the versions, the extras, and whether models and kernels can use a GPU."""
+    """Show the versions, the extras, and whether a GPU works."""
     from wtv.runs.doctor import diagnose
 
     emit(diagnose(), as_json)

@@ -69,7 +69,7 @@ def problems(
     overwrite: bool,
     as_json: bool,
 ) -> None:
-    """Generate fresh problems, each with an answer on which two methods agree."""
+    """Generate fresh problems with checked answers."""
     from wtv.problems.export import check_table_path, write_table
     from wtv.problems.generate import LEVELS, generate, instance, load_templates, select
 
@@ -110,7 +110,7 @@ def perturb(
     as_json: bool,
     **choices: Any,
 ) -> None:
-    """Make variants that need the same method: other numbers, names, letters or wording."""
+    """Make variants of problems that need the same method."""
     from wtv.problems import variants
     from wtv.problems.export import check_table_path, write_table
     from wtv.problems.read import read_problems

@@ -31,7 +31,7 @@ from wtv.cli.common import command
 @click.option("--title", help="[default: the model and the number of problems]")
 @shared.run_options
 def report(path: str, out: str, **settings: Any) -> None:
-    """Write one offline web page with a map to explore and every measure.
+    """Write one offline web page with a map and every measure.
 
     With a graded file as --labels, it gains accuracy and colour by correctness.
     """

@@ -56,7 +56,7 @@ shared_options = options(
 def dim(
     eps: tuple[str, ...], plot: str | None, overwrite: bool, as_json: bool, **rest: Any
 ) -> None:
-    """The effective dimension d(eps) of each layer of a dump, or of a .npy matrix.
+    """Measure the effective dimension of a dump or a .npy matrix.
 
     d(eps) is the least number of principal components that hold the share eps of the variance.
     Beside it stand the first component's share and the participation ratio.
@@ -95,7 +95,7 @@ def _narrowed(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
 @click.option("--steps", type=click.IntRange(1, 100), default=4, help="Power steps of a sketch.")
 @shared_options
 def pca(as_json: bool, **rest: Any) -> None:
-    """Write the principal components of one layer, or of a .npy matrix.
+    """Write the principal components of a layer or a .npy matrix.
 
     A .npz file holds components, variances, shares, mean and scores, and each score's row and
     problem. A .csv, .parquet or .jsonl file holds the scores.

@@ -81,7 +81,7 @@ def recall(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Test whether the hidden states tell brittle problems from robust ones.
+    """Test whether the states tell brittle from robust problems.
 
     DUMP holds the output of `wtv perturb`. Give the places from `wtv brittleness --out` and the
     scores from `wtv memorization` as --labels.
@@ -121,7 +121,7 @@ def recall(
 @overwrite_option
 @json_option
 def study(source: str, as_json: bool, **settings: Any) -> None:
-    """Does the model recall these problems or work them out? Runs every step.
+    """Run every step that tells recall from method.
 
     Writes FOLDER/report.html, and prints how many problems have each place. The same command
     resumes an interrupted study.

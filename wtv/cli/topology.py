@@ -30,7 +30,7 @@ def topology(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Look for gaps and loops that a Gaussian cloud would not have.
+    """Look for gaps and loops that a Gaussian cloud lacks.
 
     Persistent homology in dimensions 0 (components) and 1 (loops). A bar is long if it is 1.5
     times the longest in any of the Gaussian clouds, which have the problems' covariance.
