@@ -51,7 +51,7 @@ def test_extract_then_info(cli, problems, llama, out):
         (["--window", "4", "--system", "x"], "--window cuts a corpus"),
         (["--window", "400"], "fewer than one --window"),
         (["--template", "absent.txt"], "Cannot read the template"),
-        (["--model", "./absent/folder/here"], "Cannot load"),
+        (["--model", "./absent/folder/here"], "no such folder"),
     ],
 )
 def test_bad_options(options, message, cli, problems, llama, out):

@@ -122,6 +122,14 @@ def test_context_of_positions_that_start_late(tmp_path, extract):
         extract(folder, ["x" * 21])
 
 
+def test_block_sparse_attention_is_refused_where_it_would_run_as_full(tmp_path, extract, out):
+    folder = tiny.save_model(tmp_path / "m", "big_bird", block_size=4, num_random_blocks=1)
+    extract(folder, ["x" * 28, "y"])
+    assert tiny.worst_error(out, tiny.plain_model(folder), causal=False) < 1e-4
+    with pytest.raises(wtv.WtvError, match="context of 28 tokens"):
+        extract(folder, ["x" * 29])
+
+
 def test_corpus_windows(tmp_path, extract, out):
     folder = tiny.save_model(tmp_path / "m", "llama", chat=tiny.CHAT, adds_start=True)
     (tmp_path / "corpus.txt").write_text(" one two \n three\n four five six \n")

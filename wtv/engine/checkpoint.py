@@ -39,6 +39,9 @@ class Checkpoint:
         config = self.config.get_text_config()
         sizes = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
         limit = next((size for size in sizes if size and size > 0), None)
+        if limit and getattr(config, "attention_type", None) == "block_sparse":
+            # transformers gives it full attention up to here, and for good after one such row.
+            return min(limit, (5 + 2 * config.num_random_blocks) * config.block_size)
         rope = getattr(config, "rope_parameters", None) or {}
         if limit and rope.get("rope_type") == "yarn":
             trained = rope.get("original_max_position_embeddings") or limit
@@ -110,6 +113,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     name = str(name)
     with loading(name):
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise FileNotFoundError("there is no such folder.")
         folder = Path(cached_file(name, "config.json", revision=revision) or name).parent
         # Every later file comes from the commit that the first one came from.
         commit = None if Path(name).is_dir() else folder.name
