@@ -82,8 +82,18 @@ def test_signals_leave_a_resumable_dump(arguments, out, whole, same, cli):
         assert same(out, whole)
 
 
-def test_two_workers_under_torchrun(arguments, out, whole, same):
-    launcher = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
+
+
+@pytest.mark.parametrize("name", ["torchrun", "accelerate"])
+def test_two_workers_under_a_launcher(name, arguments, out, whole, same):
+    options = {
+        "torchrun": "--standalone --local-addr=127.0.0.1 --nproc-per-node=2",
+        "accelerate": f"launch --multi_gpu --num_processes=2 --main_process_port={free_port()}",
+    }
+    launcher = [BIN / name, *options[name].split()]
     with started(*launcher, BIN / "wtv-extract", *arguments) as process:
         printed, errors = process.communicate(timeout=240)
     assert process.returncode == 0, errors
@@ -96,8 +106,7 @@ def test_two_workers_under_torchrun(arguments, out, whole, same):
 
 def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, same):
     """No launcher watches these two, as on separate nodes."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = free_port()
     group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     command = [sys.executable, "-c", SLOW, *arguments]
     with (
