@@ -157,7 +157,7 @@ def generate(
 @contextmanager
 def _running(model: Model) -> Iterator[None]:
     """Never held across a yield, where it would reach into the caller's code."""
-    with torch.no_grad(), quiet(), tuning.fast_products(model):
+    with torch.no_grad(), quiet(), tuning.fast_products(model, few_rows=True):
         yield
 
 

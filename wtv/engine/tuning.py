@@ -46,14 +46,16 @@ def _forwards(modules: Iterable[nn.Module], make: Callable[[Any], Callable]) -> 
 
 
 @contextmanager
-def fast_products(model: Model) -> Iterator[None]:
-    """With AVX-512, run float32 linear layers through oneDNN, as torch does for 16-bit types.
+def fast_products(model: Model, few_rows: bool = False) -> Iterator[None]:
+    """Run float32 linear layers through oneDNN where it beats torch's default, MKL.
 
-    Its default, MKL, leaves AVX-512 unused on AMD's processors, but is the faster with AVX2. This
-    is a rule and not a timing, so that one machine always gives the same bits.
+    MKL leaves AVX-512 unused on AMD's processors. With AVX2 it is the faster, except on the few
+    rows of a decoding step. This is a rule and not a timing, so that a machine's bits never vary.
     """
     modules = list(model.module.modules())
-    linear = filter(_suits_one_dnn, modules)
+    capability = torch.backends.cpu.get_cpu_capability()
+    faster = capability == "AVX512" or (capability == "AVX2" and few_rows)
+    linear = filter(_suits_one_dnn, modules if faster else [])
     # transformers spells this one out in eight passes over the widest tensor.
     gelus = [module for module in modules if type(module) is NewGELUActivation]
     # Freeing a block this large tells glibc to keep such blocks, and not fault them in anew.
@@ -71,7 +73,6 @@ def _suits_one_dnn(module: Any) -> bool:
         and module.weight.is_cpu
         and module.weight.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
 
 
