@@ -1,3 +1,4 @@
+import socket
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,13 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the public data files (../shared/data) are not here")
     return SHARED
+
+
+@pytest.fixture
+def port():
+    """A free port on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 @pytest.fixture(scope="session")

@@ -20,10 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextmanager
-def transformers_serve(log):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def transformers_serve(log, port):
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", MODEL]
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
 
@@ -49,7 +46,7 @@ def transformers_serve(log):
             server.kill()
 
 
-def test_from_problems_to_report(cli, tmp_path):
+def test_from_problems_to_report(cli, tmp_path, port):
     local, served, graded, dump, page = (
         tmp_path / name for name in ("l.jsonl", "s.jsonl", "g.jsonl", "d.h5", "r.html")
     )
@@ -58,7 +55,7 @@ def test_from_problems_to_report(cli, tmp_path):
     solve = ["solve", SAMPLE, "--model", MODEL, "--limit", 20, "--temperature", 0]
     solve += ["--max-new-tokens", length]
     cli(*solve, "--out", local, "--device", "cpu")
-    with transformers_serve(tmp_path / "server.log") as ready:
+    with transformers_serve(tmp_path / "server.log", port) as ready:
         cli(*solve, "--out", served, "--base-url", ready(), "--concurrency", 2)
     ours, theirs = read_rows(local), read_rows(served)
     assert len(ours) == 20 and all(row["model_generation"] for row in ours)

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -82,16 +81,11 @@ def test_signals_leave_a_resumable_dump(arguments, out, whole, same, cli):
         assert same(out, whole)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
-
-
 @pytest.mark.parametrize("name", ["torchrun", "accelerate"])
-def test_two_workers_under_a_launcher(name, arguments, out, whole, same):
+def test_two_workers_under_a_launcher(name, arguments, out, whole, same, port):
     options = {
         "torchrun": "--standalone --local-addr=127.0.0.1 --nproc-per-node=2",
-        "accelerate": f"launch --multi_gpu --num_processes=2 --main_process_port={free_port()}",
+        "accelerate": f"launch --multi_gpu --num_processes=2 --main_process_port={port}",
     }
     launcher = [BIN / name, *options[name].split()]
     with started(*launcher, BIN / "wtv-extract", *arguments) as process:
@@ -104,10 +98,14 @@ def test_two_workers_under_a_launcher(name, arguments, out, whole, same):
     assert [path.name for path in out.parent.glob("out.h5*")] == ["out.h5"]
 
 
-def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, same):
+def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, same, port):
     """No launcher watches these two, as on separate nodes."""
-    port = free_port()
-    group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    group = {
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
     command = [sys.executable, "-c", SLOW, *arguments]
     with (
         started(*command, **group, RANK="0") as first,
