@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # works without installing wtv
 
-PARTS = {"extraction": "gpu_extraction", "kernels": "gpu_kernels"}
+PARTS = {"extraction": "scripts.gpu.extraction", "kernels": "scripts.gpu.kernels"}
 
 
 def main(argv: list[str] | None = None) -> int:

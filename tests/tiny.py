@@ -2,9 +2,10 @@
 
 import torch
 import transformers
-from offline import CHAT, byte_tokenizer, config  # noqa: F401
-from reference import reference, relative, rounding_ratio, worst_error  # noqa: F401
 from tokenizers import processors
+
+from scripts.support.offline import CHAT, byte_tokenizer, config  # noqa: F401
+from scripts.support.reference import reference, relative, rounding_ratio, worst_error  # noqa: F401
 
 
 def tokenizer(chat=None, adds_start=False):

@@ -10,12 +10,12 @@ from typing import Any
 from wtv.errors import WtvError
 
 _PUBLIC = {
-    "extract": ("wtv.runs.extract", "extract"),
-    "solve": ("wtv.runs.solve", "solve"),
-    "grade": ("wtv.runs.grade", "grade"),
+    "extract": ("wtv.jobs.extract", "extract"),
+    "solve": ("wtv.jobs.solve", "solve"),
+    "grade": ("wtv.jobs.grade", "grade"),
     "accuracy": ("wtv.analysis.accuracy", "accuracy"),
-    "memorization": ("wtv.runs.memorization", "memorization"),
-    "study": ("wtv.runs.study", "study"),
+    "memorization": ("wtv.jobs.memorization", "memorization"),
+    "study": ("wtv.jobs.study", "study"),
     "open": ("wtv.store.reader", "Dump"),
     "effective_dimension": ("wtv.kernels.spectrum", "effective_dimension"),
     "randomized_svd": ("wtv.kernels.svd", "randomized_svd"),

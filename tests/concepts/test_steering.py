@@ -12,10 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from planted import records, write_jsonl
 
 import wtv
-from wtv.engine.model import load_model
-from wtv.engine.steering import next_log_probabilities, steered
+from wtv.engine.intervene import next_log_probabilities, steered
+from wtv.engine.model.loading import load_model
 from wtv.engine.unembedding import final_states
-from wtv.runs.intervention import Steering
+from wtv.jobs.intervention import Steering
 from wtv.store.directions import load_directions
 
 TEXT = "count 1 2"

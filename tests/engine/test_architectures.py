@@ -6,12 +6,12 @@ import tiny
 import torch
 import transformers
 from accelerate import dispatch_model
-from offline import in_memory
 from transformers.models.llama import modeling_llama
 
 import wtv
-from wtv.engine import tuning
-from wtv.engine.model import load_model
+from scripts.support.offline import in_memory
+from wtv.engine.model.loading import load_model
+from wtv.engine.tuning import products
 
 LONGROPE = {
     "max_position_embeddings": 256,
@@ -60,9 +60,9 @@ def test_decoder(case, tmp_path, extract, out):
 def test_either_matrix_library(capability, case, monkeypatch, tmp_path, extract, out):
     kind, path, settings = CAUSAL[case]
     folder = tiny.save_model(tmp_path / "model", kind, **settings)
-    calls, linear = [], tuning._linear
+    calls, linear = [], products._linear
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(tuning, "_linear", lambda *args: calls.append(1) or linear(*args))
+    monkeypatch.setattr(products, "_linear", lambda *args: calls.append(1) or linear(*args))
     assert extract(folder)["path"] == path
     assert bool(calls) == (capability == "AVX512")
     assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import wtv
-from wtv.engine.model import load_model
+from wtv.engine.model.loading import load_model
 
 
 def never(*_):
@@ -135,12 +135,12 @@ def test_a_row_that_never_fits_is_named(llama, extract):
 
 
 def test_budget_follows_free_memory(llama, monkeypatch):
-    from wtv.engine import scheduler
+    from wtv.engine.batching import memory
 
     model = load_model(llama, device="cpu")
     budgets = []
     for free in (1 << 20, 2 << 20, 1 << 40):
-        monkeypatch.setattr(scheduler, "_free_bytes", lambda _, free=free: free)
-        budgets.append(scheduler.token_budget(model))
+        monkeypatch.setattr(memory, "_free_bytes", lambda _, free=free: free)
+        budgets.append(memory.token_budget(model))
     assert 1 < budgets[0] == budgets[1] // 2
-    assert budgets[2] == scheduler.MOST_TOKENS["cpu"]
+    assert budgets[2] == memory.MOST_TOKENS["cpu"]

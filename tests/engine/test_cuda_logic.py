@@ -2,14 +2,15 @@
 
 from functools import partial
 
-import gpu_check
-import gpu_extraction
 import pytest
 import tiny
 import torch
 from torch._dynamo.utils import counters
 
-from wtv.engine import attention, pooling
+from scripts import gpu_check
+from scripts.gpu import extraction as gpu_extraction
+from wtv.engine import pooling
+from wtv.engine.batching import attention
 
 
 def flash(q, k, v, q_sums, k_sums, most_q, most_k, dropout, causal, debug, **options):

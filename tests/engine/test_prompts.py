@@ -9,7 +9,7 @@ import tiny
 import transformers
 
 import wtv
-from wtv.engine import encoding, prompts
+from wtv.engine.text import encoding, prompts
 
 
 def seen(out, row=0, role=None):

@@ -4,8 +4,8 @@ import pytest
 from planted import save, write_jsonl
 
 import wtv
-from wtv.analysis.labels import load_labels
 from wtv.errors import WtvError
+from wtv.labels.load import load_labels
 
 ROWS = [
     {"problem": "One  and\ntwo?", "subject": ["Mathematics -> Algebra -> A", "Geometry -> B"]},
@@ -41,7 +41,7 @@ def test_level_5_is_5(load, caplog):
 
 
 def test_omni_math_has_its_published_domains(load, shared):
-    from wtv.problems.formats import read_table
+    from wtv.io.formats import read_table
 
     domains = load(rows=read_table(shared / "problems/omni-math-rule.jsonl")).table["domain"]
     assert (domains.map(len) == 1).sum() == 2217
@@ -144,7 +144,7 @@ def test_bare_verdicts_get_the_domain_from_the_dump(load):
     ("name", "right"), [("omni-rule-graded.jsonl", 425), ("omni-judged-llama31-70b.jsonl", 8)]
 )
 def test_other_graders_files_serve(load, shared, name, right):
-    from wtv.grading.answers import read_answers
+    from wtv.answers.read import read_answers
 
     texts = [row["problem"] for row in read_answers(shared / "answers" / name).rows]
     assert (

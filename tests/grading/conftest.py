@@ -1,7 +1,7 @@
 import pytest
 from fake_api import write_rows
 
-from wtv.grading import endpoint
+from wtv.remote import endpoint
 
 
 @pytest.fixture(autouse=True)

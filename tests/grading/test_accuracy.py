@@ -7,9 +7,9 @@ from fake_api import write_rows
 from scipy.stats import binomtest
 
 import wtv
+from wtv.figures.accuracy import accuracy_figure
+from wtv.figures.style import render
 from wtv.grading.statistics import majority, pass_at, proportion
-from wtv.report.accuracy import accuracy_figure
-from wtv.report.figures import render
 
 
 def row(number, correct, **more):

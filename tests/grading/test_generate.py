@@ -6,9 +6,9 @@ import tiny
 import torch
 import transformers
 
-from wtv.engine import decoding
+from wtv.engine.batching import decoding
 from wtv.engine.generate import generate
-from wtv.engine.model import load_model
+from wtv.engine.model.loading import load_model
 from wtv.errors import WtvError
 
 LONGROPE = {

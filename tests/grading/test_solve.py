@@ -15,9 +15,9 @@ import tiny
 from fake_api import completion, error, read_rows, serving, write_rows
 
 import wtv
-from wtv.grading import chat, endpoint
-from wtv.grading.chat import Sampling
-from wtv.store.lock import Lock
+from wtv.io.lock import Lock
+from wtv.remote import chat, endpoint
+from wtv.remote.chat import Sampling
 
 
 def number(request):

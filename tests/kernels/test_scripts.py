@@ -1,7 +1,8 @@
 """The GPU script must not fail for the first time on a GPU."""
 
-import gpu_kernels
 from cuda_emulation.cupy import emulated_backend
+
+from scripts.gpu import kernels as gpu_kernels
 
 
 def test_gpu_checks_pass_on_the_emulation(monkeypatch):

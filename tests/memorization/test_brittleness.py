@@ -9,7 +9,7 @@ import pytest
 from wtv.analysis import brittleness as b
 from wtv.analysis.brittleness import brittleness
 from wtv.errors import WtvError
-from wtv.problems.export import write_table
+from wtv.io.export import write_table
 
 
 def graded(name, original, **variants):

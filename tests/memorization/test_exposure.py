@@ -13,14 +13,14 @@ import transformers
 
 import wtv
 from wtv.analysis.exposure import calibrate, overlap
-from wtv.engine import scoring
-from wtv.engine.model import load_model
+from wtv.engine import score as scoring
+from wtv.engine.model.loading import load_model
 from wtv.errors import WtvError
+from wtv.jobs import memorization as run
+from wtv.jobs import texts
+from wtv.jobs.memorization import memorization
 from wtv.problems.generate import generate
 from wtv.problems.tokens import Tokens
-from wtv.runs import memorization as run
-from wtv.runs import texts
-from wtv.runs.memorization import memorization
 
 ROWS = [
     {"problem": "What is 12 + 30?", "solution": "Add them: 42."},

@@ -1,7 +1,8 @@
 """The planted experiment at its smallest."""
 
 import pandas as pd
-import planted_experiment
+
+from scripts.experiments import planted as planted_experiment
 
 
 def test_the_planted_truth_is_found(tmp_path):

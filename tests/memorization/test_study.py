@@ -6,8 +6,8 @@ import pytest
 import tiny
 
 import wtv
-from wtv.grading.sheet import AnswerSheet
-from wtv.problems.formats import read_table
+from wtv.answers.sheet import AnswerSheet
+from wtv.io.formats import read_table
 
 PROBLEMS = "problem,answer\nTom has 7 hats. How many?,7\nWhat is 1 + 1?,2\nFind $x$ if $x+1=3$.,2\n"
 

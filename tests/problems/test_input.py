@@ -13,10 +13,10 @@ import pandas as pd
 import pytest
 
 from wtv.errors import WtvError
-from wtv.problems import formats
-from wtv.problems.export import write_table
+from wtv.io import formats
+from wtv.io.export import write_table
+from wtv.io.formats import read_table
 from wtv.problems.fields import boxed_answer, difficulty_value, domain_labels
-from wtv.problems.formats import read_table
 from wtv.problems.read import read_problems
 
 HEADER = ["problem", "answer", "domain", "difficulty"]

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from wtv.errors import WtvError
-from wtv.report.figures import heat_map, layer_curves, new_figure, render, save_figure
+from wtv.figures.style import heat_map, layer_curves, new_figure, render, save_figure
 
 NOT_MATHTEXT = r"$\frac{1$ and $"
 

@@ -3,7 +3,7 @@ import pytest
 import tiny
 
 import wtv
-from wtv.engine.model import load_model
+from wtv.engine.model.loading import load_model
 
 PROBLEMS = [f"What is {n} + {7**n}?" for n in range(6)]
 

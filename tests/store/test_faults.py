@@ -15,7 +15,8 @@ import pytest
 import tiny
 
 import wtv
-from wtv.store import lock, writer
+from wtv.io import lock
+from wtv.store import writer
 from wtv.store.reader import Dump
 
 

@@ -24,7 +24,7 @@ BIN = Path(sys.executable).parent
 SLOW = """
 import time
 from wtv.cli.extract import extract
-from wtv.runs import extraction
+from wtv.jobs import extraction
 real = extraction.capture
 extraction.capture = lambda *args: time.sleep(0.2) or real(*args)
 extract()
@@ -129,8 +129,8 @@ def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, 
 def test_a_bad_shard_leaves_its_rows_undone(fault, extract, out, caplog):
     import h5py
 
+    from wtv.jobs.extraction import _finish
     from wtv.problems.tokens import Tokens
-    from wtv.runs.extraction import _finish
 
     extract()
     own = np.array([4, 5])

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.groups import NONE, Groups, difficulty_groups, label_groups, token_groups
+from wtv.answers.read import Answers, Row, is_cut_off, problem_keys, read_answers
 from wtv.errors import WtvError, listing
-from wtv.grading.answers import Answers, Row, is_cut_off, problem_keys, read_answers
 from wtv.grading.final import final_answer
 from wtv.grading.marks import mark_by_rules
 from wtv.grading.notation import squeeze, tidy
 from wtv.grading.rules import LONGEST_ANSWER
 from wtv.grading.statistics import majority, pass_at, proportion
+from wtv.labels.groups import NONE, Groups, difficulty_groups, label_groups, token_groups
 from wtv.problems.fields import is_missing
 from wtv.problems.names import key, same
 

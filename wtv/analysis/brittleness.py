@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.joining import text_key
+from wtv.answers.read import is_cut_off, read_answers
 from wtv.errors import WtvError, listing
-from wtv.grading.answers import is_cut_off, read_answers
 from wtv.grading.statistics import Z
-from wtv.problems.formats import Source
+from wtv.io.formats import Source
+from wtv.labels.joining import text_key
 from wtv.problems.read import read_problems
 from wtv.problems.variants import ORIGINAL, kinds_of, same_answer
 

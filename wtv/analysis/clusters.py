@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score
 
-from wtv.analysis.joining import text_key
-from wtv.analysis.labels import Labels
 from wtv.analysis.states import problem_states, sample_problems
-from wtv.analysis.variables import Variable
 from wtv.errors import WtvError
 from wtv.geometry import clusters
 from wtv.geometry.clusters import NOISE, Clusters
 from wtv.geometry.sampling import require_spread
 from wtv.geometry.spaces import distance_matrix, transformed
 from wtv.kernels.backend import CPU, Backend
+from wtv.labels.joining import text_key
+from wtv.labels.load import Labels
+from wtv.labels.variables import Variable
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)

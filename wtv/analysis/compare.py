@@ -5,11 +5,11 @@ import logging
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.joining import text_key
 from wtv.analysis.states import problem_pool, problem_states, sample_problems
 from wtv.errors import WtvError
 from wtv.geometry.cka import cka, signature
 from wtv.kernels.backend import CPU, Backend
+from wtv.labels.joining import text_key
 from wtv.layers import LayerSpec
 from wtv.store.reader import Dump
 

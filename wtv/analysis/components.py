@@ -10,10 +10,10 @@ import pandas as pd
 from wtv.analysis.matrices import DEFAULT_ROLES, Matrices, open_matrices
 from wtv.analysis.states import one_layer
 from wtv.errors import WtvError
-from wtv.files import PathLike, check_writable, replacing
+from wtv.io.export import SUFFIXES, write_table
+from wtv.io.files import PathLike, check_writable, replacing
 from wtv.kernels.rows import Rows
 from wtv.kernels.svd import Decomposition, pca
-from wtv.problems.export import SUFFIXES, write_table
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 
 from wtv.analysis.matrices import DEFAULT_ROLES, Matrices, open_matrices
 from wtv.errors import WtvError, listing
-from wtv.files import PathLike
+from wtv.io.files import PathLike
 from wtv.kernels.backend import Device, select_backend
 from wtv.kernels.spectrum import Spectrum, check_eps, measure
 from wtv.layers import LayerSpec
@@ -104,8 +104,8 @@ def _groups(
     matrices: Matrices, column: str, labels: Sequence[PathLike], size: int | None, seed: int
 ) -> dict[Any, Any]:
     """The stored rows of each group."""
-    from wtv.analysis.equal_groups import equal_groups, members  # pandas, which only --by needs
-    from wtv.analysis.labels import load_labels
+    from wtv.labels.equal_groups import equal_groups, members  # pandas, which only --by needs
+    from wtv.labels.load import load_labels
 
     groups = members(load_labels(matrices.dump, labels).variable(column))
     rows = matrices.rows(matrices.dump.layers[0])

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.labels import Labels
 from wtv.analysis.projections import causal_space
 from wtv.analysis.states import problem_states, sample_problems
 from wtv.geometry.maps import METHODS, Map, is_quadratic, make_map, rank_correlation
 from wtv.kernels.backend import CPU, Backend
+from wtv.labels.load import Labels
 from wtv.store.directions import Directions
 from wtv.store.reader import Dump
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from wtv.errors import WtvError, listing
-from wtv.files import PathLike
+from wtv.io.files import PathLike
 from wtv.kernels.rows import Rows, as_rows, check_shape, float_type
 from wtv.layers import LayerSpec, split_spec
 from wtv.problems.tokens import ROLE_NAMES

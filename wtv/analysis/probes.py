@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
-from wtv.analysis.families import families
-from wtv.analysis.labels import Labels
 from wtv.analysis.states import problem_states, sample_problems
-from wtv.analysis.variables import Variable
 from wtv.errors import WtvError, listing
 from wtv.geometry.probes import Probe
 from wtv.geometry.sampling import TooLittleData
 from wtv.geometry.scores import CLASS_METRICS, NUMBER_METRICS
 from wtv.kernels.backend import CPU, Backend
+from wtv.labels.families import families
+from wtv.labels.load import Labels
+from wtv.labels.variables import Variable
 from wtv.progress import progress
 from wtv.store.reader import Dump
 

@@ -5,9 +5,9 @@ import logging
 import numpy as np
 
 from wtv.analysis.states import problem_pool, problem_states
-from wtv.analysis.variables import Variable
 from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import CausalSpace, unit
+from wtv.labels.variables import Variable
 from wtv.problems.concepts import Pair
 from wtv.store.directions import Directions
 from wtv.store.reader import Dump

@@ -7,9 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.families import families
-from wtv.analysis.joining import text_key
-from wtv.analysis.labels import Labels
 from wtv.analysis.probes import tf_idf
 from wtv.analysis.states import problem_states, sample_problems
 from wtv.errors import WtvError
@@ -18,6 +15,9 @@ from wtv.geometry.recall import LayerPath, local_dimension, mean_direction, vari
 from wtv.geometry.sampling import TooLittleData
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.neighbours import distances
+from wtv.labels.families import families
+from wtv.labels.joining import text_key
+from wtv.labels.load import Labels
 from wtv.problems.variants import ORIGINAL, kinds_of
 from wtv.progress import progress
 from wtv.store.reader import Dump

@@ -79,7 +79,7 @@ def solve(as_json: bool, **options: Any) -> None:
 
     The same command resumes, and asks only for what is missing or has failed.
     """
-    from wtv.runs.solve import solve
+    from wtv.jobs.solve import solve
 
     again = "the same command" + " without --overwrite" * options["overwrite"]
     with resumable(f"The answers so far are safe: {again} resumes."):
@@ -109,7 +109,7 @@ def solve(as_json: bool, **options: Any) -> None:
 @json_option
 def grade(as_json: bool, **options: Any) -> None:
     """Mark each answer true, false or undecided."""
-    from wtv.runs.grade import grade
+    from wtv.jobs.grade import grade
 
     with resumable("A judge's reports so far are safe: the same command resumes."):
         summary = grade(**options)
@@ -152,13 +152,13 @@ def accuracy(
 ) -> None:
     """Break accuracy down by domain, difficulty and length."""
     from wtv.analysis.accuracy import GRID, accuracy
-    from wtv.problems.export import check_table_path, write_table
+    from wtv.io.export import check_table_path, write_table
 
     if out:
         check_table_path(out, overwrite)
     if plot:
-        from wtv.report.accuracy import accuracy_figure
-        from wtv.report.figures import check_figure_path, save_figure
+        from wtv.figures.accuracy import accuracy_figure
+        from wtv.figures.style import check_figure_path, save_figure
 
         check_figure_path(plot, overwrite)
     table = accuracy(graded, by=by or "all", **options)

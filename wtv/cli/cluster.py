@@ -51,12 +51,12 @@ def cluster(
     most), and the most typical problems. HDBSCAN's noise is cluster -1.
     """
     from wtv.analysis.clusters import cluster_layer
-    from wtv.analysis.labels import load_labels
     from wtv.analysis.states import one_layer, problem_pool
+    from wtv.figures.geometry import cluster_figure
+    from wtv.figures.style import save_figure, short
+    from wtv.io.export import write_table
     from wtv.kernels.backend import select_backend
-    from wtv.problems.export import write_table
-    from wtv.report.figures import save_figure, short
-    from wtv.report.geometry import cluster_figure
+    from wtv.labels.load import load_labels
     from wtv.store.reader import Dump
 
     shared.check_outputs(overwrite, plot, table=out)

@@ -36,9 +36,9 @@ def compare(
     by the problems' text, in any order.
     """
     from wtv.analysis.compare import as_records, compare_layers
+    from wtv.figures.geometry import cka_figure
+    from wtv.figures.style import save_figure
     from wtv.kernels.backend import select_backend
-    from wtv.report.figures import save_figure
-    from wtv.report.geometry import cka_figure
     from wtv.store.reader import Dump
 
     shared.check_outputs(overwrite, plot)

@@ -82,7 +82,7 @@ def concepts(
     PAIRS is a file with two words a line, a folder of such files, or one of the bundled sets:
     language, math or bundled (both).
     """
-    from wtv.files import check_writable
+    from wtv.io.files import check_writable
     from wtv.problems.concepts import find_concept, read_concepts
 
     _check_outputs(out, plot, overwrite)
@@ -90,11 +90,11 @@ def concepts(
         check_writable(report, overwrite)
     given = read_concepts(pairs, contexts)
 
-    from wtv.engine.model import load_model
+    from wtv.engine.model.loading import load_model
+    from wtv.figures.style import save_figure
+    from wtv.jobs.concepts import ConceptRun
     from wtv.report.concepts import concept_sections, experiment_figure
-    from wtv.report.figures import save_figure
     from wtv.report.page import write_page
-    from wtv.runs.concepts import ConceptRun
 
     run = ConceptRun(load_model(head=True, **loading), given, min_pairs, sample, seed)
     shown = [[find_concept(name, run.study.names) for name in pair] for pair in between]
@@ -156,9 +156,9 @@ def steer(plot: str | None, as_json: bool, **given: Any) -> None:
     if not given["texts"] and (plot or not given["out"]):
         raise WtvError("Give a --text to continue, or only save the direction with --out.")
 
+    from wtv.figures.style import save_figure
+    from wtv.jobs.steer import steer
     from wtv.report.concepts import steering_figure
-    from wtv.report.figures import save_figure
-    from wtv.runs.steer import steer
 
     records = steer(**given)
     emit(records if as_json else _for_terminal(records), as_json)
@@ -202,7 +202,7 @@ def project(
     import pandas as pd
 
     from wtv.analysis import projections
-    from wtv.problems.export import write_table
+    from wtv.io.export import write_table
     from wtv.store.directions import load_directions
     from wtv.store.reader import Dump
 

@@ -7,6 +7,6 @@ from wtv.cli.common import command, emit, json_option
 @json_option
 def doctor(as_json: bool) -> None:
     """Show the versions, the extras, and whether a GPU works."""
-    from wtv.runs.doctor import diagnose
+    from wtv.jobs.doctor import diagnose
 
     emit(diagnose(), as_json)

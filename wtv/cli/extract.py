@@ -49,7 +49,7 @@ def extract(as_json: bool, **options: Any) -> None:
     The same command resumes an interrupted run. With --base-url, an embeddings endpoint gives
     one layer.
     """
-    from wtv.runs.extract import extract
+    from wtv.jobs.extract import extract
 
     again = "the same command" + " without --overwrite" * options["overwrite"]
     with resumable(f"Finished problems are safe: {again} resumes."):

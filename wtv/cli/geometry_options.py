@@ -46,8 +46,8 @@ run_options = options(seed_option, device_option, overwrite_option)
 
 def check_outputs(overwrite: bool, *figures: str | None, table: str | None = None) -> None:
     """Refuse a bad name for a result before the work starts."""
-    from wtv.problems.export import check_table_path
-    from wtv.report.figures import check_figure_path
+    from wtv.figures.style import check_figure_path
+    from wtv.io.export import check_table_path
 
     for figure in filter(None, figures):
         check_figure_path(figure, overwrite)

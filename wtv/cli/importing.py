@@ -35,10 +35,10 @@ def import_command(
     each layer, or one array with an axis of layers, or, as ELMo writes it, an array of tokens
     for each problem.
     """
-    from wtv.analysis.importing import import_vectors
     from wtv.analysis.info import summary
-    from wtv.files import check_writable
+    from wtv.io.files import check_writable
     from wtv.problems.read import read_problems
+    from wtv.store.importing import import_vectors
     from wtv.store.reader import Dump
 
     check_writable(out, settings["overwrite"])

@@ -45,10 +45,10 @@ def isotropy(
     The measures are those of Cai et al. 2021, with TwoNN beside them. Sinks are counted apart.
     """
     from wtv.analysis.isotropy import Isotropy
+    from wtv.figures.geometry import isotropy_figure
+    from wtv.figures.scatter import view_figure
+    from wtv.figures.style import save_figure
     from wtv.kernels.backend import select_backend
-    from wtv.report.figures import save_figure
-    from wtv.report.geometry import isotropy_figure
-    from wtv.report.scatter import view_figure
     from wtv.store.reader import Dump
 
     shared.check_outputs(overwrite, plot, view)

@@ -58,13 +58,13 @@ def map_command(
     Each map says how well it keeps neighbours and how much each axis follows length. With
     --plot or --out, and without --json, only that is printed.
     """
-    from wtv.analysis.labels import load_labels
     from wtv.analysis.maps import MapOptions, map_layer
     from wtv.analysis.states import one_layer, problem_pool
+    from wtv.figures.scatter import map_figure
+    from wtv.figures.style import save_figure
+    from wtv.io.export import write_table
     from wtv.kernels.backend import select_backend
-    from wtv.problems.export import write_table
-    from wtv.report.figures import save_figure
-    from wtv.report.scatter import map_figure
+    from wtv.labels.load import load_labels
     from wtv.store.directions import load_directions
     from wtv.store.reader import Dump
 

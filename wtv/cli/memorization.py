@@ -47,7 +47,7 @@ def memorization(source: str, as_json: bool, **settings: Any) -> None:
 
     Prints the ten highest, or with --json every row. A stopped run resumes.
     """
-    from wtv.runs.memorization import memorization as run
+    from wtv.jobs.memorization import memorization as run
 
     with resumable("The same command resumes."):
         scores = run(source, **settings)

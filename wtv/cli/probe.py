@@ -51,12 +51,12 @@ def probe(
     Cross-validated linear probes with 95% intervals, beside TF-IDF of the text, length and
     shuffled labels. Copies and variants of one problem stay in one fold.
     """
-    from wtv.analysis.labels import load_labels
     from wtv.analysis.probes import probe_layers
     from wtv.analysis.states import problem_pool
+    from wtv.figures.geometry import probe_figure
+    from wtv.figures.style import save_figure
     from wtv.kernels.backend import select_backend
-    from wtv.report.figures import save_figure
-    from wtv.report.geometry import probe_figure
+    from wtv.labels.load import load_labels
     from wtv.store.reader import Dump
 
     shared.check_outputs(overwrite, plot)

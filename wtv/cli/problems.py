@@ -70,7 +70,7 @@ def problems(
     as_json: bool,
 ) -> None:
     """Generate fresh problems with checked answers."""
-    from wtv.problems.export import check_table_path, write_table
+    from wtv.io.export import check_table_path, write_table
     from wtv.problems.generate import LEVELS, generate, instance, load_templates, select
 
     if list_only:
@@ -111,8 +111,8 @@ def perturb(
     **choices: Any,
 ) -> None:
     """Make variants of problems that need the same method."""
+    from wtv.io.export import check_table_path, write_table
     from wtv.problems import variants
-    from wtv.problems.export import check_table_path, write_table
     from wtv.problems.read import read_problems
 
     check_table_path(out, overwrite)

@@ -69,8 +69,8 @@ def dim(
     except ValueError:
         raise WtvError(f"--eps takes shares such as 0.8,0.95, not {','.join(eps)}.") from None
     if plot:
-        from wtv.report.dimension import dimension_figure
-        from wtv.report.figures import check_figure_path, save_figure
+        from wtv.figures.dimension import dimension_figure
+        from wtv.figures.style import check_figure_path, save_figure
 
         check_figure_path(plot, overwrite)
     result = measure_dimensions(eps=shares, **rest)

@@ -36,8 +36,8 @@ def brittleness(
     """
     from wtv.analysis.brittleness import brittleness as measure
     from wtv.errors import WtvError
-    from wtv.problems.export import write_table
-    from wtv.report.figures import save_figure
+    from wtv.figures.style import save_figure
+    from wtv.io.export import write_table
     from wtv.report.study import drop_figure
 
     shared.check_outputs(overwrite, plot, table=out)
@@ -86,11 +86,11 @@ def recall(
     DUMP holds the output of `wtv perturb`. Give the places from `wtv brittleness --out` and the
     scores from `wtv memorization` as --labels.
     """
-    from wtv.analysis.labels import load_labels
     from wtv.analysis.recall import recall_geometry
     from wtv.analysis.states import problem_pool
+    from wtv.figures.style import save_figure
     from wtv.kernels.backend import select_backend
-    from wtv.report.figures import save_figure
+    from wtv.labels.load import load_labels
     from wtv.report.study import recall_figure
     from wtv.store.reader import Dump
 
@@ -126,8 +126,8 @@ def study(source: str, as_json: bool, **settings: Any) -> None:
     Writes FOLDER/report.html, and prints how many problems have each place. The same command
     resumes an interrupted study.
     """
+    from wtv.jobs.study import study as run
     from wtv.report.study import place_counts
-    from wtv.runs.study import study as run
 
     with resumable("The same command, without --overwrite, resumes."):
         places = run(source, **settings)

@@ -37,9 +37,9 @@ def topology(
     """
     from wtv.analysis.states import middle_layer, problem_pool
     from wtv.analysis.topology import topology_layers
+    from wtv.figures.geometry import topology_figure
+    from wtv.figures.style import save_figure
     from wtv.kernels.backend import select_backend
-    from wtv.report.figures import save_figure
-    from wtv.report.geometry import topology_figure
     from wtv.store.reader import Dump
 
     shared.check_outputs(overwrite, plot)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wtv.engine.batch import Batch
-from wtv.engine.model import Model, dtype_name
+from wtv.engine.batching.batch import Batch
+from wtv.engine.model.loading import Model, dtype_name
 from wtv.engine.pooling import Pooler
 from wtv.errors import WtvError
 

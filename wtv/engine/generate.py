@@ -12,11 +12,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from wtv.engine import tuning
-from wtv.engine.checkpoint import quiet
-from wtv.engine.decoding import Decoder, decodes_exactly
-from wtv.engine.model import Model
-from wtv.engine.padded import length_thresholds
+from wtv.engine.batching.decoding import Decoder, decodes_exactly
+from wtv.engine.batching.padded import length_thresholds
+from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.loading import Model
+from wtv.engine.tuning import products
 from wtv.errors import WtvError
 
 log = logging.getLogger(__name__)
@@ -157,7 +157,7 @@ def generate(
 @contextmanager
 def _running(model: Model) -> Iterator[None]:
     """Never held across a yield, where it would reach into the caller's code."""
-    with torch.no_grad(), quiet(), tuning.fast_products(model, few_rows=True):
+    with torch.no_grad(), quiet(), products.fast_products(model, few_rows=True):
         yield
 
 

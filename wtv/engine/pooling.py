@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wtv.engine.batch import Batch, upload
+from wtv.engine.batching.batch import Batch, upload
 from wtv.problems.tokens import PROBLEM, RESPONSE
 
 SINK_FACTOR = 10.0

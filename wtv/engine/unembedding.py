@@ -8,10 +8,10 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
-from wtv.engine.batch import Batch
-from wtv.engine.checkpoint import quiet
-from wtv.engine.model import Model
-from wtv.engine.scheduler import schedule
+from wtv.engine.batching.batch import Batch
+from wtv.engine.batching.scheduler import schedule
+from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.loading import Model
 from wtv.errors import WtvError
 from wtv.problems.tokens import Tokens
 

@@ -4,8 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from wtv.errors import listing
-from wtv.grading.answers import (
+from wtv.answers.read import (
     GRADE_COLUMNS,
     REPORT,
     Answers,
@@ -14,6 +13,7 @@ from wtv.grading.answers import (
     problem_keys,
     report_verdict,
 )
+from wtv.errors import listing
 from wtv.grading.rules import TIME_LIMIT, Rules
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from wtv.errors import WtvError, listing
-from wtv.files import PathLike
-from wtv.problems.formats import text_lines
+from wtv.io.files import PathLike
+from wtv.io.formats import text_lines
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from wtv.errors import WtvError
+from wtv.io.raw import RawTable
 from wtv.problems.fields import boxed_answer, hashed_answer, is_missing
-from wtv.problems.raw import RawTable
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "developer": "system"}
 

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from wtv.errors import WtvError, listing
-from wtv.files import PathLike
+from wtv.io.files import PathLike
 from wtv.problems.names import same
 from wtv.problems.templates import algebra, counting, geometry, number_theory
 from wtv.problems.templates.base import LEVELS, Draw, Problem, Template, latex

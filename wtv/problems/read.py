@@ -9,10 +9,10 @@ from itertools import count
 from typing import Any
 
 from wtv.errors import WtvError, listing
+from wtv.io.formats import Source, load
+from wtv.io.raw import RawTable, Spoiled
 from wtv.problems.fields import is_missing
-from wtv.problems.formats import Source, load
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
-from wtv.problems.raw import RawTable, Spoiled
 from wtv.problems.roles import Choice, assign_roles
 from wtv.problems.table import Problems
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wtv.errors import WtvError, listing
+from wtv.io.raw import RawTable
 from wtv.problems import derive
 from wtv.problems.fields import is_missing
 from wtv.problems.names import ROLES, key, role_of, same
-from wtv.problems.raw import RawTable
 
 log = logging.getLogger(__name__)
 

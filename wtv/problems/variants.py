@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from wtv.errors import WtvError, listing
-from wtv.files import PathLike
+from wtv.io.files import PathLike
 from wtv.problems.fields import is_missing
 from wtv.problems.generate import load_templates, with_new_numbers
 from wtv.problems.names import same

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.labels import LabelSource, load_labels
 from wtv.analysis.maps import LayerMap, MapOptions, map_layer
 from wtv.analysis.states import middle_layer, problem_pool
-from wtv.analysis.variables import Variable
 from wtv.errors import WtvError
-from wtv.files import PathLike, check_writable
 from wtv.geometry.maps import is_quadratic
 from wtv.geometry.sampling import TooLittleData
+from wtv.io.export import check_table_path, write_table
+from wtv.io.files import PathLike, check_writable
 from wtv.kernels.backend import Device, select_backend
+from wtv.labels.load import LabelSource, load_labels
+from wtv.labels.variables import Variable
 from wtv.layers import LayerSpec, describe
-from wtv.problems.export import check_table_path, write_table
 from wtv.progress import progress
 from wtv.report.explorer import explorer_data
 from wtv.report.page import Section, write_page

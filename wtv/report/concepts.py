@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from wtv.analysis.concepts import ConceptStudy, Measurement
+from wtv.figures.style import GREY, colour, layer_ticks, marker, new_figure, short, styled
 from wtv.geometry.concepts import auroc
-from wtv.report.figures import GREY, colour, layer_ticks, marker, new_figure, short, styled
 from wtv.report.page import Section
 
 METRICS = {"causal": "causal", "euclidean": "Euclidean", "random": "random"}

@@ -9,12 +9,12 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.colors import to_hex
 
-from wtv.analysis.labels import Labels
 from wtv.analysis.maps import LayerMap
-from wtv.analysis.variables import Variable
+from wtv.figures.scatter import NO_VALUE, class_colours, is_skewed
+from wtv.figures.style import GREY, SEQUENTIAL
+from wtv.labels.load import Labels
+from wtv.labels.variables import Variable
 from wtv.problems.fields import is_missing
-from wtv.report.figures import GREY, SEQUENTIAL
-from wtv.report.scatter import NO_VALUE, class_colours, is_skewed
 
 LONGEST_CLASS = 80  # a column whose usual cell is longer is text to read, not a colour
 TEXT_BUDGET = 10_000_000  # bytes for all text but the problems, which are never cut

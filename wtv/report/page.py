@@ -13,9 +13,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from wtv.files import PathLike, replacing
-from wtv.problems.export import plain
-from wtv.report.figures import render
+from wtv.figures.style import render
+from wtv.io.export import plain
+from wtv.io.files import PathLike, replacing
 
 ASSETS = Path(__file__).parent / "assets"
 OPEN_ROWS = 25  # a longer table is folded

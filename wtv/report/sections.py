@@ -14,15 +14,15 @@ from wtv.analysis.compare import compare_layers
 from wtv.analysis.dimension import measure_dimensions
 from wtv.analysis.info import summary
 from wtv.analysis.isotropy import Isotropy
-from wtv.analysis.labels import Labels
 from wtv.analysis.maps import LayerMap
 from wtv.analysis.probes import probe_layers
-from wtv.analysis.variables import Variable, as_variable
+from wtv.figures import geometry
+from wtv.figures.accuracy import accuracy_figure
+from wtv.figures.dimension import dimension_figure
 from wtv.geometry.sampling import TooLittleData
 from wtv.kernels.backend import Backend
-from wtv.report import geometry
-from wtv.report.accuracy import accuracy_figure
-from wtv.report.dimension import dimension_figure
+from wtv.labels.load import Labels
+from wtv.labels.variables import Variable, as_variable
 from wtv.report.page import Section
 from wtv.store.reader import Dump
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from wtv.analysis import brittleness as b
 from wtv.analysis.exposure import RANKING
 from wtv.analysis.recall import SIGNALS, Recall
-from wtv.report.figures import (
+from wtv.figures.style import (
     GREY,
     PALETTE,
     colour,

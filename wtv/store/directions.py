@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from wtv.errors import WtvError
-from wtv.files import PathLike, check_writable, replacing
+from wtv.io.files import PathLike, check_writable, replacing
 
 FORMAT = "wtv-directions-1"
 

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from wtv.errors import WtvError, listing
-from wtv.files import PathLike
+from wtv.io.files import PathLike
 from wtv.layers import LayerSpec, select_layers
 from wtv.problems.table import Problems
 from wtv.problems.tokens import ROLE_NAMES, ranges

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from wtv.errors import WtvError
-from wtv.files import PathLike, replacing
+from wtv.io.files import PathLike, replacing
+from wtv.io.lock import Lock
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store import schema
 from wtv.store.create import Layout, create
-from wtv.store.lock import Lock
 from wtv.store.reader import Dump
 from wtv.store.schema import ArraySpec
 from wtv.store.tables import put_table, table_digest

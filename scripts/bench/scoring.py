@@ -1,0 +1,85 @@
+"""Time Min-K%++ scoring beside a plain forward pass with logits, and check it in float64.
+
+python -m scripts.bench.scoring PROBLEMS --model distilgpt2
+"""
+
+import argparse
+import time
+
+import numpy as np
+import torch
+
+from wtv.analysis.exposure import text_statistics
+from wtv.cli.common import emit
+from wtv.engine.model.loading import load_model
+from wtv.engine.score import score_tokens
+from wtv.engine.tuning.products import fast_products
+from wtv.jobs.texts import raw_tokens
+from wtv.problems.read import read_problems
+
+
+@torch.inference_mode()
+def plain_forward(model, tokens, batch):
+    """Sorted by length and padded on the right, with no mask. The logits are only made."""
+    order = np.argsort(tokens.lengths)
+    for start in range(0, len(order), batch):
+        rows = [torch.from_numpy(tokens[row]).long() for row in order[start : start + batch]]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
+        model.module(input_ids=ids, use_cache=False).logits[0, 0, 0].item()
+
+
+def tuned_forward(model, tokens):
+    with fast_products(model):
+        plain_forward(model, tokens, 8)
+
+
+def min_k(model, tokens):
+    scores = score_tokens(model, tokens)
+    parts = (np.split(x, tokens.offsets[1:-1]) for x in (scores.log_p, scores.standard))
+    return [text_statistics("", *row)["min_k_plus_plus"] for row in zip(*parts, strict=True)]
+
+
+@torch.inference_mode()
+def min_k_in_float64(module, ids):
+    ids = torch.from_numpy(ids).long().to(module.device)
+    log_p = module(ids[None]).logits[0, :-1].double().log_softmax(-1)
+    mu = (log_p.exp() * log_p).sum(-1, keepdim=True)
+    sigma = (log_p.exp() * (log_p - mu) ** 2).sum(-1, keepdim=True).sqrt()
+    standard = ((log_p - mu) / sigma).gather(1, ids[1:, None])[:, 0]
+    return standard.sort().values[: max(1, len(standard) // 5)].mean().item()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("problems")
+    parser.add_argument("--model", default="distilgpt2")
+    parser.add_argument("--limit", type=int, default=64)
+    parser.add_argument("--checked", type=int, default=16, help="problems to check in float64")
+    args = parser.parse_args()
+    model = load_model(args.model, head=True)
+    texts = read_problems(args.problems, limit=args.limit).texts
+    tokens = raw_tokens(model.tokenizer, texts, [""] * len(texts))
+    runs = {
+        "wtv: Min-K%++": lambda some: min_k(model, some),
+        "plain forward, one at a time": lambda some: plain_forward(model, some, 1),
+        "plain forward, sorted batches of 8": lambda some: plain_forward(model, some, 8),
+        "the same, with wtv's matrix library": lambda some: tuned_forward(model, some),
+    }
+    seconds, results = {}, {}
+    for name, run in runs.items():
+        run(tokens.take(np.arange(min(4, len(tokens)))))  # warm-up
+        start = time.perf_counter()
+        results[name] = run(tokens)
+        seconds[name] = time.perf_counter() - start
+    ours = seconds["wtv: Min-K%++"]
+    emit(
+        [{"method": n, "seconds": s, "wtv_over_this": ours / s} for n, s in seconds.items()], False
+    )
+    exact = model.module.double()
+    got = results["wtv: Min-K%++"][: args.checked]
+    error = max(abs(value - min_k_in_float64(exact, tokens[n])) for n, value in enumerate(got))
+    print(f"{len(tokens.ids):,} tokens. Largest error against float64: {error:.1e}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""What the extraction benchmarks share: timing wtv, the matrix rate, and errors."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import wtv
+from wtv.engine.model.loading import Model
+
+
+def timed_wtv(problems: Any, model: Model, out: Path, **options: Any) -> float:
+    """All of `wtv.extract` but loading the model: tokenizing, checks, pooling, writing, syncing."""
+    start = time.perf_counter()
+    wtv.extract(problems, model=model, out=out, overwrite=True, **options)
+    return time.perf_counter() - start
+
+
+def read_back(path: Path) -> tuple[list[list[int]], np.ndarray]:
+    """A dump's token ids, and its last-token states in the shape that the peers give."""
+    with wtv.open(path) as dump:
+        rows = [dump.token_ids(n).tolist() for n in range(len(dump))]
+        return rows, np.stack([dump.states(layer, "last") for layer in dump.layers[1:-2]], axis=1)
+
+
+def errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """The relative error of each vector."""
+    return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
+
+
+def useful_flop(model: Model, rows: list[list[int]]) -> float:
+    """The blocks' matrix products for the tokens that must be computed: a shared prefix once."""
+    weights = sum(p.numel() for b in model.anatomy.blocks for p in b.parameters() if p.ndim > 1)
+    shared = next((n for n, ids in enumerate(zip(*rows, strict=False)) if len(set(ids)) > 1), 0)
+    return 2.0 * weights * (sum(map(len, rows)) - shared * (len(rows) - 1))
+
+
+def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1.5) -> float:
+    """FLOP/s of a large product of random matrices, sustained, by the fastest library."""
+    size = 8192 if device.type == "cuda" else 2048
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    products = [lambda: torch.nn.functional.linear(a, b)]
+    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+    burst, rates = 20 if device.type == "cuda" else 1, []
+    for product in products:
+        product()[0, 0].item()
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            [product() for _ in range(burst)][-1][0, 0].item()  # reading waits for the device
+            count += burst
+        rates.append(2 * size**3 * count / (time.perf_counter() - start))
+    return max(rates)

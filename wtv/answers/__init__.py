@@ -1,0 +1,1 @@
+"""An answer and its outcome, the answers file, and other tools' layouts."""

@@ -1,0 +1,1 @@
+"""Several sequences through a model at once: packed, padded or paged."""

@@ -1,0 +1,64 @@
+"""Batches sorted by length and padded on the right: the path for any architecture."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from wtv.engine.batching.batch import Batch, upload
+from wtv.engine.model.loading import Model
+from wtv.problems.tokens import Tokens, ranges
+
+Mixing = Literal["any lengths", "equal lengths", "one row"]
+
+
+@dataclass(frozen=True)
+class Padded:
+    model: Model
+    layers: Sequence[str]
+    mixing: Mixing  # which rows may share a batch
+    name: str = "padded"
+
+    def order(self, lengths: np.ndarray) -> np.ndarray:
+        # Longest first, so that a run which cannot fit in memory fails at its start.
+        return np.argsort(-lengths, kind="stable")
+
+    def costs(self, lengths: np.ndarray) -> np.ndarray:
+        costs = lengths[0] * np.arange(1.0, len(lengths) + 1)
+        for limit in length_thresholds(self.model.config):
+            costs[(lengths > limit) != (lengths[0] > limit)] = np.inf
+        if self.mixing != "any lengths":
+            costs[lengths != lengths[0]] = np.inf
+        return costs[:1] if self.mixing == "one row" else costs
+
+    def batch(self, tokens: Tokens) -> Batch:
+        anatomy, lengths = self.model.anatomy, tokens.lengths
+        shape = (len(tokens), lengths.max())
+        rows = ranges(np.arange(shape[0]) * shape[1], lengths)
+        pad = getattr(self.model.config, "pad_token_id", None)
+        ids = np.full(shape, tokens.ids[-1] if anatomy.causal or pad is None else pad, np.int64)
+        ids.flat[rows] = tokens.ids
+        inputs = {"input_ids": ids}
+        # In a causal model no token sees the pads after it, and attention is faster unmasked.
+        if not anatomy.causal:
+            inputs["attention_mask"] = (np.arange(shape[1]) < lengths[:, None]).astype(np.int64)
+        tensors = {key: upload(value, self.model.device) for key, value in inputs.items()}
+        return Batch(tokens, rows, lambda tap: anatomy.run(tensors, self.layers, tap))
+
+
+def length_thresholds(config: Any) -> set[int]:
+    """Lengths past which one long row changes the positions' scaling for its whole batch."""
+    return {
+        rope["original_max_position_embeddings"]
+        for rope in _dicts(getattr(config, "rope_parameters", None))
+        if rope.get("original_max_position_embeddings")
+        and (rope.get("rope_type") not in ("default", "linear", "yarn", "llama3"))
+    }
+
+
+def _dicts(value: Any) -> Iterator[dict]:
+    if isinstance(value, dict):
+        yield value
+        for inner in value.values():
+            yield from _dicts(inner)

@@ -1,0 +1,60 @@
+"""Add a vector to every token's state at one layer, for as long as a block of code runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.loading import Model
+from wtv.engine.unembedding import head_of
+from wtv.errors import WtvError
+
+
+@contextmanager
+def steered(model: Model, layer: str, vector: np.ndarray) -> Iterator[None]:
+    """`vector` is (width,). `model` needs its head."""
+    module = head_of(model) if layer == "final" else _block(model, layer)
+    copies: dict[torch.device, Tensor] = {}
+
+    def add(states: Tensor) -> Tensor:
+        if states.shape[-1] != len(vector):
+            raise WtvError(f"Layer {layer} of {model.name} is not one vector a token to steer.")
+        if states.device not in copies:
+            copies[states.device] = torch.tensor(vector, dtype=torch.float32, device=states.device)
+        return (states + copies[states.device]).to(states.dtype)  # one rounding, not two
+
+    def before(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        if args:
+            return (add(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": add(kwargs["hidden_states"])}
+
+    def after(_: nn.Module, __: tuple, output: Any) -> Any:
+        return add(output) if isinstance(output, Tensor) else (add(output[0]), *output[1:])
+
+    if layer in ("embed", "final"):
+        hook = module.register_forward_pre_hook(before, with_kwargs=True)
+    else:
+        hook = module.register_forward_hook(after)
+    with hook:
+        yield
+
+
+def _block(model: Model, layer: str) -> nn.Module:
+    blocks = model.anatomy.blocks
+    if len(set(blocks)) != len(model.anatomy.layers) - 2:
+        raise WtvError(f"{model.name} has no block of its own for each layer. Steer at `final`.")
+    return blocks[0 if layer == "embed" else int(layer)]
+
+
+def next_log_probabilities(model: Model, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+    """(vocabulary,) float64, for the token after `ids`."""
+    inputs = torch.tensor(np.asarray(ids), dtype=torch.long, device=model.device)[None]
+    with torch.no_grad(), quiet():
+        logits = model.module(input_ids=inputs, use_cache=False).logits[0, -1]
+    if not logits.max().isfinite():
+        raise WtvError("The logits are not finite. Take a smaller --alpha, or --dtype float32.")
+    return logits.cpu().double().log_softmax(0).numpy()

@@ -1,0 +1,1 @@
+"""A checkpoint, its loaded weights, its blocks and its head."""

@@ -1,0 +1,1 @@
+"""Prompts, their tokens, and the markers around reasoning."""

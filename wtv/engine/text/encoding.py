@@ -1,0 +1,125 @@
+"""Prompts to tokens, each with its role."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from wtv.engine.model.checkpoint import quiet
+from wtv.engine.text.prompts import Prompt, shared_length
+from wtv.errors import WtvError, listing
+from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
+
+ROWS_A_CALL = 256  # the tokenizer's own objects take far more memory than the ids
+
+
+def encode(
+    tokenizer: Any, prompts: Sequence[Prompt], responses: Sequence[str] | None = None
+) -> Tokens:
+    """A response is tokenized apart and appended, as it was generated.
+
+    It never passes through the chat template, which might drop its reasoning.
+    """
+    ids, roles = [], []
+    with quiet():
+        for start in range(0, len(prompts), ROWS_A_CALL):
+            part = slice(start, start + ROWS_A_CALL)
+            rows = _encode_prompts(tokenizer, prompts[part])
+            tails = _plain(tokenizer, responses[part]) if responses else [[]] * len(rows)
+            for (row, role), tail in zip(rows, tails, strict=True):
+                ids.append(np.array(row + tail, np.int32))
+                roles.append(np.concatenate([role, np.full(len(tail), RESPONSE, np.uint8)]))
+    empty = [row + 1 for row, role in enumerate(roles) if PROBLEM not in role]
+    if empty:
+        raise WtvError(f"This tokenizer makes no tokens of the problem in row {listing(empty)}.")
+    return Tokens.join(ids, roles)
+
+
+def _plain(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    return tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+
+
+def _encode_prompts(tokenizer: Any, prompts: Sequence[Prompt]) -> list[tuple[list, np.ndarray]]:
+    rows = {}
+    for chat in {prompt.chat for prompt in prompts}:
+        chosen = {n: prompt for n, prompt in enumerate(prompts) if prompt.chat == chat}
+        encoded = tokenizer(
+            [prompt.text for prompt in chosen.values()],
+            add_special_tokens=not chat,
+            return_attention_mask=False,
+            return_offsets_mapping=tokenizer.is_fast,
+        )
+        for at, (n, prompt) in enumerate(chosen.items()):
+            ids = encoded["input_ids"][at]
+            if tokenizer.is_fast:
+                begins, ends = np.array(encoded["offset_mapping"][at]).reshape(-1, 2).T
+                own = (ends > prompt.span[0]) & (begins < prompt.span[1])
+            else:
+                own = _own_without_offsets(tokenizer, prompt, ids)
+            # The text and the tokenizer may each have brought a start token.
+            skip = int(ids[:2] == [tokenizer.bos_token_id] * 2 and not own[0])
+            rows[n] = ids[skip:], np.where(own, PROBLEM, TEMPLATE).astype(np.uint8)[skip:]
+    return [rows[n] for n in range(len(prompts))]
+
+
+def _own_without_offsets(tokenizer: Any, prompt: Prompt, ids: list[int]) -> np.ndarray:
+    """The template's tokens are those that it has without the problem too."""
+    before, after = prompt.text[: prompt.span[0]], prompt.text[prompt.span[1] :]
+    head, tail = tokenizer([before, after], add_special_tokens=not prompt.chat)["input_ids"]
+    start = shared_length(ids, head)
+    own = np.zeros(len(ids), bool)
+    own[start : len(ids) - shared_length(ids[start:][::-1], tail[::-1])] = True
+    return own
+
+
+def windows(tokenizer: Any, lines: Sequence[str], size: int) -> Tokens:
+    """A corpus as Cai et al. 2021 cut it: lines with special tokens, joined, in whole windows."""
+    parts = []
+    with quiet():
+        for start in range(0, len(lines), ROWS_A_CALL):
+            rows = tokenizer([line.strip() for line in lines[start : start + ROWS_A_CALL]])
+            parts.append(np.concatenate(rows["input_ids"]).astype(np.int32))
+    ids = np.concatenate(parts)
+    if len(ids) < size:
+        raise WtvError(f"The text has {len(ids):,} tokens, fewer than one --window of {size:,}.")
+    return Tokens.join(list(ids[: len(ids) // size * size].reshape(-1, size)))
+
+
+def shorten(tokens: Tokens, most: int) -> Tokens:
+    """Cut sequences to `most` tokens: a response's end first, then the problem's. The template
+    stays whole, and so does one token of each part."""
+    keep = np.ones(len(tokens.ids), bool)
+    for row in np.flatnonzero(tokens.lengths > most):
+        start, stop = tokens.offsets[row : row + 2]
+        role = tokens.role[start:stop]
+        spare = np.concatenate([np.flatnonzero(role == kind)[1:] for kind in (PROBLEM, RESPONSE)])
+        excess = stop - start - most
+        if excess > len(spare):
+            raise WtvError(
+                f"--max-tokens {most} leaves no room for the problem in row {row + 1}: "
+                f"its template alone has {(role == TEMPLATE).sum():,} tokens."
+            )
+        keep[start + spare[-excess:]] = False
+    offsets = np.concatenate([[0], np.cumsum(np.minimum(tokens.lengths, most))])
+    return Tokens(tokens.ids[keep], tokens.role[keep], offsets)
+
+
+def check_context(tokens: Tokens, context: int | None, way_out: str) -> None:
+    long = np.flatnonzero(tokens.lengths > (context or np.inf))
+    if len(long):
+        rows = listing(f"row {row + 1} ({tokens.lengths[row]:,} tokens)" for row in long)
+        raise WtvError(
+            f"The model's context of {context:,} tokens is too short for {rows}. {way_out}"
+        )
+
+
+def vocabulary(tokenizer: Any, tokens: Tokens) -> dict[int, str]:
+    """The text of each id used, as it reads inside a sentence."""
+    used = np.unique(tokens.ids).tolist()
+    # Decoded alone, a token would lose its leading space or its "##".
+    (anchor,) = _plain(tokenizer, ["a"])
+    texts = tokenizer.batch_decode(
+        [anchor, *([*anchor, token] for token in used)], clean_up_tokenization_spaces=False
+    )
+    lead = texts[0]
+    return {token: text.removeprefix(lead) for token, text in zip(used, texts[1:], strict=True)}

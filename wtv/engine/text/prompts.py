@@ -1,0 +1,137 @@
+"""Problems to the text that a model sees. Nothing here needs torch."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from wtv.errors import WtvError
+from wtv.io.files import PathLike
+
+Messages = list[dict[str, str]]
+
+# The first branch swallows LaTeX such as \begin{problem}, so that it stays text.
+PLACEHOLDER = re.compile(r"\\[a-z]+\{problem\}|(\{\{ ?problem ?\}\}|\{problem\})", re.IGNORECASE)
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")  # how a chat template asks the date
+MARK = "\ue000"  # stands in for a problem; a private-use character that no template holds
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    span: tuple[int, int]  # the characters that are the problem's own
+    chat: bool  # a chat template writes its own special tokens; to raw text the tokenizer adds them
+
+
+@dataclass(frozen=True)
+class PromptStyle:
+    """The prompt options. `before` and `after` surround the problem inside the user's turn."""
+
+    mode: str = "auto"
+    system: str | None = None
+    before: str = ""
+    after: str = ""
+    day: str = field(default_factory=lambda: date.today().isoformat())  # for templates that ask
+
+    @classmethod
+    def from_options(
+        cls, prompt: str = "auto", system: str | None = None, template: PathLike | None = None
+    ) -> "PromptStyle":
+        if prompt not in ("auto", "raw", "chat"):
+            raise WtvError(f"--prompt is auto, raw or chat, not {prompt!r}.")
+        return cls(prompt, system, *(_read_template(Path(template)) if template else ("", "")))
+
+    def is_chat(self, tokenizer: Any) -> bool:
+        has_template = bool(getattr(tokenizer, "chat_template", None))
+        if self.mode == "chat" and not has_template:
+            raise WtvError("--prompt chat: this tokenizer has no chat template. Use --prompt raw.")
+        return has_template and self.mode != "raw"
+
+    def messages(self, problem: str) -> Messages:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, {"role": "user", "content": self.before + problem + self.after}]
+
+    def render_messages(self, tokenizer: Any, messages: Messages) -> str:
+        return self._texts(tokenizer, [messages])[0]
+
+    def _texts(self, tokenizer: Any, conversations: list[Messages]) -> list[str]:
+        """Through the chat template with its generation header, or else as paragraphs."""
+        if not self.is_chat(tokenizer):
+            return ["\n\n".join(turn["content"] for turn in turns) for turns in conversations]
+        try:
+            return tokenizer.apply_chat_template(
+                conversations,
+                tokenize=False,
+                add_generation_prompt=True,
+                chat_template=TODAY.sub(self._pinned, tokenizer.get_chat_template()),
+            )
+        except TemplateError as error:
+            raise WtvError(
+                f"The model's chat template refuses this prompt: {error}. Move --system into "
+                "a --template file, or use --prompt raw."
+            ) from error
+
+    def _pinned(self, call: re.Match[str]) -> str:
+        return json.dumps(date.fromisoformat(self.day).strftime(call[2]))
+
+    def frame(self, tokenizer: Any) -> tuple[str, str]:
+        """The text before and after the problem."""
+        parts = self.render_messages(tokenizer, self.messages(MARK)).split(MARK)
+        if len(parts) == 1:
+            raise WtvError("The model's chat template drops the user's text. Use --prompt raw.")
+        return MARK.join(parts[:-1]), parts[-1]
+
+    def render(self, tokenizer: Any, problems: list[str]) -> list[Prompt]:
+        (before, after), chat = self.frame(tokenizer), self.is_chat(tokenizer)
+        prompts = []
+        for text in self._texts(tokenizer, [self.messages(problem) for problem in problems]):
+            # A template may trim or escape the problem, so its place is what the frame leaves.
+            start = len(before) if text.startswith(before) else shared_length(text, before)
+            end = len(text) - shared_length(text[start:][::-1], after[::-1])
+            prompts.append(Prompt(text, (start, end), chat))
+        return prompts
+
+    def recorded(
+        self, tokenizer: Any, problem: str, prompt: str | Messages, messages: Messages | None
+    ) -> Prompt | None:
+        """The prompt that an answers file recorded. None if the problem is not in it.
+
+        A rendered string is taken as it is, unless another model's chat template made it.
+        """
+        chat = self.is_chat(tokenizer)
+        if not isinstance(prompt, str):
+            text = self.render_messages(tokenizer, prompt)
+        elif not messages:
+            text, chat = prompt, False
+        elif chat and prompt.endswith(self.frame(tokenizer)[1]):
+            text = prompt
+        else:
+            text = self.render_messages(tokenizer, messages)
+        for own in (problem, problem.strip()):
+            if (start := text.rfind(own)) >= 0:
+                return Prompt(text, (start, start + len(own)), chat)
+        return None
+
+
+def shared_length(a: Any, b: Any) -> int:
+    """How many leading items two strings, or two lists, have in common."""
+    return len(os.path.commonprefix([a, b]))
+
+
+def _read_template(path: Path) -> tuple[str, str]:
+    try:
+        # Editors end a file with a newline that its author never meant as the last token.
+        text = path.read_text(encoding="utf-8-sig").removesuffix("\n")
+    except (OSError, UnicodeError) as error:
+        raise WtvError(f"Cannot read the template {path} as UTF-8 text: {error}") from error
+    places = [match for match in PLACEHOLDER.finditer(text) if match[1]]
+    if len(places) != 1:
+        raise WtvError(
+            f"The template {path} must hold {{problem}} once, and holds it {len(places)} times."
+        )
+    return text[: places[0].start()], text[places[0].end() :]

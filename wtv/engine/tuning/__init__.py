@@ -1,0 +1,1 @@
+"""Changes to a loaded model that make it faster. Each is undone on leaving its context."""

@@ -1,0 +1,86 @@
+"""A table to a JSONL, CSV, TSV or Parquet file."""
+
+import csv
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from wtv.errors import WtvError
+from wtv.io.files import PathLike, check_writable, replacing
+
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+
+# A spreadsheet would run such a cell as a formula. An apostrophe in front keeps it text.
+FORMULA = re.compile(r"'*\s*(?:[=@]|[-+](?!\d*\.?\d+(?:[eE][-+]?\d+)?\Z))")
+
+
+def check_table_path(path: PathLike, overwrite: bool) -> Path:
+    """Refuse a name that `write_table` would refuse. Call it before the work starts."""
+    if Path(path).suffix.lower() not in SUFFIXES:
+        raise WtvError(f"Cannot write a table to {path}. End the name in {', '.join(SUFFIXES)}.")
+    return check_writable(path, overwrite)
+
+
+def write_table(frame: pd.DataFrame, path: PathLike, overwrite: bool = False) -> None:
+    """Write the columns of `frame`, without its index, in the format that the suffix names."""
+    suffix = check_table_path(path, overwrite).suffix.lower()
+    names = [str(name) for name in frame.columns]
+    columns = [[plain(value) for value in column.tolist()] for _, column in frame.items()]
+    with replacing(path, overwrite) as draft:
+        if suffix == ".parquet":
+            _write_parquet(names, columns, draft)
+            return
+        rows = zip(*columns, strict=True)
+        # JSON reads a lone surrogate back from its backslash form.
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            if suffix in (".csv", ".tsv"):
+                separator = "," if suffix == ".csv" else "\t"
+                writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+                writer.writerows([_csv_cell(value) for value in row] for row in [names, *rows])
+                return
+            lines = (_json(dict(zip(names, row, strict=True))) for row in rows)
+            if suffix == ".jsonl":
+                file.writelines(line + "\n" for line in lines)
+            else:
+                file.write("[\n" + ",\n".join(lines) + "\n]\n")
+
+
+def plain(value: Any) -> Any:
+    """NumPy values as Python's, and missing or infinite ones, which JSON lacks, as None."""
+    if isinstance(value, str):
+        return value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    absent = value is pd.NA or value is pd.NaT
+    return None if absent or (isinstance(value, float) and not math.isfinite(value)) else value
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return _json(value)
+    return "'" + value if isinstance(value, str) and FORMULA.match(value) else value
+
+
+def _write_parquet(names: list[str], columns: list[list[Any]], path: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    arrays = []
+    for values in columns:
+        try:
+            arrays.append(pa.array(values))
+        except (pa.ArrowException, OverflowError):  # a Parquet column has one type: use text
+            arrays.append(pa.array([v if isinstance(v, str | None) else _json(v) for v in values]))
+    pq.write_table(pa.Table.from_arrays(arrays, names=names), path)

@@ -1,0 +1,168 @@
+"""The processes that share one extraction. Only small messages pass between them, over gloo."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from wtv.engine.model.loading import choose_device
+from wtv.errors import WtvError
+
+PULSE_SECONDS = 0.25
+SILENCE = timedelta(minutes=5)  # after which a node that has not even closed its sockets is dead
+
+
+class Workers:
+    """This process alone, or one of those that torchrun or `accelerate launch` started."""
+
+    def __init__(self) -> None:
+        self.rank, self.count = 0, int(os.environ.get("WORLD_SIZE", 1))
+        if self.count > 1:
+            # Workers wait for each other while the slowest loads its weights.
+            self.rank = PartialState(cpu=True, timeout=timedelta(hours=2)).process_index
+            self._pulse = dist.new_group(backend="gloo", timeout=SILENCE)
+        self._lost: Exception | None = None
+        self._own = 0
+
+    def device(self, asked: str) -> str:
+        """The node's cards, divided among its workers."""
+        if self.count == 1 or choose_device(asked) == "cpu":
+            return asked
+        local, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        first, each = int(os.environ.get("LOCAL_RANK", 0)), max(1, cards // local)
+        own = [(first * each + n) % cards for n in range(each)]
+        torch.cuda.set_device(own[0])
+        return "cuda:" + ",".join(map(str, own))
+
+    def share(self, problems: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """This worker's run of `problems`, with as many tokens as the others' runs."""
+        middles = np.cumsum(lengths[problems]) - lengths[problems] / 2
+        return problems[middles * self.count // max(lengths[problems].sum(), 1) == self.rank]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's value, by rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            try:
+                dist.all_gather_object(values, value)
+            except RuntimeError as error:
+                raise _lost() from error
+        return values
+
+    def check(self) -> None:
+        if self._lost:
+            raise _lost() from self._lost
+
+    @contextmanager
+    def together(self, advance: Callable[[int], None]) -> Iterator[Callable[[int], None]]:
+        """Keep in touch during the block, and leave it only when all have finished theirs.
+
+        Yields a function that counts this worker's progress; `advance` gets everyone's.
+        """
+        if self.count == 1:
+            yield advance
+            return
+        finished, failed = threading.Event(), threading.Event()
+        self._own = 0
+
+        def count(units: int) -> None:
+            self._own += units
+
+        def pulse() -> None:
+            seen, busy = 0, 1
+            while busy and not failed.is_set():
+                time.sleep(PULSE_SECONDS)
+                sums = torch.tensor([not finished.is_set(), self._own])
+                try:
+                    dist.all_reduce(sums, group=self._pulse)
+                except RuntimeError as error:
+                    self._lost = error
+                    return
+                busy, total = sums.tolist()
+                if total > seen:
+                    advance(total - seen)
+                seen = total
+
+        thread = threading.Thread(target=pulse, name="wtv-pulse", daemon=True)
+        thread.start()
+        try:
+            yield count
+            finished.set()
+            thread.join()
+        finally:
+            failed.set()
+            thread.join(4 * PULSE_SECONDS)
+        self.check()
+
+
+def _lost() -> WtvError:
+    return WtvError(
+        "Another worker has failed; its own log says why. Finished problems are safe: "
+        "run the same command again to resume, with any number of workers."
+    )
+
+
+def launch(count: int, device: str, job: Callable[[], Any]) -> Any:
+    """Run `job` in `count` new processes, as torchrun does. Returns the first's result."""
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    cards = torch.cuda.device_count()
+    if device != "cpu" and count > cards:
+        raise WtvError(f"--gpus {count}: torch sees {cards}. --device cpu starts CPU workers.")
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=count,
+        run_id="wtv",
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+    )
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    level, threads = logging.getLogger("wtv").getEffectiveLevel(), torch.get_num_threads()
+    try:
+        return elastic_launch(config, _work)(job, level, max(1, threads // count))[0]
+    except ChildFailedError as error:
+        raise _lost() from error
+    except SignalException as error:
+        raise KeyboardInterrupt from error
+
+
+def _stop_with_parent() -> None:
+    """An orphan would keep the dump's lock, and block the resume of its own run."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _work(job: Callable[[], Any], level: int, threads: int) -> Any:
+    log = logging.getLogger("wtv")
+    log.setLevel(level)
+    log.addHandler(logging.StreamHandler())
+    torch.set_num_threads(threads)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    try:
+        return job()
+    except (WtvError, OSError) as error:
+        log.error("Error in worker %s: %s", os.environ["RANK"], error)
+    except Exception:
+        log.exception("Error in worker %s", os.environ["RANK"])
+    except KeyboardInterrupt:
+        pass
+    raise SystemExit(1)

@@ -1,0 +1,1 @@
+"""What is known of each problem: joining, variables, families and groups."""

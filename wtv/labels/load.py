@@ -1,0 +1,224 @@
+"""All that is known of each problem: its own columns, `--labels` files and derived columns."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from wtv.analysis.projections import project
+from wtv.errors import WtvError, listing
+from wtv.io.export import plain
+from wtv.io.files import PathLike
+from wtv.labels import verdicts
+from wtv.labels.joining import id_key, match_rows, text_key
+from wtv.labels.variables import Variable, as_numbers, as_variable
+from wtv.problems.fields import difficulty_value, domain_labels, is_missing
+from wtv.problems.names import ROLES, role_of, same
+from wtv.problems.table import Problems
+from wtv.problems.tokens import PROBLEM, RESPONSE
+from wtv.store.directions import is_directions, load_directions
+from wtv.store.reader import Dump
+
+log = logging.getLogger(__name__)
+
+LabelSource: TypeAlias = PathLike | pd.DataFrame
+Columns = dict[str, list[Any]]
+Graded = dict[str, tuple[pd.DataFrame, list[list[int]]]]  # a run's rows, and each problem's
+
+
+@dataclass(frozen=True)
+class Labels:
+    """`table` has one row a problem, in input order.
+
+    Beside the input's and the files' columns it has `length`, and where they can be derived
+    `domain` (a list), `subdomain`, `difficulty` (a number), `correct` and `verdict`.
+    """
+
+    problems: Problems
+    table: pd.DataFrame
+    lengths: np.ndarray  # (problems,) each problem's own tokens, or characters if there are none
+    response_lengths: np.ndarray
+    graded: dict[str, pd.DataFrame]  # by name of the run: the graded rows that match a problem
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.table.columns
+
+    @property
+    def usual_colour(self) -> str:
+        return next(name for name in ("verdict", "domain", "difficulty", "length") if name in self)
+
+    def behind(self, pool: str) -> tuple[list[str], np.ndarray]:
+        """The text that a pool's states have seen and the length that they pool, for baselines."""
+        if not pool.startswith("response") or not self.response_lengths.any():
+            return self.problems.texts, self.lengths
+        both = zip(self.problems.texts, _responses(self.problems), strict=True)
+        return [f"{problem}\n{response}" for problem, response in both], self.response_lengths
+
+    def column(self, name: str) -> str:
+        """The column that a user means, in any letter case or by its role."""
+        found = [name] if name in self else [c for c in self.table.columns if same(c, name)]
+        if not found and name.lower() not in self.problems.roles:
+            raise WtvError(
+                f"There is no column {name!r}. The columns are {listing(self.table.columns, 40)}. "
+                "Add more with --labels FILE."
+            )
+        return found[0] if found else self.problems.roles[name.lower()]
+
+    def variable(self, name: str, kind: str = "auto") -> Variable:
+        """A column as numbers or as classes. `kind` is "auto", "number" or "category"."""
+        name = self.column(name)
+        variable = as_variable(name, self.table[name], kind)
+        if kind == "number" and variable.numbers is None:
+            raise WtvError(f"The column {name!r} does not hold numbers. Take it as a category.")
+        return variable
+
+
+def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] = ()) -> Labels:
+    """The labels of a dump's problems, with any number of files or tables joined by problem."""
+    problems = dump.problem_set
+    columns: Columns = {name: plain(cells.tolist()) for name, cells in problems.table.items()}
+    if dump.scores is not None:
+        columns = {name: cells.tolist() for name, cells in dump.scores.items()} | columns
+    graded: Graded = {}
+    for source in [sources] if isinstance(sources, str | os.PathLike | pd.DataFrame) else sources:
+        if isinstance(source, pd.DataFrame) or not is_directions(source):
+            _join(columns, graded, problems, source)
+            continue
+        for name, cells in project(load_directions(source), dump).items():
+            _add(columns, name, cells, Path(source).stem, problems)
+    if "graded_by" in problems.table:
+        _own_verdicts(columns, graded, problems, dump.path.stem)
+    _derive(columns, problems)
+    lengths = _lengths(dump, PROBLEM, problems.texts)
+    response_lengths = _lengths(dump, RESPONSE, _responses(problems))
+    columns.setdefault("length", lengths.tolist())
+    if response_lengths.any():
+        columns.setdefault("response_length", response_lengths.tolist())
+    table = pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in columns.items()})
+    runs = {name: _completed(*run, table, problems) for name, run in graded.items()}
+    return Labels(problems, table.infer_objects(), lengths, response_lengths, runs)
+
+
+def _responses(problems: Problems) -> list[str]:
+    cells = problems.column("response")
+    return [""] * len(problems) if cells is None else [text_key(cell) for cell in cells]
+
+
+def _lengths(dump: Dump, role: int, texts: list[str]) -> np.ndarray:
+    if not len(dump.roles):
+        return np.array([len(text) for text in texts])
+    return np.diff(np.r_[0, np.cumsum(dump.roles == role)][dump.offsets])
+
+
+def _own_verdicts(columns: Columns, graded: Graded, problems: Problems, name: str) -> None:
+    """A dump that was extracted from a graded file has its verdicts with it."""
+    if "correct" in problems.table and not graded:
+        rows = problems.table.assign(correct=verdicts.as_verdicts(columns["correct"], name))
+        graded[name] = rows, [[row] for row in range(len(rows))]
+        columns |= verdicts.correctness(rows["correct"].tolist(), graded[name][1])
+
+
+def _join(columns: Columns, graded: Graded, problems: Problems, source: LabelSource) -> None:
+    name = "labels" if isinstance(source, pd.DataFrame) else os.fspath(source)
+    for run, rows in verdicts.runs(verdicts.read_labels(source, name), Path(name).stem):
+        matches, run = match_rows(problems, rows, name), _unused(run, graded)
+        skipped = ("correct", *verdicts.BOOKKEEPING) if "correct" in rows else ()
+        new: Columns = {}
+        for column in (column for column in rows.columns if column not in skipped):
+            cells = plain(rows[column].tolist())
+            new[column] = [_merged([cells[row] for row in own]) for own in matches]
+        if "correct" in rows:
+            if not graded:  # the input's may be an answer's letter, or an older grader's verdict
+                for taken in [c for c in columns if same(c, "correct") or same(c, "verdict")]:
+                    columns[f"input_{taken}"] = columns.pop(taken)
+            new |= verdicts.correctness(rows["correct"].tolist(), matches)
+            graded[run] = rows, matches
+        for column, cells in new.items():
+            _add(columns, column, cells, run, problems)
+
+
+def _completed(
+    rows: pd.DataFrame, matches: list[list[int]], table: pd.DataFrame, problems: Problems
+) -> pd.DataFrame:
+    """The rows that match a problem, with what they lack for a breakdown of accuracy."""
+    problem_of = dict(sorted((row, at) for at, own in enumerate(matches) for row in own))
+    known = {"problem": problems.roles["problem"], "domain": "domain", "difficulty": "difficulty"}
+    lacking = {
+        role: table[name].iloc[list(problem_of.values())].tolist()
+        for role, name in known.items()
+        if name in table and role not in map(role_of, rows.columns)
+    }
+    return rows.iloc[list(problem_of)].assign(**lacking)
+
+
+def _unused(name: str, taken: dict[str, Any]) -> str:
+    names = [name, *(f"{name} {copy}" for copy in range(2, len(taken) + 3))]
+    return next(name for name in names if name not in taken)
+
+
+def _merged(values: list[Any]) -> Any:
+    """One cell from a problem's rows: the common value, the mean of numbers, or else a list."""
+    values = [value for value in values if not is_missing(value)]
+    if all(value == values[0] for value in values):
+        return values[0] if values else None
+    if all(isinstance(value, int | float) for value in values):
+        return float(np.mean(values))
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def _add(columns: Columns, name: str, cells: list[Any], run: str, problems: Problems) -> None:
+    """Add a column. One that is there already is never changed, only completed."""
+    old = next((column for column in columns if column == name or same(column, name)), None)
+    if old is None:
+        columns[name] = cells
+        return
+    pairs = list(zip(columns[old], cells, strict=True))
+    another_run = name in ("correct", "verdict") and columns[old] != cells
+    if another_run or any(_differ(a, b) for a, b in pairs):
+        columns[other := _unused(f"{name} ({run})", columns)] = cells
+        if old in problems.table.columns and role_of(name) != "id":
+            log.warning(f"{run} has another {old!r} than the dump. Its own is called {other!r}.")
+    else:
+        columns[old] = [b if is_missing(a) else a for a, b in pairs]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    if is_missing(one) or is_missing(other) or one == other:
+        return False
+    if isinstance(one, list) or isinstance(other, list):  # the same list, once saved as text
+        return set(domain_labels(one, 99)) != set(domain_labels(other, 99))
+    return id_key(one) != id_key(other)
+
+
+def _cells(columns: Columns, problems: Problems, role: str) -> list[Any] | None:
+    """The cells of a joined column called `role`, of the input's for that role, or of a synonym."""
+    joined = [name for name in columns if name not in problems.table.columns]
+    names = [name for name in joined if same(name, role)]
+    names += [problems.roles[role]] if role in problems.roles else []
+    names += [name for known in ROLES[role] for name in joined if same(name, known)]
+    return columns[names[0]] if names else None
+
+
+def _derive(columns: Columns, problems: Problems) -> None:
+    if paths := _cells(columns, problems, "domain"):
+        columns["domain"] = [domain_labels(path) for path in paths]
+        deeper = [domain_labels(path, 2) for path in paths]
+        if deeper != columns["domain"]:
+            columns.setdefault("subdomain", deeper)
+    if levels := _cells(columns, problems, "difficulty"):
+        numbers = as_numbers(levels)
+        if numbers is None:
+            numbers = np.array([difficulty_value(level) for level in levels])
+        unread = [v for v, n in zip(levels, numbers, strict=True) if n != n and not is_missing(v)]
+        if len(unread) > np.isfinite(numbers).sum():  # names such as "olympiad" are classes
+            columns["difficulty"] = levels
+            return
+        if unread:
+            examples = listing(dict.fromkeys(map(str, unread)), 3)
+            log.warning(f"{len(unread):,} difficulties are no number ({examples}): left out.")
+        columns["difficulty"] = numbers.tolist()

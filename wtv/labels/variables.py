@@ -1,0 +1,85 @@
+"""One column as a number or as categories, whichever way its cells were typed."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from wtv.io.export import plain
+from wtv.labels.joining import id_key
+from wtv.problems.derive import unwrapped
+from wtv.problems.fields import is_missing
+
+_NO_NUMBER = {"na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value for each problem. It has `numbers` or `classes`, never both."""
+
+    name: str
+    numbers: np.ndarray | None = None  # (problems,) float, NaN where there is none
+    classes: list[list[str]] | None = None  # each problem's classes: none, one or several
+
+    def take(self, rows: np.ndarray) -> "Variable":
+        if self.classes is not None:
+            return Variable(self.name, classes=[self.classes[row] for row in rows])
+        return Variable(self.name, numbers=np.asarray(self.numbers)[rows])
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Problems a class, the largest first. A problem with several counts once in each."""
+        return dict(Counter(name for names in self.classes or [] for name in names).most_common())
+
+    @property
+    def values(self) -> list[Any]:
+        """One cell a problem, for a table."""
+        if self.classes is None:
+            return np.asarray(self.numbers).tolist()
+        return ["; ".join(names) or None for names in self.classes]
+
+
+def as_variable(name: str, cells: Iterable[Any], kind: str = "auto") -> Variable:
+    """`kind` is "number", "category" or "auto": numbers are numbers unless they take two values."""
+    values = [unwrapped(plain(cell)) for cell in cells]
+    numbers = None if kind == "category" else as_numbers(values, booleans=kind == "number")
+    if numbers is not None and (kind == "number" or pd.Series(numbers).nunique() > 2):
+        return Variable(name, numbers=numbers)
+    return Variable(name, classes=_classes(values if numbers is None else numbers.tolist()))
+
+
+def as_numbers(values: list[Any], booleans: bool = False) -> np.ndarray | None:
+    """The cells as floats, or None if one of them is neither a number nor empty."""
+    numbers = np.full(len(values), np.nan)
+    for row, value in enumerate(values):
+        if is_missing(value) or (isinstance(value, str) and value.strip().lower() in _NO_NUMBER):
+            continue
+        if isinstance(value, bool) and not booleans:
+            return None
+        try:
+            numbers[row] = float(value)
+        except (TypeError, ValueError, OverflowError):
+            return None
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _classes(values: list[Any]) -> list[list[str]]:
+    """`algebra` and `Algebra` are one class, under the commoner spelling; `a` and `A` are two."""
+    cells = [value if isinstance(value, list) else [value] for value in values]
+    named = [[_class_name(item) for item in cell if not is_missing(item)] for cell in cells]
+    spelling: dict[str, str] = {}
+    chosen = {
+        name: spelling.setdefault(name.casefold() if len(name) > 1 else name, name)
+        for name, _ in Counter(name for names in named for name in names).most_common()
+    }
+    return [list(dict.fromkeys(chosen[name] for name in names)) for names in named]
+
+
+def _class_name(value: Any) -> str:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return id_key(value)

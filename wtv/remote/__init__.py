@@ -1,0 +1,1 @@
+"""OpenAI-compatible endpoints: chat, the Batch API and embeddings."""
