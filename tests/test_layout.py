@@ -1,6 +1,7 @@
 """Import directions, and what may be imported when."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -33,12 +34,38 @@ def test_every_package_has_a_rule():
 
 @pytest.mark.parametrize("package", ORDER)
 def test_import_directions(package):
-    if package in ("io", "grading", "labels", "figures"):
-        pytest.xfail("it still imports a later package")
     for path, (top, *rest) in imports(package):
         if top == "wtv" and rest and rest[0] in ORDER:
             assert rest[0] in ORDER[: ORDER.index(package) + 1], f"{path} imports {rest[0]}"
         assert top != "transformers" or package == "engine", f"{path} imports transformers"
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
+
+
+def test_no_import_cycle():
+    """Imports inside functions, and those for annotations alone, count too."""
+    modules = {module_name(path) for path in ROOT.rglob("*.py")}
+    graph = {}
+    for package in ORDER:
+        for path, parts in imports(package):
+            named = {".".join(parts), ".".join(parts[:-1])}
+            graph.setdefault(module_name(path), set()).update(named & modules)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100
+
+
+def test_only_public_functions_have_over_ten_parameters():
+    crowded = []
+    for path in ROOT.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if not isinstance(node, ast.FunctionDef):
+                continue
+            is_public = wtv._HOMES.get(node.name) == module_name(path)
+            names = {arg.arg for arg in (*node.args.args, *node.args.kwonlyargs)} - {"self", "cls"}
+            if len(names) > 10 and not is_public:
+                crowded.append(f"{module_name(path)}.{node.name}")
+    assert not crowded
 
 
 def loaded_by(code):
@@ -53,7 +80,7 @@ def test_help_imports_nothing_heavy():
 
 def test_analysis_imports_no_model_library():
     names = [
-        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
+        module_name(path)
         for package in ("store", "analysis", "report")
         for path in (ROOT / package).glob("*.py")
     ]

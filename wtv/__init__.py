@@ -1,30 +1,94 @@
 """wtv: hidden states of language models on math problems.
 
-The public names load on first use, so that importing wtv costs nothing and analysis
-never imports torch.
+Every command is a function here, with the command's options as keywords. The names load on first
+use, so that importing wtv costs nothing and analysis never imports torch.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-from wtv.errors import WtvError
+from wtv.errors import WtvError as WtvError
 
-_PUBLIC = {
-    "extract": ("wtv.jobs.extract", "extract"),
-    "solve": ("wtv.jobs.solve", "solve"),
-    "grade": ("wtv.jobs.grade", "grade"),
-    "accuracy": ("wtv.analysis.accuracy", "accuracy"),
-    "memorization": ("wtv.jobs.memorization", "memorization"),
-    "study": ("wtv.jobs.study", "study"),
-    "open": ("wtv.store.reader", "Dump"),
-    "effective_dimension": ("wtv.kernels.spectrum", "effective_dimension"),
-    "randomized_svd": ("wtv.kernels.svd", "randomized_svd"),
+if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to the one below
+    from wtv.analysis.accuracy import accuracy as accuracy
+    from wtv.analysis.brittleness import brittleness as brittleness
+    from wtv.analysis.clusters import cluster as cluster
+    from wtv.analysis.compare import compare as compare
+    from wtv.analysis.components import pca as pca
+    from wtv.analysis.dimension import dim as dim
+    from wtv.analysis.info import info as info
+    from wtv.analysis.isotropy import isotropy as isotropy
+    from wtv.analysis.maps import map as map
+    from wtv.analysis.probes import probe as probe
+    from wtv.analysis.projections import project as project
+    from wtv.analysis.recall import recall as recall
+    from wtv.analysis.result import Result as Result
+    from wtv.analysis.topology import topology as topology
+    from wtv.engine.model.source import load_model as load_model
+    from wtv.jobs.concepts import concepts as concepts
+    from wtv.jobs.doctor import doctor as doctor
+    from wtv.jobs.extract import extract as extract
+    from wtv.jobs.grade import grade as grade
+    from wtv.jobs.lens import lens as lens
+    from wtv.jobs.memorization import memorization as memorization
+    from wtv.jobs.patch import patch as patch
+    from wtv.jobs.solve import solve as solve
+    from wtv.jobs.steer import steer as steer
+    from wtv.jobs.study import study as study
+    from wtv.jobs.trace import trace as trace
+    from wtv.kernels.spectrum import effective_dimension as effective_dimension
+    from wtv.kernels.svd import randomized_svd as randomized_svd
+    from wtv.problems.generate import make_problems as make_problems
+    from wtv.problems.variants import perturb as perturb
+    from wtv.report.build import write_report as write_report
+    from wtv.store.importing import import_vectors as import_vectors
+    from wtv.store.reader import Dump as Dump
+    from wtv.store.reader import open as open
+
+_HOMES = {
+    "accuracy": "wtv.analysis.accuracy",
+    "brittleness": "wtv.analysis.brittleness",
+    "cluster": "wtv.analysis.clusters",
+    "compare": "wtv.analysis.compare",
+    "pca": "wtv.analysis.components",
+    "dim": "wtv.analysis.dimension",
+    "info": "wtv.analysis.info",
+    "isotropy": "wtv.analysis.isotropy",
+    "map": "wtv.analysis.maps",
+    "probe": "wtv.analysis.probes",
+    "project": "wtv.analysis.projections",
+    "recall": "wtv.analysis.recall",
+    "Result": "wtv.analysis.result",
+    "topology": "wtv.analysis.topology",
+    "load_model": "wtv.engine.model.source",
+    "concepts": "wtv.jobs.concepts",
+    "doctor": "wtv.jobs.doctor",
+    "extract": "wtv.jobs.extract",
+    "grade": "wtv.jobs.grade",
+    "lens": "wtv.jobs.lens",
+    "memorization": "wtv.jobs.memorization",
+    "patch": "wtv.jobs.patch",
+    "solve": "wtv.jobs.solve",
+    "steer": "wtv.jobs.steer",
+    "study": "wtv.jobs.study",
+    "trace": "wtv.jobs.trace",
+    "effective_dimension": "wtv.kernels.spectrum",
+    "randomized_svd": "wtv.kernels.svd",
+    "make_problems": "wtv.problems.generate",
+    "perturb": "wtv.problems.variants",
+    "write_report": "wtv.report.build",
+    "import_vectors": "wtv.store.importing",
+    "Dump": "wtv.store.reader",
+    "open": "wtv.store.reader",
 }
-__all__ = ["WtvError", *_PUBLIC]
 
+if not TYPE_CHECKING:  # a type checker that saw these would accept any name
+    __all__ = ["WtvError", *_HOMES]
 
-def __getattr__(name: str) -> Any:
-    if name not in _PUBLIC:
-        raise AttributeError(f"module 'wtv' has no attribute {name!r}")
-    module, attribute = _PUBLIC[name]
-    return getattr(import_module(module), attribute)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'wtv' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *globals()})

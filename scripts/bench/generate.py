@@ -14,11 +14,12 @@ from wtv.engine.model.loading import Model, load_model
 from wtv.engine.text.encoding import encode
 from wtv.engine.text.prompts import PromptStyle
 from wtv.jobs.solve import instructed
+from wtv.options import Sampling
 from wtv.problems.read import read_problems
 
 
 def by_wtv(model: Model, prompts: list[list[int]], limit: int) -> list[list[int]]:
-    made = sorted(generate(model, prompts, max_new_tokens=limit), key=lambda row: row.index)
+    made = sorted(generate(model, prompts, Sampling(limit)), key=lambda row: row.index)
     return [row.ids for row in made]
 
 

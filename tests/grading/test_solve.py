@@ -16,8 +16,9 @@ from fake_api import completion, error, read_rows, serving, write_rows
 
 import wtv
 from wtv.io.lock import Lock
+from wtv.options import Sampling
 from wtv.remote import chat, endpoint
-from wtv.remote.chat import Sampling
+from wtv.remote.chat import request_body
 
 
 def number(request):
@@ -265,7 +266,7 @@ def test_reasoning_models(solve, out):
     assert sent.items() <= server.requests[-1].body.items()
     kept = {"model_generation": "", "model_reasoning": "Hmm", "finish_reason": "length"}
     assert kept.items() <= read_rows(out)[0].items()
-    assert "max_completion_tokens" in Sampling(9).body("o3-mini", [], 0, openai=False)
+    assert "max_completion_tokens" in request_body(Sampling(9), "o3-mini", [], 0, openai=False)
 
 
 def test_a_raw_prompt_takes_the_completions_route(solve, out, tmp_path):

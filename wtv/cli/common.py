@@ -1,6 +1,6 @@
 """What all commands share: errors, logging, options and the printed table.
 
-Modules of this package import only click at the top, which keeps `wtv --help` instant.
+Modules of this package import no heavy library at the top, which keeps `wtv --help` instant.
 """
 
 import atexit
@@ -12,11 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+from rich.cells import cell_len
 
 from wtv.errors import WtvError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from wtv.analysis.result import Result
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -65,6 +68,19 @@ def options(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+    """The callback of an option that takes a JSON object."""
+    if text is None:
+        return None
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise click.BadParameter("Give a JSON object, such as '{\"enable_thinking\": false}'.")
+    return value
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a list of records.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing result.")
 seed_option = click.option(
@@ -79,6 +95,18 @@ device_option = click.option(
 input_options = options(
     click.option("--column", multiple=True, metavar="ROLE=NAME", help="Give a column its role."),
     click.option("--limit", type=click.IntRange(1), help="Take the first N problems."),
+)
+shuffle_option = click.option(
+    "--shuffle",
+    type=click.IntRange(0, 2**32 - 1),
+    metavar="SEED",
+    help="Let --limit take its problems at random, drawn with this seed.",
+)
+template_args_option = click.option(
+    "--template-args",
+    metavar="JSON",
+    callback=json_object,
+    help="Variables of the chat template, such as enable_thinking.",
 )
 model_options = options(
     click.option("--revision", help="Branch, tag or commit of a hub model."),
@@ -113,6 +141,13 @@ def emit(table: "pd.DataFrame | Sequence[Mapping[str, Any]]", as_json: bool) -> 
         click.echo(_aligned(records))
 
 
+def show(result: "Result", as_json: bool) -> None:
+    """Print a result's table to stdout, and its findings to stderr."""
+    emit(result.table if as_json else result.summary(), as_json)
+    for finding in result.findings:
+        click.echo(_cell(finding), err=True)
+
+
 def _plain(value: Any) -> Any:
     """NumPy values as Python's, and NaN, which JSON lacks, as None."""
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -137,7 +172,9 @@ def _aligned(records: list[dict[str, Any]]) -> str:
     for name in dict.fromkeys(key for record in records for key in record):
         values = [record.get(name) for record in records]
         cells = [_cell(name), *map(_cell, values)]
-        width = max(map(len, cells))
+        width = max(map(cell_len, cells))  # a CJK character takes two cells
         numeric = all(isinstance(value, int | float | None) for value in values)
-        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
+        gaps = [" " * (width - cell_len(cell)) for cell in cells]
+        pairs = zip(gaps, cells, strict=True)
+        columns.append([gap + cell if numeric else cell + gap for gap, cell in pairs])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

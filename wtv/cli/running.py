@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import click
 
 from wtv.cli.common import options
+from wtv.options import CONCURRENCY, RETRIES, TIMEOUT
 
 POSITIVE = click.IntRange(1)
 SECONDS = click.FloatRange(0, 1e6, min_open=True)
@@ -19,9 +20,11 @@ endpoint_options = options(
         help="The variable that holds its key.  "
         "[default: OPENAI_API_KEY for OpenAI, WTV_API_KEY for others]",
     ),
-    click.option("--concurrency", type=POSITIVE, default=8, help="Requests at a time."),
-    click.option("--retries", type=click.IntRange(0), default=5, help="Retries of a request."),
-    click.option("--timeout", type=SECONDS, default=1800, help="Seconds to wait for a reply."),
+    click.option("--concurrency", type=POSITIVE, default=CONCURRENCY, help="Requests at a time."),
+    click.option(
+        "--retries", type=click.IntRange(0), default=RETRIES, help="Retries of a request."
+    ),
+    click.option("--timeout", type=SECONDS, default=TIMEOUT, help="Seconds to wait for a reply."),
 )
 answering_options = options(
     click.option("-n", "--samples", type=POSITIVE, default=1, help="Answers to each problem."),
@@ -43,6 +46,11 @@ answering_options = options(
         help="Follows the problem; '' for none.  [default: asks for a box, unless --template]",
     ),
 )
+
+
+def same_command(overwrite: bool) -> str:
+    """The command that resumes a run."""
+    return "the same command without --overwrite" if overwrite else "the same command"
 
 
 @contextmanager

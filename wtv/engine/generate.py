@@ -18,6 +18,7 @@ from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import products
 from wtv.errors import WtvError
+from wtv.options import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -111,12 +112,10 @@ def end_tokens(model: Model) -> frozenset[int]:
 def generate(
     model: Model,
     prompts: Sequence[Sequence[int] | np.ndarray],
+    sampling: Sampling,
     *,
-    max_new_tokens: int | Sequence[int],
-    temperature: float = 0.0,
-    top_p: float = 1.0,
+    limits: Sequence[int] | None = None,
     seeds: Sequence[int] | None = None,
-    stop: Sequence[str] = (),
     end_ids: Collection[int] | None = None,
     batch_size: int | None = None,
 ) -> Iterator[Generation]:
@@ -126,7 +125,8 @@ def generate(
     one of `end_ids` (by default the model's), after a text of `stop`, at its `max_new_tokens`,
     or when the context is full. Penalties in the model's generation settings are not applied.
     """
-    limits = np.broadcast_to(max_new_tokens, len(prompts)).tolist()
+    if limits is None:
+        limits = [sampling.max_new_tokens or 1] * len(prompts)
     rows = []
     for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
         room = min(limit, model.context - len(prompt)) if model.context else limit
@@ -137,7 +137,9 @@ def generate(
     if not rows:
         return
     ends = end_tokens(model) if end_ids is None else frozenset(end_ids)
-    sampler = _Sampler(model.tokenizer, temperature, top_p, ends, stop)
+    sampler = _Sampler(
+        model.tokenizer, sampling.temperature or 0.0, sampling.top_p or 1.0, ends, sampling.stop
+    )
     longest = max(len(row.prompt) + row.limit for row in rows)
     rescales = any(longest > threshold for threshold in length_thresholds(model.config))
     with _running(model):

@@ -9,6 +9,7 @@ from typing import Any
 
 from wtv.errors import WtvError
 from wtv.io.files import replacing
+from wtv.io.identity import Identity
 
 
 class Journal:
@@ -48,15 +49,24 @@ class Journal:
 
     def append(self, row: dict[str, Any]) -> None:
         """Return once the row is on disk. Any thread may call it."""
-        line = _line(row)
+        self.extend([row])
+
+    def extend(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Append several rows, and wait for the disk only once."""
+        rows = list(rows)
+        if not rows:
+            return
+        lines = b"".join(map(_line, rows))
         with self._lock, self.path.open("ab") as file:
-            line = line if self._ends_line else b"\n" + line
+            if not self._ends_line:
+                lines = b"\n" + lines
             file.truncate(self._sound)
-            file.write(line)
+            file.write(lines)
             file.flush()
             os.fsync(file.fileno())
-            self._sound, self._ends_line = self._sound + len(line), True
-            self.rows.append(row)
+            self._sound += len(lines)
+            self._ends_line = True
+            self.rows += rows
 
     def rewrite(self, rows: Iterable[dict[str, Any]]) -> None:
         """Replace the file in one step."""
@@ -67,6 +77,33 @@ class Journal:
                 file.flush()
                 os.fsync(file.fileno())
             self._sound, self._ends_line = self.path.stat().st_size, True
+
+
+class KeyedJournal:
+    """Results that took time or money, each kept under its item and the identity of its run.
+
+    An item is anything that JSON can hold. Results of other runs stay in the file, unseen.
+    """
+
+    def __init__(self, path: Path, identity: Identity) -> None:
+        self.path = path
+        self._identity = identity
+        self._journal = Journal(path)
+        self._results = {row.get("key"): row.get("result") for row in self._journal.rows}
+
+    def get(self, item: Any) -> Any:
+        """The latest result for the item, or None."""
+        return self._results.get(self._identity.key(item))
+
+    def put(self, item: Any, result: Any) -> None:
+        """Return once the result is on disk. Any thread may call it."""
+        self.put_all([(item, result)])
+
+    def put_all(self, results: Iterable[tuple[Any, Any]]) -> None:
+        """Store several items with their results, and wait for the disk only once."""
+        keyed = {self._identity.key(item): result for item, result in results}
+        self._journal.extend({"key": key, "result": result} for key, result in keyed.items())
+        self._results.update(keyed)
 
 
 def _line(row: dict[str, Any]) -> bytes:

@@ -16,7 +16,7 @@ from wtv.grading.rules import TIME_LIMIT
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.jobs.judge import Judge
-from wtv.remote.chat import Sampling
+from wtv.options import Sampling
 from wtv.remote.endpoint import CONCURRENCY, RETRIES, TIMEOUT, Endpoint
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,9 @@ def grade(
         raise WtvError("--base-url needs --judge, the name of the model there.")
     if base_url is None and (reasoning_effort or extra_body or api_key_env):
         raise WtvError("--reasoning-effort, --extra-body and --api-key-env need --base-url.")
-    sampling = Sampling(max_new_tokens, temperature, None, (), reasoning_effort, extra_body or {})
+    sampling = Sampling(
+        max_new_tokens, temperature, None, None, (), reasoning_effort, extra_body or {}
+    )
     read = read_answers(answers, column)
     if judge is not None and not any(row.get("problem") for row in read.rows):
         raise WtvError(

@@ -12,9 +12,9 @@ from wtv.errors import WtvError
 from wtv.grading.judge import FIRST_HEADING, LAST_LINE, judge_messages, shown_text
 from wtv.io.journal import Journal
 from wtv.io.lock import Lock
+from wtv.options import Sampling
 from wtv.progress import progress
 from wtv.remote import chat
-from wtv.remote.chat import Sampling
 from wtv.remote.endpoint import Endpoint, Failed
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,9 @@ class Judge:
 
     def _ask_endpoint(self, endpoint: Endpoint, cases: dict[str, Case], keep: Keep) -> None:
         def ask(key: str) -> None:
-            body = self.sampling.body(self.name, judge_messages(*cases[key]), 0, endpoint.is_openai)
+            body = chat.request_body(
+                self.sampling, self.name, judge_messages(*cases[key]), 0, endpoint.is_openai
+            )
             try:
                 keep(key, endpoint.post(chat.route(body), body, chat.read_reply))
             except Failed as error:
@@ -94,9 +96,11 @@ class Judge:
         generations = generate(
             model,
             list(fitting.values()),
-            max_new_tokens=self.sampling.max_new_tokens or LOCAL_TOKENS,
-            temperature=self.sampling.temperature or 0.0,
-            stop=[LAST_LINE],
+            Sampling(
+                self.sampling.max_new_tokens or LOCAL_TOKENS,
+                self.sampling.temperature,
+                stop=[LAST_LINE],
+            ),
             end_ids=end_tokens(model) | ({turn_end} - {None}),
             batch_size=self.batch_size,
         )

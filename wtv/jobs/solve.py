@@ -15,12 +15,12 @@ from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, check_writable
 from wtv.io.lock import Lock
 from wtv.jobs.intervention import Steering, load_steering
+from wtv.options import Sampling
 from wtv.problems.fields import is_missing
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.progress import progress
 from wtv.remote import chat
-from wtv.remote.chat import Sampling
 from wtv.remote.endpoint import CONCURRENCY, RETRIES, TIMEOUT, Endpoint, Failed
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def solve(
         raise WtvError("At --temperature 0 all samples are the same. Raise it, or take one sample.")
     stops = [stop] if isinstance(stop, str) else stop
     sampling = Sampling(
-        max_new_tokens, temperature, top_p, stops, reasoning_effort, extra_body or {}
+        max_new_tokens, temperature, top_p, None, stops, reasoning_effort, extra_body or {}
     )
     out = _check_out(out, [input, write_batch, *outputs])
     if write_batch:
@@ -164,7 +164,9 @@ def _requests(run: _Run, openai: bool) -> dict[Slot, chat.Body]:
         prompts.append(style.render_messages(None, messages) if style.mode == "raw" else messages)
     run.sheet.begin(run.model, run.settings(), [{"model_prompt": prompt} for prompt in prompts])
     return {
-        slot: run.sampling.body(run.model, prompts[slot[0]], run.seed_of(slot), openai)
+        slot: chat.request_body(
+            run.sampling, run.model, prompts[slot[0]], run.seed_of(slot), openai
+        )
         for slot in run.sheet.slots
     }
 
@@ -276,11 +278,8 @@ def _locally(
     generations = generate(
         model,
         [tokens[index] for index, _ in missing],
-        max_new_tokens=sampling.max_new_tokens or LOCAL_TOKENS,
-        temperature=sampling.temperature or 0.0,
-        top_p=sampling.top_p or 1.0,
+        sampling,
         seeds=[run.seed_of(slot) for slot in missing],
-        stop=sampling.stop,
         batch_size=batch_size,
     )
     steered = steering.on(model) if steering else nullcontext()

@@ -23,6 +23,7 @@ from wtv.io.files import PathLike
 from wtv.jobs.concepts import ConceptRun
 from wtv.jobs.intervention import Steering
 from wtv.labels.load import load_labels
+from wtv.options import Sampling
 from wtv.problems.concepts import ConceptSet, Pair, find_concept, read_concepts
 from wtv.store.directions import Directions, is_directions, load_directions
 from wtv.store.reader import Dump
@@ -161,7 +162,7 @@ def _odds_tokens(model: Model, pairs: dict[str, Pair | None]) -> dict[str, tuple
 def _continuations(model: Model, prompts: list[np.ndarray], count: int) -> Iterator[dict[str, str]]:
     if count == 0:
         return iter([{}] * len(prompts))
-    made = sorted(generate(model, prompts, max_new_tokens=count), key=lambda each: each.index)
+    made = sorted(generate(model, prompts, Sampling(count)), key=lambda each: each.index)
     return ({"generated": each.text} for each in made)
 
 

@@ -12,6 +12,7 @@ from wtv.engine.model.loading import Model
 from wtv.engine.score import score_tokens
 from wtv.engine.text import encoding
 from wtv.engine.text.prompts import Prompt
+from wtv.options import Sampling
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
 
 PREFIX_SHARE = 0.6
@@ -78,7 +79,7 @@ def _complete(
                 places.append((row, part))
                 prompts.append(tokens[row][:split])
                 rests.append(tokens[row][split : own[-1] + 1][:longest].tolist())
-    for made in generate(model, prompts, max_new_tokens=[len(rest) for rest in rests]):
+    for made in generate(model, prompts, Sampling(), limits=[len(rest) for rest in rests]):
         (row, part), rest = places[made.index], rests[made.index]
         rows[row][f"{part}completion"] = overlap(made.ids, rest)
         rows[row][f"{part}completion_exact"] = made.ids == rest

@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
 from wtv.errors import WtvError
 from wtv.io.files import PathLike, replacing
 from wtv.io.formats import load
+from wtv.options import Sampling
 
 Body = dict[str, Any]
 Prompt = str | list[dict[str, str]]
@@ -23,44 +23,25 @@ class BadReply(Exception):
     """A reply that holds no answer, though its status was 200."""
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """None leaves a setting to the model's server."""
-
-    max_new_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    stop: Sequence[str] = ()
-    reasoning_effort: str | None = None
-    extra_body: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens is not None and self.max_new_tokens < 1:
-            raise WtvError("--max-new-tokens must be 1 or more.")
-        if not 0 <= (self.temperature or 0) < float("inf"):
-            raise WtvError("--temperature must be 0 or more.")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise WtvError("--top-p must be above 0 and at most 1.")
-        if ours := {"model", "messages", "prompt", "n", "stream"} & set(self.extra_body):
-            raise WtvError(f"--extra-body cannot set {', '.join(sorted(ours))}: wtv sets it.")
-
-    def body(self, model: str, prompt: Prompt, seed: int | None, openai: bool) -> Body:
-        """Reasoning models refuse `max_tokens`, and some other servers ignore its successor."""
-        raw = isinstance(prompt, str)
-        modern = not raw and (openai or _REASONING_MODEL.search(model))
-        limit = self.max_new_tokens or (RAW_TOKENS if raw else None)
-        body = {
-            "model": model,
-            "prompt" if raw else "messages": prompt,
-            "max_completion_tokens" if modern else "max_tokens": limit,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "stop": list(self.stop) or None,
-            "reasoning_effort": self.reasoning_effort,
-            "seed": seed,
-            **self.extra_body,
-        }
-        return {name: value for name, value in body.items() if value is not None}
+def request_body(
+    sampling: Sampling, model: str, prompt: Prompt, seed: int | None, openai: bool
+) -> Body:
+    """Reasoning models refuse `max_tokens`, and some other servers ignore its successor."""
+    raw = isinstance(prompt, str)
+    modern = not raw and (openai or _REASONING_MODEL.search(model))
+    limit = sampling.max_new_tokens or (RAW_TOKENS if raw else None)
+    body = {
+        "model": model,
+        "prompt" if raw else "messages": prompt,
+        "max_completion_tokens" if modern else "max_tokens": limit,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "stop": list(sampling.stop) or None,
+        "reasoning_effort": sampling.reasoning_effort,
+        "seed": seed,
+        **sampling.extra_body,
+    }
+    return {name: value for name, value in body.items() if value is not None}
 
 
 def route(body: Body) -> str:

@@ -289,3 +289,8 @@ class StoredArray:
             raise damaged(
                 self._dump.path, f"/{self.spec.path} fails its checksum at problem {which}"
             )
+
+
+def open(path: PathLike, *, partial: bool = False) -> Dump:
+    """Open a dump for reading. An unfinished one is refused unless `partial` is true."""
+    return Dump(path, partial=partial)

@@ -15,6 +15,7 @@ from wtv.engine.model.anatomy import Anatomy, examine
 from wtv.engine.model.checkpoint import Checkpoint, loading, open_checkpoint
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
+from wtv.io.identity import Identity
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +82,10 @@ class Model:
     def fingerprint(self) -> str:
         """Equal for equal weights and configuration, wherever they were loaded from."""
         return self.checkpoint.fingerprint()
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(weights=self.fingerprint, precision=dtype_name(self.dtype))
 
     @cached_property
     def anatomy(self) -> Anatomy:

@@ -1,0 +1,73 @@
+"""The options that several jobs share, as small frozen types.
+
+Public functions take flat keywords, and gather them into these before anything is passed on. The
+prompt's options are `wtv.engine.text.prompts.PromptStyle`.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from wtv.errors import WtvError, listing
+
+DEVICES = ("auto", "cpu", "cuda")
+PRECISIONS = ("float32", "bfloat16", "float16")
+CONCURRENCY = 8
+RETRIES = 5
+TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to load a local model.
+
+    The device "cuda" takes as many cards as the weights need, and "cuda:2,3" only those named.
+    """
+
+    revision: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES and not self.device.startswith("cuda:"):
+            raise WtvError(f"--device is auto, cpu or cuda, not {self.device!r}.")
+        if self.dtype not in ("auto", *PRECISIONS):
+            raise WtvError(f"--dtype is auto or one of {listing(PRECISIONS)}, not {self.dtype!r}.")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How answers are drawn. None leaves a setting to the checkpoint or to the server."""
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None  # 0 keeps every token
+    stop: Sequence[str] = ()
+    reasoning_effort: str | None = None
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens is not None and self.max_new_tokens < 1:
+            raise WtvError("--max-new-tokens must be 1 or more.")
+        if self.temperature is not None and not 0 <= self.temperature < math.inf:
+            raise WtvError("--temperature must be 0 or more.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise WtvError("--top-p must be above 0 and at most 1.")
+        if self.top_k is not None and self.top_k < 0:
+            raise WtvError("--top-k must be 0, which keeps every token, or more.")
+        if ours := {"model", "messages", "prompt", "n", "stream"} & set(self.extra_body):
+            raise WtvError(f"--extra-body cannot set {listing(sorted(ours))}: wtv sets it.")
+
+
+@dataclass(frozen=True)
+class EndpointOptions:
+    """Where an OpenAI-compatible server is, and how to ask it."""
+
+    base_url: str
+    api_key_env: str | None = None
+    concurrency: int = CONCURRENCY
+    retries: int = RETRIES
+    timeout: float = TIMEOUT
