@@ -1,6 +1,5 @@
-"""`wtv solve`, `wtv grade` and `wtv accuracy`."""
+"""`wtv grade` and `wtv accuracy`."""
 
-import json
 from typing import Any
 
 import click
@@ -8,86 +7,17 @@ import click
 from wtv.cli.common import (
     command,
     emit,
-    input_options,
     json_option,
-    model_options,
-    options,
     overwrite_option,
-    prompt_options,
-    seed_option,
 )
-from wtv.cli.running import POSITIVE, SECONDS, answering_options, endpoint_options, resumable
+from wtv.cli.running import POSITIVE, SECONDS, generation_options, resumable
 
-
-def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
-    try:
-        if isinstance(value := json.loads(text or "{}"), dict):
-            return value
-    except ValueError:
-        pass
-    raise click.BadParameter("Give a JSON object, such as '{\"top_k\": 20}'.")
-
-
-_generation_options = options(
-    endpoint_options,
-    click.option("--reasoning-effort", metavar="LEVEL", help="For an endpoint's reasoning model."),
-    click.option(
-        "--extra-body", metavar="JSON", callback=_json_object, help="More request fields."
-    ),
-    model_options,
-    click.option("--batch-size", type=POSITIVE, help="Rows a local batch.  [default: from memory]"),
-)
 _column_option = click.option(
     "--column",
     multiple=True,
     metavar="ROLE=NAME",
     help="Give a column its role: answer, response, model_answer, problem, domain, difficulty.",
 )
-
-
-@command()
-@click.argument("input")
-@click.option(
-    "--model", required=True, metavar="NAME", help="A hub name, a folder or an API's name."
-)
-@click.option("--out", required=True, metavar="ANSWERS.jsonl", help="The file to write or resume.")
-@answering_options
-@seed_option
-@click.option("--top-p", type=float, help="Sample from this share of the probability.")
-@prompt_options
-@input_options
-@_generation_options
-@click.option("--steer", metavar="FILE.npz", help="Add a saved direction to the model's states.")
-@click.option("--concept", metavar="NAME", help="Which direction, if the file has several.")
-@click.option("--alpha", type=float, help="The strength of --steer.")
-@click.option(
-    "--random-direction",
-    type=click.IntRange(0),
-    metavar="SEED",
-    help="As a control, steer along a random direction of the same length.",
-)
-@click.option(
-    "--write-batch", metavar="FILE", help="Write Batch API requests for what --out lacks."
-)
-@click.option(
-    "--read-batch", multiple=True, metavar="FILE", help="Read Batch API output or errors."
-)
-@overwrite_option
-@json_option
-def solve(as_json: bool, **options: Any) -> None:
-    """Let a local model or an endpoint answer each problem.
-
-    The same command resumes, and asks only for what is missing or has failed.
-    """
-    from wtv.jobs.solve import solve
-
-    again = "the same command" + " without --overwrite" * options["overwrite"]
-    with resumable(f"The answers so far are safe: {again} resumes."):
-        summary = solve(**options)
-    emit([summary], as_json)
-    if summary["failed"] and not options["write_batch"]:
-        again = "--write-batch" if options["read_batch"] else again
-        raise click.ClickException(f"Some requests have failed: {again} asks for those again.")
 
 
 @command()
@@ -104,7 +34,7 @@ def solve(as_json: bool, **options: Any) -> None:
     help="Longest report.  [default: 1024, or the endpoint's own]",
 )
 @click.option("--temperature", type=float, help="The judge's.  [default: 0, or the endpoint's own]")
-@_generation_options
+@generation_options
 @overwrite_option
 @json_option
 def grade(as_json: bool, **options: Any) -> None:

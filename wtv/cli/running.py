@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import click
 
-from wtv.cli.common import options
+from wtv.cli.common import json_object, model_options, options
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT
 
 POSITIVE = click.IntRange(1)
@@ -45,6 +45,15 @@ answering_options = options(
         metavar="TEXT",
         help="Follows the problem; '' for none.  [default: asks for a box, unless --template]",
     ),
+)
+
+
+generation_options = options(
+    endpoint_options,
+    click.option("--reasoning-effort", metavar="LEVEL", help="For an endpoint's reasoning model."),
+    click.option("--extra-body", metavar="JSON", callback=json_object, help="More request fields."),
+    model_options,
+    click.option("--batch-size", type=POSITIVE, help="Rows a local batch.  [default: from memory]"),
 )
 
 
