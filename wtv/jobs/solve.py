@@ -258,7 +258,8 @@ def _locally(
     for style, row in zip(run.styles, sheet.problems, strict=True):
         prompts += replace(style, day=day).render(tokenizer, [row["problem"]])
         messages = {"model_messages": style.messages(row["problem"])} if prompts[-1].chat else {}
-        columns.append({"model_prompt": prompts[-1].text, **messages})
+        source = {"steering_source": run.steering.source} if run.steering else {}
+        columns.append({"model_prompt": prompts[-1].text, **messages, **source})
     tokens = encode(tokenizer, prompts)
     if checkpoint.context:
         check_context(tokens, checkpoint.context - 1, "Leave those out, or take another model.")
@@ -289,6 +290,7 @@ def _locally(
             for mark in sampling.stop:  # endpoints leave it out too
                 text = text.partition(mark)[0]
             counts = {"prompt_tokens": len(tokens[slot[0]]), "completion_tokens": len(made.ids)}
+            counts["model_token_ids"] = made.ids
             sheet.add(
                 slot, {"model_generation": text, "finish_reason": made.finish_reason, **counts}
             )
