@@ -1,4 +1,4 @@
-"""What all figures share: one style, colour-blind-safe colours, two stock plots and saving.
+"""What all figures share: one style, a size for papers, two stock plots and saving.
 
 Draw inside `@styled` functions, on a `new_figure`. pyplot is never used, so no window opens
 and no global setting changes. Mathtext is off: a `$` in a label is a dollar sign.
@@ -20,19 +20,21 @@ from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter, NullFormatter, StrMethodFormatter
 
 from wtv.errors import WtvError
+from wtv.figures.colours import DIVERGING as DIVERGING
+from wtv.figures.colours import GREY as GREY
+from wtv.figures.colours import PALETTE as PALETTE
+from wtv.figures.colours import SEQUENTIAL as SEQUENTIAL
+from wtv.figures.colours import colour as colour
+from wtv.figures.fonts import add_missing_fonts
 from wtv.io.files import PathLike, check_writable, replacing
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Okabe and Ito's colours for the three kinds of colour blindness, the faint yellow last.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#F0E442")
-GREY = "#999999"
-SEQUENTIAL = "viridis"
-DIVERGING = "RdBu_r"
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 FORMATS = ("png", "svg", "pdf")
 LONGEST_LABEL = 40
+PAPER_WIDTH = 7.0  # inches across both columns of a journal's page
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,
@@ -41,13 +43,15 @@ STYLE: dict[Any, Any] = {
     "axes.prop_cycle": cycler(color=PALETTE),
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.titlesize": 10,
-    "font.size": 9,
+    "axes.titlesize": 9,
+    "figure.titlesize": 9,
+    "font.size": 8,
     "image.cmap": SEQUENTIAL,
     "legend.frameon": False,
-    "lines.markersize": 3.5,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3,
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
-    "savefig.dpi": 150,
+    "savefig.dpi": 300,
     "svg.hashsalt": "wtv",  # the same figure gives the same bytes
 }
 _NO_DATE: dict[str, Any] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -59,7 +63,10 @@ def styled(draw: Callable[P, R]) -> Callable[P, R]:
     @wraps(draw)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         with mpl.rc_context(STYLE):
-            return draw(*args, **kwargs)
+            drawn = draw(*args, **kwargs)
+            if isinstance(drawn, Figure):
+                add_missing_fonts(drawn)
+            return drawn
 
     return wrapper
 
@@ -68,14 +75,16 @@ def styled(draw: Callable[P, R]) -> Callable[P, R]:
 def new_figure(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.5, 3.4), **subplot: Any
 ) -> tuple[Figure, list[Any]]:
-    """A figure and a flat list of its axes. `size` is that of one panel, in inches."""
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    """A figure and a flat list of its axes. `size` is that of one panel, in inches.
+
+    A figure wider than a paper's page is narrowed to it, so that its text prints at full size.
+    """
+    width, height = size[0] * columns, size[1] * rows
+    if width > PAPER_WIDTH:
+        height *= (PAPER_WIDTH / width) ** 0.5  # by less than the width: labels need their room
+        width = PAPER_WIDTH
+    figure = Figure(figsize=(width, height), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, subplot_kw=subplot).flat)
-
-
-def colour(index: int) -> str:
-    """The colour of series `index`. Pair it with `marker`, since colours repeat after eight."""
-    return PALETTE[index % len(PALETTE)]
 
 
 def marker(index: int) -> str:
@@ -178,6 +187,7 @@ def render(figure: Figure, kind: str) -> bytes:
                 axis.set_minor_formatter(StrMethodFormatter("{x:g}") if few else NullFormatter())
     for text in figure.findobj(Text):
         text.set_parse_math(False)
+    add_missing_fonts(figure)
     buffer = io.BytesIO()
     figure.savefig(buffer, format=kind, metadata=_NO_DATE[kind])
     return buffer.getvalue()

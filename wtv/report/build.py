@@ -46,6 +46,7 @@ def write_report(
     sample: int | None = None,
     coordinates: PathLike | None = None,
     title: str | None = None,
+    show: Sequence[str] = (),
     before: Sequence[Section] = (),
     after: Sequence[Section] = (),
     seed: int = 0,

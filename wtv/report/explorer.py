@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.colors import to_hex
 
 from wtv.analysis.maps import LayerMap
-from wtv.figures.scatter import NO_VALUE, class_colours, is_skewed
+from wtv.figures.colours import NO_VALUE, class_colours, is_skewed
 from wtv.figures.style import GREY, SEQUENTIAL
 from wtv.labels.load import Labels
 from wtv.labels.variables import Variable

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from wtv.figures.style import render
 from wtv.io.export import plain
 from wtv.io.files import PathLike, replacing
+from wtv.report.dossiers import Dossier
 
 ASSETS = Path(__file__).parent / "assets"
 OPEN_ROWS = 25  # a longer table is folded
@@ -30,7 +31,11 @@ class Section:
     reading: str  # how to read it, in a sentence or two
     table: pd.DataFrame | Sequence[pd.DataFrame] | None = None  # a column `problem` is typeset
     figure: Figure | None = None
-    note: str = ""  # what this run found, or left out
+    note: str = ""  # what this run left out
+    findings: Sequence[str] = ()  # what it found, the main sentence first
+    headline: bool = True  # whether the first finding also stands on the page's first screen
+    caption: str = ""  # of the figure; without one, the title and `reading` serve
+    dossiers: Sequence[Dossier] = ()  # opened from the tables' column `id`, and from the map
 
 
 def write_page(
