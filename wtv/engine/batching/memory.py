@@ -1,13 +1,58 @@
-"""How much fits in memory, and how running out of it shows."""
+"""How much fits in memory, and the one reaction to running out of it."""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
 import psutil
 import torch
 from torch import nn
 
 from wtv.engine.model.loading import Model
+from wtv.errors import WtvError
+
+log = logging.getLogger(__name__)
+
+Made = TypeVar("Made")
 
 # Past these sizes a batch is no faster; on a CPU it only falls out of the cache.
 MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
+class Shrunk(Exception):
+    """A batch ran out of memory and its budget has been halved. Plan the batch again."""
+
+
+@dataclass
+class Budget:
+    """How much one batch may hold. It is halved whenever a batch runs out of memory."""
+
+    size: int
+    unit: str  # "tokens" or "rows"
+
+    def run(self, job: Callable[[], Made], used: int, alone: str | None = None) -> Made:
+        """The result of `job`, a batch that uses this much of the budget. May raise `Shrunk`.
+
+        `alone` names the batch if it cannot be made any smaller. Running out is then an error.
+        """
+        try:
+            return job()
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+        # Out here, the traceback no longer holds the failed batch's tensors.
+        gc.collect()
+        torch.cuda.empty_cache()
+        if alone:
+            raise WtvError(
+                f"{alone} does not fit in memory even alone. "
+                "Use shorter texts, a 16-bit --dtype or more GPUs."
+            )
+        self.size = max(1, used // 2)
+        log.warning("Out of memory. Going on with %s %s a batch.", f"{self.size:,}", self.unit)
+        raise Shrunk
 
 
 def out_of_memory(error: Exception) -> bool:
@@ -19,16 +64,21 @@ def out_of_memory(error: Exception) -> bool:
 def token_budget(model: Model) -> int:
     """Tokens a batch, from the free memory of the fullest device and the widest activation."""
     width = max(site.width for site in model.anatomy.sites.values())
-    inner = [
-        m.out_features for b in model.anatomy.blocks for m in b.modules() if type(m) is nn.Linear
-    ]
-    per_token = (4 * max([4 * width, *inner]) + 16 * width) * model.dtype.itemsize
-    cards = {p.device for p in model.module.parameters() if p.is_cuda} | {model.device}
-    free = min(_free_bytes(device) for device in cards)
-    return max(1, min(free // 2 // per_token, MOST_TOKENS[model.device.type]))
+    modules = [module for block in model.anatomy.blocks for module in block.modules()]
+    inner = [module.out_features for module in modules if type(module) is nn.Linear]
+    widest = max([4 * width, *inner])
+    bytes_a_token = (4 * widest + 16 * width) * model.dtype.itemsize
+    fitting = free_bytes(model) // 2 // bytes_a_token
+    return max(1, min(fitting, MOST_TOKENS[model.device.type]))
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(model: Model) -> int:
+    """The free memory of the model's fullest device."""
+    cards = {weight.device for weight in model.module.parameters() if weight.is_cuda}
+    return min(free_bytes_on(device) for device in cards | {model.device})
+
+
+def free_bytes_on(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
