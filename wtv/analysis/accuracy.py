@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from wtv.answers.marks import mark_by_rules
 from wtv.answers.read import Answers, Row, is_cut_off, problem_keys, read_answers
 from wtv.errors import WtvError, listing
 from wtv.grading.final import final_answer
-from wtv.grading.marks import mark_by_rules
 from wtv.grading.notation import squeeze, tidy
 from wtv.grading.rules import LONGEST_ANSWER
 from wtv.grading.statistics import majority, pass_at, proportion

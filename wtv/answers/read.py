@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
+from wtv.answers.columns import GRADE_COLUMNS, REPORT, SOLVE_COLUMNS
+from wtv.answers.columns import PROBLEM_FIELDS as OMNI_FIELDS
+from wtv.answers.columns import TOKEN_COUNTS as TOKEN_COUNTS
 from wtv.errors import WtvError, listing
 from wtv.grading.judge import parse_report
 from wtv.io.export import plain
@@ -22,18 +25,6 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-OMNI_FIELDS = ("problem", "answer", "solution", "domain", "difficulty")
-TOKEN_COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
-SOLVE_COLUMNS = (
-    *("problem_index", "sample", "model", "settings", "model_prompt", "model_messages"),
-    *("model_generation", "model_reasoning", "finish_reason", *TOKEN_COUNTS),
-    *("served_model", "error"),
-)
-GRADE_COLUMNS = (
-    *("correct", "graded_by", "grade_reason", "model_answer", "vote", "rules_correct"),
-    *("judge", "judge_correct", "judge_error"),
-)
-REPORT = "omni_judge"
 SCORES = ("correctness", "is_correct", "score", "exact_match")  # other graders' verdicts
 _WORDS = {"true": True, "1": True, "1.0": True, "yes": True}
 _WORDS |= {"false": False, "0": False, "0.0": False, "no": False}

@@ -1,62 +1,198 @@
-"""Find the final answer in a generation. Every step here takes linear time."""
+"""Where a response's own answer ends, and its final answer. Every step takes linear time."""
 
 import re
+from dataclasses import dataclass
+from typing import Any
 
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
-_BRACE = re.compile(r"\\.|[{}]", re.S)
-_JOINER = re.compile(r"(?:[\s$,;{}]|\\[()\[\],; ]|\\q?quad|\\text|and|or|[a-zA-Z](?:_\d)? ?=)*+")
-_STATED = re.compile(
-    r"^####(?= *[-$\d])|\b(?:the|final) answer is\b:?|^\W{0,6}(?:final )?answer\**:", re.I
+from wtv.engine.text import reasoning
+from wtv.grading import statements
+from wtv.grading.boxes import ANY_BOX, BOX, Span, boxes
+
+_END_OF_TEXT = (
+    r"<\|(?:endoftext|end_of_text|im_end|eot_id|return)\|>|</s>|<eos>|<end_of_turn>"
+    r"|<｜end▁of▁sentence｜>"
 )
-_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
-LONGEST_LINE = 400
-LONGEST_JOINER = 40
+_ASKS = (
+    r"(?:(?:new|next|another|practice|follow-up) )?(?:question|problem|exercise|example|task)"
+    r"|(?-i:Q)|user|human|instruction|问题|题目"
+)
+_HEADING = re.compile(
+    rf"(?P<token>{_END_OF_TEXT})"
+    rf"|^[ #*\[]{{0,8}}(?:{_ASKS}) ?#?(?P<number>\d{{1,4}})?[* ]{{0,3}}(?:[:：\]]|\.(?= )|$)"
+    r"|(?P<assistant>You are an? (?:AI|helpful) assistant)",
+    re.I | re.M,
+)
+_REPLY_HEADING = (
+    r"^[ #*\[]{0,8}(?:answer|solution|response|assistant|(?-i:A)|答案?|解答?)\** ?(?:[:：\]]|$)"
+)
+_POSES_A_PROBLEM = re.compile(
+    rf"[?？]|{_REPLY_HEADING}"
+    r"|(?-i:\b(?:Find|Compute|Calculate|Solve|Evaluate|Determine|Simplify|Prove)\b)",
+    re.I | re.M,
+)
+_FIRM_ANSWER = re.compile(
+    "|".join(p.pattern for p in (ANY_BOX, statements.FIRM_LEAD, statements.CLOSING_TAG)),
+    re.I | re.M,
+)
+# Without a heading, a paragraph that asks something may be a new problem or the model's musing.
+_QUESTION = re.compile(r"\n\n[^\n]{0,1000}\d[^\n?]{0,300}\?")
+LONGEST_PROBLEM = 1500
+
+
+@dataclass(frozen=True)
+class Final:
+    """A response's final answer."""
+
+    text: str
+    start: int  # the offset of its first character in the whole response
+    rival: str | None = None  # something else that the response may have meant as its answer
+    all_boxes: str | None = None  # an answer in several parts may have a box for each, far apart
 
 
 def after_reasoning(text: str) -> str:
-    """What follows `<think>...</think>`: nothing if the model is still thinking."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+    """What follows a response's reasoning: nothing if the model is still thinking."""
+    return reasoning.split(text).final
 
 
-def boxes(text: str) -> list[str]:
-    """Each \\boxed{...} in order. Boxes joined by only a comma, "and" or "or" are one answer.
+def run_on_start(response: str, problem: str = "", prompt: Any = None) -> int | None:
+    """The offset at which a base model leaves its answer and starts a problem of its own.
 
-    A text that breaks off inside a box has none: the model was about to say something else.
+    None if it does not. `problem` tells a restatement of the problem from a new one, and the
+    rendered `prompt` tells whether the response starts inside reasoning.
     """
-    groups: list[dict[str, None]] = []
-    position = 0
-    while opening := _BOX.search(text, position):
-        end = _closing(text, opening.end())
-        if end is None:
-            return []
-        between = text[position : opening.start()]
-        if not (groups and len(between) <= LONGEST_JOINER and _JOINER.fullmatch(between)):
-            groups.append({})
-        if content := text[opening.end() : end].strip():  # an empty box echoes the instruction
-            groups[-1][content] = None
-        position = end + 1
-    return [", ".join(group) for group in groups if group]
-
-
-def _closing(text: str, start: int) -> int | None:
-    depth = 1
-    for token in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(token.group(), 0)
-        if depth == 0:
-            return token.start()
+    start = _after_first_reasoning(response, prompt)
+    if start is None:
+        return None
+    text = response[start:]
+    answered = _FIRM_ANSWER.search(text)
+    has_own_headings = False
+    for heading in _HEADING.finditer(text):
+        before = heading.start()
+        following = text[heading.end() : heading.end() + LONGEST_PROBLEM]
+        is_boundary = heading["token"] or heading["assistant"]
+        if answered and answered.start() < before:
+            if is_boundary or _POSES_A_PROBLEM.search(following):
+                return start + len(text[:before].rstrip())
+        elif is_boundary or has_own_headings:
+            continue
+        elif _follows_working(text[:before]) and _is_new_problem(following, problem):
+            return start + len(text[:before].rstrip())
+        elif heading["number"]:  # the response numbers the parts of its own problem
+            return None
+        else:
+            has_own_headings = True
     return None
 
 
-def final_answer(generation: str, cut_off: bool = False) -> str | None:
-    """The last box, or else what the last line states as the answer, or else None."""
-    text = after_reasoning(generation).strip()
+def _after_first_reasoning(response: str, prompt: Any) -> int | None:
+    """None if the response never leaves its reasoning."""
+    ends = [response.index(end) + len(end) for end in reasoning.ENDS if end in response]
+    if ends:
+        return min(ends)
+    return 0 if reasoning.split(response, prompt).final else None
+
+
+def _follows_working(text: str) -> bool:
+    """Whether the text holds a result, though it marks none, and ends its paragraph or line."""
+    if statements.LEAD.search(text):
+        return True
+    return text.endswith("\n\n") and re.search(r"\d", text) is not None
+
+
+def _is_new_problem(following: str, problem: str) -> bool:
+    reply = re.search(_REPLY_HEADING, following, re.I | re.M)
+    if not reply or not re.search(r"\d", following[: reply.start()]):
+        return False
+    numbers = set(re.findall(r"\d+", following[: reply.start()]))
+    return not numbers <= set(re.findall(r"\d+", problem))
+
+
+def find_final(
+    response: str, prompt: Any = None, cut_off: bool = False, problem: str = ""
+) -> Final | None:
+    """The last box, tag or statement of an answer after the reasoning, or None.
+
+    `prompt` is the rendered prompt, where it is known. `cut_off` says that the response ran into
+    the token limit.
+    """
+    own_end = run_on_start(response, problem, prompt)
+    if own_end is not None:
+        response, cut_off = response[:own_end], False
+    parts = reasoning.split(response, prompt)
+    text, offset = parts.final, len(parts.reasoning)
+    if tag := statements.tagged(text):
+        inside = _boxed(tag.text) or _as_final(statements.stated(tag.text))
+        return _moved(inside or Final(tag.text, 0), offset + tag.start) if tag.text else None
     if found := boxes(text):
-        return found[-1]
-    line = text.rpartition("\n")[2]
+        is_aloud = bool(parts.reasoning) or isinstance(prompt, str)
+        if cut_off and not _is_settled(text, found[-1], is_aloud):
+            return None
+        return _moved(_boxed(text), offset)
     # "The answer is 12" at the token limit may have been on its way to 123.
-    if cut_off or len(line) > LONGEST_LINE or _BOX.search(line):
+    if cut_off or BOX.search(text.replace("\\boxed{}", "")):
         return None
-    if stated := list(_STATED.finditer(line)):
-        answer = line[stated[-1].end() :].removesuffix("I hope it is correct.")  # Minerva's form
-        return answer.strip(" *").rstrip(".").strip(" *") or None
-    return line if line and line == text and not _WORD.search(line) else None
+    return _moved(_as_final(statements.stated(text) or statements.bare(text)), offset)
+
+
+def answer_start(response: str, prompt: Any = None, cut_off: bool = False) -> int | None:
+    """The offset of the final answer's first character, reasoning included in the count.
+
+    For a box, that is the first character inside it. None if there is no final answer.
+    """
+    final = find_final(response, prompt, cut_off)
+    return final.start if final else None
+
+
+def is_still_reasoning(response: str, prompt: Any = None) -> bool:
+    parts = reasoning.split(response, prompt)
+    return parts.unfinished is not None and not parts.final.strip()
+
+
+def _boxed(text: str) -> Final | None:
+    found = boxes(text)
+    if not found:
+        return None
+    last = found[-1]
+    distinct = dict.fromkeys(box.text for box in found)
+    all_boxes = ", ".join(distinct) if len(distinct) > 1 else None
+    return Final(last.text, last.start, _rival(text, found), all_boxes)
+
+
+def _rival(text: str, found: list[Span]) -> str | None:
+    """An answer that is stated after the last box, or a box that an unheaded problem follows."""
+    if later := statements.stated(text[found[-1].end :]):
+        return later.text
+    if len(found) > 1:
+        between = text[found[0].end : found[1].start][:LONGEST_PROBLEM]
+        if _QUESTION.search(between) and not statements.DOUBT.search(between):
+            return found[0].text
+    return None
+
+
+def _is_settled(text: str, box: Span, is_aloud: bool) -> bool:
+    """Whether the last box of a response that was cut off is more than a guess on the way.
+
+    Unless it `is_aloud`, the response may be reasoning that an unrecorded prompt opened. Then the
+    box counts only if nothing new follows it.
+    """
+    rest = text[box.end :]
+    if is_aloud:
+        return not statements.DOUBT.search(rest)
+    words = re.findall(r"[^\W\d_]{2,}", rest)
+    if not words:
+        return True
+    repeats_itself = text.count(f"{{{box.text}}}") > 2 and rest.strip() in text[: box.start]
+    return repeats_itself and not statements.DOUBT.search(rest)
+
+
+def _as_final(span: Span | None) -> Final | None:
+    return Final(span.text, span.start) if span else None
+
+
+def _moved(final: Final | None, offset: int) -> Final | None:
+    return final and Final(final.text, final.start + offset, final.rival, final.all_boxes)
+
+
+def final_answer(generation: str, cut_off: bool = False) -> str | None:
+    final = find_final(generation, cut_off=cut_off)
+    return final.text if final else None

@@ -16,7 +16,8 @@ from queue import SimpleQueue
 from joblib import cpu_count
 
 from wtv.errors import WtvError, require
-from wtv.grading.final import after_reasoning, boxes, final_answer
+from wtv.grading import boxes as boxing
+from wtv.grading.final import after_reasoning, final_answer
 from wtv.progress import progress
 
 TIME_LIMIT = 5.0
@@ -28,6 +29,10 @@ _FAILURES = ("time limit", "memory limit", "not understood")
 
 Job = tuple[str | None, str]  # (reference, answer), or (None, answer) to ask for its vote
 Result = tuple[bool | None, str]
+
+
+def boxes(text: str) -> list[str]:
+    return [box.text for box in boxing.boxes(text)]
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
+from wtv.answers.marks import apply_reports, mark_by_rules, summarize, wants_judge
 from wtv.answers.read import REPORT, Answers, Row, read_answers, report_verdict
 from wtv.errors import WtvError
-from wtv.grading.marks import apply_reports, mark_by_rules, summarize, wants_judge
 from wtv.grading.rules import TIME_LIMIT
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike

@@ -1,0 +1,108 @@
+"""One answer of a model to a problem, and its outcome."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from wtv.answers import columns
+from wtv.grading.final import Final, find_final
+from wtv.problems.fields import is_missing
+
+Record = dict[str, Any]  # a row of an answers file, by column
+
+_AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length")
+
+
+class Outcome(StrEnum):
+    """What became of an answer. Each has exactly one."""
+
+    RIGHT = "right"
+    WRONG = "wrong"
+    UNDECIDED = "undecided"  # no grader has given a verdict
+    CUT_OFF = "cut off"  # it ran into the token limit before it was right
+    FAILED = "failed"  # its request brought no response
+    MISSING = "missing"  # the run was stopped before it
+    NO_REFERENCE = "no reference"  # there is nothing to compare it with
+
+    @property
+    def is_attempt(self) -> bool:
+        """Whether the model answered a problem that can be graded."""
+        return self not in (Outcome.FAILED, Outcome.MISSING, Outcome.NO_REFERENCE)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a judge, a higher token limit or a resumed run could still make it right."""
+        return self in (Outcome.UNDECIDED, Outcome.CUT_OFF, Outcome.FAILED, Outcome.MISSING)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A row of an answers file, with its meaning. `Answer(record)` serves for an ungraded row."""
+
+    record: Mapping[str, Any]
+    reference: str | None = None
+    verdict: bool | None = None
+    key: str = ""  # equal for the samples of one problem
+    is_missing: bool = False  # it was planned, and the file has no row for it
+    needs_reference: bool = False  # the file has references, so a row without one lacks it
+    needs_generation: bool = True  # some files hold verdicts alone
+
+    @property
+    def problem(self) -> str:
+        return self._text(columns.PROBLEM) or ""
+
+    @property
+    def model(self) -> str | None:
+        return self._text(columns.MODEL)
+
+    @property
+    def generation(self) -> str | None:
+        """None if the request failed. An empty text is an answer."""
+        generation = self.record.get(columns.GENERATION)
+        return generation if isinstance(generation, str) else None
+
+    @property
+    def prompt(self) -> str | None:
+        """The text that the generation continues, where the file tells what it ends with."""
+        if self._text(columns.REASONING):  # a server has taken the reasoning out
+            return ""
+        prompt = self.record.get(columns.PROMPT)
+        return prompt if isinstance(prompt, str) else None
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it ran into the token limit, whatever its verdict."""
+        reason = self._text(columns.FINISH_REASON) or ""
+        return reason.strip().lower() in _AT_THE_LIMIT
+
+    @property
+    def has_failed(self) -> bool:
+        if self.generation is not None or self.is_missing:
+            return False
+        # A table that was saved as CSV cannot tell an empty generation from a missing one.
+        has_no_verdict = self.needs_generation and self.verdict is None
+        return has_no_verdict or self._text(columns.ERROR) is not None
+
+    @property
+    def final(self) -> Final | None:
+        """Its final answer, found anew in the generation."""
+        return find_final(self.generation or "", self.prompt, self.is_cut_off, self.problem)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.is_missing:
+            return Outcome.MISSING
+        if self.has_failed or self.record.get(columns.GRADE_REASON) == "failed request":
+            return Outcome.FAILED
+        if self.verdict is None and self.needs_reference and not self.reference:
+            return Outcome.NO_REFERENCE
+        if self.verdict:
+            return Outcome.RIGHT
+        if self.is_cut_off:
+            return Outcome.CUT_OFF
+        return Outcome.UNDECIDED if self.verdict is None else Outcome.WRONG
+
+    def _text(self, column: str) -> str | None:
+        cell = self.record.get(column)
+        return None if is_missing(cell) else str(cell)

@@ -1,0 +1,117 @@
+"""An answer that a text states in words or in tags: `The answer is 7`, `<answer>7</answer>`."""
+
+import re
+
+from wtv.grading.boxes import Span
+
+LONGEST_LINE = 400
+
+_DECORATION = r"[^\w\n]{0,12}"  # a heading's hashes, bold type, a bullet or an emoji
+_ADJECTIVES = r"(?:(?:final|correct|right|short|exact) )"
+# These leads announce the end of the work, however much text follows.
+FIRM_LEAD = re.compile(
+    r"^####(?= *[-$\d])"
+    rf"|\b(?:the|my|our|final) {_ADJECTIVES}*(?:answer|choice|option)[*_]* (?:is|would be)\b[*_]*:?"
+    r"|\bfinal answer[*_} ]*[:：=]"
+    rf"|^{_DECORATION}(?:the )?final answer[*_ ]*$"
+    r"|答案(?:是|为|为?[:：])[:：]?",
+    re.I | re.M,
+)
+# A base model also writes `Answer:` before its working.
+_PLAIN_LEAD = (
+    rf"(?:^{_DECORATION}|(?<=\. )[*_]*){_ADJECTIVES}*(?:answer|ans)[*_ ]*(?:[:：=]|$)"
+    r"|(?-i:^A:)(?= *[-$\d][^\n]{0,30}\s*\Z)"  # GSM8K's own model solutions end so
+)
+LEAD = re.compile(f"{FIRM_LEAD.pattern}|{_PLAIN_LEAD}", re.I | re.M)
+OPENING_TAG = re.compile(r"<(?:final[_ ]?)?answer>|<SOLUTION>|<\|begin_of_box\|>", re.I)
+CLOSING_TAG = re.compile(r"</(?:final[_ ]?)?answer>|</SOLUTION>|<\|end_of_box\|>", re.I)
+CONTROL_TOKEN = re.compile(
+    r"<[|｜][^<>\n]{1,40}[|｜]>|</s>|<(?:eos|pad|end_of_turn|turn\|)>|\[/?INST\]"
+)
+DOUBT = re.compile(
+    r"\b(?:but|wait|however|actually|hmm+|alternatively|oops|mistake|wrong|incorrect|instead|"
+    r"rather|slip|reconsider|correction|maybe|perhaps|doubt|though|unless|"
+    r"let(?: me| us|'s) (?!know)\w+)\b|\bno[,.!]",
+    re.I,
+)
+_BEFORE_VALUE = re.compile(r"(?:[\s:>✅]|[*_]+(?=\s))*+")
+_DISPLAY = re.compile(r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]", re.S)
+_END_OF_VALUE = re.compile(
+    r"(?<![.\d][.][.])(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[A-J])(?<!\.)\.[*_\"”]*(?= +[^\d\s]| *$)"
+    r"|(?<=\*\*)!|(?<=[a-z])!|[。✅]"
+    r"|,? +(?:since|because)\b|[,;:] +(?:as|which|so|given|i\.e\.|and (?:that|this|it|we))\b"
+    r"|(?: +[-–—] +|—)(?=[a-zA-Z]{3,} )"
+)
+_LIST_ITEM = re.compile(r"\d+[.)] +\S")
+_WORKING = re.compile(r"\d *[-+*/x×] *\$?\d[^=]*=")
+_BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*(?![\w(])")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
+
+
+def tagged(text: str) -> Span | None:
+    """What the last pair of answer tags holds."""
+    closings = list(CLOSING_TAG.finditer(text))
+    openings = list(OPENING_TAG.finditer(text, 0, closings[-1].start())) if closings else []
+    if not openings:
+        return None
+    content = text[openings[-1].end() : closings[-1].start()]
+    start = closings[-1].start() - len(content.lstrip())
+    return Span(content.strip(), start, closings[-1].end())
+
+
+def stated(text: str) -> Span | None:
+    """What follows the last lead such as `The answer is`, unless the text then takes it back."""
+    leads = list(LEAD.finditer(text))
+    if not leads:
+        return None
+    value = _value_at(text, leads[-1].end())
+    if value is None:
+        return None
+    rest = text[value.end :]
+    if DOUBT.search(rest):
+        return None
+    is_announced = re.search("final|####", leads[-1][0], re.I)
+    if len(rest) > LONGEST_LINE and not is_announced:
+        return None
+    if _WORKING.search(value.text) and re.search(r"\d", rest):  # the first step of several
+        return None
+    return value
+
+
+def _value_at(text: str, position: int) -> Span | None:
+    start = position + len(_BEFORE_VALUE.match(text, position)[0])  # type: ignore[index]
+    if display := _DISPLAY.match(text, start):
+        return Span(" ".join(display[0].split()), start, display.end())
+    line = text[start : start + LONGEST_LINE + 1].partition("\n")[0]
+    if len(line) > LONGEST_LINE:
+        return None
+    is_on_its_own_line = "\n" in text[position:start]
+    if is_on_its_own_line and _starts_a_list(line, text[start + len(line) :]):
+        return None
+    line = CONTROL_TOKEN.split(line)[0]
+    sentence = _END_OF_VALUE.split(line, maxsplit=1)[0]
+    return _without_emphasis(sentence, start)
+
+
+def _starts_a_list(line: str, rest: str) -> bool:
+    """Under a heading, `1. Add them` is a step, and a second line of values a further part."""
+    following = rest.removeprefix("\n").partition("\n")[0]
+    has_more_values = re.search(r"\d", following) and not _WORD.search(following)
+    return bool(_LIST_ITEM.match(line) or line.startswith(("- ", "* ")) or has_more_values)
+
+
+def _without_emphasis(sentence: str, start: int) -> Span | None:
+    value = _BOLD.sub(r"\1", sentence).strip(" *_").rstrip(".").strip(" *_")
+    if not value:
+        return None
+    decoration = len(sentence) - len(sentence.lstrip(" *_"))
+    return Span(value, start + decoration, start + len(sentence))
+
+
+def bare(text: str) -> Span | None:
+    """A response that is nothing but its answer: one short line without words."""
+    line = CONTROL_TOKEN.split(text)[0].rstrip()
+    value = line.lstrip()
+    if not value or "\n" in value or len(value) > LONGEST_LINE or _WORD.search(value):
+        return None
+    return _without_emphasis(value, len(line) - len(value))
