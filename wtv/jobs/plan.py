@@ -51,7 +51,8 @@ def make_plan(
     model.check_ids(sequences.tokens.ids)
 
     names = model.anatomy.layers
-    layers = select_layers(options.layers, names, blocks=len(names) - 2)
+    layers = select_layers(options.layers, names, blocks=len(names) - 2, parts=True)
+    model.anatomy.find_parts(layers, model.device)
     layout = Layout(
         sequences.problems,
         sequences.tokens,
@@ -76,7 +77,7 @@ def _arrays(model: Model, layers: list[str], pools: list[str]) -> list[ArraySpec
     arrays = []
     for pool in pools:
         for layer in layers:
-            site = model.anatomy.sites[layer]
+            site = model.anatomy.site(layer)
             dtype = "float32" if pool in AVERAGED else dtype_name(site.dtype)
             arrays.append(ArraySpec(f"states/{pool}/{layer}", dtype, site.width))
     return arrays + [ArraySpec(f"sinks/{layer}", "uint8") for layer in layers if "tokens" in pools]

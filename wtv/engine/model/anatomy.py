@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.sites import Part, find_parts, recording
 from wtv.errors import WtvError
-from wtv.layers import layer_names
+from wtv.layers import block_of, is_part, layer_names
 
 Tap = Callable[[str, Tensor], None]  # a layer's name, and its states as (rows x tokens, width)
 
@@ -37,35 +39,82 @@ class Anatomy:
     blocks: list[nn.Module]  # in the order they run; shared weights repeat a block
     sites: dict[str, Site]  # "embed", "0", ..., "final"
     causal: bool
+    parts: dict[str, Part] = field(default_factory=dict)  # those that `find_parts` has found
 
     @property
     def layers(self) -> list[str]:
         return list(self.sites)
 
+    def site(self, layer: str) -> Site:
+        """The shape of a layer's states. A block's parts have that of its output."""
+        return self.sites[block_of(layer)]
+
+    @torch.no_grad()
+    def find_parts(self, layers: Collection[str], device: torch.device) -> None:
+        """Prepare `run` for layers such as 7.mlp, or refuse them. Call it on the plain model."""
+        wanted = [name for name in layers if is_part(name) and name not in self.parts]
+        if not wanted:
+            return
+        if len(set(self.blocks)) != len(self.sites) - 2:
+            raise _no_parts(wanted[0], "its layers have no blocks of their own")
+        numbers = sorted({int(block_of(name)) for name in wanted})
+        states: dict[str, Tensor] = {}
+        with ExitStack() as stack, quiet():
+            calls = {
+                n: stack.enter_context(recording(self.blocks[n], first_states)) for n in numbers
+            }
+            inputs = {"input_ids": probe_ids(self.trunk).to(device)}
+            self._run(inputs, self.layers[:-1], lambda name, h: states.update({name: h.clone()}))
+        for number in numbers:
+            given, made = (states[name] for name in self.layers[number : number + 2])
+            found = find_parts(self.blocks[number], calls[number], given, made)
+            if found is None:
+                name = next(name for name in wanted if block_of(name) == str(number))
+                raise _no_parts(name, "no attention and MLP add up to that block's change")
+            self.parts.update({f"{number}.{kind}": part for kind, part in found.items()})
+
     def run(self, inputs: dict[str, Tensor], layers: Collection[str], tap: Tap) -> None:
         """One forward pass, as far as the last of `layers`, handing each of them to `tap`."""
         tokens = inputs["input_ids"].shape[1]
-        last = next(name for name in reversed(self.sites) if name in layers)
+
+        def flatten(name: str, states: Tensor) -> None:
+            site = self.site(name)
+            tap(name, states.movedim(site.axes, (0, 1))[:, :tokens].reshape(-1, site.width))
+
+        self._run(inputs, layers, flatten)
+
+    def _run(self, inputs: dict[str, Tensor], layers: Collection[str], tap: Tap) -> None:
+        """As `run`, with the states in the model's own shape."""
+        wanted = set(layers)
+        needed = {block_of(name) for name in wanted}
+        last = next(name for name in reversed(self.sites) if name in needed)
         entered, left = count(), count()
 
         def see(name: str, states: Tensor) -> None:
-            if name in layers:
-                site = self.sites[name]
-                tap(name, states.movedim(site.axes, (0, 1))[:, :tokens].reshape(-1, site.width))
+            if name in wanted:
+                tap(name, states)
             if name == last:
                 raise _Enough
 
-        def enter(_: nn.Module, args: tuple, kwargs: dict) -> None:
+        def enter_block(_: nn.Module, args: tuple, kwargs: dict) -> None:
             if next(entered) == 0:
-                see("embed", _first((*args, kwargs.get("hidden_states"), *kwargs.values())))
+                see("embed", _given_states(args, kwargs))
+
+        def leave_block(_: nn.Module, __: tuple, output: Any) -> None:
+            see(str(next(left)), first_states(output))
+
+        def leave_part(name: str, _: nn.Module, __: tuple, output: Any) -> None:
+            states, scale = first_states(output), self.parts[name].scale
+            see(name, states if scale == 1 else states * scale)
 
         with ExitStack() as hooks, suppress(_Enough):
             for block in self.blocks[:1]:
-                hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(block.register_forward_pre_hook(enter_block, with_kwargs=True))
             for block in set(self.blocks):
-                hooks.enter_context(
-                    block.register_forward_hook(lambda _, __, y: see(str(next(left)), _first(y)))
-                )
+                hooks.enter_context(block.register_forward_hook(leave_block))
+            for name in filter(is_part, wanted):
+                module = self.parts[name].module
+                hooks.enter_context(module.register_forward_hook(partial(leave_part, name)))
             output = _call(self.trunk, inputs, hidden_states=not self.blocks)
             if not self.blocks:
                 for name, states in zip(self.layers[:-1], output.hidden_states, strict=True):
@@ -73,11 +122,28 @@ class Anatomy:
             see("final", output[0])
 
 
+def _no_parts(layer: str, reason: str) -> WtvError:
+    return WtvError(f"This model has no layer {layer}: {reason}. Choose whole blocks instead.")
+
+
+def probe_ids(trunk: Any) -> Tensor:
+    """Two short rows of ordinary tokens, which differ in their last token only."""
+    vocabulary = trunk.get_input_embeddings().weight.shape[0]
+    rows, tokens = PROBE_SHAPE
+    ids = (torch.arange(tokens) * 3 + vocabulary // 3).repeat(rows, 1) % vocabulary
+    ids[1, -1] = vocabulary // 4
+    return ids
+
+
+def _given_states(args: tuple, kwargs: dict) -> Any:
+    return first_states((*args, kwargs.get("hidden_states"), *kwargs.values()))
+
+
 def _call(trunk: Any, inputs: dict[str, Tensor], hidden_states: bool) -> Any:
     return trunk(**inputs, use_cache=False, output_hidden_states=hidden_states, return_dict=True)
 
 
-def _first(value: Any) -> Any:
+def first_states(value: Any) -> Any:
     """The hidden states among a block's arguments or results, or None."""
     values = value.values() if isinstance(value, dict) else value
     values = values if isinstance(value, tuple | list | dict) else [value]
@@ -93,9 +159,7 @@ class _Call:
 
 @torch.no_grad()
 def examine(trunk: Any, device: torch.device) -> Anatomy:
-    vocabulary = trunk.get_input_embeddings().weight.shape[0]
-    ids = (torch.arange(PROBE_SHAPE[1]) * 3 + vocabulary // 3).repeat(2, 1) % vocabulary
-    ids[1, -1] = vocabulary // 4  # the rows differ in their last token only
+    ids = probe_ids(trunk)
     # Asking for hidden states leaves hooks behind that torch.compile cannot follow, so that
     # is the second try.
     for report in (False, True):
@@ -153,11 +217,10 @@ def _trace(trunk: Any, ids: Tensor, report: bool) -> tuple[Any, list[list[_Call]
         for members, calls in zip(outermost, stacks, strict=True):
 
             def enter(block: nn.Module, args: tuple, kwargs: dict, calls: list = calls) -> None:
-                given = _first((*args, kwargs.get("hidden_states"), *kwargs.values()))
-                calls.append(_Call(block, copy(given)))
+                calls.append(_Call(block, copy(_given_states(args, kwargs))))
 
             def leave(_: nn.Module, __: tuple, output: Any, calls: list = calls) -> None:
-                calls[-1].made = copy(_first(output))
+                calls[-1].made = copy(first_states(output))
 
             for block in members.children():
                 hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 
 Messages = list[dict[str, str]]
@@ -19,6 +20,12 @@ Messages = list[dict[str, str]]
 PLACEHOLDER = re.compile(r"\\[a-z]+\{problem\}|(\{\{ ?problem ?\}\}|\{problem\})", re.IGNORECASE)
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")  # how a chat template asks the date
 MARK = "\ue000"  # stands in for a problem; a private-use character that no template holds
+# What wtv gives to a chat template itself, and the arguments of `apply_chat_template`.
+NOT_VARIABLES = {
+    *("messages", "conversation", "chat_template", "add_generation_prompt", "tokenize"),
+    *("continue_final_message", "padding", "truncation", "max_length", "tokenizer_kwargs"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,14 +44,26 @@ class PromptStyle:
     before: str = ""
     after: str = ""
     day: str = field(default_factory=lambda: date.today().isoformat())  # for templates that ask
+    template_args: Mapping[str, Any] = field(default_factory=dict)  # the chat template's variables
+
+    def __post_init__(self) -> None:
+        if ours := NOT_VARIABLES & set(self.template_args):
+            raise WtvError(f"--template-args cannot set {listing(sorted(ours))}: wtv sets it.")
 
     @classmethod
     def from_options(
-        cls, prompt: str = "auto", system: str | None = None, template: PathLike | None = None
+        cls,
+        prompt: str = "auto",
+        system: str | None = None,
+        template: PathLike | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> "PromptStyle":
         if prompt not in ("auto", "raw", "chat"):
             raise WtvError(f"--prompt is auto, raw or chat, not {prompt!r}.")
-        return cls(prompt, system, *(_read_template(Path(template)) if template else ("", "")))
+        if not isinstance(template_args or {}, Mapping):
+            raise WtvError("template_args is a dict, such as {'enable_thinking': False}.")
+        before, after = _read_template(Path(template)) if template else ("", "")
+        return cls(prompt, system, before, after, template_args=dict(template_args or {}))
 
     def is_chat(self, tokenizer: Any) -> bool:
         has_template = bool(getattr(tokenizer, "chat_template", None))
@@ -69,6 +88,7 @@ class PromptStyle:
                 tokenize=False,
                 add_generation_prompt=True,
                 chat_template=TODAY.sub(self._pinned, tokenizer.get_chat_template()),
+                **self.template_args,
             )
         except TemplateError as error:
             raise WtvError(
@@ -86,7 +106,18 @@ class PromptStyle:
             raise WtvError("The model's chat template drops the user's text. Use --prompt raw.")
         return MARK.join(parts[:-1]), parts[-1]
 
+    def check_template_args(self, tokenizer: Any) -> None:
+        """Refuse a variable that would change nothing, such as a mistyped one."""
+        if self.template_args and not self.is_chat(tokenizer):
+            raise WtvError("--template-args needs a chat template, and this prompt is raw.")
+        if unused := [name for name in self.template_args if not has_variable(tokenizer, name)]:
+            raise WtvError(
+                f"The model's chat template has no variable {listing(unused)}. "
+                "Leave it out of --template-args."
+            )
+
     def render(self, tokenizer: Any, problems: list[str]) -> list[Prompt]:
+        self.check_template_args(tokenizer)
         (before, after), chat = self.frame(tokenizer), self.is_chat(tokenizer)
         prompts = []
         for text in self._texts(tokenizer, [self.messages(problem) for problem in problems]):
@@ -116,6 +147,12 @@ class PromptStyle:
             if (start := text.rfind(own)) >= 0:
                 return Prompt(text, (start, start + len(own)), chat)
         return None
+
+
+def has_variable(tokenizer: Any, name: str) -> bool:
+    """Whether the model's chat template reads a variable, such as `enable_thinking`."""
+    template = str(getattr(tokenizer, "chat_template", None) or "")
+    return re.search(rf"\b{re.escape(name)}\b", template) is not None
 
 
 def shared_length(a: Any, b: Any) -> int:
