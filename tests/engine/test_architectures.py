@@ -10,7 +10,6 @@ from transformers.models.llama import modeling_llama
 
 import wtv
 from scripts.support.offline import in_memory
-from wtv.engine.model.loading import load_model
 from wtv.engine.tuning import products
 
 LONGROPE = {
@@ -156,7 +155,7 @@ def test_bfloat16_is_as_close_to_float32_as_the_plain_model(llama, extract, out)
 
 @pytest.mark.parametrize("pack", [True, False])
 def test_blocks_offloaded_to_disk(pack, llama, tmp_path, extract, out):
-    model = load_model(llama, device="cpu")
+    model = wtv.load_model(llama, device="cpu", head=False)
     places = dict.fromkeys(["embed_tokens", "layers.1", "layers.2"], "disk")
     places |= dict.fromkeys(["layers.0", "norm", "rotary_emb"], "cpu")
     dispatch_model(model.module, places, offload_dir=tmp_path / "offload")

@@ -7,7 +7,6 @@ import tiny
 import torch
 
 import wtv
-from wtv.engine.model.loading import load_model
 
 
 def never(*_):
@@ -26,7 +25,7 @@ def test_last_block_comes_before_the_final_norm(tmp_path, extract, out):
 
 @pytest.mark.parametrize(("layers", "unused"), [("embed", 0), ("0", 1), ("embed,0-1", 2)])
 def test_stopping_early_equals_the_full_run(layers, unused, llama, extract, out):
-    model = load_model(llama, device="cpu")
+    model = wtv.load_model(llama, device="cpu", head=False)
     extract(model)
     with wtv.open(out) as dump:
         full = {layer: dump.states(layer, "tokens") for layer in dump.layers}
@@ -37,7 +36,7 @@ def test_stopping_early_equals_the_full_run(layers, unused, llama, extract, out)
 
 
 def test_no_unembedding_and_no_cache(llama, extract):
-    model = load_model(llama, device="cpu", head=True)
+    model = wtv.load_model(llama, device="cpu", head=True)
     model.module.lm_head.register_forward_pre_hook(never)
     caches = []
     model.trunk.layers[0].register_forward_pre_hook(
@@ -51,7 +50,7 @@ def test_no_unembedding_and_no_cache(llama, extract):
 
 
 def test_shared_prefix_is_computed_once(llama, extract):
-    model = load_model(llama, device="cpu")
+    model = wtv.load_model(llama, device="cpu", head=False)
     sizes = []
     model.module.embed_tokens.register_forward_hook(lambda _, x, y: sizes.append(x[0].numel()))
     record = extract(model, system="s" * 300, batch_tokens=64)
@@ -60,7 +59,7 @@ def test_shared_prefix_is_computed_once(llama, extract):
 
 
 def test_model_is_left_as_it_was(llama, extract):
-    model = load_model(llama, device="cpu")
+    model = wtv.load_model(llama, device="cpu", head=False)
     ids = torch.arange(5, 15)[None]
     before = model.module(ids)[0]
     extract(model)
@@ -88,7 +87,7 @@ def test_mean_leaves_out_sinks_and_the_template(tmp_path, extract, out):
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("float32", float("nan"))])
 def test_overflow_and_nan_are_named_and_never_stored(dtype, value, pack, llama, extract, out):
-    model = load_model(llama, device="cpu", dtype=dtype)
+    model = wtv.load_model(llama, device="cpu", dtype=dtype, head=False)
     (bad,), seen = tiny.tokenizer().encode("!"), {}
     model.module.embed_tokens.register_forward_pre_hook(lambda _, x: seen.update(ids=x[0]))
     model.module.layers[1].mlp.register_forward_hook(
@@ -102,10 +101,10 @@ def test_overflow_and_nan_are_named_and_never_stored(dtype, value, pack, llama, 
 
 
 def test_bfloat16_round_trip_is_exact(llama, extract, out):
-    model = load_model(llama, device="cpu", dtype="bfloat16")
+    model = wtv.load_model(llama, device="cpu", dtype="bfloat16", head=False)
     seen = []
     model.module.norm.register_forward_hook(lambda _, x, y: seen.append(y[0].float().numpy()))
-    extract(model, prompt="raw")
+    extract(model, ["Add 2 and 3.", "1+1"], prompt="raw")
     with wtv.open(out) as dump, h5py.File(out, locking=False) as file:
         assert np.array_equal(dump.states("final", "tokens"), seen[-1])
         assert np.array_equal(file["states/tokens/final"][:], seen[-1])
@@ -117,7 +116,7 @@ def short_of_memory(llama, most):
         if args[0].shape[:2].numel() > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    model = load_model(llama, device="cpu")
+    model = wtv.load_model(llama, device="cpu", head=False)
     model.module.layers[1].mlp.register_forward_pre_hook(hook)
     return model
 
@@ -137,10 +136,10 @@ def test_a_row_that_never_fits_is_named(llama, extract):
 def test_budget_follows_free_memory(llama, monkeypatch):
     from wtv.engine.batching import memory
 
-    model = load_model(llama, device="cpu")
+    model = wtv.load_model(llama, device="cpu", head=False)
     budgets = []
     for free in (1 << 20, 2 << 20, 1 << 40):
-        monkeypatch.setattr(memory, "_free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
         budgets.append(memory.token_budget(model))
     assert 1 < budgets[0] == budgets[1] // 2
     assert budgets[2] == memory.MOST_TOKENS["cpu"]

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from scripts import gpu_check
 from scripts.gpu import extraction as gpu_extraction
 from wtv.engine import pooling
-from wtv.engine.batching import attention
+from wtv.engine.batching import tree_attention
 
 
 def flash(q, k, v, q_sums, k_sums, most_q, most_k, dropout, causal, debug, **options):
@@ -33,7 +33,7 @@ def flash(q, k, v, q_sums, k_sums, most_q, most_k, dropout, causal, debug, **opt
 @pytest.mark.parametrize("window", [None, 4])
 def test_variable_length_call(window, prompt, tmp_path, extract, out, monkeypatch):
     folder = tiny.save_model(tmp_path / "m", "mistral", chat=tiny.CHAT, sliding_window=window)
-    monkeypatch.setattr(attention, "kernel_for", lambda *_: attention.varlen)
+    monkeypatch.setattr(tree_attention, "kernel_for", lambda *_: tree_attention.varlen)
     # Through torch's dispatcher, so that the call is checked against the operator's schema.
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", flash, "CPU")

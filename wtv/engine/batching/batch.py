@@ -1,7 +1,7 @@
-"""What a path hands over: problems laid out for one forward pass."""
+"""What a path hands over: rows laid out for one forward pass."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -14,39 +14,58 @@ from wtv.problems.tokens import Tokens
 
 @dataclass(frozen=True)
 class Batch:
-    """`run(tap)` calls `tap(layer, states)`, with the states as the model holds them.
+    """`run(tap)` calls `tap(layer, states)`, where token j of `tokens` is `states[rows[j]]`.
 
-    Token j of `tokens` is row `rows[j]` of the layer's `prefix` followed by those states.
+    The tokens of a shared beginning have one row between them.
     """
 
     tokens: Tokens
     rows: np.ndarray
     run: Callable[[Tap], None]
-    prefix: Mapping[str, Tensor] = field(default_factory=dict)  # by layer, (shared tokens, width)
 
-    @property
-    def shared(self) -> int:
-        return next((len(states) for states in self.prefix.values()), 0)
+    def gather(self, states: Tensor, chosen: np.ndarray | None = None) -> Tensor:
+        """A copy of the states of all tokens, or of those at `chosen` in `tokens.ids`."""
+        rows = self.rows if chosen is None else self.rows[chosen]
+        return states.index_select(0, upload(rows, states.device))
+
+    # Until the last callers have moved to `gather`.
+    shared = 0
+    prefix = None
 
     def by_token(self, layer: str, states: Tensor, rows: Tensor | None = None) -> Tensor:
-        """A copy as (tokens, width), in the order of `tokens`. `rows` may be uploaded already."""
-        whole = torch.cat([self.prefix[layer], states]) if self.prefix else states
-        return whole.index_select(0, upload(self.rows, states.device) if rows is None else rows)
+        return self.gather(states) if rows is None else states.index_select(0, rows)
 
 
-class Path(Protocol):
-    """A way to put several sequences through the model at once."""
+class Lineup(Protocol):
+    """Problems in the order in which they run. `start` and `stop` count along `order`."""
+
+    order: np.ndarray
+
+    def costs(self, start: int, stop: int) -> np.ndarray:
+        """The tokens that a batch of the first 1, 2, ... of them costs; inf if it cannot be."""
+
+    def batch(self, start: int, stop: int) -> Batch: ...
+
+    @property
+    def may_keep(self) -> bool:
+        """Whether a shared beginning may be held in memory from one batch to the next."""
+
+    def keep_nothing(self) -> None: ...
+
+
+class ForwardPath(Protocol):
+    """A way to put several rows through the model at once."""
 
     @property
     def name(self) -> str: ...
 
-    def order(self, lengths: np.ndarray) -> np.ndarray:
-        """The order in which to take sequences of these lengths."""
+    def line_up(
+        self, tokens: Tokens, problems: np.ndarray, private_from: np.ndarray | None = None
+    ) -> Lineup:
+        """Problem i shares none of its tokens from position `private_from[i]` on.
 
-    def costs(self, lengths: np.ndarray) -> np.ndarray:
-        """Tokens computed for the first 1, 2, ... sequences as a batch; inf if they cannot be."""
-
-    def batch(self, tokens: Tokens) -> Batch: ...
+        With `private_from`, a tap gets the model's own tensor, and may change those tokens in it.
+        """
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:

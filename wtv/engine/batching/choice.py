@@ -11,17 +11,17 @@ from torch import Tensor
 
 from wtv.engine.batching import attention
 from wtv.engine.batching.attention import Unpackable
-from wtv.engine.batching.batch import Path
-from wtv.engine.batching.packed import Packed, require_no_leak, require_packable, shared_prefix
+from wtv.engine.batching.batch import ForwardPath
+from wtv.engine.batching.packed import Packed, require_no_leak, require_packable
 from wtv.engine.batching.padded import Mixing, Padded
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import compiling, products, swap
-from wtv.problems.tokens import Tokens
+from wtv.problems.tokens import Tokens, ranges
 
 log = logging.getLogger(__name__)
 
 SAMPLE_PREFIX = 3
-SAMPLE_LENGTHS = (11, 6)
+SAMPLE_LENGTHS = (11, 6, 8)
 WARM_UP_TOKENS = 4096
 # For the median token of the worst layer. Rounding alone moves 16-bit states by a few percent.
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 6e-2, torch.float16: 1e-2}
@@ -45,7 +45,7 @@ class _Sample:
             expected = _states(Padded(model, layers, "one row"), rows)
         return cls(rows, expected, TOLERANCE.get(model.dtype, TOLERANCE[torch.float32]))
 
-    def require_same(self, path: Path) -> None:
+    def require_same(self, path: ForwardPath) -> None:
         for layer, got in _states(path, self.tokens).items():
             want = self.expected[layer]
             errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
@@ -61,31 +61,37 @@ def _short_rows(model: Model, tokens: Tokens) -> Tokens:
     """Rows drawn from the run's own ids. Pad ids are left out: some models skip them."""
     ids = np.unique(tokens.ids[:4096])
     usable = ids[ids != getattr(model.config, "pad_token_id", None)]
-    draw = np.random.default_rng(0).choice(usable if len(usable) else ids, (2, max(SAMPLE_LENGTHS)))
-    draw[1, :SAMPLE_PREFIX] = draw[0, :SAMPLE_PREFIX]
+    if len(usable) < max(SAMPLE_LENGTHS):  # rows of so few ids might all be alike
+        vocabulary = model.trunk.get_input_embeddings().weight.shape[0]
+        usable = np.arange(vocabulary // 8, vocabulary // 2)
+    draw = np.random.default_rng(0).choice(usable, (len(SAMPLE_LENGTHS), max(SAMPLE_LENGTHS)))
+    draw[1:, :SAMPLE_PREFIX] = draw[0, :SAMPLE_PREFIX]
     draw = draw[:, : model.context]
     return Tokens.join([row[:length] for row, length in zip(draw, SAMPLE_LENGTHS, strict=True)])
 
 
-def _states(path: Path, tokens: Tokens) -> dict[str, Tensor]:
-    """By layer, (tokens, width) in float32, with as many rows a batch as the path allows."""
+def _states(path: ForwardPath, tokens: Tokens) -> dict[str, Tensor]:
+    """By layer, (tokens, width) in float32, with up to two rows a batch."""
     parts: dict[str, list[Tensor]] = {}
 
     def keep(layer: str, states: Tensor) -> None:
-        parts.setdefault(layer, []).append(batch.by_token(layer, states).float().cpu())
+        parts.setdefault(layer, []).append(batch.gather(states).float().cpu())
 
-    rest = np.arange(len(tokens))
-    while len(rest):
-        count = np.isfinite(path.costs(tokens.lengths[rest])).sum()
-        batch, rest = path.batch(tokens.take(rest[:count])), rest[count:]
+    lineup = path.line_up(tokens, np.arange(len(tokens)))
+    start = 0
+    while start < len(tokens):
+        stop = start + int(np.isfinite(lineup.costs(start, start + 2)).sum())
+        batch = lineup.batch(start, stop)
         batch.run(keep)
-    return {layer: torch.cat(states) for layer, states in parts.items()}
+        start = stop
+    as_given = np.argsort(ranges(tokens.offsets[lineup.order], tokens.lengths[lineup.order]))
+    return {layer: torch.cat(states)[as_given] for layer, states in parts.items()}
 
 
 @contextmanager
 def fastest_exact_path(
     model: Model, layers: Sequence[str], tokens: Tokens, *, pack: bool, compile: bool | None
-) -> Iterator[Path]:
+) -> Iterator[ForwardPath]:
     """Yield the first path that passes its checks, with the model tuned for it.
 
     `compile` None compiles where the run is long enough to repay it.
@@ -94,7 +100,7 @@ def fastest_exact_path(
     reason = "packing is switched off"
     with ExitStack() as stack:
         stack.enter_context(products.fast_products(model))
-        path: Path | None = None
+        path: ForwardPath | None = None
         try:
             if pack:
                 path = stack.enter_context(_packed(model, layers, tokens, sample, compile))
@@ -119,27 +125,26 @@ def _packed(
 ) -> Iterator[Packed]:
     longest = int(max(tokens.lengths.max(), sample.tokens.lengths.max()))
     require_packable(model, longest)
-    prefix = shared_prefix(tokens)
 
     def check() -> Packed:
-        trial = Packed(model, layers, sample.tokens[0][:SAMPLE_PREFIX], audit=longest)
+        trial = Packed(model, layers, audit=longest)
         sample.require_same(trial)
         return trial
 
     with swap.attention(model, attention.NAME), ExitStack() as stack:
         if model.config._attn_implementation != attention.NAME:
             raise Unpackable("it has attention of its own")
-        require_no_leak(check(), model, sample.tokens)
-        path = Packed(model, layers, prefix)
+        require_no_leak(check(), sample.tokens)
+        path = Packed(model, layers)
         if compile is None:
-            compile = compiling.compiling_pays(model, len(tokens.ids) - len(tokens) * len(prefix))
+            compile = compiling.compiling_pays(model, len(tokens.ids))
         if compile:
             log.info("Compiling the blocks.")
             try:
                 stack.enter_context(compiling.compiled_blocks(model))
                 # The first call's sizes choose the kernels, so it must not be the short check.
-                rows = max(1, int((path.costs(tokens.lengths) <= WARM_UP_TOKENS).sum()))
-                path.batch(tokens.take(np.arange(rows))).run(lambda *_: None)
+                rows = max(1, int((tokens.offsets[1:] <= WARM_UP_TOKENS).sum()))
+                path.line_up(tokens, np.arange(rows)).batch(0, rows).run(lambda *_: None)
                 check()
             except Exception as error:  # no compiler, or code that it cannot follow
                 stack.close()

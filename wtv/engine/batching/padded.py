@@ -20,9 +20,12 @@ class Padded:
     mixing: Mixing  # which rows may share a batch
     name: str = "padded"
 
-    def order(self, lengths: np.ndarray) -> np.ndarray:
+    def line_up(
+        self, tokens: Tokens, problems: np.ndarray, private_from: np.ndarray | None = None
+    ) -> "_PaddedLineup":
         # Longest first, so that a run which cannot fit in memory fails at its start.
-        return np.argsort(-lengths, kind="stable")
+        order = np.argsort(-tokens.lengths[problems], kind="stable")
+        return _PaddedLineup(self, tokens, problems[order])
 
     def costs(self, lengths: np.ndarray) -> np.ndarray:
         costs = lengths[0] * np.arange(1.0, len(lengths) + 1)
@@ -45,6 +48,23 @@ class Padded:
             inputs["attention_mask"] = (np.arange(shape[1]) < lengths[:, None]).astype(np.int64)
         tensors = {key: upload(value, self.model.device) for key, value in inputs.items()}
         return Batch(tokens, rows, lambda tap: anatomy.run(tensors, self.layers, tap))
+
+
+@dataclass
+class _PaddedLineup:
+    path: Padded
+    tokens: Tokens
+    order: np.ndarray
+    may_keep: bool = False
+
+    def costs(self, start: int, stop: int) -> np.ndarray:
+        return self.path.costs(self.tokens.lengths[self.order[start:stop]])
+
+    def batch(self, start: int, stop: int) -> Batch:
+        return self.path.batch(self.tokens.take(self.order[start:stop]))
+
+    def keep_nothing(self) -> None:
+        """Padded rows share nothing."""
 
 
 def length_thresholds(config: Any) -> set[int]:

@@ -1,0 +1,191 @@
+"""Attention over the rows of a `Tree`. Tensors are (tokens, heads, head width) throughout."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from wtv.engine.batching.attention import Unpackable
+from wtv.engine.batching.batch import upload
+from wtv.engine.batching.sharing import Tree
+
+# Queries under one explicit mask. The mask then grows with a row's length, not with its square.
+QUERIES_AT_ONCE = 256
+
+
+class KeysAndValues(NamedTuple):
+    keys: Tensor
+    values: Tensor
+
+
+class _FlashLayout(NamedTuple):
+    """The rows that compute anything, as FlashAttention takes them."""
+
+    query_sums: Tensor
+    key_sums: Tensor
+    key_places: Tensor | None  # among the distinct tokens; None if no row shares any
+    most_queries: int
+    most_keys: int
+
+
+@dataclass
+class Pack:
+    """One forward pass over a tree's computed tokens."""
+
+    tree: Tree
+    kept: Sequence[KeysAndValues] = ()  # of the tree's kept tokens, for each attention call in turn
+    on_keys: Callable[[int, Tensor, Tensor], None] | None = None  # gets each call's number, k and v
+    audit: int = 0
+    _calls: int = 0
+    _layouts: dict[torch.device, _FlashLayout] = field(default_factory=dict)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        if len(q) != self.tree.computed or len(k) != self.tree.computed:
+            raise Unpackable("its attention does not run over the tokens as given")
+        if softcap is not None:
+            raise Unpackable("its attention caps its scores")
+        if sinks is not None:
+            raise Unpackable("its attention has sink logits")
+        if self.on_keys:
+            self.on_keys(self._calls, k, v)
+        kept = self.kept[self._calls] if self.tree.kept else None
+        self._calls += 1
+        if window >= self.tree.longest:
+            window = 0
+        return kernel_for(q, window)(q, KeysAndValues(k, v), kept, self, scale, window)
+
+    def flash_layout(self, device: torch.device) -> _FlashLayout:
+        """Made once for all layers."""
+        if device not in self._layouts:
+            tree = self.tree
+            active = tree.own > 0
+            counts = np.stack([tree.own[active], tree.lengths[active]])
+            sums = np.pad(counts.cumsum(axis=1), [(0, 0), (1, 0)]).astype(np.int32)
+            places = None
+            if tree.shared.any():
+                places = upload(tree.places[np.repeat(active, tree.lengths)], device)
+            query_sums, key_sums = (upload(each, device) for each in sums)
+            most_queries, most_keys = counts.max(axis=1).tolist()
+            layout = _FlashLayout(query_sums, key_sums, places, most_queries, most_keys)
+            self._layouts[device] = layout
+        return self._layouts[device]
+
+
+def kernel_for(q: Tensor, window: int) -> Callable[..., Tensor]:
+    if _suits_flash(q.device, q.dtype, q.shape[-1]):
+        return varlen
+    return merged if q.is_cpu and not window else by_chunk
+
+
+@cache
+def _suits_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    return dtype.itemsize == 2 and width % 8 == 0 and width <= 256
+
+
+def _distinct(kept: KeysAndValues | None, own: KeysAndValues) -> KeysAndValues:
+    if kept is None:
+        return own
+    return KeysAndValues(torch.cat([kept.keys, own.keys]), torch.cat([kept.values, own.values]))
+
+
+def varlen(
+    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scale: float, window: int
+) -> Tensor:
+    """One launch of FlashAttention, whose causal mask aligns queries with the last keys."""
+    layout = pack.flash_layout(q.device)
+    k, v = _distinct(kept, own)
+    if layout.key_places is not None:
+        k = k.index_select(0, layout.key_places)
+        v = v.index_select(0, layout.key_places)
+    # The operator behind torch's varlen_attn, whose own keywords differ from 2.11 to 2.13.
+    return torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        layout.query_sums,
+        layout.key_sums,
+        layout.most_queries,
+        layout.most_keys,
+        0.0,  # dropout
+        True,  # causal
+        False,  # debug mask
+        scale=scale,
+        window_size_left=window - 1 if window else None,
+        window_size_right=0 if window else None,
+    )[0]
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None]
+
+
+def merged(
+    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scale: float, window: int
+) -> Tensor:
+    """On a CPU: each segment with itself, then with each that it follows, joined by weight."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    tree = pack.tree
+    q, k, v = map(_heads_first, (q, *own))
+    parts = [
+        flash(q[:, :, span], k[:, :, span], v[:, :, span], is_causal=True, scale=scale)
+        for span in tree.spans
+        if span.start < span.stop
+    ]
+    out = torch.cat([part[0].transpose(0, 1) for part, _ in parts]).float()
+    log_weight = torch.cat([weight[0].T for _, weight in parts])  # (tokens, heads)
+
+    def join(views: list[tuple[slice, slice]], k: Tensor, v: Tensor) -> None:
+        for queries, seen in views:
+            part, weight = flash(q[:, :, queries], k[:, :, seen], v[:, :, seen], scale=scale)
+            weight, so_far = weight[0].T, log_weight[queries]
+            share = torch.sigmoid(weight - so_far)
+            out[queries].lerp_(part[0].transpose(0, 1).float(), share[..., None])
+            torch.logaddexp(so_far, weight, out=so_far)
+
+    join(tree.views_of_computed, k, v)
+    if kept is not None:
+        join(tree.views_of_kept, *map(_heads_first, kept))
+    return out.to(q.dtype)
+
+
+def by_chunk(
+    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scale: float, window: int
+) -> Tensor:
+    """Any device, type and window, at one call for every few queries of a row."""
+    tree = pack.tree
+    k, v = _distinct(kept, own)
+    places = upload(tree.places, q.device).split(tree.lengths.tolist())
+    positions = torch.arange(tree.longest, device=q.device)
+    window = window or tree.longest
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    for row, span, shared in zip(places, tree.spans, tree.shared.tolist(), strict=True):
+        for start in range(shared, len(row), QUERIES_AT_ONCE):
+            stop = min(start + QUERIES_AT_ONCE, len(row))
+            queries = slice(span.start + start - shared, span.start + stop - shared)
+            seen = slice(max(0, start - window + 1), stop)
+            behind = positions[start:stop, None] - positions[seen]
+            out[queries] = functional.scaled_dot_product_attention(
+                _heads_first(q[queries]),
+                _heads_first(k.index_select(0, row[seen])),
+                _heads_first(v.index_select(0, row[seen])),
+                attn_mask=(behind >= 0) & (behind < window),
+                scale=scale,
+                enable_gqa=q.shape[1] != k.shape[1],
+            )[0].transpose(0, 1)
+    return out
