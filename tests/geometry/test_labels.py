@@ -41,7 +41,7 @@ def test_level_5_is_5(load, caplog):
 
 
 def test_omni_math_has_its_published_domains(load, shared):
-    from wtv.io.formats import read_table
+    from wtv.problems.loading import read_table
 
     domains = load(rows=read_table(shared / "problems/omni-math-rule.jsonl")).table["domain"]
     assert (domains.map(len) == 1).sum() == 2217

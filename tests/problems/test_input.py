@@ -15,8 +15,8 @@ import pytest
 from wtv.errors import WtvError
 from wtv.io import formats
 from wtv.io.export import write_table
-from wtv.io.formats import read_table
 from wtv.problems.fields import boxed_answer, difficulty_value, domain_labels
+from wtv.problems.loading import read_table
 from wtv.problems.read import read_problems
 
 HEADER = ["problem", "answer", "domain", "difficulty"]
@@ -195,7 +195,10 @@ def test_messages():
 
 def test_an_id_names_one_problem():
     assert read_problems([{"id": 7, "problem": "a"}, {"id": 7, "problem": "a"}]).ids == [7, 7]
-    assert read_problems([{"id": 7, "problem": "a"}, {"id": 7, "problem": "b"}]).ids == [0, 1]
+    assert read_problems([{"id": 7, "problem": "a"}, {"id": 7, "problem": "b"}]).keys == [
+        "7#0",
+        "7#1",
+    ]
 
 
 def test_workbook(tmp_path):
@@ -268,7 +271,7 @@ def test_fields():
     assert domain_labels(None) == domain_labels([]) == domain_labels(math.nan) == []
     assert [difficulty_value(v) for v in ("Level 5", 2, "4,5", "Hard")] == [5, 2, 4.5, 3]
     assert math.isnan(difficulty_value("Level ?"))
-    assert boxed_answer(r"\boxed{1} or $\boxed 2$") == "2"
+    assert boxed_answer(r"\boxed{1} or $\boxed 2$") == "1, 2"
     assert boxed_answer(r"\boxed{\frac{1}{2}") is None
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable, replacing
@@ -17,6 +18,8 @@ SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 # A spreadsheet would run such a cell as a formula. An apostrophe in front keeps it text.
 FORMULA = re.compile(r"'*\s*(?:[=@]|[-+](?!\d*\.?\d+(?:[eE][-+]?\d+)?\Z))")
+_PLAIN_TYPES = frozenset([str, int, bool, type(None)])
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_table_path(path: PathLike, overwrite: bool) -> Path:
@@ -38,27 +41,27 @@ def write_table(frame: pd.DataFrame, path: PathLike, overwrite: bool = False) ->
         rows = zip(*columns, strict=True)
         # JSON reads a lone surrogate back from its backslash form.
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            if suffix in (".csv", ".tsv"):
-                separator = "," if suffix == ".csv" else "\t"
-                writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
-                writer.writerows([_csv_cell(value) for value in row] for row in [names, *rows])
-                return
             lines = (_json(dict(zip(names, row, strict=True))) for row in rows)
             if suffix == ".jsonl":
                 file.writelines(line + "\n" for line in lines)
-            else:
+            elif suffix == ".json":
                 file.write("[\n" + ",\n".join(lines) + "\n]\n")
+            else:
+                separator = "," if suffix == ".csv" else "\t"
+                writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+                writer.writerows(map(_csv_cell, row) for row in [names, *rows])
 
 
 def plain(value: Any) -> Any:
     """NumPy values as Python's, and missing or infinite ones, which JSON lacks, as None."""
-    if isinstance(value, str):
+    if type(value) in _PLAIN_TYPES:
         return value
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        is_plain = _PLAIN_TYPES.issuperset(map(type, value))  # such as 30,000 token ids
+        return list(value) if is_plain else list(map(plain, value))
     absent = value is pd.NA or value is pd.NaT
     return None if absent or (isinstance(value, float) and not math.isfinite(value)) else value
 
@@ -74,13 +77,22 @@ def _csv_cell(value: Any) -> Any:
 
 
 def _write_parquet(names: list[str], columns: list[list[Any]], path: Path) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    import pyarrow.parquet as pq  # slow to import, and most results are text
 
-    arrays = []
-    for values in columns:
-        try:
-            arrays.append(pa.array(values))
-        except (pa.ArrowException, OverflowError):  # a Parquet column has one type: use text
-            arrays.append(pa.array([v if isinstance(v, str | None) else _json(v) for v in values]))
-    pq.write_table(pa.Table.from_arrays(arrays, names=names), path)
+    table = pa.Table.from_arrays(list(map(_arrow_column, columns)), _valid_unicode(names))
+    with path.open("wb") as file:
+        pq.write_table(table, file)
+
+
+def _arrow_column(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except UnicodeEncodeError:
+        return _arrow_column(_valid_unicode(values))
+    except (pa.ArrowException, OverflowError):  # a Parquet column has one type: use text
+        return _arrow_column([v if isinstance(v, str | None) else _json(v) for v in values])
+
+
+def _valid_unicode(values: list[Any]) -> list[Any]:
+    """A generation can end in half of a surrogate pair, which Parquet's UTF-8 cannot hold."""
+    return json.loads(SURROGATE.sub("\ufffd", _json(values)))

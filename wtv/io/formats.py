@@ -4,7 +4,7 @@ import gzip
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -12,87 +12,86 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
+import pyarrow as pa
 
 from wtv.errors import WtvError, listing
-from wtv.io import sheets
 from wtv.io.export import plain
 from wtv.io.files import PathLike
 from wtv.io.hub import dataset_files, is_dataset
 from wtv.io.raw import (
+    MAX_DOCUMENT_BYTES,
     MAX_FILE_BYTES,
     MAX_ROW_CHARACTERS,
+    Headings,
     RawTable,
     from_records,
     too_deep,
 )
+from wtv.io.sheets import read_delimited
 from wtv.io.workbook import read_workbook
-from wtv.problems.derive import is_chat
-from wtv.problems.names import TEXT_ROLES, role_of
 
 Source: TypeAlias = PathLike | pd.DataFrame | Iterable[str | Mapping[str, Any]]
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".txt")
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+SUFFIXES = (*TABLE_SUFFIXES, ".json", ".txt")
+NO_HEADINGS = Headings()
 
 
-def read_table(source: Source) -> pd.DataFrame:
-    """Every column of a source. No role is needed; problems and answers stay as typed."""
-    raw = load(source)
-    return raw.frame([name for name in raw.columns if role_of(name) in TEXT_ROLES])
+def read_table(source: Source) -> pd.DataFrame:  # TRANSITION
+    return __import__("wtv.problems.loading", fromlist=["_"]).read_table(source)
 
 
-def load(source: Source, names: Sequence[str] = (), limit: int | None = None) -> RawTable:
-    """The first `limit` rows. `names` are columns that the user named: they mark the header."""
+def load(source: Source, headings: Any = NO_HEADINGS, limit: int | None = None) -> RawTable:
+    """The first `limit` rows of a file, a folder, a data set or a table in memory."""
+    if not isinstance(headings, Headings):  # TRANSITION
+        return __import__("wtv.problems.loading", fromlist=["_"]).read_raw(source, headings)
     if isinstance(source, str | os.PathLike):
-        raw = _load_path(Path(source).expanduser(), names, limit)
+        raw = _load_path(Path(source).expanduser(), headings, limit)
     else:
         rows = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
-        rows = _json_rows("the input", rows) if isinstance(rows, Mapping) else rows
+        if isinstance(rows, Mapping):
+            rows, _ = _json_rows("the input", plain(rows), headings)
         raw = from_records("the input", enumerate(map(plain, islice(rows, limit))), "position")
     if not len(raw):
         raise WtvError(f"There are no rows in {raw.source}.")
     return raw
 
 
-def _load_path(path: Path, names: Sequence[str], limit: int | None) -> RawTable:
+def _load_path(path: Path, headings: Headings, limit: int | None) -> RawTable:
+    source = str(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if path.is_dir() and _holds_records(path):
-        return from_records(str(path), islice(_folder_records(path), limit), "file")
-    if path.is_dir() or (not path.exists() and suffix not in SUFFIXES and is_dataset(str(path))):
-        return _load_dataset(str(path), names, limit)
+    if path.is_dir() and _holds_records(path, headings):
+        return from_records(source, islice(_folder_records(path), limit), "file")
+    if path.is_dir() or (not path.exists() and suffix not in SUFFIXES and is_dataset(source)):
+        return _load_dataset(source, headings, limit)
     if not path.exists():
         raise WtvError(f"{path} does not exist.")
-    if suffix not in SUFFIXES:
-        raise WtvError(f"Cannot tell the format of {path}. End its name in {listing(SUFFIXES)}.")
-    if suffix not in (".parquet", ".arrow") and path.stat().st_size > MAX_FILE_BYTES:
-        raise _too_large(path)
+    if suffix in (".parquet", ".arrow"):
+        return from_records(source, enumerate(islice(_arrow_rows(path), limit), 1), "row")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise _too_large(path, MAX_FILE_BYTES)
     if suffix in (".csv", ".tsv"):
         usual = "," if suffix == ".csv" else "\t"
-        return sheets.read_delimited(str(path), partial(text_lines, path), usual, names, limit)
+        return read_delimited(source, partial(text_lines, path), usual, headings, limit)
     if suffix == ".xlsx":
-        return read_workbook(path, names, limit)
-    if suffix in (".parquet", ".arrow"):
-        return from_records(str(path), enumerate(islice(_arrow_rows(path), limit), 1), "row")
+        return read_workbook(path, headings, limit)
     if suffix == ".txt":
-        lines = ((n, line.strip()) for n, line in enumerate(text_lines(path), 1) if line.strip())
-        return from_records(str(path), islice(lines, limit), "line")
-    unit, records = _json_records(path)
-    return from_records(str(path), islice(records, limit), unit)
+        return from_records(source, islice(_filled_lines(path), limit), "line")
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return _load_json(path, headings, limit)
+    raise WtvError(f"Cannot tell the format of {path}. End its name in {listing(SUFFIXES)}.")
 
 
-def _load_dataset(source: str, names: Sequence[str], limit: int | None) -> RawTable:
-    parts = (_load_path(path, names, limit) for path in dataset_files(source))
+def _load_dataset(source: str, headings: Headings, limit: int | None) -> RawTable:
+    parts = (_load_path(path, headings, limit) for path in dataset_files(source))
     first = next(parts, None) or RawTable(source, {}, [])
-    rows = (
-        dict(zip(part.columns, row, strict=True))
-        for part in chain([first], parts)
-        for row in zip(*part.columns.values(), strict=True)
-    )
+    rows = (row for part in chain([first], parts) for row in part.records())
     whole = from_records(source, enumerate(islice(rows, limit), 1), "row")
     return replace(whole, decimal=first.decimal, headerless=first.headerless)
 
 
-def _too_large(path: Path) -> WtvError:
-    return WtvError(f"{path} holds over {MAX_FILE_BYTES >> 30} GiB of text. Split it.")
+def _too_large(path: Path, most: int) -> WtvError:
+    return WtvError(f"{path} holds over {most >> 30} GiB of text. Split it.")
 
 
 def text_lines(path: Path, longest: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
@@ -107,13 +106,41 @@ def text_lines(path: Path, longest: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
                         f"{path}, line {number}: over {longest:,} characters. "
                         "Give each problem its own line."
                     )
-                if (size := size + len(line)) > MAX_FILE_BYTES:
-                    raise _too_large(path)
+                size += len(line)
+                if size > MAX_FILE_BYTES:
+                    raise _too_large(path, MAX_FILE_BYTES)
                 yield line
     except UnicodeDecodeError as error:
         raise WtvError(f'{path} is not UTF-8. Save it as UTF-8 (Excel: "CSV UTF-8").') from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise WtvError(f"{path} is not a whole gzip file ({error}). Copy it again.") from error
+
+
+def _filled_lines(path: Path, longest: int = MAX_ROW_CHARACTERS) -> Iterator[tuple[int, str]]:
+    lines = enumerate(map(str.strip, text_lines(path, longest)), 1)
+    return ((number, line) for number, line in lines if line)
+
+
+def _load_json(path: Path, headings: Headings, limit: int | None) -> RawTable:
+    """The content tells JSONL from JSON, as suffixes often lie."""
+    is_named_json = path.name.lower().endswith((".json", ".json.gz"))
+    longest = MAX_DOCUMENT_BYTES if is_named_json else MAX_ROW_CHARACTERS
+    ends = [line[0] + line[-1] for _, line in islice(_filled_lines(path, longest), 2)]
+    if not ends or (len(ends) == 2 and ends[0] in ("{}", '""')):
+        records = ((number, _parse(line, path, number)) for number, line in _filled_lines(path))
+        return from_records(str(path), islice(records, limit), "line")
+    rows, header = _json_rows(str(path), _document(path), headings)
+    return replace(from_records(str(path), enumerate(rows[:limit], 1), "record"), header=header)
+
+
+def _document(path: Path) -> Any:
+    lines, size = [], 0
+    for line in text_lines(path, MAX_DOCUMENT_BYTES):
+        lines.append(line)
+        size += len(line)
+        if size > MAX_DOCUMENT_BYTES:
+            raise _too_large(path, MAX_DOCUMENT_BYTES)
+    return _parse("".join(lines), path)
 
 
 def _parse(text: str, path: Path, line: int = 1) -> Any:
@@ -123,11 +150,11 @@ def _parse(text: str, path: Path, line: int = 1) -> Any:
     except RecursionError:
         raise too_deep(f"{path}, line {line}") from None
     except json.JSONDecodeError as error:
-        hint = r" In JSON, LaTeX's \ is written \\." if "escape" in error.msg else ""
+        advice = r"In JSON, LaTeX's \ is written \\." if "escape" in error.msg else "Mend it."
         found = text[error.pos : error.pos + 20]
         raise WtvError(
             f"{path}, line {line + error.lineno - 1}, column {error.colno}: "
-            f"not valid JSON ({error.msg}: {found!r}).{hint or ' Mend or remove it.'}"
+            f"not valid JSON ({error.msg}: {found!r}). {advice}"
         ) from error
     except ValueError as error:
         raise WtvError(f"{path}, from line {line}: {error}") from error
@@ -142,55 +169,48 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json_records(path: Path) -> tuple[str, Iterable[tuple[int, Any]]]:
-    """Records with their places. The content tells JSONL from JSON, as suffixes often lie."""
-    filled = (line.strip() for line in text_lines(path, MAX_FILE_BYTES) if line.strip())
-    head = list(islice(filled, 2))
-    if not head or (len(head) == 2 and head[0][0] + head[0][-1] in ("{}", '""')):
-        lines = enumerate(text_lines(path), 1)
-        return "line", ((n, _parse(line.rstrip(), path, n)) for n, line in lines if line.strip())
-    document = _parse("".join(text_lines(path, MAX_FILE_BYTES)), path)
-    return "record", enumerate(_json_rows(str(path), document), 1)
-
-
-def _json_rows(source: str, document: Any) -> list[Any]:
-    """The rows of a list, a wrapped list, a mapping of columns or of rows, or a lone record."""
-    if not isinstance(document, Mapping):
-        return document if isinstance(document, list) else [document]
-    values = list(document.values())
-    problems = [value for name, value in document.items() if role_of(name) == "problem"]
-    if any(isinstance(value, str) or is_chat(value) for value in problems):
-        return [document]
-    tables = [
-        name
-        for name, value in document.items()
-        if isinstance(value, list) and value and all(isinstance(row, dict) for row in value)
-    ]
+def _json_rows(source: str, document: Any, headings: Headings) -> tuple[list[Any], dict[str, Any]]:
+    """The rows of a JSON document, and whatever stands beside them."""
+    if not isinstance(document, dict):
+        return (document if isinstance(document, list) else [document]), {}
+    main = [value for name, value in document.items() if headings.is_main(name)]
+    if any(isinstance(value, str) for value in main):
+        return [document], {}
+    tables = [name for name, value in document.items() if _is_table(value)]
+    tables = [name for name in tables if headings.count(document[name][0])] or tables
     if len(tables) > 1:
         raise WtvError(f"{source} holds several tables: {listing(tables)}. Save one on its own.")
     if tables:
-        return document[tables[0]]
-    if all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1:
-        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    if values and all(isinstance(value, dict) for value in values):
-        if problems:  # pandas' default: {column: {row: value}}
-            rows = dict.fromkeys(row for column in values for row in column)
-            return [{name: column.get(row) for name, column in document.items()} for row in rows]
-        return [{"id": name, **row} for name, row in document.items()]
-    return [document]
+        return document.pop(tables[0]), document
+    kinds = set(map(type, document.values()))
+    is_columns = kinds == {list} and len(set(map(len, document.values()))) == 1
+    if (is_columns and not any(map(_has_records, main))) or (kinds == {dict} and main):
+        return plain(pd.DataFrame(document, dtype=object).to_dict("records")), {}
+    if kinds == {dict}:
+        return [{"id": name, **row} for name, row in document.items()], {}
+    return [document], {}
+
+
+def _has_records(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {dict}
+
+
+def _is_table(value: Any) -> bool:
+    """Whether a value is a list of records, and not the messages of one conversation."""
+    return _has_records(value) and not value[0].keys() & {"role", "from"}
 
 
 def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a Parquet file, or of the Arrow stream that `Dataset.save_to_disk` writes."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    import pyarrow.parquet as pq  # slow to import, and most inputs are text
 
-    parquet = ".parquet" in path.name.lower()
     try:
         with pa.memory_map(str(path)) as file:
-            for batch in (
-                pq.ParquetFile(file).iter_batches(4096) if parquet else pa.ipc.open_stream(file)
-            ):
+            is_parquet = ".parquet" in path.name.lower()
+            batches = (
+                pq.ParquetFile(file).iter_batches(4096) if is_parquet else pa.ipc.open_stream(file)
+            )
+            for batch in batches:
                 yield from batch.to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise WtvError(f"Cannot read the table in {path} ({error}). Copy it again.") from error
@@ -201,17 +221,16 @@ def _json_files(folder: Path) -> list[Path]:
     return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
 
 
-def _holds_records(folder: Path) -> bool:
+def _holds_records(folder: Path, headings: Headings) -> bool:
     """Whether a folder has MATH's layout, one JSON file a problem, and not a data set's."""
     files = _json_files(folder)
-    tables = [suffix for suffix in SUFFIXES if suffix not in (".json", ".txt")]
-    if not files or any(next(folder.rglob(f"*{suffix}*"), None) for suffix in tables):
+    if not files or any(next(folder.rglob(f"*{suffix}*"), None) for suffix in TABLE_SUFFIXES):
         return False
-    return len(list(islice(_json_records(folder / files[0])[1], 2))) == 1
+    return len(_load_json(folder / files[0], headings, limit=2)) == 1
 
 
 def _folder_records(folder: Path) -> Iterator[tuple[str, Any]]:
     """Each file's record. Its path is its id, as the path holds the split and the subject."""
     for name in _json_files(folder):
-        record = _parse("".join(text_lines(folder / name)), folder / name)
+        record = _document(folder / name)
         yield str(name), {"id": name.as_posix(), **record} if isinstance(record, dict) else record

@@ -1,27 +1,41 @@
 """A table as its file holds it, before any column has a role, and the limits on its size."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
-
-import pandas as pd
 
 from wtv.errors import WtvError
 
 MAX_FILE_BYTES = 16 * 2**30
-MAX_WORKBOOK_BYTES = 2**30
+MAX_DOCUMENT_BYTES = 2**30  # a workbook or a JSON document, which is parsed in one piece
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_COLUMNS = 2_000
 MAX_NESTING = 32
 
-# Leading zeros and long runs of digits are codes, not quantities.
-_INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,14})", re.ASCII)
-_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][-+]\d{1,2})?", re.ASCII)
-
 
 class Spoiled(str):
     """A date or an error value in a spreadsheet, which makes a date of the answer `1/2`."""
+
+
+def squeezed(name: object) -> str:
+    """A column's name without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+@dataclass(frozen=True)
+class Headings:
+    """The column names that a reader expects, squeezed. They tell a header from other rows."""
+
+    known: frozenset[str] = frozenset()
+    main: frozenset[str] = frozenset()  # one of these marks a header by itself
+    numbers: frozenset[str] = frozenset()  # columns that the user gave by number
+
+    def count(self, names: Iterable[str]) -> int:
+        return len(self.known.intersection(map(squeezed, names)))
+
+    def is_main(self, name: str) -> bool:
+        return squeezed(name) in self.main
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,7 @@ class RawTable:
     unit: str = "row"  # what `places` counts
     decimal: str | None = None  # the decimal mark where all cells are text, as in CSV
     headerless: bool = False  # the columns are named 1, 2, ...
+    header: Mapping[str, Any] = field(default_factory=dict)  # what a JSON file has beside its rows
 
     def __len__(self) -> int:
         return len(self.places)
@@ -41,56 +56,28 @@ class RawTable:
     def place(self, row: int) -> str:
         return f"{self.unit} {self.places[row]}"
 
-    def frame(self, as_typed: Collection[str]) -> pd.DataFrame:
-        """A DataFrame with number columns as numbers, except those named in `as_typed`."""
-        series = {}
-        for name, values in self.columns.items():
-            if self.decimal and name not in as_typed:
-                values = _numbers(values, self.decimal)
-            kinds = set(map(type, values))
-            if Spoiled in kinds:
-                values = [str(value) if isinstance(value, Spoiled) else value for value in values]
-            column = pd.Series(values, dtype=object)
-            if kinds in ({int}, {float}, {bool}):
-                column = column.infer_objects()
-            elif float in kinds and kinds <= {int, float, type(None)} and name not in as_typed:
-                column = column.astype(float)
-            series[name] = column
-        return pd.DataFrame(series)
-
-
-def _numbers(cells: list[Any], decimal: str) -> list[Any]:
-    """The cells as numbers if every one of them is a number, and otherwise as they are."""
-    numbers: list[Any] = []
-    for cell in cells:
-        text = "" if cell is None else cell.strip().replace(decimal, ".")
-        if text and not _DECIMAL.fullmatch(text):
-            return cells
-        numbers.append((int if _INTEGER.fullmatch(text) else float)(text) if text else None)
-    return numbers
+    def records(self) -> Iterator[dict[str, Any]]:
+        for cells in zip(*self.columns.values(), strict=True):
+            yield dict(zip(self.columns, cells, strict=True))
 
 
 def from_records(source: str, records: Iterable[tuple[Any, Any]], unit: str) -> RawTable:
     """A table from (place, record) pairs. A record is a mapping, or a problem's text."""
-    places: list[Any] = []
-    columns: dict[str, list[Any]] = {}
+    places, rows = [], []
+    names: dict[str, None] = {}
     for place, record in records:
         where = f"{source}, {unit} {place}"
         record = {"problem": record} if isinstance(record, str) else record
-        if not isinstance(record, Mapping):
+        if not isinstance(record, dict):
             raise WtvError(
                 f'{where}: expected a record such as {{"problem": "..."}}, not {record!r:.60}.'
             )
-        check_nesting(record, where)
-        for name, value in record.items():
-            column = columns.setdefault(str(name), [])
-            column.extend([None] * (len(places) - len(column)))
-            column.append(value)
-        check_width(len(columns), where)
+        _check_nesting(record, where)
+        names |= dict.fromkeys(record)
+        check_width(len(names), where)
         places.append(place)
-    for column in columns.values():
-        column.extend([None] * (len(places) - len(column)))
-    return RawTable(source, columns, places, unit)
+        rows.append(record)
+    return RawTable(source, {name: [row.get(name) for row in rows] for name in names}, places, unit)
 
 
 def check_width(columns: int, where: str) -> None:
@@ -102,15 +89,12 @@ def too_deep(where: str) -> WtvError:
     return WtvError(f"{where}: nested over {MAX_NESTING} levels deep. Flatten or drop the field.")
 
 
-def check_nesting(record: Any, where: str) -> None:
-    level = [record]
-    for _ in range(MAX_NESTING):
-        level = [
-            item
-            for value in level
-            for item in (value if isinstance(value, list) else value.values())
-            if isinstance(item, list | dict)
-        ]
-        if not level:
-            return
-    raise too_deep(where)
+def _check_nesting(value: list | dict, where: str, depth: int = 1) -> None:
+    if depth > MAX_NESTING:
+        raise too_deep(where)
+    items = value.values() if isinstance(value, dict) else value
+    # Token ids make lists of many thousands. Their types are looked at without a Python loop.
+    if not {list, dict}.isdisjoint(map(type, items)):
+        for item in items:
+            if isinstance(item, list | dict):
+                _check_nesting(item, where, depth + 1)

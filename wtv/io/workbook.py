@@ -2,43 +2,40 @@
 
 import datetime
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from wtv.errors import WtvError, listing, require
-from wtv.io.raw import MAX_WORKBOOK_BYTES, RawTable, Spoiled
-from wtv.io.sheets import Row, build_table, first_rows, known_names
+from wtv.io.raw import MAX_DOCUMENT_BYTES, Headings, RawTable, Spoiled
+from wtv.io.sheets import SheetRow, build_table, first_rows
 
 
-def read_workbook(path: Path, names: Sequence[str], limit: int | None) -> RawTable:
+def read_workbook(path: Path, headings: Headings, limit: int | None) -> RawTable:
     """Read the one sheet that holds the table."""
     openpyxl = require("openpyxl", "files")
     try:
         with ZipFile(path) as archive:
-            if sum(item.file_size for item in archive.infolist()) > MAX_WORKBOOK_BYTES:
+            if sum(item.file_size for item in archive.infolist()) > MAX_DOCUMENT_BYTES:
                 raise WtvError(f"{path} unpacks to over 1 GiB. Save it as CSV.")
         with path.open("rb") as file:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheet = _choose_sheet(path, book, names)
+            sheet = _choose_sheet(path, book, headings)
             formulas = openpyxl.load_workbook(file, read_only=True)[sheet.title]
-            return build_table(str(path), _sheet_rows(sheet, formulas), "row", ".", names, limit)
+            rows = _sheet_rows(sheet, formulas)
+            return build_table(str(path), rows, "row", ".", headings, limit)
     except (BadZipFile, KeyError, SyntaxError) as error:
         raise WtvError(f"{path} is not a sound .xlsx file ({error}). Save it again.") from error
 
 
-def _choose_sheet(path: Path, book: Any, names: Sequence[str]) -> Any:
-    heads = {
-        sheet: head
-        for sheet in book.worksheets
-        if sheet.sheet_state == "visible" and (head := first_rows(_sheet_rows(sheet, sheet)))
-    }
-    named = [
-        s for s, head in heads.items() if any(known_names(cells, names) > 1 for _, cells in head)
-    ]
-    sheets = named or list(heads) or book.worksheets[:1]
+def _choose_sheet(path: Path, book: Any, headings: Headings) -> Any:
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    heads = {sheet: list(first_rows(_sheet_rows(sheet, sheet))) for sheet in visible}
+    filled = [sheet for sheet in visible if heads[sheet]]
+    named = [sheet for sheet in filled if any(headings.count(r.cells) > 1 for r in heads[sheet])]
+    sheets = named or filled or book.worksheets[:1]
     if len(sheets) > 1:
         raise WtvError(
             f"{path} has several sheets with a table: {listing(s.title for s in sheets)}. "
@@ -47,12 +44,15 @@ def _choose_sheet(path: Path, book: Any, names: Sequence[str]) -> Any:
     return sheets[0]
 
 
-def _sheet_rows(values: Any, formulas: Any) -> Iterator[Row]:
+def _sheet_rows(values: Any, formulas: Any) -> Iterator[SheetRow]:
     """The rows of a sheet that was opened twice: for its values and for its formulas."""
     values.reset_dimensions()  # some writers state a wrong size, which would cut the table
     formulas.reset_dimensions()
     for number, (row, written) in enumerate(zip(values.rows, formulas.values, strict=True), 1):
-        yield number, [_typed(cell, formula) for cell, formula in zip(row, written, strict=True)]
+        cells = list(map(_typed, row, written))
+        while cells and not cells[-1]:  # formatting alone makes cells, as far out as column XFD
+            cells.pop()
+        yield SheetRow(number, cells)
 
 
 def _typed(cell: Any, formula: Any) -> str:

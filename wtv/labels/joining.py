@@ -1,4 +1,4 @@
-"""Which rows of another table belong to which problems."""
+"""The one join: which rows of another table belong to which problems."""
 
 import logging
 from collections import defaultdict
@@ -9,52 +9,103 @@ import pandas as pd
 
 from wtv.errors import WtvError, listing
 from wtv.problems.fields import is_missing
-from wtv.problems.names import ROLES, same
+from wtv.problems.keys import MARK, POSITION_COLUMNS, id_key, text_key
+from wtv.problems.names import ROLES, role_of, same
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
 
-
-def text_key(value: Any) -> str:
-    """A problem without the spacing that editors and spreadsheets change."""
-    return "" if is_missing(value) else " ".join(str(value).split())
+Matches = list[list[int]]  # for each problem, the positions of its rows
 
 
-def id_key(value: Any) -> str:
-    """7, 7.0 and " 7" are one id."""
-    return text_key(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> list[list[int]]:
+def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> Matches:
     """For each problem, the positions of its rows. What does not match is reported.
 
     The text decides where the rows have it, because two files can number different problems
-    alike. Ids then only tell the copies of a repeated problem apart.
+    alike. Keys then only tell the copies of a repeated problem apart.
     """
-    text_column = _text_column(problems, rows, set(map(text_key, problems.texts)))
-    id_column = next(iter(_candidates(problems, rows, "id")), None)
-    if text_column:
-        texts, row_texts = _text_keys(problems.texts, rows[text_column])
-        matches = pair_up(*_told_apart(problems, rows, texts, row_texts, id_column))
+    id_column = next(iter(_columns_for("id", problems, rows)), None)
+    if found := _text_columns(problems, rows):
+        texts, column = found
+        ours, theirs = _comparable_texts(texts, rows[column])
     elif id_column:
-        row_ids = [id_key(name) for name in rows[id_column]]
-        if "id" not in problems.roles:
-            _check_positions(row_ids, len(problems), source)
-        matches = pair_up([id_key(name) for name in problems.ids], row_ids)
+        column = id_column
+        ours, theirs = _comparable_ids(problems.ids, rows[column].tolist())
+        _check_ids(problems, ours, rows[column], source)
     else:
         raise WtvError(
             f"{source} needs a column `problem` or `id` that says which problem a row is about. "
             f"Its columns are {listing(rows.columns, 30)}."
         )
-    _report(matches, rows[text_column or id_column], source)
+    matches = _pair_up(*_told_apart(problems, rows, ours, theirs, id_column))
+    _report(matches, rows[column], source)
     return matches
 
 
-def _text_keys(*sides: Iterable[Any]) -> list[list[tuple[str, bool]]]:
+def match_texts(texts: Iterable[Any], others: Iterable[Any]) -> Matches:
+    """For each text, the positions of all the others that are the same problem."""
+    ours, theirs = _comparable_texts(texts, others)
+    positions = _positions(theirs)
+    return [list(positions[text]) if text[0] else [] for text in ours]
+
+
+def _positions(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
+    positions = defaultdict(list)
+    for position, key in enumerate(keys):
+        positions[key].append(position)
+    return positions
+
+
+def _comparable_texts(*sides: Iterable[Any]) -> list[list[Any]]:
     """Spacing counts only for a text that both sides have exactly: a variant may differ in it."""
     texts = [["" if is_missing(text) else str(text).strip() for text in side] for side in sides]
     exact = set.intersection(*map(set, texts))
     return [[(t, True) if t in exact else (text_key(t), False) for t in side] for side in texts]
+
+
+def _comparable_ids(*sides: Sequence[Any]) -> list[list[Any]]:
+    """Ids are text. But a side that holds the float 3.2 has lost whether it was `3.20`."""
+    has_floats = any(isinstance(i, float) and i % 1 > 0 for side in sides for i in side)
+    keys = [list(map(id_key, side)) for side in sides]
+    exact = set() if has_floats else set.intersection(*map(set, keys))
+
+    def comparable(key: str) -> str:
+        whole, _, decimals = key.partition(".")
+        if key in exact or not (whole + decimals).isdecimal():
+            return key
+        return id_key(float(key)) if has_floats and decimals else key.removesuffix(".0")
+
+    return [list(map(comparable, side)) for side in keys]
+
+
+def _check_ids(problems: Problems, ours: list[str], cells: pd.Series, source: str) -> None:
+    """Refuse ids that could put a row on the wrong problem."""
+    advice = "Add a `problem` column with the text."
+    _, theirs = _comparable_ids(problems.ids, cells.tolist())
+    for keys, names in ((ours, problems.ids), (theirs, cells)):
+        spelled: dict[str, str] = {}
+        for key, name in zip(keys, map(id_key, names), strict=True):
+            if spelled.setdefault(key, name).removesuffix(".0") != name.removesuffix(".0"):
+                raise WtvError(
+                    f"{source}: the ids {spelled[key]} and {name} cannot be told apart, because "
+                    f"one side holds its ids as numbers. {advice}"
+                )
+    shared = {key.rpartition(MARK)[0] for key in ours if MARK in key} - {"", *ours}
+    if clashing := shared.intersection(theirs):
+        raise WtvError(f"{source}: the id {min(clashing)} names several problems. {advice}")
+    if "id" not in problems.roles and "id" in map(role_of, problems.table.columns):
+        raise WtvError(
+            f"The ids in {source} could be positions, or those of the problems' own id column, "
+            f"which did not name each problem when it was read. {advice}"
+        )
+    if problems.roles.get("id") in (None, *POSITION_COLUMNS) and all(map(str.isdecimal, ours)):
+        past_the_end = str(max(map(int, ours)) + 1)
+        if past_the_end in theirs and "0" not in theirs:
+            raise WtvError(
+                f"The ids in {source} seem to count from 1. These problems have no id column, so "
+                "they count from 0. Subtract 1, or add a `problem` column with the text."
+            )
+        log.info(f"{source}: the problems have no id column, so an id is a position, from 0.")
 
 
 def _told_apart(
@@ -67,57 +118,67 @@ def _told_apart(
     """Both sides' keys, with each numbering added that both sides agree on."""
     own = {"problem_index": range(len(problems)), **problems.table, id_column: problems.ids}
     for name in ("sample", id_column, "problem_index"):
-        if name in own and name in rows:
-            keys = list(zip(ours, map(id_key, own[name]), strict=True))
-            row_keys = list(zip(theirs, map(id_key, rows[name]), strict=True))
-            known = set(ours)
-            # A dump of responses may hold some samples only. The others' verdicts are not its own.
-            if name == "sample" or {key for key in row_keys if key[0] in known} <= set(keys):
-                ours, theirs = keys, row_keys
+        if name not in own or name not in rows:
+            continue
+        numbers, row_numbers = _comparable_ids(list(own[name]), list(rows[name]))
+        keys = list(zip(ours, numbers, strict=True))
+        row_keys = list(zip(theirs, row_numbers, strict=True))
+        known = set(ours)
+        is_agreed = {key for key in row_keys if key[0] in known} <= set(keys)
+        # A dump of responses may hold some samples only. The others' verdicts are not its own.
+        if is_agreed or name == "sample":
+            ours, theirs = keys, row_keys
     return ours, theirs
 
 
-def pair_up(keys: Sequence[Hashable], row_keys: Sequence[Hashable]) -> list[list[int]]:
+def _pair_up(keys: Sequence[Hashable], row_keys: Sequence[Hashable]) -> Matches:
     """The rows with each key. Copies of a key take one row each, in order, if the counts agree."""
-    rows_of, places_of = defaultdict(list), defaultdict(list)
-    for row, key in enumerate(row_keys):
-        rows_of[key].append(row)
-    for place, key in enumerate(keys):
-        places_of[key].append(place)
-    matches: list[list[int]] = [[] for _ in keys]
-    for key, places in places_of.items():
+    rows_of = _positions(row_keys)
+    matches: Matches = [[] for _ in keys]
+    for key, places in _positions(keys).items():
         rows = rows_of[key]
         for copy, place in enumerate(places):
             matches[place] = [rows[copy]] if len(rows) == len(places) else rows
     return matches
 
 
-def _candidates(problems: Problems, rows: pd.DataFrame, role: str) -> list[str]:
-    known = [problems.roles[role]] if role in problems.roles else []
-    return [name for wanted in known + ROLES[role] for name in rows.columns if same(name, wanted)]
+def _columns_for(role: str, problems: Problems, rows: pd.DataFrame) -> list[str]:
+    own = [problems.roles[role]] if role in problems.roles else []
+    return [name for wanted in own + ROLES[role] for name in rows.columns if same(name, wanted)]
 
 
-def _text_column(problems: Problems, rows: pd.DataFrame, texts: set[str]) -> str | None:
-    names = _candidates(problems, rows, "problem")
-    hits = {name: sum(text_key(value) in texts for value in rows[name]) for name in names}
-    if any(hits.values()):
-        return max(hits, key=hits.__getitem__)
+def _text_columns(problems: Problems, rows: pd.DataFrame) -> tuple[list[Any], str] | None:
+    """The problems' texts and the rows' column that agree best, if the rows have the text.
+
+    Rows may have the whole text, or only the question that a passage and options were added to.
+    """
+    wordings = [problems.texts]
+    wordings += [
+        cells.tolist()
+        for name, cells in problems.table.items()
+        if role_of(str(name).removeprefix("input_")) == "problem"
+        and name != problems.roles["problem"]
+        and _is_part_of(cells.tolist(), problems.texts)
+    ]
+    names = _columns_for("problem", problems, rows)
+    pairs = [(texts, name) for texts in wordings for name in names]
+    hits = [sum(map(bool, match_texts(rows[name], texts))) for texts, name in pairs]
+    if any(hits):
+        return pairs[hits.index(max(hits))]
     # `text` or `input` may be a note, but a `problem` that matches nothing is another data set.
-    sure = (problems.roles["problem"], "problem", "question")
-    worded = [name for name in names if not all(id_key(v).isdigit() for v in rows[name])]
-    return next((name for name in worded if any(same(name, s) for s in sure)), None)
+    for name in names:
+        is_sure = any(same(name, s) for s in (problems.roles["problem"], "problem", "question"))
+        if is_sure and not all(id_key(cell).isdigit() for cell in rows[name]):
+            return problems.texts, name
+    return None
 
 
-def _check_positions(row_ids: list[str], count: int, source: str) -> None:
-    if str(count) in row_ids and "0" not in row_ids:
-        raise WtvError(
-            f"The ids in {source} seem to count from 1. These problems have no id column, so "
-            "they count from 0. Subtract 1, or add a `problem` column with the text."
-        )
-    log.info(f"{source}: the problems have no id column, so an id is a position, from 0.")
+def _is_part_of(parts: list[Any], texts: list[str]) -> bool:
+    pairs = zip(parts, texts, strict=True)
+    return all(isinstance(part, str) and part.strip() in text for part, text in pairs)
 
 
-def _report(matches: list[list[int]], keys: pd.Series, source: str) -> None:
+def _report(matches: Matches, keys: pd.Series, source: str) -> None:
     used = {row for rows in matches for row in rows}
     left = [f"{row + 1} ({id_key(key)[:30]!r})" for row, key in enumerate(keys) if row not in used]
     if not used:

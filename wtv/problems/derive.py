@@ -4,13 +4,23 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from wtv.errors import WtvError
 from wtv.io.raw import RawTable
 from wtv.problems.fields import boxed_answer, hashed_answer, is_missing
 
-_SPEAKERS = {"human": "user", "gpt": "assistant", "developer": "system"}
+_SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "developer": "system"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The values of a role. `origin` names the input column or says how they were derived."""
+
+    origin: str
+    values: list[Any]
+    passed_over: tuple[str, ...] = ()
 
 
 def first_value(values: list[Any]) -> Any:
@@ -82,7 +92,7 @@ def _message(message: Any) -> tuple[str, Any]:
     if not isinstance(message, Mapping):
         return "unnamed", message
     speaker = str(message.get("role", message.get("from"))).lower()
-    content = message.get("content", message.get("value"))
+    content = message.get("content", message.get("value", message.get("prompt")))
     if isinstance(content, list) and all(isinstance(p, dict) and p.get("text") for p in content):
         content = "".join(part["text"] for part in content)
     return _SPEAKERS.get(speaker, speaker), content
@@ -94,16 +104,21 @@ def one_spelling(values: list[Any]) -> list[Any] | None:
     counts = Counter(label.strip() for cell in cells for label in cell if isinstance(label, str))
     rarest_first = sorted(counts, key=lambda label: (counts[label], label.istitle()))
     usual = {label.casefold(): label for label in rarest_first}
-    if len(usual) == len(counts):
-        return None
-    cells = [[usual[x.strip().casefold()] if isinstance(x, str) else x for x in c] for c in cells]
-    return [c if isinstance(value, list) else c[0] for c, value in zip(cells, values, strict=True)]
+
+    def respelled(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(respelled, value))
+        return usual.get(value.strip().casefold(), value) if isinstance(value, str) else value
+
+    return respelled(values) if len(usual) < len(counts) else None
 
 
 def after_hashes(values: list[Any]) -> list[Any] | None:
     """An answer column's final answers, or None if it holds no GSM8K-style solution."""
     finals = [hashed_answer(value) if isinstance(value, str) else None for value in values]
-    if not any(finals):
+    marked = [value for value, final in zip(values, finals, strict=True) if final]
+    # A stray last line `A: 5` is one part of an answer. Worked solutions have it throughout.
+    if 2 * len(marked) <= len(values) and not any("####" in value for value in marked):
         return None
     return [final or value for final, value in zip(finals, values, strict=True)]
 

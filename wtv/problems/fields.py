@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import pandas as pd
@@ -14,7 +15,7 @@ _DIFFICULTY = re.compile(
 )
 _DIFFICULTY_WORDS = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 _BOX = re.compile(r"\\(?:boxed|fbox)\b\s*")
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*\S)\s*\Z")
+_LAST_LINE = re.compile(r"(?:(?<!#)####(?!#)|(?<=\n)A:)[ \t]*([^\n]*\S)\s*\Z")
 
 
 def is_missing(value: Any) -> bool:
@@ -56,18 +57,34 @@ def difficulty_value(value: Any) -> float:
     return _DIFFICULTY_WORDS.get(text.casefold(), math.nan)
 
 
+def answer_text(cell: Any) -> str | None:
+    """A reference answer as text: 51.0 is `51`, and a list keeps its brackets and its order."""
+    if isinstance(cell, list):
+        items = [answer_text(item) or "" for item in cell]
+        return f"[{', '.join(items)}]" if len(items) > 1 else "".join(items) or None
+    if is_missing(cell):
+        return None
+    if isinstance(cell, float):
+        return format(Decimal(repr(cell)), "f").removesuffix(".0")
+    return str(cell)
+
+
 def hashed_answer(solution: str) -> str | None:
-    """What follows GSM8K's `####` on the last line."""
-    match = _HASHES.search(solution)
+    """What a GSM8K solution's last line gives after `####`, or after `A:` in its earlier form."""
+    match = _LAST_LINE.search(solution)
     return match[1].strip() if match else None
 
 
 def boxed_answer(solution: str) -> str | None:
-    r"""The content of the last `\boxed{...}`, or None where there is none or it is not closed."""
-    boxes = list(_BOX.finditer(solution))
-    if not boxes:
+    r"""What a solution's `\boxed{...}` hold, all together. None if there is none, or one is open."""
+    contents = [_box_content(solution[box.end() :]) for box in _BOX.finditer(solution)]
+    if not contents or contents[-1] is None:
         return None
-    rest = solution[boxes[-1].end() :]
+    distinct = {"".join(content.split()): content for content in contents if content}
+    return ", ".join(distinct.values())
+
+
+def _box_content(rest: str) -> str | None:
     if not rest.startswith("{"):  # MATH has a few like `$\boxed 2$`
         bare = re.match(r"[^$\s]+(?=\s*\$)", rest)
         return bare[0] if bare else None

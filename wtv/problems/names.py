@@ -2,11 +2,15 @@
 
 import re
 
+from wtv.io.raw import squeezed
+
 ROLE_NAMES = {
     "problem": (
         "problem question problem_statement problem_text question_text prompt messages "
-        "conversations query instruction input text problems questions"
+        "conversations query instruction input text problems questions question_stem stem"
     ),
+    "passage": "passage article",
+    "options": "options choices answer_choices answer_options",
     "answer": (
         "answer final_answer short_answer ground_truth gt gold_answer gold correct_answer "
         "expected_answer reference_answer target final_answers answers"
@@ -14,7 +18,7 @@ ROLE_NAMES = {
     "solution": "solution rationale reference_solution gt_cot solutions",
     "domain": "domain subject category topic type",
     "difficulty": "difficulty level",
-    "id": "id unique_id problem_id question_id uid idx doc_id",
+    "id": "problem_key id unique_id problem_id question_id uid idx doc_id",
     "response": (
         "model_generation response generation completion model_output model_response "
         "filtered_resps code output"
@@ -25,7 +29,7 @@ ROLE_NAMES = {
     "original_solution": "original_solution seed_solution",
 }
 ROLES = {role: names.split() for role, names in ROLE_NAMES.items()}
-ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
+_ROLE_OF = {squeezed(name): role for role, names in ROLES.items() for name in names}
 
 # These stay as typed even where every cell looks like a number.
 TEXT_ROLES = frozenset(ROLES) - {"domain", "difficulty", "id"}
@@ -36,13 +40,10 @@ def key(name: object) -> str:
     return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
 
 
-_ROLE_OF_SQUEEZED = {name.replace("_", ""): role for name, role in ROLE_OF.items()}
-
-
 def same(one: object, other: object) -> bool:
     """Whether two names differ only in style, as `FinalAnswer` and `final answer` do."""
-    return key(one).replace("_", "") == key(other).replace("_", "")
+    return squeezed(one) == squeezed(other)
 
 
 def role_of(name: object) -> str | None:
-    return _ROLE_OF_SQUEEZED.get(key(name).replace("_", ""))
+    return _ROLE_OF.get(squeezed(name))

@@ -1,24 +1,32 @@
-"""Any input to `Problems`: load it, find the roles, check the rows."""
+"""Any input to `Problems`: load it, find the roles, check the rows and give them keys."""
 
 import logging
 import os
+import random
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, islice
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from wtv.errors import WtvError, listing
-from wtv.io.formats import Source, load
+from wtv.io.export import SURROGATE
+from wtv.io.formats import Source
 from wtv.io.raw import RawTable, Spoiled
+from wtv.problems.derive import Choice
 from wtv.problems.fields import is_missing
+from wtv.problems.keys import assign_keys, id_key
+from wtv.problems.loading import as_frame, read_raw
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
-from wtv.problems.roles import Choice, assign_roles
+from wtv.problems.roles import assign_roles
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_SIGNS_OF_A_RUN = {"pred", "score", "reward", "model", "finish_reason", "correct", "is_correct"}
 _INVISIBLE = {
     "a no-break or zero-width space": re.compile("[\xa0\u200b\ufeff]"),
     "an accent as a separate character": re.compile("[\u0300-\u036f]"),
@@ -29,39 +37,63 @@ _INVISIBLE = {
 
 
 def read_problems(
-    source: Source | Problems,
+    input: Source | Problems,
     *,
     column: Sequence[str] | Mapping[str, str] = (),
     limit: int | None = None,
+    shuffle: int | None = None,
+    adapt: Callable[[RawTable], RawTable] = lambda raw: raw,
 ) -> Problems:
     """Read a file, a folder, a DataFrame, or a list of strings or of dicts.
 
-    `column` gives roles as `["problem=NAME"]` or `{"problem": "NAME"}`. `limit` keeps the
-    first rows. A file's chosen columns are logged.
+    `column` gives roles as `["problem=NAME"]` or `{"problem": "NAME"}`. `limit` keeps the first
+    rows or, with the seed `shuffle`, a random choice of them in input order. `adapt` may rearrange
+    the table before its roles are looked for. A file's chosen columns are logged.
     """
-    given = _parse_columns(column)
+    given = parse_columns(column)
     if limit is not None and limit < 1:
         raise WtvError(f"The limit must be 1 or more, not {limit}.")
-    if isinstance(source, Problems):
-        if not given:
-            return replace(source, table=source.table.iloc[:limit])
-        source, given = source.table, source.roles | given
-    raw = load(source, [part for name in given.values() for part in name.split("+") if part], limit)
+    if shuffle is not None and limit is None:
+        raise WtvError("--shuffle chooses the problems that --limit takes. Give --limit too.")
+    if isinstance(input, Iterator):
+        input = list(islice(input, limit if shuffle is None else None))  # it may be read twice
+    if not isinstance(input, Problems):
+        problems = _read(input, given, limit if shuffle is None else None, adapt)
+    elif given:
+        problems = replace(_read(input.table, input.roles | given, None, adapt), name=input.name)
+    else:
+        problems = input
+    rows = list(range(len(problems)))
+    if shuffle is not None:
+        random.Random(shuffle).shuffle(rows)  # so a larger limit keeps the smaller one's problems
+    return problems.take(sorted(rows[:limit]))
+
+
+def _read(
+    source: Source, given: dict[str, str], limit: int | None, adapt: Callable[[RawTable], RawTable]
+) -> Problems:
+    raw = adapt(read_raw(source, given.values(), limit))
     chosen = assign_roles(raw, given)
+    if limit and "options" in chosen:  # whether an index counts from 1 may show only further down
+        return _read(source, given, None, adapt)
+    if "response" not in given and "response" in chosen:
+        _check_response(raw, chosen)
     _check_problems(raw, chosen["problem"])
     _check_spoiled(raw, chosen)
-    if "id" in chosen and (fault := _id_fault(raw, chosen["id"], chosen["problem"])):
-        if "id" in given:
-            raise WtvError(f"{fault} Mend it, or leave out --column id=.")
-        log.warning(f"{fault} Problems are numbered by position instead.")
-        del chosen["id"]
-    if isinstance(source, str | os.PathLike):
+    _assign_keys(raw, chosen, given)
+    is_file = isinstance(source, str | os.PathLike)
+    if is_file:
         log.info(f"{raw.source}: {len(raw):,} rows; {_describe(chosen)}")
         _mention_invisible(raw, chosen["problem"])
-    return _with_derived_columns(raw, chosen)
+    return Problems(*_with_derived_columns(raw, chosen), _name(raw.source) if is_file else "")
 
 
-def _parse_columns(column: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+def _name(source: str) -> str:
+    """A file's name without its folder, or a data set's whole name."""
+    return Path(source).resolve().name if Path(source.partition(":")[0]).exists() else source
+
+
+def parse_columns(column: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
     if isinstance(column, Mapping):
         column = [f"{role}={name}" for role, name in column.items()]
     given: dict[str, str] = {}
@@ -78,7 +110,7 @@ def _check_problems(raw: RawTable, problem: Choice) -> None:
     faults: dict[str, Callable[[Any], object]] = {
         "empty": is_missing,
         "not text": lambda value: not isinstance(value, str),
-        "not valid Unicode (half of a surrogate pair)": _SURROGATE.search,
+        "not valid Unicode (half of a surrogate pair)": SURROGATE.search,
     }
     for fault, has in faults.items():
         if rows := [row for row, value in enumerate(problem.values) if has(value)]:
@@ -107,43 +139,74 @@ def _check_spoiled(raw: RawTable, chosen: dict[str, Choice]) -> None:
                 )
 
 
-def _id_fault(raw: RawTable, ids: Choice, problem: Choice) -> str | None:
-    """Why a column cannot name the problems. Samples of one problem may share an id."""
-    texts: dict[str, str] = {}
-    for row, (name, text) in enumerate(zip(ids.values, problem.values, strict=True)):
-        if is_missing(name) or isinstance(name, list | dict):
-            return f"{raw.source}, {raw.place(row)}: {ids.origin} holds no id."
-        if texts.setdefault(str(name), text) != text:
-            return f"{raw.source}, {raw.place(row)}: {ids.origin} {name} names a second problem."
-    return None
+def _check_response(raw: RawTable, chosen: dict[str, Choice]) -> None:
+    """Problem files have columns called `code` and `output` too. They are then no response."""
+    response = chosen["response"]
+    name = key(response.origin.removesuffix("[0]").rpartition(".")[2])
+    is_a_run = any(key(column) in _SIGNS_OF_A_RUN for column in raw.columns)
+    has_gaps = any(map(is_missing, response.values))
+    if not is_a_run and (name == "code" or (name == "output" and has_gaps)):
+        log.info(f"If {response.origin} holds a model's responses, add --column response={name}.")
+        del chosen["response"]
+
+
+def _assign_keys(raw: RawTable, chosen: dict[str, Choice], given: dict[str, str]) -> None:
+    """Leave the role `id` to values that name one problem each. Without it, positions do."""
+    if "id" not in chosen and "id" not in given and {"problem_index", "sample"} <= set(raw.columns):
+        chosen["id"] = Choice("problem_index", raw.columns["problem_index"])
+    if "id" not in chosen:
+        return
+    ids = chosen["id"]
+    keys = assign_keys(ids.values, chosen["problem"].values)
+    changed = [row for row, name in enumerate(ids.values) if id_key(name) != keys[row]]
+    if not changed:
+        return
+    fault = (
+        f"{raw.source}, {listing(map(raw.place, changed), 3)}: {ids.origin} is blank, or names "
+        "more than one problem."
+    )
+    if "id" in given:
+        raise WtvError(f"{fault} Mend it, or leave out --column id=.")
+    log.warning(f"{fault} Such problems get their position as well, as in {keys[changed[0]]}.")
+    chosen["id"] = Choice(f"{ids.origin} (made unique)", keys)
 
 
 def _describe(chosen: dict[str, Choice]) -> str:
-    return ", ".join(
-        f"{role}={choice.origin}"
-        + (f" (not {listing(choice.passed_over)})" if choice.passed_over else "")
-        for role, choice in chosen.items()
-    )
+    parts = []
+    for role, choice in chosen.items():
+        others = f" (not {listing(choice.passed_over)})" if choice.passed_over else ""
+        parts.append(f"{role}={choice.origin}{others}")
+    return ", ".join(parts)
 
 
-def _with_derived_columns(raw: RawTable, chosen: dict[str, Choice]) -> Problems:
-    columns: dict[str, list[Any]] = dict(raw.columns)
+def _with_derived_columns(
+    raw: RawTable, chosen: dict[str, Choice]
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The input's columns and one for each derived role, and the column of every role."""
+    columns = dict(raw.columns)
     roles = {}
     for role, choice in chosen.items():
-        if choice.values is raw.columns.get(choice.origin):
-            if not raw.headerless:
-                roles[role] = choice.origin
-                continue
-            columns.pop(choice.origin, None)  # a column without a name takes its role's
-        elif twins := [n for n in columns if role_of(n) == role and columns[n] == choice.values]:
-            roles[role] = twins[0]  # derived by an earlier command
-            continue
-        # Known names come first, so that the table reads the same way when written out.
-        taken = set(map(key, columns))
-        name = next((name for name in ROLES[role][:2] if name not in taken), None)
-        roles[role] = name or next(f"{role}_{n}" for n in count(2) if f"{role}_{n}" not in taken)
-        columns[roles[role]] = choice.values
-    as_typed = {name for role, name in roles.items() if role in TEXT_ROLES}
-    as_typed |= {name for name in columns if role_of(name) in TEXT_ROLES} - set(roles.values())
-    as_typed |= columns.keys() - raw.columns.keys()
-    return Problems(replace(raw, columns=columns).frame(as_typed), roles)
+        is_own_column = choice.values is raw.columns.get(choice.origin)
+        # An earlier command may have derived the same values.
+        twins = [n for n in columns if role_of(n) == role and columns[n] == choice.values]
+        if is_own_column and not raw.headerless:
+            roles[role] = choice.origin
+        elif twins:
+            roles[role] = twins[0]
+        else:
+            if is_own_column:  # a column without a name takes its role's
+                columns.pop(choice.origin, None)
+            roles[role] = _free_name(role, columns)
+            columns[roles[role]] = choice.values
+    texts = {name for role, name in roles.items() if role in TEXT_ROLES}
+    texts |= {name for name in columns if role_of(name) in TEXT_ROLES} - set(roles.values())
+    texts |= columns.keys() - raw.columns.keys()
+    ids = [roles["id"]] if "id" in roles else []
+    return as_frame(replace(raw, columns=columns), texts, ids), roles
+
+
+def _free_name(role: str, columns: Iterable[str]) -> str:
+    """A known name if one is free, so that the table reads the same way when written out."""
+    taken = set(map(key, columns))
+    names = chain(ROLES[role][:2], (f"{role}_{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)

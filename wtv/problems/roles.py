@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from wtv.errors import WtvError, listing
 from wtv.io.raw import RawTable
-from wtv.problems import derive
+from wtv.problems import derive, multiple_choice
+from wtv.problems.derive import Choice
 from wtv.problems.fields import is_missing
 from wtv.problems.names import ROLES, key, role_of, same
 
@@ -15,15 +16,6 @@ log = logging.getLogger(__name__)
 
 # Columns that make a problem only together: SVAMP and ASDiv, Alpaca.
 HALVES = [("body", "question"), ("context", "question"), ("instruction", "input")]
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The values of a role. `origin` names the input column or says how they were derived."""
-
-    origin: str
-    values: list[Any]
-    passed_over: tuple[str, ...] = ()
 
 
 def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
@@ -38,10 +30,10 @@ def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
         if name not in taken
     }
     if "problem" not in given:
-        chosen |= _unnamed_pair(raw) if raw.headerless and not given else _halves(columns)
+        chosen |= _unnamed_columns(raw) if raw.headerless and not given else _halves(columns)
     for role in ROLES:
         if role not in chosen and role not in given:
-            found = [*_by_name(raw, role, columns, False), *_by_name(raw, role, nested, True)]
+            found = [*_by_name(raw, role, columns), *_by_name(raw, role, nested, nested=True)]
             if found:
                 chosen[role] = replace(found[0], passed_over=tuple(c.origin for c in found[1:]))
     if "problem" not in chosen:  # an empty column of that name gets the message that names rows
@@ -51,6 +43,11 @@ def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
         chosen["problem"] = Choice(unusable[0], columns[unusable[0]])
     _open_chat(raw, chosen)
     _unwrap(chosen)
+    if given.get("options") != "":
+        chosen |= multiple_choice.find(raw, columns | nested, chosen)
+    # A recorded prompt holds the problem as its model saw it, so the text is whole already.
+    if "model_prompt" not in raw.columns:
+        chosen["problem"] = multiple_choice.whole_problem(chosen)
     if "domain" in chosen and (values := derive.one_spelling(chosen["domain"].values)):
         chosen["domain"] = Choice(f"{chosen['domain'].origin} (in one letter case)", values)
     _find_final_answer(chosen, "answer", "solution")
@@ -62,8 +59,11 @@ def _given(raw: RawTable, role: str, name: str) -> Choice:
     if choice := _lookup(raw.columns, name):
         return choice
     parts = [_lookup(raw.columns, part) for part in name.split("+")]
+    cells = [part.values for part in parts if part]
+    if all(parts) and role == "options":
+        return Choice(name, list(map(list, zip(*cells, strict=True))))
     if all(parts):
-        return Choice(name, derive.joined([part.values for part in parts if part]))
+        return Choice(name, derive.joined(cells))
     raise WtvError(
         f"--column {role}={name}: {raw.source} has no such column. "
         f"Its columns are {listing(raw.columns, 30)}."
@@ -85,7 +85,7 @@ def _lookup(columns: Mapping[str, list[Any]], name: str) -> Choice | None:
 
 
 def _by_name(
-    raw: RawTable, role: str, columns: Mapping[str, list[Any]], nested: bool
+    raw: RawTable, role: str, columns: Mapping[str, list[Any]], nested: bool = False
 ) -> Iterator[Choice]:
     """The columns that can play a role, in the documented order."""
     for known in ROLES[role]:
@@ -106,6 +106,10 @@ def _usable(role: str, values: list[Any]) -> bool:
         return derive.is_chat(first) or any(
             isinstance(value, str) and not value.strip().isdigit() for value in present
         )
+    if role == "options":
+        return multiple_choice.may_hold_options(values)
+    if role == "passage":
+        return isinstance(first, str)
     return first is not None and not isinstance(derive.unwrapped(first), Mapping)
 
 
@@ -121,14 +125,19 @@ def _halves(columns: Mapping[str, list[Any]]) -> dict[str, Choice]:
     return {}
 
 
-def _unnamed_pair(raw: RawTable) -> dict[str, Choice]:
-    """Without a header, one column is the problem, and a much shorter second one its answer."""
+def _unnamed_columns(raw: RawTable) -> dict[str, Choice]:
+    """A problem alone, a problem and its much shorter answer, or MMLU's six columns."""
     choices = [Choice(name, values) for name, values in raw.columns.items()]
     sizes = [sum(len(value or "") for value in choice.values) for choice in choices]
     if len(choices) == 1 or (len(choices) == 2 and sizes[0] > 2 * sizes[1]):
-        log.info(f"{raw.source} has no header: its first row is a problem.")
-        return dict(zip(("problem", "answer"), choices, strict=False))
-    return {}
+        chosen = dict(zip(("problem", "answer"), choices, strict=False))
+    elif len(choices) == 6 and set(choices[-1].values) <= set("ABCD"):
+        options = _given(raw, "options", "+".join(choice.origin for choice in choices[1:-1]))
+        chosen = {"problem": choices[0], "options": options, "answer": choices[-1]}
+    else:
+        return {}
+    log.info(f"{raw.source} has no header: its first row is a problem.")
+    return chosen
 
 
 def _no_problem_column(raw: RawTable) -> WtvError:
@@ -158,8 +167,10 @@ def _open_chat(raw: RawTable, chosen: dict[str, Choice]) -> None:
 def _unwrap(chosen: dict[str, Choice]) -> None:
     for role in chosen.keys() & {"answer", "solution", "response"}:
         choice = chosen[role]
-        values = [derive.unwrapped(value) for value in choice.values]
-        if any(isinstance(v, list) for v in choice.values) and list not in map(type, values):
+        values = list(map(derive.unwrapped, choice.values))
+        if role == "solution":  # any one of several solutions is a whole solution
+            values = [derive.first_value(v) if isinstance(v, list) else v for v in values]
+        if list in map(type, choice.values) and list not in map(type, values):
             chosen[role] = replace(choice, origin=f"{choice.origin}[0]", values=values)
 
 
@@ -168,6 +179,9 @@ def _find_final_answer(chosen: dict[str, Choice], answer: str, solution: str) ->
         worked = chosen[answer]
         if finals := derive.after_hashes(worked.values):
             chosen.setdefault(solution, Choice(worked.origin, worked.values))
-            chosen[answer] = replace(worked, origin=f"{worked.origin} (after ####)", values=finals)
+            mark = "####" if any("####" in str(cell) for cell in worked.values) else "A:"
+            chosen[answer] = replace(
+                worked, origin=f"{worked.origin} (after {mark})", values=finals
+            )
     elif solution in chosen and (finals := derive.final_answers(chosen[solution].values)):
         chosen[answer] = Choice(f"{chosen[solution].origin} (its final answer)", finals)

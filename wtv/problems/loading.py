@@ -1,0 +1,66 @@
+"""A source as a table: its header is found by the roles' names, and its numbers are numbers."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import pandas as pd
+
+from wtv.io.formats import Source, load
+from wtv.io.raw import Headings, RawTable, Spoiled, squeezed
+from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
+
+# Leading zeros and long runs of digits are codes, not quantities.
+_INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,14})", re.ASCII)
+_DECIMAL = re.compile(_INTEGER.pattern + r"(?:\.\d+)?(?:[eE][-+]\d{1,2})?", re.ASCII)
+
+
+def read_raw(source: Source, names: Iterable[str] = (), limit: int | None = None) -> RawTable:
+    """The first `limit` rows, as typed. `names` are columns that the user has named."""
+    given = {part for name in names for part in name.split("+") if part}
+    numbers = frozenset(filter(str.isdigit, given))
+    known = (given - numbers).union(*ROLES.values())
+    main = frozenset(map(squeezed, ROLES["problem"]))
+    return load(source, Headings(frozenset(map(squeezed, known)), main, numbers), limit)
+
+
+def read_table(source: Source) -> pd.DataFrame:
+    """Every column of a source. No role is needed; problems and answers stay as typed."""
+    raw = read_raw(source)
+    return as_frame(raw, texts=[name for name in raw.columns if role_of(name) in TEXT_ROLES])
+
+
+def as_frame(raw: RawTable, texts: Collection[str], ids: Collection[str] = ()) -> pd.DataFrame:
+    """A DataFrame with number columns as numbers, except those named in `texts`.
+
+    Ids become numbers only where that loses nothing: `3.2` and `3.20` are two ids.
+    """
+    series = {}
+    for name, cells in raw.columns.items():
+        is_id = name in ids or role_of(name) == "id" or key(name).endswith("_id")
+        if raw.decimal and name not in texts:
+            cells = _numbers(cells, raw.decimal, _INTEGER if is_id else _DECIMAL)
+        kinds = set(map(type, cells))
+        if Spoiled in kinds:
+            cells = [str(cell) if isinstance(cell, Spoiled) else cell for cell in cells]
+        column = pd.Series(cells, dtype=object)
+        if kinds in ({int}, {float}, {bool}):
+            column = column.infer_objects()
+        elif float in kinds and kinds <= {int, float, type(None)} and name not in texts:
+            column = column.astype(float)
+        series[name] = column
+    return pd.DataFrame(series)
+
+
+def _numbers(cells: list[Any], decimal: str, form: re.Pattern[str]) -> list[Any]:
+    """The cells as numbers if every one of them has the form, and otherwise as they are."""
+    if not set(map(type, cells)) <= {str, type(None)}:
+        return cells
+    texts = [(cell or "").strip().replace(decimal, ".") for cell in cells]
+    if not all(form.fullmatch(text) for text in texts if text):
+        return cells
+    return [_number(text) if text else None for text in texts]
+
+
+def _number(text: str) -> float:
+    return int(text) if _INTEGER.fullmatch(text) else float(text)
