@@ -1,0 +1,1 @@
+"""Continuous batching on an unchanged transformers model, over a cache in pages."""
