@@ -28,7 +28,7 @@ ARCHITECTURES = {
     "mistral": ("packed", HEADS | {"sliding_window": 40}),
     "gpt2": ("packed", {"hidden_size": 256, "initializer_range": 0.08}),
     "mixtral": ("packed", HEADS | {"num_local_experts": 2}),
-    "gemma2": ("padded", HEADS | {"attn_logit_softcapping": 2.0}),
+    "gemma2": ("packed", HEADS | {"attn_logit_softcapping": 2.0}),
     "bert": ("padded", {"initializer_range": 0.1}),
 }
 LLAMA_3_8B = {

@@ -35,12 +35,12 @@ CAUSAL = {
         LATENT | {"v_head_dim": 4, "num_key_value_heads": 4},
     ),
     "projected final": ("opt", "packed", {"word_embed_proj_dim": 16, "ffn_dim": 48}),
-    "soft cap": ("gemma2", "padded", {"attn_logit_softcapping": 2.0, "sliding_window": 4}),
+    "soft cap": ("gemma2", "packed", {"attn_logit_softcapping": 2.0, "sliding_window": 4}),
     "longrope": ("phi3", "padded", LONGROPE),
     "alibi, tuples": ("bloom", "padded", {}),
     "state space": ("mamba", "padded", {"state_size": 4}),
     "hybrid": ("lfm2", "padded", {"layer_types": ["conv", "full_attention", "conv"]}),
-    "attention sinks": ("gpt_oss", "padded", {"num_local_experts": 4, "sliding_window": 4}),
+    "attention sinks": ("gpt_oss", "packed", {"num_local_experts": 4, "sliding_window": 4}),
     "lists": ("openai-gpt", "padded", {}),
 }
 

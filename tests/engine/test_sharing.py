@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import wtv
-from wtv.engine.batching import tree_attention
+from wtv.engine.batching import chunks
 from wtv.engine.batching.scheduler import schedule
 from wtv.engine.batching.sharing import LEAST_SHARED, depth_first
 from wtv.problems.tokens import Tokens
@@ -67,7 +67,7 @@ def assert_as_alone(model, rows, states):
 @pytest.mark.parametrize("budget", [1, 50, 10_000])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_tree_equals_each_row_alone(seed, budget, model, monkeypatch):
-    monkeypatch.setattr(tree_attention, "QUERIES_AT_ONCE", 13)
+    monkeypatch.setattr(chunks, "MOST_QUERIES", 13)
     rows = random_forest(seed)
     assert_as_alone(model, rows, final_states(model, rows, budget)[0])
 

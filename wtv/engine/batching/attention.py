@@ -15,12 +15,14 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from wtv.engine.tuning.fallback import Unfit
+
 NAME = "wtv_packed"
 # Tensors that models pass to every attention function, and that eager attention ignores too.
 BYSTANDERS = ("position_ids", "cache_position")
 
 
-class Unpackable(Exception):
+class Unpackable(Unfit):
     """The model does something that packed attention would get wrong."""
 
 
@@ -84,7 +86,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, head width) and returns (1, tokens, heads, head width)."""
+    """Takes (rows, heads, tokens, head width) and returns (rows, tokens, heads, head width)."""
     if not isinstance(attention_mask, Reach):
         raise Unpackable("it makes its own attention mask")
     for name, extra in extras.items():
@@ -93,11 +95,11 @@ def _attention(
     width = value.shape[-1]
     if width < query.shape[-1]:  # fused kernels want one width, and zeros change nothing
         value = functional.pad(value, (0, query.shape[-1] - width))
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attend = _attend_as_operator if torch.compiler.is_compiling() else _attend
     out = attend(q, k, v, scale, attention_mask.window, softcap, s_aux)
-    return out[None, :, :, :width], None
+    return out.unflatten(0, (len(query), -1))[..., :width], None
 
 
 def _attend(

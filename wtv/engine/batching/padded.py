@@ -6,7 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from wtv.engine.batching.attention import packing
 from wtv.engine.batching.batch import Batch, upload
+from wtv.engine.batching.sharing import Tree
+from wtv.engine.batching.tree_attention import Pack
+from wtv.engine.model.anatomy import Tap
 from wtv.engine.model.loading import Model
 from wtv.problems.tokens import Tokens, ranges
 
@@ -18,6 +22,7 @@ class Padded:
     model: Model
     layers: Sequence[str]
     mixing: Mixing  # which rows may share a batch
+    audit: int = 0
     name: str = "padded"
 
     def line_up(
@@ -47,7 +52,14 @@ class Padded:
         if not anatomy.causal:
             inputs["attention_mask"] = (np.arange(shape[1]) < lengths[:, None]).astype(np.int64)
         tensors = {key: upload(value, self.model.device) for key, value in inputs.items()}
-        return Batch(tokens, rows, lambda tap: anatomy.run(tensors, self.layers, tap))
+        # Read only where the model's attention is set to wtv's. To it, pads are a row's end.
+        tree = Tree(np.full(shape[0], shape[1]), np.zeros(shape[0], np.int64))
+
+        def run(tap: Tap) -> None:
+            with packing(Pack(tree, audit=self.audit)):
+                anatomy.run(tensors, self.layers, tap)
+
+        return Batch(tokens, rows, run)
 
 
 @dataclass

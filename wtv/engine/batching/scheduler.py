@@ -24,6 +24,7 @@ MOST_RESULT_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 @dataclass
 class Scheduler:
     path: ForwardPath
+    blocks: str  # "compiled", "fused" or "plain"
     tokens: Tokens
     token_budget: Budget
     most_result_bytes: int
@@ -94,6 +95,7 @@ def schedule(
     budget = Budget(batch_tokens or token_budget(model), "tokens")
     with (
         torch.inference_mode(),
-        fastest_exact_path(model, layers, tokens, pack=pack, compile=compile) as path,
+        fastest_exact_path(model, layers, tokens, pack=pack, compile=compile) as choice,
     ):
-        yield Scheduler(path, tokens, budget, MOST_RESULT_BYTES[model.device.type])
+        most_result_bytes = MOST_RESULT_BYTES[model.device.type]
+        yield Scheduler(choice.path, choice.blocks, tokens, budget, most_result_bytes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,19 @@ from torch.nn import functional
 
 from wtv.engine.batching.attention import Unpackable
 from wtv.engine.batching.batch import upload
+from wtv.engine.batching.chunks import ChunkGroup, chunk_groups
 from wtv.engine.batching.sharing import Tree
 
-# Queries under one explicit mask. The mask then grows with a row's length, not with its square.
-QUERIES_AT_ONCE = 256
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int  # the tokens that a query sees, itself included; 0 for all
+    softcap: float | None
+    sinks: Tensor | None  # for each head, a logit that takes weight and adds nothing
+
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
 
 
 class KeysAndValues(NamedTuple):
@@ -43,6 +52,7 @@ class Pack:
     audit: int = 0
     _calls: int = 0
     _layouts: dict[torch.device, _FlashLayout] = field(default_factory=dict)
+    _groups: dict[tuple[torch.device, int], list[ChunkGroup]] = field(default_factory=dict)
 
     def attend(
         self,
@@ -56,17 +66,18 @@ class Pack:
     ) -> Tensor:
         if len(q) != self.tree.computed or len(k) != self.tree.computed:
             raise Unpackable("its attention does not run over the tokens as given")
-        if softcap is not None:
-            raise Unpackable("its attention caps its scores")
-        if sinks is not None:
-            raise Unpackable("its attention has sink logits")
         if self.on_keys:
             self.on_keys(self._calls, k, v)
         kept = self.kept[self._calls] if self.tree.kept else None
         self._calls += 1
-        if window >= self.tree.longest:
-            window = 0
-        return kernel_for(q, window)(q, KeysAndValues(k, v), kept, self, scale, window)
+        scoring = Scoring(scale, window if window < self.tree.longest else 0, softcap, sinks)
+        return kernel_for(q, scoring)(q, KeysAndValues(k, v), kept, self, scoring)
+
+    def chunk_groups(self, device: torch.device, window: int) -> list[ChunkGroup]:
+        """Made once for all layers with this window."""
+        if (device, window) not in self._groups:
+            self._groups[device, window] = chunk_groups(self.tree, window, device)
+        return self._groups[device, window]
 
     def flash_layout(self, device: torch.device) -> _FlashLayout:
         """Made once for all layers."""
@@ -85,10 +96,12 @@ class Pack:
         return self._layouts[device]
 
 
-def kernel_for(q: Tensor, window: int) -> Callable[..., Tensor]:
+def kernel_for(q: Tensor, scoring: Scoring) -> Callable[..., Tensor]:
+    if not scoring.is_plain:
+        return by_chunk
     if _suits_flash(q.device, q.dtype, q.shape[-1]):
         return varlen
-    return merged if q.is_cpu and not window else by_chunk
+    return merged if q.is_cpu and not scoring.window else by_chunk
 
 
 @cache
@@ -105,7 +118,7 @@ def _distinct(kept: KeysAndValues | None, own: KeysAndValues) -> KeysAndValues:
 
 
 def varlen(
-    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scale: float, window: int
+    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scoring: Scoring
 ) -> Tensor:
     """One launch of FlashAttention, whose causal mask aligns queries with the last keys."""
     layout = pack.flash_layout(q.device)
@@ -125,9 +138,9 @@ def varlen(
         0.0,  # dropout
         True,  # causal
         False,  # debug mask
-        scale=scale,
-        window_size_left=window - 1 if window else None,
-        window_size_right=0 if window else None,
+        scale=scoring.scale,
+        window_size_left=scoring.window - 1 if scoring.window else None,
+        window_size_right=0 if scoring.window else None,
     )[0]
 
 
@@ -136,14 +149,15 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def merged(
-    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scale: float, window: int
+    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scoring: Scoring
 ) -> Tensor:
     """On a CPU: each segment with itself, then with each that it follows, joined by weight."""
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    flash = partial(operator, scale=scoring.scale)
     tree = pack.tree
     q, k, v = map(_heads_first, (q, *own))
     parts = [
-        flash(q[:, :, span], k[:, :, span], v[:, :, span], is_causal=True, scale=scale)
+        flash(q[:, :, span], k[:, :, span], v[:, :, span], is_causal=True)
         for span in tree.spans
         if span.start < span.stop
     ]
@@ -152,7 +166,7 @@ def merged(
 
     def join(views: list[tuple[slice, slice]], k: Tensor, v: Tensor) -> None:
         for queries, seen in views:
-            part, weight = flash(q[:, :, queries], k[:, :, seen], v[:, :, seen], scale=scale)
+            part, weight = flash(q[:, :, queries], k[:, :, seen], v[:, :, seen])
             weight, so_far = weight[0].T, log_weight[queries]
             share = torch.sigmoid(weight - so_far)
             out[queries].lerp_(part[0].transpose(0, 1).float(), share[..., None])
@@ -165,27 +179,32 @@ def merged(
 
 
 def by_chunk(
-    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scale: float, window: int
+    q: Tensor, own: KeysAndValues, kept: KeysAndValues | None, pack: Pack, scoring: Scoring
 ) -> Tensor:
-    """Any device, type and window, at one call for every few queries of a row."""
-    tree = pack.tree
+    """Any device, type and scoring, at one call for each group of chunks."""
     k, v = _distinct(kept, own)
-    places = upload(tree.places, q.device).split(tree.lengths.tolist())
-    positions = torch.arange(tree.longest, device=q.device)
-    window = window or tree.longest
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    for row, span, shared in zip(places, tree.spans, tree.shared.tolist(), strict=True):
-        for start in range(shared, len(row), QUERIES_AT_ONCE):
-            stop = min(start + QUERIES_AT_ONCE, len(row))
-            queries = slice(span.start + start - shared, span.start + stop - shared)
-            seen = slice(max(0, start - window + 1), stop)
-            behind = positions[start:stop, None] - positions[seen]
-            out[queries] = functional.scaled_dot_product_attention(
-                _heads_first(q[queries]),
-                _heads_first(k.index_select(0, row[seen])),
-                _heads_first(v.index_select(0, row[seen])),
-                attn_mask=(behind >= 0) & (behind < window),
-                scale=scale,
-                enable_gqa=q.shape[1] != k.shape[1],
-            )[0].transpose(0, 1)
+    for group in pack.chunk_groups(q.device, scoring.window):
+        queries, keys, visible = group.indices()
+        gathered = [tensor.transpose(1, 2) for tensor in (q[queries], k[keys], v[keys])]
+        out[queries] = _masked_attention(*gathered, visible, scoring).transpose(1, 2)
     return out
+
+
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """Takes (chunks, heads, tokens, head width), and `visible` as (chunks, queries, keys)."""
+    if scoring.is_plain:
+        return functional.scaled_dot_product_attention(
+            q, k, v, visible[:, None], scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    groups = (k.shape[1], -1)  # each key head serves several query heads
+    scores = torch.einsum("ckgqd,cktd->ckgqt", q.unflatten(1, groups), k).float()
+    scores *= scoring.scale
+    if scoring.softcap is not None:
+        scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+    scores.masked_fill_(~visible[:, None, None], -torch.inf)
+    log_total = scores.logsumexp(dim=-1, keepdim=True)
+    if scoring.sinks is not None:
+        log_total = torch.logaddexp(log_total, scoring.sinks.float().view(*groups, 1, 1))
+    weights = scores.sub_(log_total).exp_().to(v.dtype)
+    return torch.einsum("ckgqt,cktd->ckgqd", weights, v).flatten(1, 2)

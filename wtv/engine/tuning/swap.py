@@ -1,10 +1,11 @@
 """Replace a model's attention function, or the forward pass of some of its modules."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
@@ -23,14 +24,33 @@ def attention(model: Model, implementation: str) -> Iterator[None]:
             model.module.set_attn_implementation(before)
 
 
+def without_cudnn_attention() -> AbstractContextManager:
+    """cuDNN's attention plans anew for every length, and nearly every batch has its own."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
+def with_own_forward(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those whose forward pass is not replaced yet, as accelerate's is where it moves weights."""
+    return [module for module in dict.fromkeys(modules) if "forward" not in vars(module)]
+
+
 @contextmanager
 def forwards(modules: Iterable[nn.Module], make: Callable[[Any], Callable]) -> Iterator[None]:
-    # accelerate has replaced the forward of a module whose weights it moves; those are left alone.
-    plain = [module for module in set(modules) if "forward" not in vars(module)]
+    with ExitStack() as stack:
+        for module in with_own_forward(modules):
+            stack.enter_context(attribute(module, "forward", make(module)))
+        yield
+
+
+@contextmanager
+def attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
-        for module in plain:
-            module.forward = make(module)
         yield
     finally:
-        for module in plain:
-            vars(module).pop("forward", None)
+        attributes.pop(name, None)
+        attributes.update(before)

@@ -1,0 +1,77 @@
+"""The start-up check: a few short rows, whose states a path must give as the plain model does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wtv.engine.batching.batch import ForwardPath
+from wtv.engine.batching.padded import Padded
+from wtv.engine.model.loading import Model
+from wtv.engine.tuning import swap
+from wtv.engine.tuning.fallback import Unfit
+from wtv.problems.tokens import Tokens, ranges
+
+# Two rows make a batch, so the second shares within its batch, and the third across batches.
+LENGTHS = (11, 6, 8)
+SHARED = 3
+ROWS_A_BATCH = 2
+# For the median token of the worst layer. Rounding alone moves 16-bit states by a few percent.
+TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 6e-2, torch.float16: 1e-2}
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: Tokens
+    expected: dict[str, Tensor]  # by layer, from each row alone with eager attention
+    tolerance: float
+
+    @classmethod
+    def of(cls, model: Model, layers: Sequence[str], rows: Tokens) -> "Sample":
+        with swap.attention(model, "eager"):
+            expected = _states(Padded(model, layers, "one row"), rows)
+        return cls(rows, expected, TOLERANCE.get(model.dtype, TOLERANCE[torch.float32]))
+
+    def require_same(self, path: ForwardPath) -> None:
+        for layer, got in _states(path, self.tokens).items():
+            want = self.expected[layer]
+            errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
+            # Where the plain model overflows, the run itself will say so, naming the problem.
+            errors = errors.where(want.isfinite().all(dim=1), 0).nan_to_num(torch.inf)
+            for row in errors.split(self.tokens.lengths.tolist()):
+                error = row[SHARED:].median()
+                if error > self.tolerance:
+                    raise Unfit(f"layer {layer} differs from the plain model by {error:.1e}")
+
+
+def short_rows(model: Model, tokens: Tokens) -> Tokens:
+    """Rows drawn from the run's own ids. Pad ids are left out: some models skip them."""
+    ids = np.unique(tokens.ids[:4096])
+    usable = ids[ids != getattr(model.config, "pad_token_id", None)]
+    if len(usable) < max(LENGTHS):  # rows of so few ids might all be alike
+        vocabulary = model.trunk.get_input_embeddings().weight.shape[0]
+        usable = np.arange(vocabulary // 8, vocabulary // 2)
+    draw = np.random.default_rng(0).choice(usable, (len(LENGTHS), max(LENGTHS)))
+    draw[1:, :SHARED] = draw[0, :SHARED]
+    draw = draw[:, : model.context]
+    return Tokens.join([row[:length] for row, length in zip(draw, LENGTHS, strict=True)])
+
+
+def _states(path: ForwardPath, tokens: Tokens) -> dict[str, Tensor]:
+    """By layer, (tokens, width) in float32 on the host."""
+    parts: dict[str, list[Tensor]] = {}
+
+    def keep(layer: str, states: Tensor) -> None:
+        parts.setdefault(layer, []).append(batch.gather(states))
+
+    lineup = path.line_up(tokens, np.arange(len(tokens)))
+    start = 0
+    while start < len(tokens):
+        stop = start + int(np.isfinite(lineup.costs(start, start + ROWS_A_BATCH)).sum())
+        batch = lineup.batch(start, stop)
+        batch.run(keep)
+        start = stop
+    as_given = np.argsort(ranges(tokens.offsets[lineup.order], tokens.lengths[lineup.order]))
+    return {layer: torch.cat(states).cpu().float()[as_given] for layer, states in parts.items()}
