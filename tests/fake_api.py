@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -25,8 +26,11 @@ def error(status, message, code=None, **headers):
 
 
 @contextmanager
-def serving(reply):
-    """`reply(request)` returns a body, or (status, body, headers), or None to hang up."""
+def serving(reply, port=0):
+    """`reply(request)` returns a body, or (status, body, headers), or None to hang up.
+
+    A body that is a generator of bytes is sent piece by piece.
+    """
     seen, lock = SimpleNamespace(requests=[], active=0, most_active=0), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -52,13 +56,16 @@ def serving(reply):
                     self.send(*(answer if isinstance(answer, tuple) else (200, answer, {})))
 
         def send(self, status, body, headers):
-            data = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
             for name, value in {"Content-Type": "application/json", **headers}.items():
                 self.send_header(name.replace("_", "-"), str(value))
-            self.send_header("Content-Length", str(len(data)))
+            if not isinstance(body, Generator):
+                data = body if isinstance(body, bytes) else json.dumps(body).encode()
+                self.send_header("Content-Length", str(len(data)))
+                body = [data]
             self.end_headers()
-            self.wfile.write(data)
+            for piece in body:
+                self.wfile.write(piece)
 
         def log_message(self, *_):
             pass
@@ -66,9 +73,10 @@ def serving(reply):
     class Server(ThreadingHTTPServer):
         request_queue_size = 64
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        seen.url = f"http://127.0.0.1:{server.server_port}/v1"
+        seen.port = server.server_port
+        seen.url = f"http://127.0.0.1:{seen.port}/v1"
         try:
             yield seen
         finally:

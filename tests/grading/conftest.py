@@ -1,12 +1,10 @@
 import pytest
 from fake_api import write_rows
 
-from wtv.remote import endpoint
-
 
 @pytest.fixture(autouse=True)
 def quick_retries_and_no_keys(monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_WAIT", 0.005)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.002)
     for name in ("OPENAI_API_KEY", "WTV_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 

@@ -17,8 +17,8 @@ from fake_api import completion, error, read_rows, serving, write_rows
 import wtv
 from wtv.io.lock import Lock
 from wtv.options import Sampling
-from wtv.remote import chat, endpoint
-from wtv.remote.chat import request_body
+from wtv.remote import address, batch, faults
+from wtv.remote.chat import Chat
 
 
 def number(request):
@@ -76,18 +76,18 @@ def test_rows_and_requests(solve, out):
 
 
 def faulty(request):
-    faults = [
+    kinds = [
         lambda: error(429, "slow down", Retry_After=0.01),
         lambda: error(500, "oops"),
         lambda: time.sleep(1.2),
-        lambda: completion(""),
+        lambda: completion("") | {"usage": None},
         lambda: {"choices": []},
         lambda: (200, b"", {}),
         lambda: (200, b"<html>", {"Content-Type": "text/html"}),
         lambda: None,
     ]
     if request.attempt < 2:
-        return faults[(number(request) + 4 * request.attempt) % len(faults)]()
+        return kinds[(number(request) + 4 * request.attempt) % len(kinds)]()
     return right(request)
 
 
@@ -162,7 +162,7 @@ def test_a_failure_is_recorded_never_wrong_and_retried_alone(solve, cli, out, tm
     overall = json.loads(cli("accuracy", tmp_path / "graded.jsonl", "--json").stdout)[0]
     expected = {"n": 12, "correct": 10, "wrong": 0, "failed": 2, "accuracy": 1.0, "at_most": 1.0}
     assert expected.items() <= overall.items()
-    with serving(right) as server:
+    with serving(right, port=server.port) as server:
         solve(server)
     assert sorted(map(number, server.requests)) == [3, 7]
     assert_all_answered(out)
@@ -176,11 +176,9 @@ def test_retry_after_is_honoured(solve):
     with serving(reply) as server:
         solve(server, "--concurrency", 1, "--limit", 2)
     assert server.requests[1].time - server.requests[0].time >= 0.6
-    assert (
-        28 < endpoint.retry_after({"retry-after": formatdate(time.time() + 30, usegmt=True)}) <= 30
-    )
-    assert endpoint.retry_after({"retry-after-ms": "250", "retry-after": "1"}) == 0.25
-    assert endpoint.retry_after({"retry-after": "soon"}) is None
+    assert 28 < faults.retry_after({"retry-after": formatdate(time.time() + 30, usegmt=True)}) <= 30
+    assert faults.retry_after({"retry-after-ms": "250", "retry-after": "1"}) == 0.25
+    assert faults.retry_after({"retry-after": "soon"}) is None
 
 
 @pytest.mark.parametrize(
@@ -242,7 +240,7 @@ def test_keys_go_only_where_they_belong(solve, out, monkeypatch):
     ],
 )
 def test_which_variable_an_address_gets(url, variable):
-    assert endpoint.key_variable(url, None) == variable
+    assert address.key_variable(url, None) == variable
 
 
 def test_without_an_endpoint_nothing_is_sent(solve, monkeypatch, tmp_path):
@@ -266,7 +264,7 @@ def test_reasoning_models(solve, out):
     assert sent.items() <= server.requests[-1].body.items()
     kept = {"model_generation": "", "model_reasoning": "Hmm", "finish_reason": "length"}
     assert kept.items() <= read_rows(out)[0].items()
-    assert "max_completion_tokens" in request_body(Sampling(9), "o3-mini", [], 0, openai=False)
+    assert "max_completion_tokens" in Chat("gpt-6-luna", Sampling(9)).body([], 0)
 
 
 def test_a_raw_prompt_takes_the_completions_route(solve, out, tmp_path):
@@ -293,8 +291,8 @@ def test_another_run_is_refused_and_the_file_untouched(solve, problems, out):
     with serving(right) as server:
         solve(server, "--limit", 3)
         content = out.read_bytes()
-        assert "its model is m, not x" in solve(server, model="x", fails=True).stderr
-        assert "its seed is 0, not 1" in solve(server, "--seed", 1, fails=True).stderr
+        assert "(m there, x now)" in solve(server, model="x", fails=True).stderr
+        assert "seed (0 there, 1 now)" in solve(server, "--seed", 1, fails=True).stderr
         assert "prompts differ" in solve(server, "--instruction", "", fails=True).stderr
         with Lock(out):
             assert "Another run" in solve(server, fails=True).stderr
@@ -351,7 +349,7 @@ def test_batch_api(solve, out, tmp_path, monkeypatch):
         "the batch output has no line for it",
         None,
     ]
-    monkeypatch.setattr(chat, "BATCH_REQUESTS", 2)
+    monkeypatch.setattr(batch, "MOST_REQUESTS", 2)
     again = solve(None, "--write-batch", requests, "--max-new-tokens", 9, "--overwrite")
     assert read_rows(requests) == lines[:2] and "2 of the 3" in again.stderr
     write_rows(output, map(answered, lines[:3]))
@@ -385,4 +383,4 @@ def test_a_local_run_resumes_to_the_same_file(solve, out, tmp_path):
     solve(None, *options, model=model)
     assert out.read_text() == whole
     tiny.save_model(model, "llama", chat=tiny.CHAT, seed=1)
-    assert "its weights" in solve(None, *options, model=model, fails=True).stderr
+    assert "weights" in solve(None, *options, model=model, fails=True).stderr

@@ -1,111 +1,203 @@
-"""The ANSWERS file of one run: which answers it has, which it lacks, and whether it is ours."""
+"""The answers file of one run: which answers it has, which it lacks, and whether it is ours."""
 
 import logging
-from collections.abc import Sequence
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from wtv.answers.read import SOLVE_COLUMNS, TOKEN_COUNTS, Row, is_cut_off
+from wtv.answers import columns
+from wtv.answers.answer import Answer, Record
 from wtv.errors import WtvError
+from wtv.io.identity import Identity
 from wtv.io.journal import Journal
 
 log = logging.getLogger(__name__)
 
-Slot = tuple[int, int]  # a problem's position in the input, and the sample's number
+# Parts of an identity that a row may not know: the Batch API has no server, and wtv 0.1
+# recorded none of these.
+_MAY_BE_UNKNOWN = ("server", "precision", "quantization")
+
+
+class Slot(NamedTuple):
+    """The place of one answer."""
+
+    problem: int  # its position in the input
+    sample: int
 
 
 class AnswerSheet:
-    """An answer that is stored stays stored, also under a smaller --limit or fewer --samples."""
+    """An answer that is stored stays stored, also under a smaller --limit or fewer --samples.
 
-    def __init__(self, path: Path, problems: list[Row], samples: int, overwrite: bool) -> None:
-        self.problems = problems
-        self.slots = [(index, n) for index in range(len(problems)) for n in range(samples)]
+    `problems` holds each problem's columns by its position. The caller holds the file's lock.
+    """
+
+    def __init__(
+        self, path: Path, problems: Mapping[int, Record], samples: int, overwrite: bool
+    ) -> None:
+        self.path = path
+        self._problems = problems
+        self._slots = [Slot(index, sample) for index in problems for sample in range(samples)]
         self._journal = Journal(path, overwrite)
-        self._rows: dict[Slot, Row] = {}
-        self._heads: list[Row] = []
-        for row in self._journal.rows:
-            if not type(row.get("problem_index")) is type(row.get("sample")) is int:
-                raise self._refusal("it was not written by `wtv solve`")
-            if "graded_by" in row:
-                raise self._refusal("it is a graded file")
-            slot = row["problem_index"], row["sample"]
-            if self._is_answered(slot) and row != self._rows[slot]:
-                raise self._refusal(f"it holds two answers for problem {slot[0]}, sample {slot[1]}")
-            self._rows[slot] = row
+        self._records: dict[Slot, Record] = {}
+        self._prompts: Mapping[int, Record] = {}
+        self._of_the_run: Record = {}
+        self._unwritten: deque[Record] = deque()
+        self._writing = threading.Lock()
+        for record in self._journal.rows:
+            self._take_up(record)
+        planned = [*self._slots, *self.answers]
+        self._plan = {
+            columns.PLANNED_PROBLEMS: len({slot.problem for slot in planned}),
+            columns.PLANNED_SAMPLES: len({slot.sample for slot in planned}),
+        }
 
-    def _refusal(self, cause: str) -> WtvError:
+    def _take_up(self, record: Record) -> None:
+        index, sample = record.get(columns.PROBLEM_INDEX), record.get(columns.SAMPLE)
+        if type(index) is not int or type(sample) is not int:
+            raise self.refusal("it was not written by `wtv solve`")
+        if columns.GRADED_BY in record:
+            raise self.refusal("it is a graded file")
+        slot = Slot(index, sample)
+        if self._is_answered(slot) and record != self._records[slot]:
+            raise self.refusal(f"it holds two answers for problem {index}, sample {sample}")
+        self._records[slot] = record
+
+    def refusal(self, cause: str) -> WtvError:
         return WtvError(
-            f"Cannot resume {self._journal.path}: {cause}. Choose another --out, or replace the "
-            "file with --overwrite."
+            f"Cannot resume {self.path}: {cause}. Choose another --out, or replace the file with "
+            "--overwrite."
         )
 
     def _is_answered(self, slot: Slot) -> bool:
-        return self._rows.get(slot, {}).get("model_generation") is not None
+        return self._records.get(slot, {}).get(columns.GENERATION) is not None
+
+    @property
+    def answers(self) -> dict[Slot, Record]:
+        """The stored answers, without the failures."""
+        return {slot: record for slot, record in self._records.items() if self._is_answered(slot)}
 
     def recorded(self, setting: str) -> Any:
-        """A setting of the stored answers, if there are any."""
-        rows = (row for slot, row in self._rows.items() if self._is_answered(slot))
-        return (next(rows, {}).get("settings") or {}).get(setting)
+        """A setting of the stored answers, or None if none of them has it."""
+        values = (_settings(record).get(setting) for record in self.answers.values())
+        return next((value for value in values if value is not None), None)
 
-    def begin(self, model: str, settings: Row, prompts: Sequence[Row]) -> None:
-        """Refuse answers from another run. `prompts` holds each problem's prompt columns."""
-        self._heads = [{"model": model, "settings": settings, **prompt} for prompt in prompts]
-        for slot, row in self._rows.items():
-            if self._is_answered(slot):
-                self._check(row, model, settings)
+    def begin(
+        self, model: str, identity: Identity, prompts: Mapping[int, Record], day: str | None
+    ) -> None:
+        """Refuse the answers of another run. `prompts` holds each problem's prompt columns.
 
-    def _check(self, row: Row, model: str, settings: Row) -> None:
-        index, known = row["problem_index"], row.get("model_prompt") is not None
-        then, now = {"model": row.get("model")}, {"model": model}
-        if known:
-            then, now = then | (row.get("settings") or {}), now | settings
-        for name in then | now:
-            if then.get(name) != now.get(name):
-                raise self._refusal(f"its {name} is {then.get(name)}, not {now.get(name)}")
-        if index >= len(self.problems):
+        `day` is the date that a chat template prints.
+        """
+        for slot, record in self.answers.items():
+            self._require_same(slot, record, identity, prompts.get(slot.problem))
+        # The same weights may lie in another folder now. A file has one name for its model.
+        names = (record[columns.MODEL] for record in self.answers.values())
+        settings = replace(identity, served=None).with_settings(day=day).parts
+        self._of_the_run = {columns.MODEL: next(names, model), columns.SETTINGS: settings}
+        self._prompts = prompts
+
+    def _require_same(
+        self, slot: Slot, record: Record, identity: Identity, prompt: Record | None
+    ) -> None:
+        stored = _settings(record)
+        stored.pop("day", None)
+        if "weights" not in stored:
+            stored["served"] = record.get(columns.MODEL)
+        own = identity.parts
+        for name in _MAY_BE_UNKNOWN:
+            if name not in stored or name not in own:
+                stored[name] = own.get(name)
+        knows_request = record.get(columns.PROMPT) is not None  # a user's own batch does not
+        if not knows_request:
+            stored = own | stored
+        identity.require_same(stored, self.path)
+        if prompt is None:  # it lies beyond --limit
             return
-        if row.get("problem") != self.problems[index]["problem"]:
-            raise self._refusal(f"row {index + 1} of the input is another problem than it answers")
-        if known and row["model_prompt"] != self._heads[index]["model_prompt"]:
-            raise self._refusal(
+        if record.get(columns.PROBLEM) != self._problems[slot.problem][columns.PROBLEM]:
+            raise self.refusal(
+                f"row {slot.problem + 1} of the input is another problem than it answers"
+            )
+        if knows_request and record[columns.PROMPT] != prompt[columns.PROMPT]:
+            raise self.refusal(
                 "its prompts differ (see --prompt, --system, --template and --instruction)"
             )
 
     def missing(self) -> list[Slot]:
-        return [slot for slot in self.slots if not self._is_answered(slot)]
+        return [slot for slot in self._slots if not self._is_answered(slot)]
 
-    def add(self, slot: Slot, reply: Row, prompt_known: bool = True) -> None:
-        """Store a reply or a failure, unless the slot has its answer. Any thread may call it."""
-        if not self._is_answered(slot):
-            place = {"problem_index": slot[0], "sample": slot[1]}
-            row = self.problems[slot[0]] | place | self._heads[slot[0]] | reply
-            if not prompt_known:
-                row = {name: row[name] for name in row if name not in ("model_prompt", "settings")}
-            self._journal.append(row)
-            self._rows[slot] = row
+    def to_do(self) -> list[Slot]:
+        """The missing slots. Tells the user how many are not."""
+        missing = self.missing()
+        if stored := len(self._slots) - len(missing):
+            log.info(f"{stored:,} of {len(self._slots):,} answers are stored already.")
+        return missing
 
-    def finish(self) -> None:
+    def add(self, replies: Iterable[tuple[Slot, Record]]) -> None:
+        """Store replies and failures, except where a slot has its answer. Any thread may call it.
+
+        It returns when they are on the disk. Threads that arrive together wait for it only once.
+        """
+        for slot, reply in replies:
+            if not self._is_answered(slot):
+                self._records[slot] = self._whole(slot, reply)
+                self._unwritten.append(self._records[slot])
+        with self._writing:
+            self._journal.extend(self._unwritten.popleft() for _ in range(len(self._unwritten)))
+
+    def _whole(self, slot: Slot, reply: Record) -> Record:
+        return {
+            **self._problems[slot.problem],
+            columns.PROBLEM_INDEX: slot.problem,
+            columns.SAMPLE: slot.sample,
+            **self._plan,
+            **self._of_the_run,
+            **self._prompts[slot.problem],
+            **reply,
+        }
+
+    def finish(self, steering_source: Mapping[str, Any] | None = None) -> None:
         """Put the rows in input order, one a slot, with the input's columns as they are now."""
-        rows = []
-        for (index, _), row in sorted(self._rows.items()):
-            if index < len(self.problems):
-                ours = {name: cell for name, cell in row.items() if name in SOLVE_COLUMNS}
-                row = row | self.problems[index] | ours
-            rows.append(row)
-        if rows and rows != self._journal.rows:
-            self._journal.rewrite(rows)
+        records = []
+        for slot in sorted(self._records):
+            record = self._records[slot]
+            ours = {name: cell for name, cell in record.items() if name in columns.SOLVE_COLUMNS}
+            record = record | self._problems.get(slot.problem, {}) | ours
+            if columns.PLANNED_PROBLEMS in record:
+                record |= self._plan
+            if steering_source:
+                record[columns.STEERING_SOURCE] = steering_source
+            records.append(record)
+        if records and records != self._journal.rows:
+            self._journal.rewrite(records)
 
-    def summary(self) -> Row:
-        rows = [self._rows[slot] for slot in self.slots if slot in self._rows]
-        answered = [row for row in rows if row["model_generation"] is not None]
-        counts = {name: [r[name] for r in rows if r.get(name) is not None] for name in TOKEN_COUNTS}
-        errors = [row["error"] for row in rows if row["model_generation"] is None]
+    def summary(self) -> Record:
+        records = [self._records[slot] for slot in self._slots if slot in self._records]
+        answers = [Answer(record) for record in records if record[columns.GENERATION] is not None]
+        errors = [record[columns.ERROR] for record in records if record[columns.GENERATION] is None]
         if errors:
             log.warning(f"{len(errors):,} requests have failed, the first with: {errors[0]}")
+        reasons = [record.get(columns.FINISH_REASON) for record in records]
+        if filtered := reasons.count("content_filter"):
+            log.warning(f"The server's filter has withheld {filtered:,} answers.")
         return {
-            "problems": len(self.problems),
-            "answers": len(answered),
+            "problems": len(self._problems),
+            "answers": len(answers),
             "failed": len(errors),
-            "cut_off": sum(map(is_cut_off, answered)),
-            **{name: sum(found) if found else None for name, found in counts.items()},
+            "cut_off": sum(answer.is_cut_off for answer in answers),
+            **{name: _total(records, name) for name in columns.TOKEN_COUNTS},
         }
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    settings = dict(record.get(columns.SETTINGS) or {})
+    if "dtype" in settings:  # the name under which wtv 0.1 recorded a chosen precision
+        settings["precision"] = settings.pop("dtype")
+    return settings
+
+
+def _total(records: list[Record], column: str) -> int | None:
+    counts = [record[column] for record in records if record.get(column) is not None]
+    return sum(counts) if counts else None

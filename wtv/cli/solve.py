@@ -12,8 +12,10 @@ from wtv.cli.common import (
     overwrite_option,
     prompt_options,
     seed_option,
+    shuffle_option,
+    template_args_option,
 )
-from wtv.cli.running import answering_options, generation_options, resumable
+from wtv.cli.running import POSITIVE, answering_options, generation_options, resumable, same_command
 
 
 @command()
@@ -22,12 +24,19 @@ from wtv.cli.running import answering_options, generation_options, resumable
     "--model", required=True, metavar="NAME", help="A hub name, a folder or an API's name."
 )
 @click.option("--out", required=True, metavar="ANSWERS.jsonl", help="The file to write or resume.")
+@click.option("--states", metavar="DUMP.h5", help="Also extract the states behind the answers.")
 @answering_options
 @seed_option
 @click.option("--top-p", type=float, help="Sample from this share of the probability.")
+@click.option(
+    "--top-k", type=click.IntRange(0), help="Sample from this many tokens; 0 keeps them all."
+)
 @prompt_options
+@template_args_option
 @input_options
+@shuffle_option
 @generation_options
+@click.option("--gpus", type=POSITIVE, help="Start N workers on this node.")
 @click.option("--steer", metavar="FILE.npz", help="Add a saved direction to the model's states.")
 @click.option("--concept", metavar="NAME", help="Which direction, if the file has several.")
 @click.option("--alpha", type=float, help="The strength of --steer.")
@@ -52,9 +61,11 @@ def solve(as_json: bool, **options: Any) -> None:
     """
     from wtv.jobs.solve import solve
 
-    again = "the same command" + " without --overwrite" * options["overwrite"]
+    again = same_command(options["overwrite"])
     with resumable(f"The answers so far are safe: {again} resumes."):
         summary = solve(**options)
+    if not summary:  # under torchrun, the first worker speaks for all
+        return
     emit([summary], as_json)
     if summary["failed"] and not options["write_batch"]:
         again = "--write-batch" if options["read_batch"] else again

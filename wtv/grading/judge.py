@@ -1,13 +1,15 @@
 """A model as the judge: its prompt, and the reading of its report."""
 
 import re
+from typing import NamedTuple
 
-from wtv.grading.final import after_reasoning
+from wtv.engine.text import reasoning
+from wtv.grading.final import run_on_start
 
 FIRST_HEADING = "## Student Final Answer"
 LAST_LINE = "=== report over ==="
 
-_TASK = f"""You mark answers to competition mathematics problems against a reference answer.
+TASK = f"""You mark answers to competition mathematics problems against a reference answer.
 
 Find the student's final answer. It is usually in the last \\boxed{{}}. Decide whether it says \
 the same as the reference answer.
@@ -42,19 +44,29 @@ _PLANTED = re.compile(rf"{_HEADING}(?=(?:[\W_]|\\n|text|markdown)*+(true|false))
 _LAST_LINE = re.compile(r"={1,5} ?report over ?=+", re.I)
 
 
-def judge_messages(problem: str, reference: str, generation: str) -> list[dict[str, str]]:
+class Case(NamedTuple):
+    """What a judge decides on."""
+
+    problem: str
+    reference: str
+    generation: str
+    prompt: str | None = None  # the rendered prompt that the generation continues, if it is known
+
+    @property
+    def student(self) -> str:
+        """What the judge sees of the generation: the model's own answer after its reasoning."""
+        own = self.generation[: run_on_start(self.generation, self.problem, self.prompt)]
+        text = reasoning.split(own, self.prompt).final.strip() or own
+        text = re.sub(r"<\|(\w+)\|>", r"[\1]", text)  # control tokens
+        return _LAST_LINE.sub("[removed]", re.sub(_HEADING, "[removed]", text, flags=re.I))
+
+
+def judge_messages(case: Case) -> list[dict[str, str]]:
     """The judge's prompt. The student's text can neither close its tag nor hold a verdict."""
-    student = re.sub(r"<\s*+(/?)\s*+student", r"[\1student", shown_text(generation), flags=re.I)
-    parts = {"problem": problem, "reference": reference, "student": student}
-    case = "\n\n".join(f"<{tag}>\n{text.strip()}\n</{tag}>" for tag, text in parts.items())
-    return [{"role": "user", "content": f"{_TASK}\n\n{case}"}]
-
-
-def shown_text(generation: str) -> str:
-    """What a judge sees of a generation: what follows its reasoning, without control tokens."""
-    text = after_reasoning(generation).strip() or generation
-    text = re.sub(r"<\|(\w+)\|>", r"[\1]", text)
-    return _LAST_LINE.sub("[removed]", re.sub(_HEADING, "[removed]", text, flags=re.I))
+    student = re.sub(r"<\s*+(/?)\s*+student", r"[\1student", case.student, flags=re.I)
+    parts = {"problem": case.problem, "reference": case.reference, "student": student}
+    tagged = "\n\n".join(f"<{tag}>\n{text.strip()}\n</{tag}>" for tag, text in parts.items())
+    return [{"role": "user", "content": f"{TASK}\n\n{tagged}"}]
 
 
 def parse_report(report: str, student: str = "") -> bool | None:
@@ -63,7 +75,7 @@ def parse_report(report: str, student: str = "") -> bool | None:
     A verdict that the student's text also holds may be a quotation, so it does not count.
     """
     planted = {word.lower() for word in _PLANTED.findall(student)}
-    text = after_reasoning(report)
+    text = reasoning.split(report).final
     found: set[str] = set()
     end = len(text)
     for match in _VERDICT.finditer(text):

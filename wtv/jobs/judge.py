@@ -1,127 +1,268 @@
-"""Get a judge's reports, from an endpoint or a local model. None is asked for twice."""
+"""A judge's reports, from an endpoint or a local model. None is asked for twice."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from wtv.answers.read import Row, is_cut_off
-from wtv.engine.text.prompts import Prompt, PromptStyle
+from wtv.answers import columns
+from wtv.answers.answer import Answer, Record
+from wtv.engine.model.source import ModelLike, ModelSource, open_model
+from wtv.engine.text import reasoning
+from wtv.engine.text.prompts import Messages, Prompt, PromptStyle
 from wtv.errors import WtvError
-from wtv.grading.judge import FIRST_HEADING, LAST_LINE, judge_messages, shown_text
-from wtv.io.journal import Journal
+from wtv.grading.judge import FIRST_HEADING, LAST_LINE, TASK, Case, judge_messages
+from wtv.io.identity import Identity, digest
+from wtv.io.journal import KeyedJournal
 from wtv.io.lock import Lock
-from wtv.options import Sampling
-from wtv.progress import progress
-from wtv.remote import chat
-from wtv.remote.endpoint import Endpoint, Failed
+from wtv.jobs import asking
+from wtv.options import EndpointOptions, ModelOptions, Sampling
+from wtv.remote.chat import Chat, as_columns, read_reply
+from wtv.remote.connection import Body
+from wtv.remote.faults import Failed
+from wtv.remote.server import Server
 
 log = logging.getLogger(__name__)
 
-LOCAL_TOKENS = 1024
+REPORT_TOKENS = 1024
+END_OF_TURN = "<|eot_id|>"  # Omni-Judge ends on it, and its configuration does not say so
+_OMNI_JUDGE = re.compile(r"omni[-_ ]?judge", re.I)
 
-Case = tuple[str, str, str]  # problem, reference, generation
-Keep = Callable[[str, Row], None]
+Keep = Callable[[list[tuple[Case, Record]]], None]
 
 
-@dataclass(frozen=True)
-class Judge:
-    name: str
-    sampling: Sampling
-    endpoint: Endpoint | None
-    loading: Mapping[str, Any]  # the keywords of `load_model`
-    batch_size: int | None
+def open_judge(
+    model: ModelLike,
+    endpoint: EndpointOptions | None,
+    options: ModelOptions,
+    sampling: Sampling,
+    template_args: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+) -> "AnyJudge":
+    """Call it before the rules' work: it refuses a missing key, and options that do not apply."""
+    style = PromptStyle.from_options(template_args=template_args)
+    if endpoint is not None:
+        return _RemoteJudge(str(model), Server(endpoint), sampling, style, options)
+    if sampling.extra_body:
+        raise WtvError("--extra-body needs --base-url.")
+    return _LocalJudge(open_model(model, options), sampling, style, batch_size)
 
-    def reports(self, cases: Sequence[Case], store: Path) -> list[Row]:
+
+class AnyJudge(ABC):
+    def __init__(self, name: str, sampling: Sampling, style: PromptStyle) -> None:
+        self.name = name
+        self._sampling, self._style = sampling, style
+        self._omni_tokenizer: Any = None
+
+    @abstractmethod
+    def _model_identity(self) -> Identity: ...
+
+    @abstractmethod
+    def _ask(self, cases: list[Case], keep: Keep) -> None: ...
+
+    @cached_property
+    def identity(self) -> Identity:
+        """Without the token limit, which changes only the reports that ran into it."""
+        sampling = replace(self._sampling, max_new_tokens=None)
+        settings = asking.recorded_settings(sampling, self._style.template_args)
+        wording = self._omni_prompt(Case("", "", "")) if self._omni_tokenizer else TASK
+        return replace(self._model_identity(), prompt=digest(wording), settings=settings)
+
+    @property
+    def run(self) -> str:
+        """A short name for the identity."""
+        return self.identity.key()[:16]
+
+    def reports(self, cases: Sequence[Case], store: Path) -> list[Record]:
         """For each case, its report as `model_generation`, or an `error`."""
-        limit = self.sampling.max_new_tokens
-        settings = asdict(replace(self.sampling, max_new_tokens=None))
-        identity = [self.name, self.loading["revision"], settings]
-        keys = [chat.digest([identity, case]) for case in cases]
+        cases = [Case(*case) for case in cases]  # OLD
+        limit = self._sampling.max_new_tokens
+        replies: dict[Case, Record] = {}
         with Lock(store):
-            journal = Journal(store)
-            # Another token limit changes only the reports that ran into theirs.
-            replies = {
-                row.get("request"): row
-                for row in journal.rows
-                if not is_cut_off(row) or row.get("limit") == limit
-            }
+            journal = KeyedJournal(store, self.identity)
+            for case in cases:
+                known = journal.get(case[:3])
+                if known and (known["limit"] == limit or not Answer(known).is_cut_off):
+                    replies[case] = known
+            if replies:
+                log.info(f"{len(replies):,} reports are in {store} already.")
 
-            def keep(key: str, reply: Row) -> None:
-                replies[key] = reply
-                if reply["model_generation"] is not None:
-                    journal.append({"request": key, "judge": self.name, "limit": limit, **reply})
+            def keep(made: list[tuple[Case, Record]]) -> None:
+                replies.update(made)
+                journal.put_all(
+                    (case[:3], reply | {"limit": limit})
+                    for case, reply in made
+                    if reply[columns.GENERATION] is not None
+                )
 
-            new = {key: case for key, case in zip(keys, cases, strict=True) if key not in replies}
-            if known := len(set(keys)) - len(new):
-                log.info(f"{known:,} reports are in {store} already.")
-            if new and self.endpoint:
-                self._ask_endpoint(self.endpoint, new, keep)
-            elif new:
-                self._ask_model(new, keep)
-        return [replies[key] for key in keys]
+            if new := [case for case in dict.fromkeys(cases) if case not in replies]:
+                self._ask(new, keep)
+        return [replies[case] for case in cases]
 
-    def _ask_endpoint(self, endpoint: Endpoint, cases: dict[str, Case], keep: Keep) -> None:
-        def ask(key: str) -> None:
-            body = chat.request_body(
-                self.sampling, self.name, judge_messages(*cases[key]), 0, endpoint.is_openai
+    def _omni_prompt(self, case: Case) -> str:
+        """It ends with the report's first heading."""
+        return self._omni_tokenizer.get_context(case.problem, case.reference, case.student)
+
+
+def _omni_tokenizer(source: ModelSource) -> Any:
+    """Omni-Judge was trained on a prompt that its tokenizer's code builds. None for other models."""
+    if hasattr(source.tokenizer, "get_context"):
+        return source.tokenizer
+    if not _is_omni_judge(source.name, source.checkpoint.folder):
+        return None
+    if source.options.trust_remote_code:
+        raise WtvError(
+            f"{source.name} is Omni-Judge, and its tokenizer lacks the code that builds its "
+            "prompt. Use all the files of KbsdJames/Omni-Judge."
+        )
+    raise _needs_trust(source.name)
+
+
+def _is_omni_judge(name: str, folder: Path) -> bool:
+    files = [*folder.glob("*.py"), *folder.glob("tokenizer_config.json")]
+    texts = [file.read_text(encoding="utf-8", errors="replace") for file in files]
+    has_its_files = any(_OMNI_JUDGE.search(text) or "def get_context(" in text for text in texts)
+    return has_its_files or _OMNI_JUDGE.search(Path(name).name) is not None
+
+
+def _needs_trust(name: str) -> WtvError:
+    return WtvError(
+        f"{name} is Omni-Judge, which builds its prompt with code of its own. Read that code, and "
+        "if you trust it, add --trust-remote-code."
+    )
+
+
+class _RemoteJudge(AnyJudge):
+    def __init__(
+        self,
+        name: str,
+        server: Server,
+        sampling: Sampling,
+        style: PromptStyle,
+        options: ModelOptions,
+    ) -> None:
+        super().__init__(name, sampling, style)
+        self._server = server
+        if _is_omni_judge(name, Path(name)):
+            if not options.trust_remote_code:
+                raise _needs_trust(name)
+            self._omni_tokenizer = _omni_tokenizer(ModelSource(name, options, head=False))
+            own = replace(sampling, stop=[END_OF_TURN, LAST_LINE])
+            self._sampling = asking.with_defaults(own, Sampling(REPORT_TOKENS, 0.0))
+
+    def _model_identity(self) -> Identity:
+        return self._server.identity(self.name)
+
+    def _ask(self, cases: list[Case], keep: Keep) -> None:
+        chat = Chat(self.name, self._sampling, self._style.template_args, self._server.is_openai)
+        bodies = {case: chat.body(self._prompt(case), seed=0) for case in cases}
+
+        def keep_one(case: Case, result: Record | Failed) -> None:
+            keep([(case, as_columns(result))])
+
+        self._server.send_all(bodies, self._read, keep_one, "reports")
+
+    def _prompt(self, case: Case) -> str | Messages:
+        return self._omni_prompt(case) if self._omni_tokenizer else judge_messages(case)
+
+    def _read(self, request: Body, reply: Any) -> Record:
+        report = read_reply(request, reply)
+        served = str(report[columns.SERVED_MODEL])
+        if self._omni_tokenizer:
+            report[columns.GENERATION] = f"{FIRST_HEADING}\n{report[columns.GENERATION].strip()}"
+        elif _OMNI_JUDGE.search(served):
+            raise WtvError(
+                f"The server's {self.name} is {served}, which needs a prompt of its own. Give "
+                "--judge KbsdJames/Omni-Judge --trust-remote-code, and serve it under that name."
             )
-            try:
-                keep(key, endpoint.post(chat.route(body), body, chat.read_reply))
-            except Failed as error:
-                keep(key, chat.failure(str(error)))
+        return report
 
-        endpoint.run(cases, ask, "reports")
 
-    def _ask_model(self, cases: dict[str, Case], keep: Keep) -> None:
-        from wtv.engine.generate import end_tokens, generate
-        from wtv.engine.model.checkpoint import open_checkpoint
-        from wtv.engine.model.loading import load_model
+class _LocalJudge(AnyJudge):
+    def __init__(
+        self, source: ModelSource, sampling: Sampling, style: PromptStyle, batch_size: int | None
+    ) -> None:
+        super().__init__(source.name, sampling, style)
+        self._source, self._batch_size = source, batch_size
+        self._omni_tokenizer = _omni_tokenizer(source)
+        if self._omni_tokenizer:
+            style = replace(style, mode="raw")
+        elif not source.tokenizer.chat_template:
+            raise WtvError(f"{self.name} has no chat template. A judge must be a chat model.")
+        self._style = asking.with_reasoning_effort(style, source.tokenizer, sampling)
+        self._style.check_template_args(source.tokenizer)
+
+    def _model_identity(self) -> Identity:
+        return self._source.identity
+
+    def _ask(self, cases: list[Case], keep: Keep) -> None:
+        # These import torch, which an endpoint does not need.
+        from wtv.jobs.sharing import share_out
+        from wtv.jobs.workers import Workers
+
+        share_out(Workers(), cases, self._generate, keep, "reports")
+
+    def _prompt(self, case: Case) -> Prompt:
+        if self._omni_tokenizer:
+            text = self._omni_prompt(case)
+        else:
+            text = self._style.render_messages(self._source.tokenizer, judge_messages(case))
+        return Prompt(text, (0, len(text)), chat=not self._omni_tokenizer)
+
+    def _chosen_sampling(self, prompt: Prompt) -> Sampling:
+        thinks = asking.will_think(self._source.tokenizer, prompt)
+        if thinks:  # it may rehearse the report's last line while it reasons, so that ends nothing
+            defaults = asking.thinking_defaults(self._source.checkpoint)
+            sampling = asking.with_defaults(self._sampling, defaults)
+        else:
+            stopping = replace(self._sampling, stop=[LAST_LINE])
+            sampling = asking.with_defaults(stopping, Sampling(REPORT_TOKENS, 0.0))
+        log.info(asking.in_words(sampling, thinks))
+        return sampling
+
+    def _opening(self, prompt: Prompt) -> str:
+        """The start of the report that the prompt holds already."""
+        if self._omni_tokenizer:
+            return f"{FIRST_HEADING}\n"
+        markers = reasoning.left_open(prompt.text)
+        return markers.begin + markers.inside if markers else ""
+
+    def _generate(self, cases: list[Case]) -> Iterator[tuple[Case, Record]]:
+        from wtv.engine import generate as engine
         from wtv.engine.text.encoding import encode
 
-        source = {name: self.loading[name] for name in ("revision", "trust_remote_code")}
-        checkpoint = open_checkpoint(self.name, **source)
-        tokenizer = checkpoint.tokenizer
-        prompts, opening = self._prompts(tokenizer, list(cases.values()))
-        tokens = encode(tokenizer, prompts)
-        model = load_model(checkpoint, head=True, **self.loading)
-        fitting = {}
-        for row, key in enumerate(cases):
+        prompts = [self._prompt(case) for case in cases]
+        tokens = encode(self._source.tokenizer, prompts)
+        model = self._source.load()
+        fitting = []
+        for row, case in enumerate(cases):
             if model.context and len(tokens[row]) >= model.context:
-                keep(key, chat.failure(f"{len(tokens[row]):,} tokens exceed the judge's context"))
+                fault = f"{len(tokens[row]):,} tokens exceed the judge's context"
+                yield case, as_columns(Failed(fault))
             else:
-                fitting[key] = tokens[row]
-        turn_end = tokenizer.get_added_vocab().get("<|eot_id|>")
-        generations = generate(
+                fitting.append(row)
+        end_of_turn = self._source.tokenizer.get_added_vocab().get(END_OF_TURN)
+        for made in engine.generate(
             model,
-            list(fitting.values()),
-            Sampling(
-                self.sampling.max_new_tokens or LOCAL_TOKENS,
-                self.sampling.temperature,
-                stop=[LAST_LINE],
-            ),
-            end_ids=end_tokens(model) | ({turn_end} - {None}),
-            batch_size=self.batch_size,
-        )
-        keys = list(fitting)
-        with progress(len(keys), "reports") as advance:
-            for made in generations:
-                reply = {"model_generation": opening + made.text.strip()}
-                keep(keys[made.index], reply | {"finish_reason": made.finish_reason})
-                advance(1)
-
-    def _prompts(self, tokenizer: Any, cases: list[Case]) -> tuple[list[Prompt], str]:
-        """The prompts, and the start of the report that they already hold."""
-        if hasattr(tokenizer, "get_context"):  # Omni-Judge, which was trained on its own prompt
-            texts = [tokenizer.get_context(p, r, shown_text(g)) for p, r, g in cases]
-            return [Prompt(text, (0, len(text)), False) for text in texts], FIRST_HEADING + "\n"
-        if "omni-judge" in self.name.lower():
-            raise WtvError(
-                f"{self.name} builds its prompt with code of its own. Read it, and if you trust "
-                "it, add --trust-remote-code."
+            [tokens[row] for row in fitting],
+            self._chosen_sampling(prompts[0]),
+            seeds=[0] * len(fitting),
+            end_ids=engine.end_tokens(model) | ({end_of_turn} - {None}),
+            batch_size=self._batch_size,
+        ):
+            row = fitting[made.index]
+            report = self._opening(prompts[row]) + made.text.strip()
+            yield (
+                cases[row],
+                {columns.GENERATION: report, columns.FINISH_REASON: made.finish_reason},
             )
-        if not tokenizer.chat_template:
-            raise WtvError(f"{self.name} has no chat template. A judge must be a chat model.")
-        texts = [PromptStyle().render_messages(tokenizer, judge_messages(*case)) for case in cases]
-        return [Prompt(text, (0, len(text)), True) for text in texts], ""
+
+
+def Judge(
+    name: Any, sampling: Any, endpoint: Any, loading: Any, batch_size: Any
+) -> AnyJudge:  # OLD
+    return open_judge(name, endpoint, ModelOptions(**loading), sampling, None, batch_size)

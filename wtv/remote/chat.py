@@ -1,131 +1,112 @@
-"""The bodies of chat requests and replies, live or through the Batch API."""
+"""The bodies of chat requests, and their replies as the columns of an answer."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from hashlib import sha256
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from wtv.engine.text.prompts import Messages
 from wtv.errors import WtvError
-from wtv.io.files import PathLike, replacing
-from wtv.io.formats import load
 from wtv.options import Sampling
-
-Body = dict[str, Any]
-Prompt = str | list[dict[str, str]]
+from wtv.remote.connection import Body
+from wtv.remote.faults import BadReply, Failed
 
 RAW_TOKENS = 2048  # the completions route would stop after 16
-BATCH_REQUESTS, BATCH_BYTES = 50_000, 200_000_000
+FILTERED = "content_filter"
 _REASONING_MODEL = re.compile(r"(?:^|/)(?:o\d|gpt-[5-9])")
+# The server gave up on the request. vLLM, SGLang and DeepSeek each have their own word.
+_BROKEN_OFF = re.compile(r"error|abort|cancel|insufficient|timeout|overload", re.I)
 
 
-class BadReply(Exception):
-    """A reply that holds no answer, though its status was 200."""
+@dataclass(frozen=True)
+class Chat:
+    """All that the requests of one run have in common."""
+
+    model: str
+    sampling: Sampling
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    is_openai: bool = False
+
+    def body(self, prompt: str | Messages, seed: int | None) -> Body:
+        """A text goes to the completions route as it is, and messages go to the chat route."""
+        sampling, is_raw = self.sampling, isinstance(prompt, str)
+        if is_raw and self.template_args:
+            raise WtvError("--template-args needs a chat template, and this prompt is raw.")
+        # Reasoning models refuse `max_tokens`, and some other servers ignore its successor.
+        is_modern = not is_raw and (self.is_openai or _REASONING_MODEL.search(self.model))
+        limit = sampling.max_new_tokens or (RAW_TOKENS if is_raw else None)
+        variables = {
+            **(sampling.extra_body.get("chat_template_kwargs") or {}),
+            **self.template_args,
+        }
+        body = {
+            "model": self.model,
+            "prompt" if is_raw else "messages": prompt,
+            "max_completion_tokens" if is_modern else "max_tokens": limit,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "stop": list(sampling.stop) or None,
+            "reasoning_effort": sampling.reasoning_effort,
+            "seed": seed,
+            **sampling.extra_body,
+            "chat_template_kwargs": variables or None,
+        }
+        return {name: value for name, value in body.items() if value is not None}
 
 
-def request_body(
-    sampling: Sampling, model: str, prompt: Prompt, seed: int | None, openai: bool
-) -> Body:
-    """Reasoning models refuse `max_tokens`, and some other servers ignore its successor."""
-    raw = isinstance(prompt, str)
-    modern = not raw and (openai or _REASONING_MODEL.search(model))
-    limit = sampling.max_new_tokens or (RAW_TOKENS if raw else None)
-    body = {
-        "model": model,
-        "prompt" if raw else "messages": prompt,
-        "max_completion_tokens" if modern else "max_tokens": limit,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "stop": list(sampling.stop) or None,
-        "reasoning_effort": sampling.reasoning_effort,
-        "seed": seed,
-        **sampling.extra_body,
-    }
-    return {name: value for name, value in body.items() if value is not None}
+def read_reply(_request: Body, reply: Any) -> dict[str, Any]:
+    """The columns that a completion gives to an answer.
 
-
-def route(body: Body) -> str:
-    return "/completions" if "prompt" in body else "/chat/completions"
-
-
-def digest(value: Any) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def read_reply(reply: Any) -> dict[str, Any]:
-    """The columns that a completion gives to a row of ANSWERS. Raises BadReply."""
+    Raises BadReply if it is worth asking again, and Failed if this attempt was billed.
+    """
     try:
         choice = reply["choices"][0]
         message = choice.get("message") or {"content": choice.get("text")}
-        text = message.get("content") or message.get("refusal") or ""
-        if isinstance(text, list):
-            text = "".join(part.get("text") or "" for part in text)
-        reasoning = message.get("reasoning_content") or message.get("reasoning")
-        finish, usage = choice.get("finish_reason"), reply.get("usage") or {}
-        details = usage.get("completion_tokens_details") or {}
-        empty = not text.strip()
+        text, reasoning = _text_and_reasoning(message)
+        finish, usage = choice.get("finish_reason"), _usage(reply.get("usage") or {})
+        is_empty = not text.strip() and not reasoning
     except (LookupError, TypeError, AttributeError):
         raise BadReply(f"the reply holds no completion: {json.dumps(reply)}") from None
-    # A model that spent its tokens on reasoning has answered, and was paid. Otherwise an empty
-    # reply is the server's fault.
-    if finish in ("error", "abort") or (empty and finish != "length" and not reasoning):
-        raise BadReply(f"the reply is {'empty' if empty else 'broken'} (finish_reason: {finish})")
+    is_billed = bool(usage["completion_tokens"])
+    if _BROKEN_OFF.search(str(finish)):
+        fault = f"the server broke the answer off (finish_reason: {finish})"
+        raise Failed(fault, usage) if is_billed else BadReply(fault)
+    # A model that ends at once, or spends its tokens on hidden reasoning, has answered.
+    if is_empty and not is_billed and finish not in ("length", FILTERED):
+        raise BadReply(f"the reply is empty (finish_reason: {finish})")
+    columns = {"model_generation": text}
+    if reasoning:
+        columns["model_reasoning"] = reasoning
+    return {**columns, "finish_reason": finish, **usage, "served_model": reply.get("model")}
+
+
+def _text_and_reasoning(message: dict[str, Any]) -> tuple[str, str | None]:
+    content = message.get("content") or message.get("refusal") or ""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    if not isinstance(content, list):
+        return content, reasoning
+    # Mistral gives a list of parts, and the reasoning as a part that holds parts of its own.
+    thoughts = [part["thinking"] for part in content if part.get("thinking")]
+    return _joined(content), reasoning or "".join(map(_joined, thoughts))
+
+
+def _joined(parts: str | list[dict[str, Any]]) -> str:
+    return parts if isinstance(parts, str) else "".join(part.get("text") or "" for part in parts)
+
+
+def _usage(usage: dict[str, Any]) -> dict[str, int | None]:
+    details = usage.get("completion_tokens_details") or {}
     return {
-        "model_generation": text,
-        **({"model_reasoning": reasoning} if reasoning else {}),
-        "finish_reason": finish,
         "prompt_tokens": usage.get("prompt_tokens"),
         "completion_tokens": usage.get("completion_tokens"),
         "reasoning_tokens": details.get("reasoning_tokens", usage.get("reasoning_tokens")),
-        "served_model": reply.get("model"),
     }
 
 
-def failure(error: str) -> dict[str, Any]:
-    return {"model_generation": None, "error": " ".join(error.split())[:500]}
-
-
-def write_batch(path: PathLike, bodies: Mapping[str, Body], overwrite: bool) -> int:
-    """Write as many requests as one batch may hold, by `custom_id`. Returns how many."""
-    count = size = 0
-    with replacing(path, overwrite) as draft, draft.open("w", encoding="utf-8") as file:
-        for name, body in bodies.items():
-            request = {"custom_id": name, "method": "POST", "url": "/v1" + route(body)}
-            line = json.dumps(request | {"body": body}) + "\n"
-            if count == BATCH_REQUESTS or (size := size + len(line)) > BATCH_BYTES:
-                break
-            file.write(line)
-            count += 1
-    return count
-
-
-def read_batch(paths: Sequence[PathLike]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each line of Batch API output or error files, as its `custom_id` and its columns."""
-    for path in paths:
-        raw = load(path)
-        if "custom_id" not in raw.columns or not {"response", "error"} & raw.columns.keys():
-            raise WtvError(
-                f"{path} is not Batch API output: it lacks custom_id or response. Give the "
-                "finished batch's output file or error file."
-            )
-        cells = (raw.columns.get(name, [None] * len(raw)) for name in ("response", "error"))
-        for name, response, error in zip(raw.columns["custom_id"], *cells, strict=True):
-            yield str(name), _batch_reply(response if isinstance(response, dict) else {}, error)
-
-
-def _batch_reply(response: dict[str, Any], error: Any) -> dict[str, Any]:
-    status, body = response.get("status_code"), response.get("body")
-    if error or status not in (200, None):
-        error = error or (body.get("error", body) if isinstance(body, dict) else body)
-        return failure(f"HTTP {status}: {describe(error)}" if status else describe(error))
-    try:
-        return read_reply(body)
-    except BadReply as fault:
-        return failure(str(fault))
-
-
-def describe(error: Any) -> str:
-    """An API's error object as one line."""
-    if isinstance(error, dict) and error.get("message"):
-        return f"{error['message']}" + (f" ({error['code']})" if error.get("code") else "")
-    return str(error)
+def as_columns(result: dict[str, Any] | Failed) -> dict[str, Any]:
+    """A reply's columns as they are, or those that record a failure."""
+    if not isinstance(result, Failed):
+        return result
+    return {"model_generation": None, "error": " ".join(str(result).split())[:500], **result.usage}
