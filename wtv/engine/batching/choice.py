@@ -59,12 +59,11 @@ def fastest_exact_path(
         if compile is None:
             compile = compiling.compiling_pays(model, len(tokens.ids))
         if compile and path.name == "packed" and _compile(model, path, tokens, sample, stack):
-            blocks = "compiled"
-        elif stack.enter_context(fusing.fused_blocks(model, partial(sample.require_same, path))):
-            blocks = "fused"
-        else:
-            blocks = "plain"
-        yield Choice(path, blocks)
+            yield Choice(path, "compiled")
+            return
+        check = partial(sample.require_same, path)
+        fused = stack.enter_context(if_it_works(fusing.fused_blocks(model), check, "fused blocks"))
+        yield Choice(path, "fused" if fused else "plain")
 
 
 @contextmanager

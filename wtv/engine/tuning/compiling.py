@@ -18,7 +18,7 @@ def compiling_pays(model: Model, tokens: int) -> bool:
 
 
 @contextmanager
-def compiled_blocks(model: Model) -> Iterator[None]:
+def compiled_blocks(model: Model) -> Iterator[bool]:
     """Fuse the small operations in each block. Blocks of one class share the compiled code."""
     with forwards(model.anatomy.blocks, lambda block: torch.compile(block.forward, dynamic=True)):
-        yield
+        yield True

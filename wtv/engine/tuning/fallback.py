@@ -21,17 +21,20 @@ def reason(error: Exception) -> str:
 
 @contextmanager
 def if_it_works(
-    tuning: AbstractContextManager, check: Callable[[], object], name: str
+    tuning: AbstractContextManager[bool], check: Callable[[], object], name: str
 ) -> Iterator[bool]:
-    """Hold `tuning` open if entering it and `check` both succeed. Yields whether they did."""
+    """Hold `tuning` open if entering it and `check` both succeed. Yields whether it is in use.
+
+    `tuning` yields whether it changed anything. If not, there is nothing to check.
+    """
     with ExitStack() as stack:
         try:
-            stack.enter_context(tuning)
-            check()
-            works = True
+            in_use = stack.enter_context(tuning)
+            if in_use:
+                check()
         # A missing compiler, or a model that the path was not written for, can fail in any way.
         except Exception as error:
             stack.close()
             log.warning("Going on without %s: %s.", name, reason(error))
-            works = False
-        yield works
+            in_use = False
+        yield in_use

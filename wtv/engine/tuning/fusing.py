@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import swap
-from wtv.engine.tuning.fallback import if_it_works
+from wtv.engine.tuning.fallback import Unfit
 from wtv.engine.tuning.recognition import (
     ACTIVATIONS,
     RmsNorm,
@@ -25,6 +25,7 @@ from wtv.engine.tuning.recognition import (
     gate_activation,
     rotates_halves,
 )
+from wtv.engine.tuning.triton_support import unavailable
 
 DEVICE_TYPE = "cuda"  # Triton's interpreter can run the kernels on a CPU, for tests
 ROTATION = "apply_rotary_pos_emb"  # the function that a model's attention looks up in its file
@@ -51,22 +52,17 @@ def find_fusable(model: Model) -> Fusable:
 
 
 @contextmanager
-def fused_blocks(model: Model, check: Callable[[], object]) -> Iterator[bool]:
+def fused_blocks(model: Model) -> Iterator[bool]:
     """Yields whether anything is fused. On a CPU nothing is.
 
-    `check` runs the fused model, which builds the kernels, and raises unless the result is the
-    plain model's. If it raises, the swaps are undone and a warning gives the reason.
+    The first forward pass builds the kernels. Compare it with the plain model's before going on.
     """
     fusable = find_fusable(model) if model.device.type == DEVICE_TYPE else None
     if not fusable:
         yield False
         return
-    with if_it_works(_swapped(fusable), check, "fused blocks") as works:
-        yield works
-
-
-@contextmanager
-def _swapped(fusable: Fusable) -> Iterator[None]:
+    if why := unavailable(model.device):
+        raise Unfit(why)
     from wtv.engine.tuning import fused_kernels
 
     with ExitStack() as stack:
@@ -79,7 +75,7 @@ def _swapped(fusable: Fusable) -> Iterator[None]:
         for file in fusable.rotations:
             rotate = partial(_rotate, fused_kernels, getattr(file, ROTATION))
             stack.enter_context(swap.attribute(file, ROTATION, rotate))
-        yield
+        yield True
 
 
 def _suits_a_kernel(x: Tensor) -> bool:
