@@ -30,7 +30,7 @@ MEANINGS = {
     "undecided": ORANGE,
     # The places of `wtv brittleness`, and the two mechanisms.
     "unsolved": GREY,
-    "untested": BLACK,
+    "solved, but not tested": BLACK,
     "recalled": RED,
     "brittle": PINK,
     "fails a changed answer": ORANGE,

@@ -1,52 +1,56 @@
 """`wtv report`: from a dump and its labels to the page."""
 
 import logging
+import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from wtv.analysis.maps import LayerMap, MapOptions, map_layer
+from wtv.analysis.maps import MapOptions
 from wtv.analysis.states import middle_layer, problem_pool
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
 from wtv.geometry.maps import is_quadratic
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike, check_writable
 from wtv.kernels.backend import Device, select_backend
-from wtv.labels.load import LabelSource, load_labels
-from wtv.labels.variables import Variable
+from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, describe
-from wtv.progress import progress
-from wtv.report.explorer import explorer_data
-from wtv.report.page import Section, write_page
-from wtv.report.sections import USUAL_TARGETS, Analysis, map_quality, provenance
+from wtv.report.columns import published_columns, variables_and_texts, withheld_columns
+from wtv.report.explorer import Atlas
+from wtv.report.origin import Origin
+from wtv.report.page import Explorer, write_page
+from wtv.report.section import Section
+from wtv.report.sections import accuracy_section, map_section, measure_sections
+from wtv.report.survey import Survey, SurveyOptions, survey
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)
 
-MOST_DOTS = 20_000
+MOST_DOTS = 50_000
+USUAL_TARGETS = ("domain", "difficulty", "correct")
 
 
 def write_report(
-    dump: PathLike,
+    dump: PathLike | Dump,
     out: PathLike,
     *,
-    labels: Sequence[LabelSource] = (),
+    labels: LabelSource | Sequence[LabelSource] = (),
     layers: LayerSpec = "all",
-    layer: str | None = None,
+    layer: str | int | None = None,
     pool: str | None = None,
     method: str = "pca",
     distance: str = "euclidean",
     colour: str | None = None,
     k: int | None = None,
-    targets: Sequence[str] = (),
+    targets: str | Sequence[str] = (),
+    show: str | Sequence[str] = (),
     sample: int | None = None,
     coordinates: PathLike | None = None,
     title: str | None = None,
-    show: Sequence[str] = (),
     before: Sequence[Section] = (),
     after: Sequence[Section] = (),
     seed: int = 0,
@@ -56,38 +60,53 @@ def write_report(
     """Write the report of a dump. The options are those of `wtv report`.
 
     A label source is a file or a DataFrame. A caller's own sections go `before` the map, or
-    `after` the probes.
+    `after` the measures.
     """
     _check_outputs(out, coordinates, overwrite)
-    with Dump(dump) as opened:
-        known, names = load_labels(opened, labels), opened.select_layers(layers)
+    if sample is None and not is_quadratic(method, distance):
+        sample = MOST_DOTS
+    with nullcontext(dump) if isinstance(dump, Dump) else Dump(dump) as opened:
+        names = opened.select_layers(layers)
+        start = _first_layer(opened, names, layer)
+        known = load_labels(opened, labels)
         colour = known.column(colour or known.usual_colour)
-        targets = [known.column(t) for t in targets] or [t for t in USUAL_TARGETS if t in known]
-        start = middle_layer(names) if layer is None else opened.layer(layer)
-        work = Analysis(
-            opened, known, names, problem_pool(opened, pool), seed, select_backend(device)
+        targets = _columns(known, targets) or [name for name in USUAL_TARGETS if name in known]
+        published = _published(known, [colour, *targets], show)
+        options = SurveyOptions(
+            layers=names,
+            layer=start,
+            pool=problem_pool(opened, pool),
+            map=MapOptions(method, distance, sample=sample, seed=seed),
+            k=k,
+            targets=targets,
+            seed=seed,
+            backend=select_backend(device),
         )
-        sample = sample or (None if is_quadratic(method, distance) else MOST_DOTS)
-        options = MapOptions(method, distance, sample=sample, seed=seed)
-        maps, notes = _maps(work, options)
-        colourings: list[Variable] = []
-        graded = [work.accuracy()] if known.graded else []
-        sections = [*graded, *notes, *work.sections(start, k, targets, colourings), *after]
-        files = [Path(each).name for each in labels if not isinstance(each, pd.DataFrame)]
-        settings = {"analysed_pool": work.pool, "labels": files, "map": asdict(options)}
+        found = survey(opened, known, options)
+
+        origin = Origin(opened, known, options.pool, names)
+        sections = [accuracy_section(origin)] if known.graded else []
+        sections += [*measure_sections(found, origin), *after]
+        sections.append(origin.provenance(_settings(options, labels), published))
+        atlas, explorer = _atlas(found, known, published, colour), None
+        if found.maps:
+            notes = dict.fromkeys(("correct", "verdict"), origin.verdict_note)
+            explorer = Explorer(map_section(found, start), atlas.data(start, colour, notes))
+        else:
+            sections.insert(0, map_section(found, start))
         write_page(
             out,
-            title or f"{opened.attrs['model']} on {len(opened):,} problems",
-            [*sections, provenance(opened, settings)],
-            subtitle=f"Pool: {work.pool}. Layers: {describe(names)}. Seed: {seed}.",
-            explorer=explorer_data(maps, known, start, colour, colourings) if maps else None,
+            title or origin.title,
+            sections,
+            facts=origin.facts,
+            source=origin.source,
+            explorer=explorer,
             before=before,
             overwrite=overwrite,
         )
-        if coordinates and maps:
-            table = pd.concat([each.table(known).assign(layer=each.layer) for each in maps])
-            write_table(table[["id", "layer", "x", "y"]], coordinates, overwrite)
-    log.info(f"Wrote {out} ({np.ceil(Path(out).stat().st_size / 1e5) / 10:g} MB).")
+        if coordinates and found.maps:
+            write_table(atlas.coordinates(), coordinates, overwrite)
+    log.info(f"Wrote {out} ({Path(out).stat().st_size / 1e6:.1f} MB).")
 
 
 def _check_outputs(out: PathLike, coordinates: PathLike | None, overwrite: bool) -> None:
@@ -98,20 +117,44 @@ def _check_outputs(out: PathLike, coordinates: PathLike | None, overwrite: bool)
         check_table_path(coordinates, overwrite)
 
 
-def _maps(work: Analysis, options: MapOptions) -> tuple[list[LayerMap], list[Section]]:
-    """The map of each layer that has one, and the section on their quality."""
-    rows, maps, reason = options.rows(work.dump), [], ""
-    log.info("Drawing the maps.")
-    with progress(len(work.layers), "layers") as advance:
-        for layer in work.layers:
-            try:
-                maps.append(
-                    map_layer(work.dump, work.labels, layer, work.pool, rows, options, work.backend)
-                )
-            except TooLittleData as error:
-                reason = f"Layer {layer} has no map. {error}"
-                log.warning(reason)
-            advance(1)
-    if not maps:
-        return [], [Section("Map", "This could not be drawn.", note=reason)]
-    return maps, [map_quality(maps)]
+def _first_layer(dump: Dump, names: list[str], layer: str | int | None) -> str:
+    if layer is None:
+        return middle_layer(names)
+    name = dump.layer(layer)
+    if name not in names:
+        raise WtvError(
+            f"--layer {name} is not among --layers ({describe(names)}). "
+            "Add it there, or choose one of them."
+        )
+    return name
+
+
+def _columns(labels: Labels, names: str | Sequence[str]) -> list[str]:
+    given = [names] if isinstance(names, str) else names
+    return list(dict.fromkeys(labels.column(name) for name in given))
+
+
+def _published(labels: Labels, used: list[str], show: str | Sequence[str]) -> list[str]:
+    """The columns that go into the page. The user is told of the others."""
+    shows_all = show == "all" or list(show) == ["all"]
+    asked_for = withheld_columns(labels, []) if shows_all else _columns(labels, show)
+    published = published_columns(labels, [*used, *asked_for])
+    if withheld := withheld_columns(labels, published):
+        log.info(f"Not in the page: {listing(withheld)}. --show COLUMN adds one.")
+    return published
+
+
+def _atlas(found: Survey, labels: Labels, published: list[str], colour: str) -> Atlas:
+    variables, texts = variables_and_texts(labels, published, colour)
+    if not isinstance(found.clusters, TooLittleData):
+        name = f"cluster at layer {found.clusters.layer}"
+        variables.append(replace(found.clusters.variable, name=name))
+    return Atlas(found.maps, labels, variables, texts)
+
+
+def _settings(
+    options: SurveyOptions, labels: LabelSource | Sequence[LabelSource]
+) -> dict[str, object]:
+    sources = [labels] if isinstance(labels, str | os.PathLike | pd.DataFrame) else labels
+    files = [Path(each).name for each in sources if not isinstance(each, pd.DataFrame)]
+    return {"analysed_pool": options.pool, "labels": files, "map": asdict(options.map)}

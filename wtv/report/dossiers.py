@@ -2,6 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+from wtv.figures.colours import colour
+from wtv.io.export import plain
+from wtv.report.budget import longest_allowed, without_middle
 
 
 @dataclass(frozen=True)
@@ -44,3 +49,56 @@ class Dossier:
     versions: Sequence[Version]  # the original first
     curves: Sequence[Curves] = ()
     facts: Mapping[str, object] = field(default_factory=dict)  # such as its place and exposure
+
+
+def dossier_data(dossiers: Sequence[Dossier]) -> dict[str, Any]:
+    """What assets/js/dossiers.js reads."""
+    versions = [version for dossier in dossiers for version in dossier.versions]
+    replies = [reply for version in versions for reply in version.replies]
+    most = longest_allowed([text for reply in replies for text in (reply.text, reply.reasoning)])
+    # A line of one name has one colour, whichever other lines a problem has.
+    charts = [curves for dossier in dossiers for curves in dossier.curves]
+    names = dict.fromkeys(name for curves in charts for name in curves.lines)
+    inks = {name: colour(index) for index, name in enumerate(names)}
+    return {"dossiers": [_dossier(dossier, most, inks) for dossier in dossiers]}
+
+
+def _dossier(dossier: Dossier, most: int, inks: dict[str, str]) -> dict[str, Any]:
+    facts = {name: plain(value) for name, value in dossier.facts.items()}
+    return {
+        "id": str(dossier.id),
+        "facts": [[name, _fact(value)] for name, value in facts.items() if value is not None],
+        "versions": [_version(version, most) for version in dossier.versions],
+        "curves": [_curves(curves, inks) for curves in dossier.curves],
+    }
+
+
+def _fact(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _version(version: Version, most: int) -> dict[str, Any]:
+    replies = [
+        {
+            "outcome": reply.outcome,
+            "final": reply.final,
+            "text": without_middle(reply.text, most),
+            "reasoning": without_middle(reply.reasoning, most),
+        }
+        for reply in version.replies
+    ]
+    return vars(version) | {"replies": replies}
+
+
+def _curves(curves: Curves, inks: dict[str, str]) -> dict[str, Any]:
+    lines = [
+        {"name": name, "ink": inks[name], "values": [_rounded(value) for value in plain(values)]}
+        for name, values in curves.lines.items()
+    ]
+    return vars(curves) | {"x": [str(name) for name in curves.x], "lines": lines}
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")

@@ -1,114 +1,118 @@
 """The data behind the page's map: coordinates by layer, and each column as colours or as text."""
 
-import base64
-import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+import pandas as pd
 from matplotlib.colors import to_hex
 
 from wtv.analysis.maps import LayerMap
-from wtv.figures.colours import NO_VALUE, class_colours, is_skewed
-from wtv.figures.style import GREY, SEQUENTIAL
+from wtv.figures.colours import NO_VALUE, SEQUENTIAL, class_colours, is_skewed
+from wtv.io.export import plain
 from wtv.labels.load import Labels
 from wtv.labels.variables import Variable
-from wtv.problems.fields import is_missing
+from wtv.report.budget import longest_allowed, without_middle
+from wtv.report.bundle import as_base64
+from wtv.report.columns import heading, is_answer
 
-LONGEST_CLASS = 80  # a column whose usual cell is longer is text to read, not a colour
-TEXT_BUDGET = 10_000_000  # bytes for all text but the problems, which are never cut
-
-
-def explorer_data(
-    maps: Sequence[LayerMap], labels: Labels, start: str, colour: str, more: Sequence[Variable] = ()
-) -> dict[str, Any]:
-    """What assets/map.js reads. `start` is the first layer shown, `more` are extra colourings."""
-    rows, roles = maps[0].rows, labels.problems.roles
-    heading = {roles["problem"], roles.get("id")} - {colour}
-    names = [name for name in labels.table if name not in heading]
-    cells = {name: [_text(cell) for cell in labels.table[name].iloc[rows]] for name in names}
-    texts = {name: column for name, column in cells.items() if _is_prose(column) and name != colour}
-    # An answer is shown as typed, never rounded as a number.
-    kinds = {name: "category" if "answer" in name.lower() else "auto" for name in names}
-    variables = [labels.variable(n, kind) for n, kind in kinds.items() if n not in texts] + [*more]
-    ids, problems = labels.problems.ids, labels.problems.texts
-    scale = mpl.colormaps[SEQUENTIAL](np.linspace(0, 1, 64))
-    return {
-        "ids": [str(ids[row]) for row in rows],
-        "problems": [problems[row] for row in rows],
-        "layers": [
-            _layer(each, signs) for each, signs in zip(maps, _signs(maps, start), strict=True)
-        ],
-        "start": start,
-        "colour": colour,
-        "columns": [_column(variable.take(rows)) for variable in variables],
-        "texts": _within_budget(texts),
-        "inks": {"scale": [to_hex(each) for each in scale], "none": NO_VALUE, "other": GREY},
-    }
+DIMMED = "#ECEEF1"  # of the dots that a search or the legend leaves out
 
 
-def _text(cell: Any) -> str:
-    if isinstance(cell, list):
-        parts = [_text(item) for item in cell]
-        return ("\n\n———\n\n" if any(len(p) > LONGEST_CLASS for p in parts) else "; ").join(parts)
-    if isinstance(cell, dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
-    return "" if is_missing(cell) else str(cell)
+@dataclass(frozen=True)
+class Atlas:
+    """The maps of all layers, which show the same problems, and what is known of those."""
+
+    maps: Sequence[LayerMap]
+    labels: Labels
+    variables: Sequence[Variable]  # these and `texts` have a value for every problem of the dump
+    texts: dict[str, list[str]]
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.maps[0].rows
+
+    def data(self, start: str, colour: str, notes: dict[str, str]) -> dict[str, Any]:
+        """What assets/js/map-data.js reads.
+
+        `start` and `colour` are the layer and the column shown first. `notes` has a sentence for
+        the caption of some columns.
+        """
+        keys, problems = self.labels.problems.keys, self.labels.problems.texts
+        layers = [each.layer for each in self.maps]
+        scale = [to_hex(ink) for ink in mpl.colormaps[SEQUENTIAL](np.arange(256))]
+        return {
+            "ids": [keys[row] for row in self.rows],
+            "problems": [problems[row] for row in self.rows],
+            "layers": [_layer(each) for each in self.maps],
+            "start": start if start in layers else layers[0],
+            "colour": colour,
+            "columns": [self._column(each, notes.get(each.name, "")) for each in self.variables],
+            "texts": self._texts_within_budget(),
+            "inks": {"scale": scale, "none": NO_VALUE, "dimmed": DIMMED},
+        }
+
+    def coordinates(self) -> pd.DataFrame:
+        """One row a layer and problem, with its labels: the table that the page saves too."""
+        columns = {heading(each.name): each.take(self.rows).values for each in self.variables}
+        known = pd.DataFrame(columns)
+        parts = []
+        for each in self.maps:
+            places = each.table(self.labels).assign(layer=each.layer)[["id", "layer", "x", "y"]]
+            parts.append(pd.concat([places, known], axis=1))
+        return pd.concat(parts, ignore_index=True)
+
+    def _column(self, variable: Variable, note: str) -> dict[str, Any]:
+        common = {
+            "name": variable.name,
+            "heading": heading(variable.name),
+            "note": note,
+            "is_answer": is_answer(self.labels, variable.name),
+        }
+        if variable.numbers is None:
+            return common | _classes(variable, self.rows)
+        return common | _numbers(variable.numbers, self.rows)
+
+    def _texts_within_budget(self) -> list[dict[str, Any]]:
+        shown = {name: [cells[row] for row in self.rows] for name, cells in self.texts.items()}
+        most = longest_allowed([cell for cells in shown.values() for cell in cells])
+        return [
+            {"name": name, "cells": [without_middle(cell, most) for cell in cells]}
+            for name, cells in shown.items()
+        ]
 
 
-def _is_prose(column: list[str]) -> bool:
-    filled = [cell for cell in column if cell]
-    long = bool(filled) and np.mean([len(cell) for cell in filled]) > LONGEST_CLASS
-    return bool(long and len(set(filled)) > 0.3 * len(filled))
-
-
-def _signs(maps: Sequence[LayerMap], start: str) -> list[np.ndarray]:
-    """An axis's sign is arbitrary. These keep the picture from flipping as the slider moves."""
-    signs = [np.ones(2)]
-    for before, after in zip(maps, maps[1:], strict=False):
-        one, other = (
-            each.map.coordinates - each.map.coordinates.mean(0) for each in (before, after)
-        )
-        signs.append(signs[-1] * np.where((one * other).sum(axis=0) < 0, -1, 1))
-    first = next((own for own, each in zip(signs, maps, strict=True) if each.layer == start), 1)
-    return [own * first for own in signs]  # the first map shown is that of `wtv map`
-
-
-def _layer(drawn: LayerMap, signs: np.ndarray) -> dict[str, Any]:
+def _layer(drawn: LayerMap) -> dict[str, Any]:
+    xs_then_ys = drawn.map.coordinates.T.astype("<f4").tobytes()
     return {
         "name": drawn.layer,
-        "xy": base64.b64encode(drawn.map.coordinates.astype("<f4").tobytes()).decode(),
-        "signs": signs,
+        "xy": as_base64(xs_then_ys),
         "caption": f"{drawn.title}. {drawn.caption}.",
         "axes": drawn.axis_labels,
     }
 
 
-def _column(variable: Variable) -> dict[str, Any]:
-    if variable.numbers is not None:
-        skewed = is_skewed(variable.numbers)
-        return {"name": variable.name, "numbers": variable.numbers, "log": skewed}
-    colours = class_colours(variable)
-    codes = {name: code for code, name in enumerate(colours)}
+def _numbers(numbers: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
+    known = numbers[np.isfinite(numbers)]
     return {
-        "name": variable.name,
-        "classes": list(colours),
-        "colours": list(colours.values()),
-        "codes": [[codes[name] for name in names] for names in variable.classes or []],
+        "numbers": plain(numbers[rows]),
+        "missing": int(np.isnan(numbers[rows]).sum()),
+        "range": [float(known.min()), float(known.max())] if len(known) else None,
+        "log": is_skewed(numbers),
     }
 
 
-def _within_budget(texts: dict[str, list[str]]) -> list[dict[str, Any]]:
-    """Cut the longest cells, as little as keeps the page small."""
-    cells = [cell for column in texts.values() for cell in column]
-    lengths = np.array([len(cell) for cell in cells])
-    bytes_each = len(json.dumps(cells)) / max(lengths.sum(), 1)
-    most = int(lengths.max(initial=0))
-    while most > 100 and np.minimum(lengths, most).sum() * bytes_each > TEXT_BUDGET:
-        most = int(most * 0.8)
-
-    def cut(cell: str) -> str:  # in the middle, because a solution ends with its answer
-        return cell if len(cell) <= most else f"{cell[: most // 2]}\n[…]\n{cell[-most // 2 :]}"
-
-    return [{"name": name, "cells": list(map(cut, column))} for name, column in texts.items()]
+def _classes(variable: Variable, rows: np.ndarray) -> dict[str, Any]:
+    shown = variable.take(rows)
+    counts, classes = shown.counts, shown.classes or []
+    inks = {name: ink for name, ink in class_colours(variable).items() if name in counts}
+    codes = {name: code for code, name in enumerate(inks)}
+    return {
+        "classes": [
+            {"name": name, "ink": ink, "count": counts[name]} for name, ink in inks.items()
+        ],
+        "codes": [[codes[name] for name in names] for names in classes],
+        "missing": sum(not names for names in classes),
+    }

@@ -1,41 +1,26 @@
 """One HTML file from a list of sections. It loads nothing, and all that it is given stays text."""
 
-import base64
-import hashlib
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 from typing import Any
 
-import pandas as pd
-from matplotlib.figure import Figure
-
 from wtv.figures.style import render
-from wtv.io.export import plain
 from wtv.io.files import PathLike, replacing
-from wtv.report.dossiers import Dossier
+from wtv.report import bundle
+from wtv.report.dossiers import dossier_data
+from wtv.report.section import Section as Section
+from wtv.report.tables import table_html
 
-ASSETS = Path(__file__).parent / "assets"
-OPEN_ROWS = 25  # a longer table is folded
-MOST_ROWS = 5000
+PIXELS_AN_INCH = 96  # as CSS counts them
 
 
 @dataclass(frozen=True)
-class Section:
-    """A part of the page. Every field is plain text or data, never markup."""
+class Explorer:
+    """The interactive map: the words around it, and the data that its scripts read."""
 
-    title: str
-    reading: str  # how to read it, in a sentence or two
-    table: pd.DataFrame | Sequence[pd.DataFrame] | None = None  # a column `problem` is typeset
-    figure: Figure | None = None
-    note: str = ""  # what this run left out
-    findings: Sequence[str] = ()  # what it found, the main sentence first
-    headline: bool = True  # whether the first finding also stands on the page's first screen
-    caption: str = ""  # of the figure; without one, the title and `reading` serve
-    dossiers: Sequence[Dossier] = ()  # opened from the tables' column `id`, and from the map
+    section: Section
+    data: Mapping[str, Any]
 
 
 def write_page(
@@ -43,36 +28,41 @@ def write_page(
     title: str,
     sections: Sequence[Section],
     *,
-    subtitle: str = "",
-    explorer: Mapping[str, Any] | None = None,
+    facts: Mapping[str, str] | None = None,
+    source: str = "",
+    explorer: Explorer | None = None,
     before: Sequence[Section] = (),
     overwrite: bool = False,
 ) -> None:
-    """Write `before`, then the map that `explorer` describes, then `sections`."""
-    parts = [(s.title, _section(s)) for s in before]
-    parts += [("Map", _asset("map.html"))] if explorer else []
-    parts += [(s.title, _section(s)) for s in sections]
-    scripts = [_asset(name) for name in ("katex/katex.min.js", "typeset.js")]
-    scripts += [_asset("map.js")] if explorer else []
-    allowed = " ".join(f"'sha256-{_base64(hashlib.sha256(s.encode()).digest())}'" for s in scripts)
-    # With no `<` left, no text can close the element that holds the data.
-    data = json.dumps(plain(explorer), separators=(",", ":"), default=str).replace("<", "\\u003c")
+    """Write `before`, then the map, then `sections`.
+
+    `facts` stand under the title. `source` is a sentence that ends every saved chart's caption.
+    """
+    parts = [*before, explorer.section, *sections] if explorer else [*before, *sections]
+    dossiers = [dossier for section in parts for dossier in section.dossiers]
+    openable = {str(dossier.id) for dossier in dossiers}
+    scripts = bundle.scripts(with_map=explorer is not None)
     lines = [
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
-        f"font-src data:; style-src 'unsafe-inline'; script-src {allowed}\">",
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<link rel="icon" href="data:,"><title>{escape(title)}</title>',
-        f"<!-- Mathematics is typeset by KaTeX.\n{_asset('katex/LICENSE')}-->",
-        f"<style>{_katex_style()}\n{_asset('page.css')}</style></head><body>",
-        f"<header><h1>{escape(title)}</h1><p>{escape(subtitle)}</p><nav>",
-        *(f'<a href="#s{n}">{escape(name)}</a>' for n, (name, _) in enumerate(parts)),
-        "</nav></header><main>",
-        *(
-            f'<section id="s{n}"><h2>{escape(name)}</h2>{body}</section>'
-            for n, (name, body) in enumerate(parts)
-        ),
-        f'</main><script id="data" type="application/json">{data}</script>',
+        _head(title, scripts),
+        f'<body data-source="{escape(source or title + ".")}">',
+        f"<header><h1>{escape(title)}</h1>{_facts(facts or {})}{_headlines(parts)}</header>",
+        f"<nav><div>{''.join(_link(number, part) for number, part in enumerate(parts))}</div></nav>",
+        "<main>",
+    ]
+    for number, section in enumerate(parts):
+        is_map = explorer is not None and section is explorer.section
+        lines += [
+            f'<section id="s{number}"><h2>{escape(section.title)}</h2>',
+            _findings(section),
+            bundle.asset("map.html") if is_map else "",
+            _evidence(section, openable),
+            "</section>",
+        ]
+    lines += [
+        "</main>",
+        bundle.asset("dossier.html"),
+        bundle.data_element("data", explorer.data if explorer else None),
+        bundle.data_element("dossier-data", dossier_data(dossiers)),
         *(f"<script>{script}</script>" for script in scripts),
         "</body></html>",
     ]
@@ -80,64 +70,66 @@ def write_page(
         draft.write_bytes("\n".join(lines).encode(errors="replace"))
 
 
-def _asset(name: str) -> str:
-    return (ASSETS / name).read_text(encoding="utf-8")
+def _head(title: str, scripts: Sequence[str]) -> str:
+    return f"""<!doctype html><html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{bundle.security_policy(scripts)}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,"><title>{escape(title)}</title>
+{bundle.licences()}
+<style>{bundle.style()}</style></head>"""
 
 
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+def _link(number: int, section: Section) -> str:
+    return f'<a href="#s{number}" data-section="s{number}">{escape(section.title)}</a>'
 
 
-def _katex_style() -> str:
-    """KaTeX's style sheet with the fonts that wtv ships inside it, and without the others."""
-
-    def embed(rule: re.Match[str]) -> str:
-        font = ASSETS / "katex" / f"{rule[2]}.woff2"
-        if not font.exists():
-            return ""
-        return f"{rule[1]}src:url(data:font/woff2;base64,{_base64(font.read_bytes())})}}"
-
-    face = r"(@font-face\{[^}]*?)src:url\(fonts/([\w-]+)\.woff2\)[^}]*\}"
-    return re.sub(face, embed, _asset("katex/katex.min.css"))
+def _facts(facts: Mapping[str, str]) -> str:
+    items = [f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in facts.items()]
+    return f'<dl class="facts">{"".join(items)}</dl>'
 
 
-def _section(section: Section) -> str:
-    parts = [f'<p class="reading">{escape(section.reading)}</p>']
-    if section.note:
-        parts.append(f'<p class="note">{escape(section.note)}</p>')
-    if section.figure is not None:
-        source = "data:image/svg+xml;base64," + _base64(render(section.figure, "svg"))
-        parts.append(f'<img alt="{escape(section.title)}" src="{source}">')
-    tables = [section.table] if isinstance(section.table, pd.DataFrame) else section.table or []
-    return "\n".join(parts + [_table(table) for table in tables if len(table)])
-
-
-def _table(table: pd.DataFrame) -> str:
-    numeric = [pd.api.types.is_numeric_dtype(dtype) for dtype in table.dtypes]
-    kinds = [
-        "number" if is_number else "math" if name == "problem" else "text"
-        for name, is_number in zip(table.columns, numeric, strict=True)
+def _headlines(sections: Sequence[Section]) -> str:
+    items = [
+        f"<dt>{_link(number, section)}</dt><dd>{escape(section.findings[0])}</dd>"
+        for number, section in enumerate(sections)
+        if section.headline and section.findings
     ]
-    head = "".join(
-        f'<th class="{"number" if is_number else "text"}">{escape(str(name))}</th>'
-        for name, is_number in zip(table.columns, numeric, strict=True)
+    if not items:
+        return ""
+    return f'<div class="headlines"><h2>What was found</h2><dl>{"".join(items)}</dl></div>'
+
+
+def _findings(section: Section) -> str:
+    """The main finding, the others as one paragraph, and the note."""
+    paragraphs = [
+        ("finding", " ".join(section.findings[:1])),
+        ("finding", " ".join(section.findings[1:])),
+        ("note", section.note),
+    ]
+    return "".join(f'<p class="{kind}">{escape(text)}</p>' for kind, text in paragraphs if text)
+
+
+def _evidence(section: Section, openable: Container[str]) -> str:
+    """The figure with the reading beside it, and the tables."""
+    html = ""
+    if section.reading:
+        html = f'<p class="reading"><b>How to read it.</b> {escape(section.reading)}</p>'
+    has_figure = section.figure is not None
+    if has_figure:
+        html = f'<div class="beside">{_figure(section)}{html}</div>'
+    return html + "".join(table_html(table, has_figure, openable) for table in section.tables)
+
+
+def _figure(section: Section) -> str:
+    assert section.figure is not None
+    explanation = section.caption or " ".join([*section.findings[:1], section.reading])
+    title = section.title if section.title.endswith(("?", ".")) else f"{section.title}."
+    picture = "data:image/svg+xml;base64," + bundle.as_base64(render(section.figure, "svg"))
+    width = round(section.figure.get_figwidth() * PIXELS_AN_INCH)
+    shown = f"<figcaption>{escape(section.caption)}</figcaption>" if section.caption else ""
+    return (
+        f'<figure data-name="{escape(section.title)}" '
+        f'data-caption="{escape(title)} {escape(explanation)}">'
+        f'<div class="chart"><img alt="{escape(section.title)}" style="--width: {width}px" '
+        f'src="{picture}"></div>{shown}</figure>'
     )
-    rows = [
-        "".join(f'<td class="{k}">{escape(_cell(v))}</td>' for k, v in zip(kinds, row, strict=True))
-        for row in table.head(MOST_ROWS).itertuples(index=False)
-    ]
-    body = "".join(f"<tr>{row}</tr>" for row in rows)
-    html = f'<div class="table"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
-    if len(table) <= OPEN_ROWS:
-        return html
-    shown = f"the first {MOST_ROWS:,} of " * (len(table) > MOST_ROWS)
-    return f"<details><summary>Table: {shown}{len(table):,} rows</summary>{html}</details>"
-
-
-def _cell(value: Any) -> str:
-    value = plain(value)
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{round(value, 4) + 0:.3g}"
-    if isinstance(value, list):
-        return ", ".join(map(_cell, value))
-    return "–" if value is None else str(value)

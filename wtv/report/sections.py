@@ -1,195 +1,143 @@
-"""The sections of `wtv report`: each runs one analysis and says how to read it."""
+"""The sections of `wtv report`: each analysis's findings, and what its terms mean."""
 
-import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 
-from wtv.analysis.accuracy import accuracy
-from wtv.analysis.clusters import cluster_layer
-from wtv.analysis.compare import compare_layers
-from wtv.analysis.dimension import measure_dimensions
-from wtv.analysis.info import summary
-from wtv.analysis.isotropy import Isotropy
-from wtv.analysis.maps import LayerMap
-from wtv.analysis.probes import probe_layers
-from wtv.figures import geometry
-from wtv.figures.accuracy import accuracy_figure
-from wtv.figures.dimension import dimension_figure
+from wtv.analysis.clusters import Clustering
+from wtv.analysis.result import Result
 from wtv.geometry.sampling import TooLittleData
-from wtv.kernels.backend import Backend
-from wtv.labels.load import Labels
-from wtv.labels.variables import Variable, as_variable
-from wtv.report.page import Section
-from wtv.store.reader import Dump
+from wtv.report.origin import Origin
+from wtv.report.section import Section, titled
+from wtv.report.survey import Survey, measure_accuracy
 
-USUAL_TARGETS = ("domain", "difficulty", "correct")
 LONGEST_PROBLEM = 600  # characters of a problem in a table; the map shows all of it
 
+ACCURACY = (
+    "A dot is the share of answers graded correct, and its line is a 95% interval. The pale bar "
+    "shows how far undecided, cut-off and failed answers could move that share. A problem with "
+    "several domains counts in each."
+)
+MAP = (
+    "A hidden state is the vector that the model holds for a problem at one layer. Each dot is a "
+    "problem, and near dots have similar states, as far as two dimensions can show it. Each axis "
+    "says how closely it follows the problem's length alone: ρ is a rank correlation, and 1 means "
+    "that it shows nothing else. A problem with several classes is a pie of their colours."
+)
+MAP_QUALITY = (
+    "Neighbours kept is the share of a dot's 10 nearest dots that are also among its 10 nearest "
+    "states. Trustworthiness is 1 for a faithful map and 0.5 for a random one. An axis whose rank "
+    "correlation with length is near 1 shows little but how long the problem is."
+)
+DIMENSION = (
+    "Principal components are the directions in which the states vary, the strongest first. "
+    "d(0.8) is the number of them that hold 80% of the variance. A layer near 1 is ruled by one "
+    "direction, and its map shows little else. The spectrum gives each component's share."
+)
+ISOTROPY = (
+    "States are isotropic if they point in all directions alike. A raw cosine near 1 means that "
+    "all problems point the same way, in a narrow cone. If it falls to 0 once the mean is taken "
+    "off (centred), the cone was only a shared offset. The intrinsic dimension is the number of "
+    "directions in which a problem has neighbours, here by two estimators. In so many dimensions "
+    "it is a lower bound that rises with the number of problems."
+)
+SIMILARITY = (
+    "CKA (centred kernel alignment) is 1 for two layers that arrange the problems alike, and 0 "
+    "for two whose arrangements are unrelated. A bright square is a run of layers that changes "
+    "little."
+)
+CLUSTERS = (
+    "k-means groups the problems whose states lie close together. It always returns clusters, so "
+    "the silhouette says whether gaps separate them (1) or not (0). Agreement with a label is 0 "
+    "by chance and 1 at most: AMI and ARI measure it for classes, and the variance explained for "
+    "numbers. To see the clusters in other layers, colour the map by them."
+)
+PROBE = (
+    "A probe is a linear model that predicts {target} from one layer's states. It is scored on "
+    "problems that it was not trained on, and the band is a 95% interval. {metric} TF-IDF is the "
+    "same kind of model on the problem's words alone, so the states say more than the words only "
+    "where the band of the difference lies above 0. Read the whole curve: the best of many "
+    "layers is partly luck."
+)
+METRICS = {
+    "accuracy": "Accuracy is the share of right predictions.",
+    "balanced": "Balanced accuracy is the share of right predictions, averaged over the classes.",
+    "auroc": "AUROC is 0.5 for a guess and 1 for a perfect split.",
+    "spearman": "The rank correlation is 0 for a guess and 1 for the right order.",
+}
 
-@dataclass(frozen=True)
-class Analysis:
-    """What all sections work on."""
+Measured = Result | TooLittleData
 
-    dump: Dump
-    labels: Labels
-    layers: list[str]
-    pool: str
-    seed: int
-    backend: Backend
 
-    def accuracy(self) -> Section:
-        table = accuracy(self.labels.graded, by="all")
-        overall = [
-            f"{row.model}: {row.correct:,} of {row.n:,} answers correct, {row.undecided:,} "
-            f"undecided, {row.failed:,} failed."
-            for row in table[table["by"] == "overall"].itertuples()
-        ]
+def accuracy_section(origin: Origin) -> Section:
+    found = measure_accuracy(origin.labels.graded, by="all")
+    return replace(_section("Accuracy", ACCURACY, found), note=origin.verdict_note)
+
+
+def map_section(found: Survey, start: str) -> Section:
+    """The words around the map. Without any map, they say why there is none."""
+    if not found.maps:
+        return _section("Map", MAP, found.map_quality)
+    first = next((each for each in found.maps if each.layer == start), found.maps[0])
+    mapped = {each.layer for each in found.maps}
+    note = "" if start in mapped else f"Layer {start} has no map: its states do not vary enough."
+    return Section(
+        "Map", MAP, note=note, findings=[f"{first.title}: {first.caption}."], headline=False
+    )
+
+
+def measure_sections(found: Survey, origin: Origin) -> list[Section]:
+    """The probes come first, since they say most about what the states hold."""
+    sections = [_probe(target, probes, origin) for target, probes in found.probes.items()]
+    sections.append(_clusters(found.clusters))
+    sections.append(_section("Effective dimension", DIMENSION, found.dimension))
+    lesser = [("Isotropy", ISOTROPY, found.isotropy)]
+    if found.similarity is not None:
+        lesser.append(("Similarity of layers", SIMILARITY, found.similarity))
+    if found.maps:
+        lesser.append(("Quality of the maps", MAP_QUALITY, found.map_quality))
+    return sections + [replace(_section(*each), headline=False) for each in lesser]
+
+
+def _section(title: str, reading: str, found: Measured) -> Section:
+    """A result as a section. One that the data are too few for says so in its place."""
+    if isinstance(found, TooLittleData):
         return Section(
-            "Accuracy",
-            "A dot is the share of answers graded correct, and its line a 95% interval. The pale "
-            "bar is how far undecided, cut-off and failed answers could move it. A problem with "
-            "several domains counts in each.",
-            table.drop(columns=["domain", "difficulty"], errors="ignore"),
-            accuracy_figure(table),
-            " ".join(overall),
+            title, "", findings=["This could not be measured.", str(found)], headline=False
         )
+    return Section(title, reading, _tables(found), found.figure(), findings=found.findings)
 
-    def dimension(self) -> Section:
-        if len(self.dump) < 2:
-            raise TooLittleData("One problem has no spread.")
-        pool = self.pool if self.pool in self.dump.pools else "tokens"
-        found = measure_dimensions(
-            self.dump, layers=self.layers, pool=pool, seed=self.seed, device=self.backend
-        )
-        table = pd.DataFrame(found.records)
-        if not table["dim"].any():
-            raise TooLittleData("All problems have the same state at every layer.")
-        return Section(
-            "Effective dimension",
-            "d(0.8) is the number of principal components that hold 80% of the variance. A layer "
-            "near 1 is ruled by one direction, and its map shows little else.",
-            table,
-            dimension_figure(found),
-            "So few rows cap the result: compare it only at an equal number of rows."
-            * bool(table["capped"].any()),
-        )
 
-    def isotropy(self) -> Section:
-        measures = Isotropy(self.dump, self.pool, seed=self.seed, backend=self.backend)
-        table = measures.table(self.layers, clustered=False).dropna(axis=1, how="all")
-        return Section(
-            "Isotropy",
-            "A raw cosine near 1 means that all problems point the same way, in a narrow cone. "
-            "If it falls to 0 once the mean is taken off, the cone was only a shared offset. The "
-            "intrinsic dimension is the number of directions in which a problem has neighbours; "
-            "in so many dimensions it is a lower bound that rises with the number of problems.",
-            table,
-            geometry.isotropy_figure(table),
-        )
+def _tables(found: Result) -> list[pd.DataFrame]:
+    summary = found.summary()
+    if summary.shape == found.table.shape:
+        return [titled(summary, "The numbers")]
+    return [titled(summary, "The numbers"), titled(found.table, "All columns, as in --json")]
 
-    def similarity(self) -> Section:
-        matrix, count = compare_layers(
-            self.dump, layers=self.layers, pool=self.pool, seed=self.seed, backend=self.backend
-        )
-        return Section(
-            "Similarity of layers",
-            "Two layers score 1 if they arrange the problems alike and 0 if their arrangements "
-            "are unrelated. A bright square is a run of layers that changes little.",
-            figure=geometry.cka_figure(matrix),
-            note=f"Debiased linear CKA over {count:,} different problems.",
-        )
 
-    def clusters(self, layer: str, k: int | None, colourings: list[Variable]) -> Section:
-        """The section. The clusters are also added to `colourings`, for the map."""
-        found = cluster_layer(
-            self.dump, self.labels, layer, self.pool, k=k, seed=self.seed, backend=self.backend
-        )
-        colourings.append(as_variable(f"cluster at layer {layer}", found.found.labels, "category"))
-        typical = found.typical(2)
-        typical["problem"] = [_cut(text) for text in typical["problem"]]
-        return Section(
-            "Clusters",
-            "k-means always returns clusters; the silhouette says whether gaps separate them (1) "
-            "or not (0). The tables give what each cluster holds, the clusters' agreement with "
-            "each label (0 by chance, 1 at most), and the problems nearest to each centre.",
-            [found.summary(), found.agreement(), typical],
-            geometry.cluster_figure(found),
-            found.caption,
-        )
+def _probe(target: str, found: Measured, origin: Origin) -> Section:
+    metric = "" if isinstance(found, TooLittleData) else found.table["metric"].iloc[0]
+    reading = PROBE.format(target=target, metric=METRICS.get(metric, ""))
+    section = _section(f"Probe: {target}", reading, found)
+    if target in ("correct", "verdict") and origin.verdict_note:
+        main, *others = section.findings
+        return replace(section, findings=[f"{main} {origin.verdict_note}", *others])
+    return section
 
-    def probe(self, target: str) -> Section:
-        two_classes = len(self.labels.variable(target).counts) == 2
-        probes = probe_layers(
-            self.dump,
-            self.labels,
-            target,
-            self.layers,
-            self.pool,
-            metric="auroc" if two_classes else None,
-            seed=self.seed,
-            backend=self.backend,
-        )
-        return Section(
-            f"Probe: {target}",
-            f"How well a linear model reads {target} from each layer, on problems that it was not "
-            "trained on. The states say more than the words only where the right-hand band lies "
-            "above 0. Read the whole curve: the best of many layers is partly luck.",
-            probes.table,
-            geometry.probe_figure(probes),
-            probes.caption,
-        )
 
-    def sections(
-        self, layer: str, k: int | None, targets: Sequence[str], colourings: list[Variable]
-    ) -> Iterator[Section]:
-        """Every analysis. One that the data are too few for says so in its place."""
-        steps: dict[str, Callable[[], Section]] = {
-            "Effective dimension": self.dimension,
-            "Isotropy": self.isotropy,
-        }
-        if len(self.layers) > 1:
-            steps["Similarity of layers"] = self.similarity
-        steps["Clusters"] = partial(self.clusters, layer, k, colourings)
-        steps |= {f"Probe: {target}": partial(self.probe, target) for target in targets}
-        for title, step in steps.items():
-            try:
-                yield step()
-            except TooLittleData as error:
-                yield Section(title, "This could not be measured.", note=str(error))
+def _clusters(found: Clustering | TooLittleData) -> Section:
+    section = _section("Clusters", CLUSTERS, found)
+    if isinstance(found, TooLittleData):
+        return section
+    typical = found.typical.assign(problem=[_cut(text) for text in found.typical["problem"]])
+    tables: Sequence[pd.DataFrame] = [
+        titled(found.summary(), "What each cluster holds"),
+        titled(found.agreement, "How far the clusters agree with each label"),
+        titled(typical, "The problems nearest to each cluster's centre"),
+    ]
+    return replace(section, table=tables)
 
 
 def _cut(text: str) -> str:
     return text if len(text) <= LONGEST_PROBLEM else text[:LONGEST_PROBLEM] + " […]"
-
-
-def map_quality(maps: Sequence[LayerMap]) -> Section:
-    table = pd.DataFrame([each.quality for each in maps])
-    return Section(
-        "Quality of the maps",
-        "Left: the share of a dot's 10 nearest dots that are also among its 10 nearest states, "
-        "and trustworthiness, which is 1 for a faithful map and 0.5 for a random one. Right: an "
-        "axis near 1 shows little but the length of the problem.",
-        table,
-        geometry.quality_figure(table),
-    )
-
-
-def provenance(dump: Dump, settings: dict[str, Any]) -> Section:
-    facts = {"dump": dump.path.name, **summary(dump), **settings}
-    facts["extraction_options"] = dump.attrs.get("options")
-    facts["imported_from"] = dump.attrs.get("imported_from")
-    rows = [
-        (name.replace("_", " "), json.dumps(value) if isinstance(value, dict) else value)
-        for name, value in facts.items()
-        if value not in (None, [], "")
-    ]
-    return Section(
-        "Provenance",
-        "The run behind this page. Dumps with the same fingerprint share their input, weights, "
-        "prompt, layers, pools and precision.",
-        pd.DataFrame(rows, columns=["property", "value"]),
-    )

@@ -1,0 +1,100 @@
+"use strict";
+// A study's problem, opened: its curves, its variants and the model's answers.
+// wtv/report/dossiers.py writes the data.
+
+const dossierData = embedded("dossier-data");
+const dossiers = new Map(dossierData.dossiers.map((dossier) => [dossier.id, dossier]));
+const CURVES = { width: 252, height: 150, mostTicks: 6 }; // one column of a paper
+
+function drawLine(values, x, y, ink) {
+  const group = svgElement("g", { fill: ink });
+  let path = "";
+  values.forEach((value, index) => {
+    if (value === null) return;
+    const continues = index > 0 && values[index - 1] !== null;
+    path += `${continues ? "L" : "M"}${x(index)},${y(value)}`;
+    group.append(svgElement("circle", { cx: x(index), cy: y(value), r: 1.4 }));
+  });
+  group.append(svgElement("path", { d: path, fill: "none", stroke: ink, "stroke-width": 1.1 }));
+  return group;
+}
+
+function curvesChart({ x: names, x_label, y_label, lines }) {
+  const area = { left: 38, right: CURVES.width - 12, top: 6, bottom: CURVES.height - 28 };
+  const last = names.length - 1;
+  const x = d3.scaleLinear([0, last], [area.left + 5, area.right]);
+  const y = d3.scaleLinear(paddedExtent(lines.flatMap(({ values }) => values)), [area.bottom, area.top]);
+  const step = Math.ceil(names.length / CURVES.mostTicks);
+  const isNamed = (index) => index === last || (index % step === 0 && last - index >= step);
+  const ticks = names.map((text, index) => ({ at: x(index), text })).filter((_, index) => isNamed(index));
+  const chart = newChart(CURVES.width, CURVES.height + PAPER.lineHeight * lines.length + 2);
+  chart.append(
+    drawAxes(area, { label: x_label, ticks }, numberAxis(y, y_label, 24), PAPER.fontSize),
+    ...lines.map(({ values, ink }) => drawLine(values, x, y, ink)),
+    drawLegend(area.left, CURVES.height + 8, lines.map(({ name, ink }) => ({ text: shortened(name, 50), ink }))),
+  );
+  return chart;
+}
+
+function curvesFigure(id, curves) {
+  const name = `${curves.title}, problem ${id}`;
+  const buttons = saveButtons(() => ({ name, chart: curvesChart(curves), caption: `${name}. ${curves.caption}` }));
+  return element(
+    "figure",
+    {},
+    element("h3", {}, curves.title),
+    curvesChart(curves),
+    element("figcaption", {}, curves.caption),
+    element("div", { class: "tools" }, ...buttons),
+  );
+}
+
+function replyBlock({ text, outcome, final, reasoning }) {
+  const summary = [element("span", { class: "outcome", "data-outcome": outcome }, outcome), " "];
+  summary.push(final ? typesetAnswer(final) : "no final answer");
+  return folded(summary, () => {
+    const body = element("div", { class: "reply" }, mathematics(text));
+    if (reasoning) body.prepend(folded(["reasoning"], () => mathematics(reasoning)));
+    return body;
+  });
+}
+
+function versionBlock({ name, problem, reference, replies }) {
+  const answers = replies.length ? element("div", {}, ...replies.map(replyBlock)) : "no answer";
+  const facts = factList([["reference", reference ? typesetAnswer(reference) : "none"], ["the model", answers]]);
+  return element("article", { class: "version" }, element("h3", {}, name), mathematics(problem), facts);
+}
+
+function showDossier(id) {
+  const dialog = byId("dossier");
+  const dossier = dossiers.get(id);
+  if (!dossier) {
+    dialog.close();
+    return;
+  }
+  const [original, ...variants] = dossier.versions.map(versionBlock);
+  byId("dossier-title").textContent = `Problem ${id}`;
+  byId("dossier-body").replaceChildren(
+    factList(dossier.facts),
+    original ?? "",
+    element("div", { class: "curves" }, ...dossier.curves.map((curves) => curvesFigure(id, curves))),
+    ...variants,
+  );
+  if (!dialog.open) dialog.showModal();
+  dialog.scrollTop = 0;
+}
+
+// Back closes what this opens.
+function openDossier(id) {
+  writeAddress({ open: id }, { step: true });
+  showDossier(id);
+}
+
+for (const opener of document.querySelectorAll("button[data-open]")) {
+  opener.addEventListener("click", () => openDossier(opener.dataset.open));
+}
+byId("dossier-close").addEventListener("click", () => byId("dossier").close());
+byId("dossier").addEventListener("close", () => {
+  if (readAddress().has("open")) writeAddress({ open: null });
+});
+followAddress((parts) => showDossier(parts.get("open")));

@@ -1,0 +1,153 @@
+"use strict";
+// The map's controls. Each changes `view`, shows the change and notes it in the address.
+
+const remember = () => writeAddress(viewAsAddress());
+
+// Plain scrolling and one finger move the page. Ctrl + scroll, as a trackpad's pinch, zooms.
+function isForTheMap(event) {
+  if (event.type === "wheel") return event.ctrlKey || event.metaKey;
+  if (event.type === "touchstart") return event.touches.length > 1;
+  return !event.button;
+}
+
+// D3 would take one notch of a mouse's wheel, with Ctrl held, for a very wide pinch.
+function wheelStep({ deltaY, deltaMode }) {
+  const pixels = deltaMode ? 30 * deltaY : deltaY;
+  return -Math.min(Math.max(pixels / 50, -0.5), 0.5);
+}
+
+const zoomer = d3.zoom().scaleExtent([1, MOST_ZOOM]).filter(isForTheMap).wheelDelta(wheelStep);
+zoomer.clickDistance(4).duration(0).touchable(true);
+zoomer.on("zoom", ({ transform, sourceEvent }) => {
+  if (!sourceEvent) return; // `showZoom` only told D3 where the view is
+  const { clientWidth: width, clientHeight: height } = canvas;
+  setZoom(transform.k, transform.invertX(width / 2) / width, transform.invertY(height / 2) / height);
+  byId("tip").hidden = true;
+  repaint();
+});
+zoomer.on("end", ({ sourceEvent }) => sourceEvent && remember());
+d3.select(canvas).call(zoomer);
+
+function showZoom() {
+  const { clientWidth: width, clientHeight: height } = canvas;
+  const { k, x, y } = view.zoom;
+  const transform = d3.zoomIdentity.translate(width / 2, height / 2).scale(k).translate(-x * width, -y * height);
+  zoomer.translateExtent([[0, 0], [width, height]]);
+  d3.select(canvas).call(zoomer.transform, transform);
+  repaint();
+}
+
+// After a zoom by button, or a narrower choice, some match is still in view.
+function keepMatchInView() {
+  if (view.zoom.k > 1 && !view.lit.some(isInView)) centreOn(rowInFocus());
+}
+
+function zoomBy(factor) {
+  const isOnChosen = view.chosen !== null && isInView(view.chosen);
+  const centre = isOnChosen ? sharesOf(view.chosen) : [view.zoom.x, view.zoom.y];
+  setZoom(view.zoom.k * factor, ...centre);
+  keepMatchInView();
+  showZoom();
+  remember();
+}
+
+function showLayer() {
+  byId("layer").value = mapData.layers.indexOf(view.layer);
+  byId("layer").setAttribute("aria-valuetext", view.layer.name);
+  byId("layer-name").textContent = view.layer.name;
+  showCaption();
+}
+
+function showCaption() {
+  byId("caption").textContent = `${view.layer.caption} ${view.column.note}`.trim();
+}
+
+// Every layer has another map, so a zoomed view follows the dot that it was on.
+function changeLayer() {
+  const followed = view.zoom.k > 1 ? rowInFocus() : null;
+  view.layer = mapData.layers[byId("layer").value];
+  if (followed !== null) centreOn(followed);
+  showLayer();
+  showZoom();
+}
+
+function changeChoice(changes) {
+  Object.assign(view, changes);
+  narrow();
+  keepMatchInView();
+  if ("only" in changes) showLegend(showOnly);
+  showCaption();
+  showResults(choose);
+  showZoom();
+  remember();
+}
+
+const showOnly = (only) => changeChoice({ only });
+
+function choose(row) {
+  view.chosen = row;
+  if (!isInView(row)) centreOn(row);
+  showProblem();
+  showZoom();
+  remember();
+}
+
+// The matching problem nearest to the pointer, if one lies within `reach` pixels.
+function rowAt({ offsetX, offsetY }, reach) {
+  let nearest = null;
+  let least = reach ** 2;
+  for (const { row, x, y } of visibleDots(view.lit, canvasArea())) {
+    const distance = (x - offsetX) ** 2 + (y - offsetY) ** 2;
+    if (distance <= least) [nearest, least] = [row, distance];
+  }
+  return nearest;
+}
+
+function showTip(event) {
+  const tip = byId("tip");
+  const row = event.pointerType === "mouse" && !event.buttons ? rowAt(event, 12) : null;
+  tip.hidden = row === null;
+  if (row === null) return;
+  tip.textContent = opening(row);
+  const left = Math.min(event.offsetX + 14, canvas.clientWidth - tip.offsetWidth);
+  tip.style.left = `${canvas.offsetLeft + left}px`;
+  tip.style.top = `${canvas.offsetTop + event.offsetY + 16}px`;
+}
+
+function showAddress(parts) {
+  takeViewFrom(parts);
+  byId("colour").selectedIndex = mapData.columns.indexOf(view.column);
+  byId("search").value = view.query;
+  showLayer();
+  showLegend(showOnly);
+  showResults(choose);
+  showProblem();
+  showZoom();
+}
+
+canvas.addEventListener("pointermove", showTip);
+canvas.addEventListener("pointerleave", () => (byId("tip").hidden = true));
+canvas.addEventListener("click", (event) => {
+  const row = rowAt(event, 20);
+  if (row !== null) choose(row);
+});
+byId("layer").addEventListener("input", changeLayer);
+byId("layer").addEventListener("change", remember);
+byId("colour").addEventListener("change", ({ target }) => {
+  changeChoice({ column: mapData.columns[target.selectedIndex], only: null });
+});
+byId("search").addEventListener("input", ({ target }) => changeChoice({ query: target.value }));
+byId("results").addEventListener("scroll", ({ target: list }) => {
+  if (list.scrollHeight - list.scrollTop < 3 * list.clientHeight) listMoreResults(choose);
+});
+byId("zoom-in").addEventListener("click", () => zoomBy(2));
+byId("zoom-out").addEventListener("click", () => zoomBy(0.5));
+byId("reset").addEventListener("click", () => zoomBy(0));
+byId("save").addEventListener("click", saveCoordinates);
+byId("save").before(...saveButtons(describeMap));
+
+byId("layer").max = mapData.layers.length - 1;
+byId("layer").disabled = mapData.layers.length === 1;
+byId("colour").append(...mapData.columns.map(({ name }) => new Option(name)));
+followAddress(showAddress);
+new ResizeObserver(showZoom).observe(canvas);

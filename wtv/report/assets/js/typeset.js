@@ -1,0 +1,89 @@
+"use strict";
+// Text with LaTeX in it. What cannot be typeset rightly is left as it was typed.
+
+const ENVIRONMENTS = "(?:align|equation|gather|eqnarray|multline)\\*?|aligned|cases|array|[bpv]matrix";
+const MARKUP = new RegExp(
+  [
+    /\\(?<escaped>[$%])/.source,
+    /\$\$(?<dollars>[^]{1,5000}?)\$\$/.source,
+    /(?<!\\)\\\[(?<brackets>[^]{1,5000}?)\\\]/.source,
+    `(?<environment>\\\\begin\\{(?<name>${ENVIRONMENTS})\\}[^]{1,5000}?\\\\end\\{\\k<name>\\})`,
+    /\\\((?<parentheses>[^]{1,5000}?)\\\)/.source,
+    /\$(?<dollar>(?:\\[^]|[^$\\]){1,2000})\$/.source,
+    /\\(?<style>textbf|textit|emph|underline|mbox|text)\{(?<styled>(?:[^{}]|\{[^{}]*\}){0,2000})\}/.source,
+  ].join("|"),
+  "g",
+);
+const TAG_OF_STYLE = { textbf: "b", textit: "i", emph: "i", underline: "u", mbox: "span", text: "span" };
+
+// In "costs $5 and $10", or where an author has dropped one, two signs enclose no formula.
+function isProse(inside, following) {
+  const isMoney = /^\s?\.?\d/.test(inside) && /^\.?\d/.test(following);
+  if (isMoney) return true;
+  const hasWords = /\b[a-z]{2,}[.,?]?\s+[a-z]{2,}\b/.test(inside) && !inside.includes("\\");
+  if (!hasWords) return false;
+  // Products such as $ab cd = 1$ look like words, but they have a sign and even spacing.
+  const isEvenlySpaced = /^\s/.test(inside) === /\s$/.test(inside);
+  const hasLongWords = /\b[a-z]{3,}\b.*\b[a-z]{4,}\b|\b[a-z]{4,}\b.*\b[a-z]{3,}\b/.test(inside);
+  return hasLongWords || !isEvenlySpaced || !/[=<>^_+]/.test(inside);
+}
+
+// The same mathematics in the part of LaTeX that KaTeX reads.
+function forKatex(source) {
+  return source
+    .replace(/\\begin\{eqnarray\*?\}/g, "\\begin{darray}{rcl}")
+    .replace(/\\end\{eqnarray\*?\}/g, "\\end{darray}")
+    .replace(/\{multline\*?\}/g, "{gather*}")
+    .replace(/\{(align|equation|gather)\}/g, "{$1*}") // KaTeX would number them across the page
+    .replace(/\\mbox\b/g, "\\text")
+    .replace(/(?<!\\)%/g, "\\%"); // as a comment it would hide the rest of the formula
+}
+
+function formula(source, typed, displayMode) {
+  const span = element("span");
+  try {
+    katex.render(forKatex(source), span, { displayMode, strict: "ignore", trust: false, maxSize: 20 });
+  } catch {
+    span.textContent = typed;
+  }
+  return span;
+}
+
+function markedUp(typed, { escaped, style, styled, dollars, brackets, environment, parentheses, dollar }) {
+  if (escaped) return escaped;
+  if (style) return typeset(element(TAG_OF_STYLE[style]), styled);
+  const displayed = dollars ?? brackets ?? environment;
+  return formula(displayed ?? parentheses ?? dollar, typed, displayed !== undefined);
+}
+
+// Fill `target` with `text`, its mathematics typeset.
+function typeset(target, text) {
+  const markup = new RegExp(MARKUP); // a copy, with a position of its own
+  let done = 0;
+  target.replaceChildren();
+  for (let match = markup.exec(text); match; match = markup.exec(text)) {
+    const end = markup.lastIndex;
+    if (match.groups.dollar && isProse(match.groups.dollar, text.slice(end, end + 2))) {
+      // After words that the two signs enclose tightly, the second sign opens nothing.
+      const isPair = /^[a-z][^]*[a-z]$/.test(match.groups.dollar);
+      markup.lastIndex = isPair ? end : match.index + 1;
+      continue;
+    }
+    target.append(text.slice(done, match.index), markedUp(match[0], match.groups));
+    done = end;
+  }
+  target.append(text.slice(done));
+  return target;
+}
+
+const mathematics = (text) => typeset(element("div", { class: "math" }), text);
+
+// An answer is often LaTeX without dollar signs. But TeX would garble 2^10, and run words together.
+function typesetAnswer(text) {
+  const withoutText = text.replace(/\\(?:text|mbox|mathrm|operatorname|begin|end)\w*\s*\{[^{}]*\}/g, "");
+  const hasWords = /[a-z]{3,}|\b(?:or|if|is|no)\b/i.test(withoutText.replace(/\\[a-z]+/gi, " "));
+  const hasPlainPower = /[\^_](?:\d\d|[-(])/.test(text);
+  const isLatex = /\\[a-z{]|[\^_]\{/i.test(text) && !/(?<!\\)\$|\\[([]/.test(text);
+  if (!isLatex || hasWords || hasPlainPower) return mathematics(text);
+  return element("div", { class: "math" }, formula(text, text, false));
+}

@@ -1,0 +1,78 @@
+"""A table as HTML."""
+
+from collections.abc import Container
+from html import escape
+from typing import Any
+
+import pandas as pd
+
+from wtv.io.export import plain
+
+MOST_UNPAGED = 50  # every layer of a model fits; more rows get a filter and come in parts
+MOST_OPEN = 12  # beside a figure, a longer table is folded
+MOST_ROWS = 10_000
+LONG_CELL = 60  # characters, from which a column is kept wide
+
+
+def table_html(table: pd.DataFrame, has_figure: bool, openable: Container[str]) -> str:
+    """An `id` that is among `openable` becomes a button that opens that problem."""
+    shown = table.head(MOST_ROWS)
+    headings, columns = [], []
+    for name, cells in shown.items():
+        texts = _texts(cells)
+        kind = _kind(name, cells, texts)
+        headings.append(f'<th class="{kind}">{escape(str(name).replace("_", " "))}</th>')
+        columns.append([_cell(text, kind, name == "id" and text in openable) for text in texts])
+    rows = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
+    box = "table paged" if len(table) > MOST_UNPAGED else "table"
+    html = (
+        f'<div class="{box}"><table><thead><tr>{"".join(headings)}</tr></thead>'
+        f"<tbody>{rows}</tbody></table></div>"
+    )
+    if len(table) > len(shown):
+        html += f'<p class="note">These are the first {len(shown):,} of {len(table):,} rows.</p>'
+    title = table.attrs.get("title")
+    if title is None and has_figure and len(table) > MOST_OPEN:
+        title = f"The table ({len(table):,} rows)"
+    if title is None:
+        return html
+    return f"<details><summary>{escape(title)}</summary>{html}</details>"
+
+
+def _kind(name: object, cells: pd.Series, texts: list[str]) -> str:
+    if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
+        return "number"
+    if name == "problem":
+        return "math"
+    return "text long" if max(map(len, texts)) > LONG_CELL else "text"
+
+
+def _cell(text: str, kind: str, opens: bool) -> str:
+    content = escape(text)
+    if opens:
+        content = f'<button type="button" data-open="{content}">{content}</button>'
+    return f'<td class="{kind}">{content}</td>'
+
+
+def _texts(cells: pd.Series) -> list[str]:
+    """A column of fractions gets the same decimals throughout, so that its digits line up."""
+    values = plain(cells.tolist())
+    if not pd.api.types.is_float_dtype(cells):
+        return [_text(value) for value in values]
+    known = [abs(value) for value in values if value is not None]
+    largest = max(known, default=0)
+    if 0 < largest < 0.01:
+        return [_text(value) for value in values]
+    if largest >= 1000 or all(value.is_integer() for value in known):
+        decimals = 0
+    else:
+        decimals = 1 if largest >= 10 else 3
+    return ["–" if value is None else f"{value:z,.{decimals}f}" for value in values]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3g}"
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    return "–" if value is None else str(value)
