@@ -1,9 +1,39 @@
 """What a dump holds, and where it came from."""
 
+import json
+from contextlib import nullcontext
 from typing import Any
 
+import pandas as pd
+
+from wtv.analysis.result import Result
+from wtv.io.files import PathLike
 from wtv.layers import describe
 from wtv.store.reader import Dump
+
+
+class Info(Result):
+    """Its table has one row, with a column for each property of the dump."""
+
+    def summary(self) -> pd.DataFrame:
+        facts = self.table.iloc[0].to_dict()
+        facts["prompt_template"] = json.dumps(facts["prompt_template"], ensure_ascii=False)
+        return pd.DataFrame(facts.items(), columns=["property", "value"])
+
+
+def info(dump: PathLike | Dump, *, verify: bool = False) -> Info:
+    """What a dump holds and how far it has got, as `wtv info` shows it.
+
+    With `verify`, everything is read and checked, and a damaged or unfinished dump is an error.
+    """
+    with nullcontext(dump) if isinstance(dump, Dump) else Dump(dump, partial=True) as opened:
+        if verify:
+            opened.verify()
+        facts = summary(opened) | {"verified": verify}
+        if verify and not facts["complete"]:
+            raise opened.unfinished()
+        findings = [] if facts["complete"] else [str(opened.unfinished())]
+    return Info(pd.DataFrame([facts], dtype=object), findings)
 
 
 def summary(dump: Dump) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def hashed_answer(solution: str) -> str | None:
 
 
 def boxed_answer(solution: str) -> str | None:
-    r"""What a solution's `\boxed{...}` hold, all together. None if there is none, or one is open."""
+    r"""What a solution's `\boxed{...}` hold, all together, or None if the last is not closed."""
     contents = [_box_content(solution[box.end() :]) for box in _BOX.finditer(solution)]
     if not contents or contents[-1] is None:
         return None

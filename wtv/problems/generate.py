@@ -11,8 +11,9 @@ from typing import Any
 import pandas as pd
 
 from wtv.errors import WtvError, listing
+from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
-from wtv.problems.names import same
+from wtv.problems.names import as_names, same
 from wtv.problems.templates import algebra, counting, geometry, number_theory
 from wtv.problems.templates.base import LEVELS, Draw, Problem, Template, latex
 
@@ -25,7 +26,7 @@ def load_templates(files: Sequence[PathLike] = ()) -> dict[str, Template]:
     templates: dict[str, Template] = {}
     for module in (algebra, number_theory, geometry, counting):
         templates |= _defined_in(vars(module))
-    for path in files:
+    for path in [files] if isinstance(files, str | Path) else files:
         if not Path(path).is_file():
             raise WtvError(f"{path} is not a file of templates.")
         try:
@@ -82,6 +83,39 @@ def instance(template: Template, level: int, seed: int, redraw: str = "") -> Pro
 def worked_solution(problem: Problem) -> str | None:
     ending = rf"The answer is $\boxed{{{latex(problem.answer)}}}$."
     return f"{problem.solution} {ending}" if problem.solution else None
+
+
+def make_problems(
+    *,
+    count: int = 200,
+    out: PathLike | None = None,
+    only: str | Sequence[str] = (),
+    level: int | Sequence[int] = (),
+    template_files: Sequence[PathLike] = (),
+    list_only: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> pd.DataFrame:
+    """Generate fresh problems with checked answers, as `wtv problems` does.
+
+    Returns the problems, and writes them to `out` if it is given. With `list_only`, returns the
+    templates instead, each with an example.
+    """
+    names = as_names(only)
+    if list_only:
+        return pd.DataFrame(
+            {"template": t.name, "domain": t.domain, "example": instance(t, 1, seed).text}
+            for t in select(load_templates(template_files), names)
+        )
+    levels = [level] if isinstance(level, int) else list(level or LEVELS)
+    if count < 1 or not set(levels) <= set(LEVELS):
+        raise WtvError(f"Ask for 1 problem or more, at the levels {listing(LEVELS)}.")
+    if out is not None:
+        check_table_path(out, overwrite)
+    table = generate(count, seed=seed, only=names, levels=levels, template_files=template_files)
+    if out is not None:
+        write_table(table, out, overwrite)
+    return table
 
 
 def generate(

@@ -145,7 +145,7 @@ def _read_all(raw: RawTable, source: Choice) -> list[Options | None]:
         if found is None and not is_missing(cell) and decoded(cell) not in ([], "[]"):
             raise WtvError(
                 f"{raw.source}, {raw.place(row)}: {source.origin} holds {cell!r:.60}, which is not "
-                f'2 to {len(LETTERS)} options. Write them as a list, ["3", "4"], or as "A) 3 B) 4". '
+                f'2 to {len(LETTERS)} options. Write them as ["3", "4"] or as "A) 3 B) 4". '
                 "If these are no options, add --column options=."
             )
     return options
@@ -218,6 +218,6 @@ def _require_plain_index(raw: RawTable, answer: Choice, source: Choice) -> None:
     )
     if not is_number_among_texts and not _field(answer.origin).endswith(("index", "idx")):
         raise WtvError(
-            f"{raw.source}: each cell of {answer.origin} could be an option's position or its text. "
+            f"{raw.source}: {answer.origin} could hold an option's position or its text. "
             "Write the right option's letter there, or call the column answer_index."
         )

@@ -1,6 +1,7 @@
 """The column names that give a role without `--column`, best first."""
 
 import re
+from collections.abc import Sequence
 
 from wtv.io.raw import squeezed
 
@@ -47,3 +48,9 @@ def same(one: object, other: object) -> bool:
 
 def role_of(name: object) -> str | None:
     return _ROLE_OF.get(squeezed(name))
+
+
+def as_names(names: str | Sequence[str]) -> list[str]:
+    """The distinct names in a list, or in a text with commas, in lower case."""
+    items = names.split(",") if isinstance(names, str) else names
+    return list(dict.fromkeys(item.strip().lower() for item in items if item.strip()))

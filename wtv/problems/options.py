@@ -1,6 +1,7 @@
 """One problem's options: reading them from a cell, and writing them into its text."""
 
 import ast
+import random
 import re
 import string
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,13 @@ LETTERS = string.ascii_uppercase
 _AFTER_LETTER = r"[).:\]）．、]"
 _LETTERED = re.compile(rf"\s*[(\[（]?([A-Za-z])\s*{_AFTER_LETTER}\s*(.*)", re.DOTALL)
 _LETTER_IN_TEXT = re.compile(r"(?:^|[\s,;]+)\(?([A-Za-z]) ?[).:]\s*")
+_REFERS_TO_OTHERS = re.compile(
+    r"(?i:\b(above|below|these|those|others?|previous|preceding|options?|choices?|answers?|both"
+    r"|neither|either|all of|none)\b)|\b[A-J]\)?(,| and| or| ?&) \(?[A-J]\b|^\(?[A-Ja-j]\)?$"
+    r"|\b[a-j]\)? (and|or) \(?[a-j]\b|以上|上述"
+)
+_CLOSING = re.compile(r"(none|all) of (the above|these|them)\W*", re.IGNORECASE)
+_NAMES_A_LETTER = re.compile(r"\b([Oo]ption|[Cc]hoice|[Aa]nswer)s? \(?[A-J]\b|\([A-J]\)")
 
 
 def decoded(cell: Any) -> Any:
@@ -89,3 +97,28 @@ def shows_options(problem: str, options: Sequence[str]) -> bool:
         re.search(rf"(?i:\b{letter}) ?{_AFTER_LETTER}\W{{0,6}}?{re.escape(text)}", problem)
         for letter, text in zip(LETTERS, texts, strict=False)
     )
+
+
+def shuffled(
+    problem: str, options: list[str], answer: str, rng: random.Random
+) -> tuple[str, list[str], str] | None:
+    """The problem, its options and its answer in an order that gives the answer another letter.
+
+    None where the order matters, as with "both A and B". "None of the above" stays last.
+    """
+    question = problem.removesuffix(options_block(options))
+    movable = len(options) - 1 if _CLOSING.fullmatch(options[-1]) else len(options)
+    if question == problem or _NAMES_A_LETTER.search(question) or len(set(options)) < len(options):
+        return None
+    if any(map(_REFERS_TO_OTHERS.search, options[:movable])):
+        return None
+    right = answer.split(", ")
+    if not set(right) < set(LETTERS[:movable]):  # no order moves these
+        return None
+    order = list(range(len(options)))
+    letters = right
+    while set(letters) == set(right):
+        order[:movable] = rng.sample(range(movable), movable)
+        letters = [LETTERS[new] for new, old in enumerate(order) if LETTERS[old] in right]
+    moved = [options[old] for old in order]
+    return question + options_block(moved), moved, ", ".join(letters)

@@ -63,10 +63,15 @@ def read_problems(
         problems = replace(_read(input.table, input.roles | given, None, adapt), name=input.name)
     else:
         problems = input
-    rows = list(range(len(problems)))
+    return problems.take(chosen_positions(len(problems), limit, shuffle))
+
+
+def chosen_positions(total: int, limit: int | None, shuffle: int | None) -> list[int]:
+    """The rows that a limit keeps, ascending. A larger limit keeps those of a smaller one."""
+    positions = list(range(total))
     if shuffle is not None:
-        random.Random(shuffle).shuffle(rows)  # so a larger limit keeps the smaller one's problems
-    return problems.take(sorted(rows[:limit]))
+        random.Random(shuffle).shuffle(positions)
+    return sorted(positions[:limit])
 
 
 def _read(

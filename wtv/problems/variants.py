@@ -4,146 +4,290 @@ import logging
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 import pandas as pd
 
 from wtv.errors import WtvError, listing
+from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
-from wtv.problems.fields import is_missing
+from wtv.io.formats import Source
+from wtv.problems.fields import answer_text, is_missing
 from wtv.problems.generate import load_templates, with_new_numbers
-from wtv.problems.names import same
+from wtv.problems.keys import text_key
+from wtv.problems.names import ROLES, as_names, same
+from wtv.problems.options import options_block, shows_options, shuffled
+from wtv.problems.read import read_problems
+from wtv.problems.renumber import renumbered
 from wtv.problems.surface import EDITS
 from wtv.problems.table import Problems
 from wtv.problems.templates.base import Template, latex
 
 log = logging.getLogger(__name__)
 
-KINDS = ("numbers", *EDITS)
+NUMBERS, OPTIONS = "numbers", "options"
+KINDS = (NUMBERS, *EDITS, OPTIONS)
 KIND = "perturbation_type"  # the column's name in GSM-Plus too
 ORIGINAL = "original"
+# These kinds of GSM-Plus ask another question, so failing them says nothing about recall.
+OTHER_METHOD = ("adding operation", "reversing operation", "critical thinking")
 TRIES = 8  # draws to find a variant unlike the earlier ones
-Row = dict[str, Any]
+
+Record = dict[str, Any]
 
 
-def perturb(
+@dataclass(frozen=True, repr=False)
+class Variants:
+    table: pd.DataFrame  # each original, followed by its variants
+    counts: pd.DataFrame  # for each kind, the variants made and the problems reached and skipped
+    originals: Problems  # with their solutions
+    can_show_method: int  # originals with a variant that the same method takes to another answer
+
+    @property
+    def problems(self) -> Problems:
+        return _as_problems(self.table, self.originals.name)
+
+    @property
+    def findings(self) -> list[str]:
+        total = len(self.originals)
+        findings = [
+            f"{self.can_show_method:,} of the {total:,} problems can show a method: they have a "
+            "variant that is solved in the same way and has another answer."
+        ]
+        if self.can_show_method < total:
+            findings.append(
+                "A model that recalls an answer can pass all variants of the others. New numbers "
+                "need a problem from `wtv problems`, or a solution with calculator notes, as in "
+                "GSM8K."
+            )
+        return findings
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.findings, "", self.counts.to_string(index=False)])
+
+
+def perturb_file(
+    input: Source | Problems,
+    *,
+    out: PathLike | None = None,
+    kinds: str | Sequence[str] = KINDS,
+    variants: int = 1,
+    template_files: Sequence[PathLike] = (),
+    column: Sequence[str] | Mapping[str, str] = (),
+    limit: int | None = None,
+    shuffle: int | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Variants:
+    """Make variants of problems that need the same method, as `wtv perturb` does.
+
+    The result's `table` holds the originals and their variants, and is written to `out` if that is
+    given. Its `counts` are what the command prints.
+    """
+    if out is not None:
+        check_table_path(out, overwrite)
+    problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
+    made = make_variants(
+        problems, kinds=kinds, variants=variants, seed=seed, template_files=template_files
+    )
+    if out is not None:
+        write_table(made.table, out, overwrite)
+        log.info(f"Wrote {len(made.table):,} rows, originals included, to {out}.")
+    return made
+
+
+def perturb(problems: Problems, **choices: Any) -> Any:  # TRANSITION
+    made = make_variants(problems, **choices)
+    return made.table, made.counts
+
+
+def make_variants(
     problems: Problems,
     *,
-    kinds: Sequence[str] = KINDS,
+    kinds: str | Sequence[str] = KINDS,
     variants: int = 1,
     seed: int = 0,
     template_files: Sequence[PathLike] = (),
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Each original followed by its variants, and the counts of each kind, made and skipped.
-
-    Problems that already name their originals are published pairs, and only rearranged.
-    """
+) -> Variants:
+    """Problems that already name their originals are published pairs, and only rearranged."""
+    kinds = as_names(kinds)
     if unknown := set(kinds) - set(KINDS):
         raise WtvError(f"There is no kind {listing(unknown)}. The kinds are {listing(KINDS)}.")
+    if variants < 1:
+        raise WtvError(f"Ask for 1 variant of each kind or more, not {variants}.")
+    if "options" not in problems.roles and kinds != [OPTIONS]:
+        kinds = [kind for kind in kinds if kind != OPTIONS]
+    solutions = _solutions(problems)
     if "original" in problems.roles:
         rows = list(_published(problems))
         kinds = list(dict.fromkeys(row[KIND] for row in rows if row[KIND] != ORIGINAL))
     else:
-        templates, kinds, rows = load_templates(template_files), list(dict.fromkeys(kinds)), []
-        distinct: dict[str, Row] = {}
-        for row in _originals(problems):
-            distinct.setdefault(" ".join(row["problem"].split()), row)
-        if repeats := len(problems) - len(distinct):
-            log.info(f"{repeats:,} rows repeat an earlier problem, and are left out.")
-        for original in distinct.values():
+        maker = _Maker(load_templates(template_files), solutions, seed)
+        rows = []
+        for original in _distinct(_records(problems)):
             rows.append(original)
             for kind in kinds:
-                rows += _variants(original, kind, variants, seed, templates)
+                rows += maker.variants(original, kind, variants)
     table = pd.DataFrame(rows, dtype=object)
-    return table, _counts(table, kinds)
+    originals = _as_problems(_originals(table, solutions), problems.name)
+    tested = {row["original_id"] for row in rows if _can_show_method(row)}
+    return Variants(table, _counts(table, kinds), originals, len(tested))
 
 
-def _cells(problems: Problems, role: str) -> list[Any]:
-    column = problems.column(role)
-    cells = [None] * len(problems) if column is None else column.tolist()
-    return [None if is_missing(cell) else cell for cell in cells]
-
-
-def _originals(problems: Problems) -> Iterator[Row]:
-    carried: dict[str, list[Any]] = {
-        r: _cells(problems, r) for r in ("domain", "difficulty", "system") if r in problems.roles
-    }
+def _records(problems: Problems) -> list[Record]:
+    """Each problem in the form of an original."""
+    roles = [role for role in ("domain", "difficulty", "system") if role in problems.roles]
+    carried = {role: problems.cells(role) for role in roles}
     if "template" in problems.table:
         carried["template"] = problems.table["template"].tolist()
-    cells = zip(problems.ids, problems.texts, _cells(problems, "answer"), strict=True)
-    for i, (name, text, answer) in enumerate(cells):
-        yield _original(name, text, answer) | {role: values[i] for role, values in carried.items()}
+    if "options" in problems.roles:
+        carried["options"] = carried["original_options"] = problems.cells("options")
+    cells = zip(problems.keys, problems.texts, problems.cells("answer"), strict=True)
+    return [
+        _original(*own) | {name: values[row] for name, values in carried.items()}
+        for row, own in enumerate(cells)
+    ]
 
 
-def _original(name: Any, text: str, answer: Any) -> Row:
+def _original(key: str, text: str, answer: Any) -> Record:
     return {
-        "id": str(name),
+        "id": key,
         "problem": text,
         "answer": answer,
         KIND: ORIGINAL,
-        "original_id": str(name),
+        "original_id": key,
         "original_question": text,
         "original_answer": answer,
     }
 
 
-def _variants(
-    original: Row, kind: str, count: int, seed: int, templates: dict[str, Template]
-) -> list[Row]:
-    text, answer = original["problem"], original["answer"]
-    made: dict[str, Any] = {}
-    for attempt in range(count * TRIES):
-        salt = f"{seed} {kind} {attempt}"
-        if kind == "numbers":
-            problem = with_new_numbers(templates, original["id"], text, salt)
-            new = problem and (problem.text, latex(problem.answer))
-        else:
-            edited = EDITS[kind](
-                text, "" if answer is None else str(answer), random.Random(salt + text)
+def _distinct(records: list[Record]) -> list[Record]:
+    distinct: dict[str, Record] = {}
+    for record in records:
+        distinct.setdefault(text_key(record["problem"]), record)
+    if repeats := len(records) - len(distinct):
+        log.info(f"{repeats:,} rows repeat an earlier problem, and are left out.")
+    return list(distinct.values())
+
+
+def _solutions(problems: Problems) -> dict[str, Any]:
+    """The first solution of each text that has one."""
+    solutions: dict[str, Any] = {}
+    for text_role, role in (("problem", "solution"), ("original", "original_solution")):
+        for text, solution in zip(problems.cells(text_role), problems.cells(role), strict=True):
+            if solution is not None:
+                solutions.setdefault(text, solution)
+    return solutions
+
+
+@dataclass(frozen=True)
+class _Maker:
+    """Each of its changes yields the cells in which a variant differs, for as long as it can."""
+
+    templates: dict[str, Template]
+    solutions: dict[str, Any]
+    seed: int
+
+    def variants(self, original: Record, kind: str, count: int) -> list[Record]:
+        made: dict[str, Record] = {}
+        for cells in islice(self._changes(original, kind), count * TRIES):
+            made.setdefault(cells["problem"], cells)
+            if len(made) == count:
+                break
+        return [
+            original | cells | {"id": f"{original['id']}/{kind}-{number}", KIND: kind}
+            for number, cells in enumerate(made.values(), 1)
+        ]
+
+    def _changes(self, original: Record, kind: str) -> Iterator[Record]:
+        text, options = original["problem"], original.get("options")
+        answer = answer_text(original["answer"]) or ""
+        if kind == NUMBERS and not options and text in self.solutions:
+            rng = random.Random(f"{self.seed} {text}")
+            for new, value in renumbered(text, str(self.solutions[text]), answer.strip(), rng):
+                yield {"problem": new, "answer": value}
+        attempt = 0
+        while cells := self._draw(original, kind, answer, f"{self.seed} {kind} {attempt}"):
+            yield cells
+            attempt += 1
+
+    def _draw(self, original: Record, kind: str, answer: str, salt: str) -> Record | None:
+        text, options = original["problem"], original.get("options")
+        rng = random.Random(salt + text)
+        if kind == NUMBERS:
+            drawn = with_new_numbers(self.templates, original["id"], text, salt)
+            return {"problem": drawn.text, "answer": latex(drawn.answer)} if drawn else None
+        if kind == OPTIONS:
+            moved = shuffled(text, options, answer, rng) if options else None
+            return (
+                dict(zip(("problem", "options", "answer"), moved, strict=True)) if moved else None
             )
-            new = (edited, answer) if edited else None
-        if new:
-            made.setdefault(*new)
-        if not new or len(made) == count:
-            break
-    return [
-        original
-        | {"id": f"{original['id']}/{kind}-{n}", "problem": new, "answer": value, KIND: kind}
-        for n, (new, value) in enumerate(made.items(), 1)
-    ]
+        edited = _edited(kind, text, options, rng) if options else EDITS[kind](text, answer, rng)
+        return {"problem": edited} if edited else None
+
+
+def _edited(kind: str, text: str, options: list[str], rng: random.Random) -> str | None:
+    """Edit the question alone. Whatever an option mentions stays, as an answer's words do."""
+    question = text.removesuffix(options_block(options))
+    edited = EDITS[kind](question, " ".join(options), rng)
+    whole = edited and edited + text[len(question) :]
+    return whole if whole and shows_options(whole, options) else None
 
 
 def kinds_of(problems: Problems) -> list[str]:
     """Each row's kind of change. A row that names no other text as its original is one."""
     named = [name for name in problems.table.columns if same(name, KIND)]
-    kinds = problems.table[named[0]].tolist() if named else [None] * len(problems)
-    rows = zip(kinds, problems.texts, _cells(problems, "original"), strict=True)
-    return [
-        ORIGINAL if source in (None, text) else "variant" if is_missing(kind) else str(kind)
-        for kind, text, source in rows
-    ]
+    cells = problems.table[named[0]].tolist() if named else [None] * len(problems)
+    kinds = ["variant" if is_missing(cell) else str(cell) for cell in cells]
+    rows = zip(kinds, problems.texts, problems.cells("original"), strict=True)
+    return [ORIGINAL if source in (None, text) else kind for kind, text, source in rows]
 
 
-def _published(problems: Problems) -> Iterator[Row]:
-    groups: dict[str, list[Row]] = {}
-    rows = list(_originals(problems))
-    sources = zip(_cells(problems, "original"), _cells(problems, "original_answer"), strict=True)
-    kinds = kinds_of(problems)
-    for row, kind in zip(rows, kinds, strict=True):
+def _published(problems: Problems) -> Iterator[Record]:
+    """Each original once, with its variants behind it. The file need not have a row for it."""
+    records, kinds = _records(problems), kinds_of(problems)
+    groups: dict[str, list[Record]] = {}
+    for record, kind in zip(records, kinds, strict=True):
         if kind == ORIGINAL:
-            groups.setdefault(row["problem"], [row])
-    for row, kind, (text, answer) in zip(rows, kinds, sources, strict=True):
-        if kind != ORIGINAL:
-            group = groups.setdefault(
-                text, [row | _original(f"original-{len(groups)}", text, answer)]
-            )
-            group.append(
-                group[0] | {key: row[key] for key in ("id", "problem", "answer")} | {KIND: kind}
-            )
+            groups.setdefault(record["problem"], [record])
+    sources = zip(problems.cells("original"), problems.cells("original_answer"), strict=True)
+    for record, kind, (text, answer) in zip(records, kinds, sources, strict=True):
+        if kind == ORIGINAL:
+            continue
+        if text not in groups:
+            unknown = {name: None for name in ("options", "original_options") if name in record}
+            groups[text] = [record | unknown | _original(f"original-{len(groups)}", text, answer)]
+        own = {
+            name: record[name] for name in ("id", "problem", "answer", "options") if name in record
+        }
+        groups[text].append(groups[text][0] | own | {KIND: kind})
     for group in groups.values():
         yield from group
+
+
+def _originals(table: pd.DataFrame, solutions: dict[str, Any]) -> pd.DataFrame:
+    originals = table[table[KIND] == ORIGINAL].reset_index(drop=True)
+    if solutions:
+        originals["solution"] = pd.Series(map(solutions.get, originals["problem"]), dtype=object)
+    return originals.drop(columns=[KIND, *originals.filter(like="original_")])
+
+
+def _as_problems(table: pd.DataFrame, name: str) -> Problems:
+    """A table that was made here has its roles under their usual names."""
+    usual = {role: names[0] for role, names in ROLES.items()} | {"id": "id"}
+    return Problems(table, {role: each for role, each in usual.items() if each in table}, name)
+
+
+def _can_show_method(row: Record) -> bool:
+    """Shuffled options change the answer's letter, but a model can recall the option's text."""
+    answers = row["answer"], row["original_answer"]
+    if row[KIND].lower() in (ORIGINAL, OPTIONS, *OTHER_METHOD) or None in answers:
+        return False
+    return not same_answer(*answers)
 
 
 def _counts(table: pd.DataFrame, kinds: Sequence[str]) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import logging
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ import h5py
 import numpy as np
 
 from wtv.errors import WtvError, listing
-from wtv.io.files import PathLike
+from wtv.io.files import PathLike, check_writable
+from wtv.io.formats import Source
+from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store.schema import to_float32
@@ -20,6 +22,7 @@ from wtv.store.whole import write_dump
 
 log = logging.getLogger(__name__)
 
+POOLS = ("mean", "last", "problem_last", "response_mean", "response_last")
 SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -37,18 +40,26 @@ class _Layer:
 
 def import_vectors(
     vectors: PathLike,
-    problems: Problems,
-    out: PathLike,
     *,
-    keys: tuple[str, ...] = (),
+    problems: Source | Problems,
+    out: PathLike,
+    key: str | Sequence[str] = (),
     layer_axis: int | None = None,
     pool: str = "mean",
     model: str | None = None,
+    column: Sequence[str] | Mapping[str, str] = (),
     overwrite: bool = False,
-) -> None:
-    """Row i of the vectors belongs to problem i. Values keep their type and every bit."""
-    path = Path(vectors)
-    if Path(out).exists() and path.samefile(out):
+) -> Path:
+    """Make a dump of vectors from elsewhere, as `wtv import` does, and return its path.
+
+    Row i of the vectors belongs to problem i. Values keep their type and every bit.
+    """
+    path, out = Path(vectors), check_writable(out, overwrite)
+    keys = (key,) if isinstance(key, str) else tuple(key)
+    problems = read_problems(problems, column=column)
+    if pool not in POOLS:
+        raise WtvError(f"Vectors cannot be imported as the pool {pool}. Choose {listing(POOLS)}.")
+    if out.exists() and path.exists() and path.samefile(out):
         raise WtvError(f"--out names the vectors' own file, {path}. Choose another name.")
     extras: dict[str, Any] = {}
     with ExitStack() as stack:
@@ -60,6 +71,7 @@ def import_vectors(
         attrs = {"imported_from": path.name}
         name = model or path.stem
         write_dump(out, problems, states, model=name, attrs=attrs, overwrite=overwrite, **extras)
+    return out
 
 
 def _float_arrays(path: Path, stack: ExitStack) -> dict[str, Any]:
