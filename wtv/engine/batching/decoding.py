@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from wtv.engine.batching.trial import Trial
 from wtv.engine.model.loading import Model
 
 SPARE_TOKENS = 128
-PROBE_LENGTHS = (12, 3, 7)
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 8e-2, torch.float16: 2e-2}
+TRIAL_LENGTHS = (12, 3, 7)
 
 
 class _Roomy(DynamicLayer):
@@ -96,23 +96,13 @@ class Decoder:
         self._cache, self.logits = getattr(output, self._cache_name), output.logits[:, -1]
 
 
-def decodes_exactly(model: Model) -> bool:
-    """Whether padding, the cache and dropping a row give the plain model's logits."""
-    size = min(len(model.tokenizer), model.module.get_input_embeddings().num_embeddings)
-    draw = torch.Generator().manual_seed(0)
-    rows = [torch.randint(size // 8, size // 2, (n + 2,), generator=draw) for n in PROBE_LENGTHS]
-    try:
-        decoder = Decoder(model, [row[:-2].tolist() for row in rows])
-        decoder.step([int(row[-2]) for row in rows], [0, 1, 2])
-        decoder.step([int(row[-1]) for row in rows[1:]], [1, 2])
-    # An unknown architecture can fail in any way on inputs that it was not written for.
-    except Exception:
-        return False
-    for got, row in zip(decoder.logits.float(), rows[1:], strict=True):
-        alone = model.module(input_ids=row[None].to(model.device), use_cache=False)
-        want = alone.logits[0, -1].float()
-        # Logits can share a large offset, which says nothing and would hide a difference.
-        error = (got - want).std() / want.std()
-        if not error <= TOLERANCE.get(model.dtype, TOLERANCE[torch.float32]):
-            return False
-    return True
+def require_exact_padding(model: Model) -> None:
+    """Raise unless padding, the cache and dropping a row give the plain model's logits."""
+    trial = Trial.of(model, TRIAL_LENGTHS)
+    decoder = Decoder(model, trial.prompts)
+    logits = [decoder.logits[1:]]
+    decoder.step([row[-2] for row in trial.rows[1:]], [1, 2])
+    logits.append(decoder.logits)
+    decoder.step([row[-1] for row in trial.rows[1:]], [0, 1])
+    logits.append(decoder.logits)
+    trial.require_same(torch.stack(logits, dim=1))

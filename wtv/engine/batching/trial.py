@@ -8,14 +8,11 @@ from torch import Tensor
 
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
+from wtv.engine.tuning.fallback import Unfit
 
 STEPS = 3
 # For the median step of the worst row. Rounding alone moves 16-bit logits by a few percent.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 8e-2, torch.float16: 2e-2}
-
-
-class Differs(Exception):
-    """A fast path does not give what the plain model gives."""
 
 
 @dataclass(frozen=True)
@@ -61,4 +58,4 @@ class Trial:
         errors = (differences.std(dim=2) / spread).nan_to_num(torch.inf)
         error = errors.median(dim=1).values.max()
         if error > self.tolerance:
-            raise Differs(f"its logits differ from the plain model's by {error:.1e}")
+            raise Unfit(f"its logits differ from the plain model's by {error:.1e}")

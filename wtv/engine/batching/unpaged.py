@@ -13,7 +13,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from wtv.engine.batching.attention import reason
 from wtv.engine.batching.decoding import Decoder, require_exact_padding
 from wtv.engine.batching.memory import Budget, Shrunk, free_bytes
 from wtv.engine.batching.padded import length_thresholds
@@ -21,6 +20,8 @@ from wtv.engine.drafts import Draft, Ending
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
 from wtv.engine.sampling import Sampler
+from wtv.engine.tuning import swap
+from wtv.engine.tuning.fallback import reason
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +154,7 @@ class _Batch:
             module.generation_config = own_settings
 
     def _quietly(self, advance: Callable[[], None]) -> None:
-        with torch.no_grad(), quiet():
+        with torch.no_grad(), quiet(), swap.without_cudnn_attention():
             advance()
 
     def _choose(self, logits: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Faster linear layers on a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import MethodType
+from itertools import accumulate
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,6 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning.swap import forwards
+
+# Tiled weights are a second copy, so they take at most this much, and this share of all memory.
+MOST_TILED_BYTES = 4 << 30
+MOST_TILED_SHARE = 1 / 8
+TYPICAL_ROWS = 64
 
 
 @contextmanager
@@ -26,14 +32,22 @@ def fast_products(model: Model, few_rows: bool = False) -> Iterator[None]:
     modules = list(model.module.modules())
     capability = torch.backends.cpu.get_cpu_capability()
     faster = capability == "AVX512" or (capability == "AVX2" and few_rows)
-    linear = filter(_suits_one_dnn, modules if faster else [])
+    layers = [module for module in modules if faster and _suits_one_dnn(module)]
+    tiled = _worth_tiling(layers) if few_rows else set()
+
+    def product_of(layer: Any) -> Callable[[Tensor], Tensor]:
+        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+        if layer in tiled:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+        return partial(_linear, layer, weight)
+
     # transformers spells this one out in eight passes over the widest tensor.
     gelus = [module for module in modules if type(module) is NewGELUActivation]
     # Freeing a block this large tells glibc to keep such blocks, and not fault them in anew.
     torch.empty(30 << 20, dtype=torch.uint8)
     with (
-        forwards(linear, partial(MethodType, _linear)),
-        forwards(gelus, partial(MethodType, _gelu)),
+        forwards(layers, product_of),
+        forwards(gelus, lambda _: partial(functional.gelu, approximate="tanh")),
     ):
         yield
 
@@ -47,12 +61,14 @@ def _suits_one_dnn(module: Any) -> bool:
     )
 
 
-def _linear(layer: Any, x: Tensor) -> Tensor:
+def _worth_tiling(layers: list[Any]) -> set[nn.Module]:
+    """oneDNN lays a weight out in tiles at every call, which takes as long as a few rows do."""
+    room = min(MOST_TILED_BYTES, MOST_TILED_SHARE * psutil.virtual_memory().total)
+    sums = accumulate(layer.weight.nbytes for layer in layers)
+    return {layer for layer, taken in zip(layers, sums, strict=True) if taken <= room}
+
+
+def _linear(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
     if not x.numel():  # an expert that no token chose
         return type(layer).forward(layer, x)
-    weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, layer.bias, "none", [], "")
-
-
-def _gelu(_: nn.Module, x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh")

@@ -3,8 +3,9 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,20 @@ from torch import Tensor, nn
 
 from wtv.engine import sampling
 from wtv.engine.batching import attention
-from wtv.engine.batching.attention import Unpackable, reason
+from wtv.engine.batching.attention import Unpackable
 from wtv.engine.batching.packed import require_packable
 from wtv.engine.batching.paged.cache import Cache, PlainCache, Shape
 from wtv.engine.batching.paged.graphs import Graphs
 from wtv.engine.batching.paged.roster import PAGE, Roster
 from wtv.engine.batching.paged.stepper import Choose, Stepper, run_packed
-from wtv.engine.batching.trial import Differs, Trial
+from wtv.engine.batching.trial import Trial
 from wtv.engine.drafts import Draft
 from wtv.engine.model.loading import Model
 from wtv.engine.sampling import Sampler
 from wtv.engine.tuning import swap
+from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.fusing import fused_blocks
-from wtv.engine.tuning.triton_kernels import unavailable
+from wtv.engine.tuning.triton_support import unavailable
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +44,6 @@ class Way:
     kernels: bool = False
     fused: bool = False
     graphs: bool = False
-
-    def __str__(self) -> str:
-        names = {
-            "Triton kernels": self.kernels,
-            "fused blocks": self.fused,
-            "CUDA graphs": self.graphs,
-        }
-        return ", ".join(name for name, used in names.items() if used) or "plain torch"
 
 
 @dataclass(frozen=True)
@@ -77,18 +71,16 @@ def _kernels() -> Any:
     return kernels
 
 
-def ways(model: Model) -> list[Way]:
-    """The ways worth a trial, fastest first."""
+def possible_way(model: Model) -> Way:
+    """The speed-ups that are worth a trial."""
     if model.device.type != "cuda":
-        return [Way()]
+        return Way()
     if why := unavailable(model.device):
-        log.warning("Generating without Triton kernels: %s.", why)
-        return [Way()]
-    slower = [Way(kernels=True, fused=True), Way(kernels=True), Way()]
+        log.warning("Going on without Triton kernels and CUDA graphs: %s.", why)
+        return Way()
     if not is_on_one_device(model):
-        log.info("Generating without CUDA graphs: the weights are not all on one card.")
-        return slower
-    return [Way(kernels=True, fused=True, graphs=True), *slower]
+        log.info("Going on without CUDA graphs: the weights are not all on one card.")
+    return Way(kernels=True, graphs=is_on_one_device(model))
 
 
 def is_on_one_device(model: Model) -> bool:
@@ -97,11 +89,11 @@ def is_on_one_device(model: Model) -> bool:
 
 @contextmanager
 def fastest_paged(model: Model, sampler: Sampler, longest: int) -> Iterator[Paged | None]:
-    """Yield the first way that passes, or None if the model cannot page rows of this length."""
+    """Yield the fastest way that passes, or None if the model cannot page rows of this length."""
     with ExitStack() as stack:
         try:
-            with torch.inference_mode():
-                paged = stack.enter_context(_first_passing(model, sampler, longest))
+            with torch.no_grad():
+                paged = stack.enter_context(_checked(model, sampler, longest))
         # An unknown architecture can fail in any way on inputs that it was not written for.
         except Exception as error:
             log.info("This model generates in padded batches: %s.", reason(error))
@@ -110,24 +102,31 @@ def fastest_paged(model: Model, sampler: Sampler, longest: int) -> Iterator[Page
 
 
 @contextmanager
-def _first_passing(model: Model, sampler: Sampler, longest: int) -> Iterator[Paged]:
+def _checked(model: Model, sampler: Sampler, longest: int) -> Iterator[Paged]:
+    """Add one speed-up after the other, and keep each with which the trial still passes."""
     require_packable(model, longest)
     trial = Trial.of(model, TRIAL_LENGTHS[model.device.type])
-    with swap.attention(model, attention.NAME), ExitStack() as stack:
+    with swap.attention(model, attention.NAME):
         if model.config._attn_implementation != attention.NAME:
             raise Unpackable("it has attention of its own")
         shapes = _survey(model, trial.rows[0][:3], longest)
-        *faster, slowest = ways(model)
-        for way in faster:
-            try:
-                paged = _tried(Paged(model, way, shapes), trial, sampler, stack)
-                break
-            except Exception as error:  # no compiler, too little shared memory, or a wrong result
-                stack.close()
-                log.warning("Generating with %s fails, so it goes slower: %s.", way, reason(error))
-        else:
-            paged = _tried(Paged(model, slowest, shapes), trial, sampler, stack)
-        yield paged
+
+        def check(way: Way) -> None:
+            _require_same(Paged(model, way, shapes), trial, sampler)
+
+        def works(way: Way, name: str) -> bool:
+            with if_it_works(nullcontext(True), partial(check, way), name) as passed:
+                return passed
+
+        possible = possible_way(model)
+        way = Way(kernels=possible.kernels and works(Way(kernels=True), "Triton kernels"))
+        if not way.kernels:
+            check(way)
+        with if_it_works(fused_blocks(model), partial(check, way), "fused blocks") as fused:
+            # Only the kernels take a step with no word from the host.
+            graphs = way.kernels and possible.graphs
+            graphs = graphs and works(replace(way, graphs=True), "CUDA graphs")
+            yield Paged(model, replace(way, fused=fused, graphs=graphs), shapes)
 
 
 @dataclass
@@ -162,10 +161,9 @@ def _survey(model: Model, ids: list[int], longest: int) -> list[Shape]:
     return survey.shapes
 
 
-def _tried(paged: Paged, trial: Trial, sampler: Sampler, stack: ExitStack) -> Paged:
-    """Tune the model for as long as `stack` lasts, and take the trial's rows through their steps."""
-    if paged.way.fused:
-        stack.enter_context(fused_blocks(paged.model))
+@torch.inference_mode()
+def _require_same(paged: Paged, trial: Trial, sampler: Sampler) -> None:
+    """Take the trial's rows through their steps, as a run would."""
     sampler = paged.sampler(sampler)
     if paged.way.kernels and not sampler.greedy:
         _require_same_shares(sampler.draw, paged.model)
@@ -193,8 +191,6 @@ def _tried(paged: Paged, trial: Trial, sampler: Sampler, stack: ExitStack) -> Pa
         for draft, row in zip(drafts, trial.rows, strict=True):
             draft.ids = row[: len(draft.ids) + 1]
     trial.require_same(torch.stack(logits, dim=1))
-    # A graph that could not be captured has been reported, and the steps ran without it.
-    return replace(paged, way=replace(paged.way, graphs=stepper.graphs is not None))
 
 
 def _require_same_shares(draw: sampling.Draw, model: Model) -> None:
@@ -206,4 +202,4 @@ def _require_same_shares(draw: sampling.Draw, model: Model) -> None:
     found = np.bincount(drawn, minlength=5) / TRIAL_DRAWS
     expected = np.array([4, 3, 2]) / 9
     if found[3:].any() or np.abs(found[:3] - expected).max() > 3 / np.sqrt(TRIAL_DRAWS):
-        raise Differs("its draws do not follow the probabilities")
+        raise Unfit("its draws do not follow the probabilities")

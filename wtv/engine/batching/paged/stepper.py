@@ -1,6 +1,5 @@
 """The model's side of continuous batching: prefill rows, and take steps for all that run."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -9,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wtv.engine.batching.attention import Pass, packing, reason
+from wtv.engine.batching.attention import Pass, packing
 from wtv.engine.batching.batch import upload
-from wtv.engine.batching.memory import out_of_memory
 from wtv.engine.batching.paged.cache import Cache, Holdings, Scoring
 from wtv.engine.batching.paged.graphs import Graphs, graph_size
 from wtv.engine.batching.paged.roster import PAGE, Piece, Roster
@@ -19,8 +17,6 @@ from wtv.engine.batching.sharing import Tree
 from wtv.engine.batching.tree_attention import Pack
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
-
-log = logging.getLogger(__name__)
 
 # Takes logits (rows, vocabulary), seeds and positions. Returns a token for each row.
 Choose = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -51,7 +47,7 @@ class Stepper:
         graphs: Graphs | None,
     ) -> None:
         """`table_shape` is the most rows, and the most pages that one of them can hold."""
-        self.graphs = graphs
+        self._graphs = graphs
         self._model = model
         self._caches = caches
         self._choose = choose
@@ -72,7 +68,7 @@ class Stepper:
     def launch(self, roster: Roster) -> Tensor:
         """The running rows' next tokens as (rows, steps). A card is still at work on them."""
         rows = len(roster.running)
-        size = graph_size(rows, len(self._table)) if self.graphs else rows
+        size = graph_size(rows, len(self._table)) if self._graphs else rows
         self._load(roster, size)
         step = self._step_of(size)
         made = []
@@ -96,18 +92,13 @@ class Stepper:
 
     def _step_of(self, size: int) -> Callable[[], None]:
         """The graph of a new size is captured when it is first needed."""
-        step = partial(self._step, size)
-        if self.graphs and size not in self._replays:
+        if self._graphs is None:
+            return partial(self._step, size)
+        if size not in self._replays:
             before = self._state.clone()
-            try:
-                self._replays[size] = self.graphs.capture(step)
-            except RuntimeError as error:
-                if out_of_memory(error):
-                    raise
-                log.warning("Generating without CUDA graphs: %s.", reason(error))
-                self.graphs = None
+            self._replays[size] = self._graphs.capture(partial(self._step, size))
             self._state.copy_(before)
-        return self._replays.get(size, step)
+        return self._replays[size]
 
     def _step(self, size: int) -> None:
         """One token for each row, with no word from the host."""
