@@ -19,10 +19,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import wtv
 from scripts.support import peers
 from scripts.support.measure import errors, matrix_rate, read_back, timed_wtv, useful_flop
 from wtv.cli.common import emit
-from wtv.engine.model.loading import Model, dtype_name, load_model
+from wtv.engine.model.loading import Model, dtype_name
 from wtv.problems.read import read_problems
 
 ROOT = Path(__file__).parents[2]
@@ -58,7 +59,7 @@ def few_shot_template(model: Model, examples: list[str], folder: Path) -> tuple[
 def main(args: argparse.Namespace, folder: Path) -> None:
     everything = read_problems(args.problems)
     problems = replace(everything, table=everything.table.sample(args.count, random_state=0))
-    model = load_model(args.model, device=args.device, dtype=args.dtype)
+    model = wtv.load_model(args.model, device=args.device, dtype=args.dtype, head=False)
     run_wtv = partial(timed_wtv, problems, model, folder / "wtv.h5")
     run_wtv(limit=2)
     own, rates = [run_wtv()], [matrix_rate(model.device, model.dtype)]

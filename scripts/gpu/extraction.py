@@ -1,112 +1,125 @@
-"""Extraction's part of gpu_check.py: random-weight models, built from configurations."""
+"""gpu_check.py's part "extraction": small random models, each against its rows run alone."""
 
-import gc
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from accelerate import dispatch_model
 
 import wtv
-from scripts.support import peers
-from scripts.support.measure import errors, matrix_rate, read_back, timed_wtv, useful_flop
-from scripts.support.offline import CHAT, byte_tokenizer, config, in_memory
+from scripts.support.checks import Check, guarded, row
+from scripts.support.offline import CHAT, byte_tokenizer, config
 from scripts.support.reference import rounding_ratio, worst_error
-from wtv.engine.model.loading import load_model
 
-Row = dict[str, Any]
-
-PROBLEMS = ["Add 2 and 3.", "x", "Add 2 and 3. Why?", "What is the last digit of 7^2024? " * 5]
-HEADS = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.08}
-ARCHITECTURES = {
-    "llama": ("packed", HEADS),
-    "mistral": ("packed", HEADS | {"sliding_window": 40}),
-    "gpt2": ("packed", {"hidden_size": 256, "initializer_range": 0.08}),
-    "mixtral": ("packed", HEADS | {"num_local_experts": 2}),
-    "gemma2": ("packed", HEADS | {"attn_logit_softcapping": 2.0}),
-    "bert": ("padded", {"initializer_range": 0.1}),
+LONG = "What is the last digit of 7^2024? " * 5
+# Two branch off another within a batch, one repeats it, and one follows in the next batch.
+PROBLEMS = ["Add 2 and 3.", "x", LONG, LONG[:60] + "Why?", LONG, LONG[:90] + "z" * 130, "1+1"]
+WIDE = {"hidden_size": 256, "initializer_range": 0.08}
+HEADS = WIDE | {"head_dim": 64}
+SETTINGS = {
+    "llama": HEADS,
+    "mistral": HEADS | {"sliding_window": 40},
+    "gpt2": WIDE,
+    "mixtral": HEADS | {"num_local_experts": 2},
+    "gemma2": HEADS | {"attn_logit_softcapping": 2.0},
+    "gpt_oss": HEADS | {"num_local_experts": 4, "sliding_window": 40},
+    "bert": {"initializer_range": 0.1},
 }
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 8192,
-    "initializer_range": 0.02,
-}
-# Omni-MATH's problems in tokens, as a log-normal: its median and sigma.
-LENGTHS = (70, 0.58)
+MOST_ERROR = 1e-4  # in float32
+MOST_ROUNDING = 1.5  # in 16 bits, as a multiple of the plain 16-bit model's error
 
 
-def row(check: str, value: Any, target: str | None = None, ok: bool | None = None) -> Row:
-    value = float(value) if isinstance(value, np.floating) else value
-    return {"check": check, "value": value, "target": target, "ok": ok if ok is None else bool(ok)}
+@dataclass
+class Case:
+    kind: str = "llama"
+    dtype: str = "bfloat16"
+    path: str = "packed"  # a silent fall to another path fails the check
+    blocks: str | None = None  # likewise, if given
+    options: dict[str, Any] = field(default_factory=dict)  # of `wtv.extract`
+    problems: list[str] = field(default_factory=lambda: PROBLEMS)
+    settings: dict[str, Any] | None = None  # of the configuration; by default, the kind's
+    change: Callable[[Any], None] | None = None  # done to the loaded module
+    changes_results: bool = False  # then the reference gets the change too
 
 
-def tokenizer() -> Any:
-    made = byte_tokenizer()
-    made.chat_template = CHAT
-    return made
+def chat_tokenizer() -> Any:
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = CHAT
+    return tokenizer
 
 
-def saved(kind: str, folder: Path) -> Path:
+def save_model(case: Case, folder: Path) -> None:
     torch.manual_seed(0)
-    module = transformers.AutoModel.from_config(config(kind, **ARCHITECTURES[kind][1]))
-    module.save_pretrained(folder / kind)
-    tokenizer().save_pretrained(folder / kind)
-    return folder / kind
+    settings = config(case.kind, **(case.settings or SETTINGS[case.kind]))
+    module = transformers.AutoModel.from_config(settings).requires_grad_(False)
+    for name, weight in module.named_parameters():
+        if "norm" in name:  # they start out all alike, which would hide a fault in their use
+            weight += 0.2 * torch.randn_like(weight)
+    module.save_pretrained(folder)
+    chat_tokenizer().save_pretrained(folder)
 
 
-def agrees(
-    kind: str, dtype: str, device: str, folder: Path, change: Callable | None = None, **options: Any
-) -> tuple[float, str, bool]:
-    """Load and extract as a user does, and judge the dump. The wrong path fails too."""
-    source, out = saved(kind, folder), folder / "check.h5"
-    model = load_model(source, device=device, dtype=dtype)
-    if change:
-        change(model.module)
-    options = {"pool": "last,mean,problem_last,tokens", "batch_tokens": 128} | options
-    (record,) = wtv.extract(PROBLEMS, model=model, out=out, overwrite=True, **options)
-    right_path = record["path"] == (ARCHITECTURES[kind][0] if options.get("pack", 1) else "padded")
-    exact = transformers.AutoModel.from_pretrained(source, attn_implementation="eager").to(device)
-    if dtype == "float32":
-        error = worst_error(out, exact, causal=kind != "bert")
-        return error, f"< 1e-4, ran {record['path']}", error < 1e-4 and right_path
-    plain = transformers.AutoModel.from_pretrained(source, attn_implementation="eager", dtype=dtype)
-    ratio = rounding_ratio(out, exact, plain.to(device))
-    return ratio, f"<= 1.5 of plain, ran {record['path']}", ratio <= 1.5 and right_path
+def judge(name: str, case: Case, device: str) -> Check:
+    """Load and extract as a user does, and compare the dump with the plain model."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, out = Path(scratch, "model"), Path(scratch, "check.h5")
+        save_model(case, folder)
+        model = wtv.load_model(folder, device=device, dtype=case.dtype, head=False)
+        if case.change:
+            case.change(model.module)
+        options = {"pool": "last,mean,problem_last,tokens", "batch_tokens": 256} | case.options
+        (record,) = wtv.extract(case.problems, model=model, out=out, **options)
+
+        def plain(dtype: str) -> Any:
+            load = transformers.AutoModel.from_pretrained
+            module = load(folder, attn_implementation="eager", dtype=dtype).to(device)
+            if case.change and case.changes_results:
+                case.change(module)
+            return module
+
+        if case.dtype == "float32":
+            error = worst_error(out, plain("float32"), causal=case.kind != "bert")
+            limit, target = MOST_ERROR, f"< {MOST_ERROR:g}"
+        else:
+            error = rounding_ratio(out, plain("float32"), plain(case.dtype))
+            limit, target = MOST_ROUNDING, f"< {MOST_ROUNDING} of plain"
+    as_planned = record["path"] == case.path and case.blocks in (None, record["blocks"])
+    ran = f"ran {record['path']}, {record['blocks']}"
+    return row(name, error, f"{target}; {ran}", error < limit and as_planned)
+
+
+def judge_all(part: str, cases: dict[str, Case], device: str) -> Iterator[Check]:
+    transformers.logging.disable_progress_bar()
+    for name, case in cases.items():
+        yield from guarded(f"{part}: {name}", partial(judge, f"{part}: {name}", case, device))
 
 
 def spread(places: list[Any], folder: Path, module: Any) -> None:
     """Put the three blocks in these places."""
     device_map = dict.fromkeys(["embed_tokens", "rotary_emb"], places[0]) | {"norm": places[-1]}
     device_map |= {f"layers.{n}": place for n, place in enumerate(places)}
-    dispatch_model(module.cpu(), device_map, offload_dir=folder / "offload")
+    dispatch_model(module.cpu(), device_map, offload_dir=folder)
 
 
 def short_of_memory(module: Any) -> None:
-    """A real failed allocation in any batch of over 200 tokens."""
+    """A real failed allocation in any batch of over 300 tokens."""
 
     def allocate(_: Any, args: tuple) -> None:
-        if args[0].shape[1] > 200:
+        if args[0].shape[1] > 300:
             torch.empty(1 << 50, dtype=torch.uint8, device=args[0].device)
 
     module.layers[1].mlp.register_forward_pre_hook(allocate)
 
 
-def correctness(device: str, tiny: bool, folder: Path) -> Iterator[Row]:
-    check = partial(agrees, device=device, folder=folder)
-    cases = {
-        f"{kind} {dtype}": partial(check, kind, dtype)
-        for kind in (["llama", "bert"] if tiny else ARCHITECTURES)
+def cases(device: str, tiny: bool, folder: Path) -> dict[str, Case]:
+    found = {
+        f"{kind} {dtype}": Case(kind, dtype, path="padded" if kind == "bert" else "packed")
+        for kind in (["llama", "bert"] if tiny else SETTINGS)
         for dtype in ("float32", "bfloat16")
     }
     here = 0 if device == "cuda" else "cpu"
@@ -116,67 +129,27 @@ def correctness(device: str, tiny: bool, folder: Path) -> Iterator[Row]:
     if device == "cuda" and torch.cuda.device_count() > 1:
         placements["on a second card"] = [0, 1, 1]
     for name, places in placements.items():
-        cases[f"a block {name}"] = partial(
-            check, "llama", "float32", change=partial(spread, places, folder)
-        )
-    cases |= {
-        "llama float16": partial(check, "llama", "float16"),
-        "no prefix": partial(check, "llama", "bfloat16", prompt="raw"),
-        "long prefix": partial(check, "llama", "bfloat16", system="Think. " * 90),
-        "unpacked": partial(check, "llama", "bfloat16", pack=False),
-        "out of memory": partial(
-            check, "llama", "float32", change=short_of_memory, batch_tokens=4096
+        found[f"a block {name}"] = Case(dtype="float32", change=partial(spread, places, folder))
+    found |= {
+        "llama float16": Case(dtype="float16"),
+        "no template": Case(options={"prompt": "raw"}),
+        "long template": Case(options={"system": "Think. " * 90}),
+        "unpacked": Case(path="padded", options={"pack": False}),
+        "out of memory": Case(
+            dtype="float32", change=short_of_memory, options={"batch_tokens": 4096}
         ),
     }
     if not tiny:
-        cases["compiled"] = partial(check, "llama", "bfloat16", compile=True)
-    for name, case in cases.items():
-        try:
-            yield row(f"extract: {name}", *case())
-        except Exception as error:  # one broken path must not hide the others
-            yield row(f"extract: {name}", repr(error)[:80], "runs", False)
+        long_rows = {"pack": False, "batch_tokens": 8192}
+        found |= {
+            "long unpacked rows": Case(
+                "mistral", path="padded", options=long_rows, problems=[LONG * 15, LONG]
+            ),
+            "compiled": Case(blocks="compiled", options={"compile": True}),
+        }
+    return found
 
 
-def speed(device: str, tiny: bool, folder: Path) -> Iterator[Row]:
-    rng = np.random.default_rng(0)
-    lengths = rng.lognormal(np.log(LENGTHS[0]), LENGTHS[1], 24 if tiny else 5642).astype(int) + 1
-    problems = [rng.integers(97, 123, n, dtype=np.uint8).tobytes().decode() for n in lengths]
-    settings = config("llama", **(HEADS if tiny else LLAMA_3_8B))
-    with torch.device(device):
-        module = transformers.AutoModel.from_config(settings, dtype=torch.bfloat16)
-    model, out = in_memory(module, tokenizer(), folder), folder / "speed.h5"
-    # With this system message the template has 24 shared tokens, as many as SmolLM2's.
-    run = partial(timed_wtv, problems, model, out, system="Be brief")
-    rate = matrix_rate(model.device, model.dtype, seconds=0.1 if tiny else 2)
-    yield row("matrix rate, TFLOP/s", rate / 1e12)
-
-    run(limit=256, compile=False)
-    seconds = {"eager": run(compile=False)}
-    if not tiny:
-        yield row("extract 8B: compiling, s", run(limit=256, compile=True))
-        seconds["compiled"] = run(compile=True)
-    rows, states = read_back(out)
-    shares = {name: useful_flop(model, rows) / taken / rate for name, taken in seconds.items()}
-    for name, taken in seconds.items():
-        yield row(f"extract 8B, {name}: tokens/s", sum(map(len, rows)) / taken)
-        yield row(f"extract 8B, {name}: share of matrix rate", shares[name])
-    share = max(shares.values())
-    yield row("extract 8B: best share", share, ">= 0.70", None if tiny else share >= 0.70)
-
-    methods = peers.plain_methods(module, batch=16, budget=16384)
-    for name, target in (("padded batches", 3.0), ("sorted batches", 1.0)):
-        taken, theirs = peers.timed(methods[name], rows)
-        ratio, apart = taken / min(seconds.values()), np.median(errors(theirs, states))
-        yield row(
-            f"extract 8B: times {name}", ratio, f">= {target}", None if tiny else ratio >= target
-        )
-        yield row(f"extract 8B: median difference from {name}", apart, "< 0.1", apart < 0.1)
-
-
-def rows(device: str, tiny: bool) -> Iterator[Row]:
-    transformers.logging.disable_progress_bar()
+def rows(device: str, tiny: bool) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
-        yield from correctness(device, tiny, Path(folder))
-        yield from speed(device, tiny, Path(folder))
-    gc.collect()
-    torch.cuda.empty_cache()
+        yield from judge_all("extract", cases(device, tiny, Path(folder)), device)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import wtv
+from wtv.engine.batching.sharing import depth_first, shared_lengths
 from wtv.engine.model.loading import Model
 
 
@@ -31,10 +32,12 @@ def errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
 
 
 def useful_flop(model: Model, rows: list[list[int]]) -> float:
-    """The blocks' matrix products for the tokens that must be computed: a shared prefix once."""
-    weights = sum(p.numel() for b in model.anatomy.blocks for p in b.parameters() if p.ndim > 1)
-    shared = next((n for n, ids in enumerate(zip(*rows, strict=False)) if len(set(ids)) > 1), 0)
-    return 2.0 * weights * (sum(map(len, rows)) - shared * (len(rows) - 1))
+    """The blocks' matrix products for the tokens that are computed: a shared beginning once."""
+    parameters = [weight for block in model.anatomy.blocks for weight in block.parameters()]
+    weights = sum(weight.numel() for weight in parameters if weight.ndim > 1)
+    sequences = [np.array(row) for row in rows]
+    shared = shared_lengths([sequences[at] for at in depth_first(sequences)])
+    return 2.0 * weights * (sum(map(len, rows)) - shared.sum())
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1.5) -> float:

@@ -24,6 +24,28 @@ SMALL = {
     "initializer_range": 0.3,  # with small weights, faults hide in the noise
 }
 WHERE_KNOWN = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.02,
+}
+QWEN_2_5_1_5B = {
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.02,
+}
 
 
 def config(kind: str, **settings: Any) -> Any:
