@@ -16,6 +16,7 @@ from itertools import product
 
 from wtv.problems.quantities import Quantity, stated, taken_as_known
 
+LONGEST_PROBLEM = 4000  # characters
 LONGEST_STEP = 200  # characters
 MOST_NUMBERS = 40
 LARGEST_COUNT = 12  # a solution may count this many people or days that the problem only names
@@ -23,6 +24,12 @@ LARGEST_COUNT = 12  # a solution may count this many people or days that the pro
 _NOTE = re.compile(r"<<([^<>=]*)=([^<>=]*)>>")
 _ALGEBRA = re.compile(r"\b[Ll]et\b|>>[\d.]+[a-zA-Z]\b|\b[b-zB-Z]\s*=\s*[-\d$(<]")
 _ROUNDING = re.compile(r"\bround(s|ed|ing)?\b(?![ -]trip)|nearest|remainder of \d", re.IGNORECASE)
+# Solutions disagree on what "three times more" means, and slip on the hours between two times.
+_READ_TWO_WAYS = re.compile(
+    r"\b(times|twice|thrice) (more|less|\w+er)\b|\d ?[ap]\.?m\b", re.IGNORECASE
+)
+# Many solutions undo "30% more than" by taking 30% off.
+_PERCENT_MORE = re.compile(r"(%|per ?cent) (more|\w+er) than", re.IGNORECASE)
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -96,24 +103,36 @@ class Calculation:
                 # A result that nothing uses was compared with something, or went in unwritten.
                 if not any(step.result in later.operands for later in self.steps[place + 1 :]):
                     return False
-        unused = [q.value for q in self.quantities if q.is_plain and not self.uses(q.value)]
-        hidden = self.unsourced().union(unused)
+        hidden = self.unsourced()
         others = moving | {Fraction(1)} | {q.value for q in self.quantities}
-        return not any(hidden & _combined(one, other) for one, other in product(moving, others))
+        pairs = product(moving, others) if hidden else ()
+        return not any(hidden & _combined(one, other) for one, other in pairs)
 
 
-def read_calculation(problem: str, solution: str, answer: Fraction) -> Calculation | None:
+def read_calculation(problem: str, solution: str, answer: str) -> Calculation | None:
     """The calculation of a solution, or None if it does not account for the answer."""
+    if len(problem) > LONGEST_PROBLEM or not re.fullmatch(r"\$?\d[\d,]{0,20}(\.\d{1,9})?", answer):
+        return None
     if not _NOTE.search(solution) or _ALGEBRA.search(solution):
         return None
-    if _ROUNDING.search(solution) or _ROUNDING.search(problem):
+    if _ROUNDING.search(f"{problem} {solution}") or _READ_TWO_WAYS.search(problem):
         return None
     found = list(_steps(solution))
     steps = [step for step in found if step]
-    if len(steps) < len(found) or not steps or steps[-1].result != answer:
+    if (
+        len(steps) < len(found)
+        or not steps
+        or steps[-1].result != Fraction(re.sub("[$,]", "", answer))
+    ):
         return None
-    calculation = Calculation(stated(problem), taken_as_known(problem), steps)
-    if max(len(steps), len(calculation.quantities)) > MOST_NUMBERS:
+    quantities = stated(problem)
+    calculation = Calculation(quantities, taken_as_known(problem), steps)
+    if max(len(steps), len(quantities)) > MOST_NUMBERS:
+        return None
+    if _PERCENT_MORE.search(problem) and any(ast.Sub in step.terms for step in steps):
+        return None
+    # A number that the solution ignores may hang on the others, or may have been overlooked.
+    if any(q.is_plain and q.value != 1 and not calculation.uses(q.value) for q in quantities):
         return None
     if any(value.denominator > 1 or value > LARGEST_COUNT for value in calculation.unsourced()):
         return None
@@ -188,8 +207,14 @@ def _is_alike(old: Fraction, new: Fraction) -> bool:
         return False
     if old.denominator == 1:
         return new.denominator == 1
-    is_in_cents = [100 % value.denominator == 0 for value in (old, new)]
-    return (old < 1) == (new < 1) and is_in_cents[0] <= is_in_cents[1]
+    if is_in_cents(old) and not is_in_cents(new):
+        return False
+    return (old < 1) == (new < 1)
+
+
+def is_in_cents(value: Fraction) -> bool:
+    """Whether two decimal places hold a value."""
+    return 100 % value.denominator == 0
 
 
 def _combined(one: Fraction, other: Fraction) -> set[Fraction]:

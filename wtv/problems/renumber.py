@@ -7,7 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 from itertools import combinations
 
-from wtv.problems.calculation import LARGEST_COUNT, Calculation, read_calculation
+from wtv.problems.calculation import LARGEST_COUNT, Calculation, is_in_cents, read_calculation
 from wtv.problems.quantities import Quantity, ceiling
 
 MOST_CANDIDATES = 60  # new values that are tried for one number
@@ -26,6 +26,7 @@ _COMPARES = re.compile(
     r"|holds?|fits?)\b",
     re.IGNORECASE,
 )
+_GRAINS = [Fraction(10) ** power / part for power in range(9, -3, -1) for part in (1, 2)][:-1]
 _VOWEL_SOUND = re.compile(r"8|1[18](\D|$)")
 
 
@@ -33,9 +34,7 @@ def renumbered(
     problem: str, solution: str, answer: str, rng: random.Random
 ) -> Iterator[tuple[str, str]]:
     """The problem with one number changed, and its new answer. The nearest changes come first."""
-    if not re.fullmatch(r"\$?\d[\d,]{0,20}(\.\d{1,9})?", answer):
-        return
-    calculation = read_calculation(problem, solution, Fraction(re.sub("[$,]", "", answer)))
+    calculation = read_calculation(problem, solution, answer)
     if calculation is None:
         return
     free = [q for q in calculation.quantities if is_free(problem, calculation, q)]
@@ -70,7 +69,7 @@ def new_answer(
 ) -> Fraction | None:
     """The answer with these numbers, or None if the solution's method may not give it."""
     results = calculation.results_with(new)
-    if results is None or 100 % results[-1].denominator:
+    if results is None or not is_in_cents(results[-1]):
         return None
     if _COMPARES.search(problem):
         pairs = [(q.value, new.get(q, q.value)) for q in calculation.quantities if q.is_plain]
@@ -84,8 +83,7 @@ def new_answer(
 def _candidates(problem: str, quantity: Quantity, rng: random.Random) -> list[Fraction]:
     """Values from half to three times the old one, and about as round."""
     old = quantity.value
-    grains = [Fraction(10) ** power / part for power in range(9, -3, -1) for part in (1, 2)]
-    grain = next((g for g in grains if old % g == 0 and (old >= 4 * g or g == 1)), None)
+    grain = next((g for g in _GRAINS if old % g == 0 and (old >= 4 * g or g == 1)), None)
     if grain is None or not old:
         return []
     multiples = range(int(old / grain / 2) + 1, int(3 * old / grain) + 1)
@@ -93,16 +91,16 @@ def _candidates(problem: str, quantity: Quantity, rng: random.Random) -> list[Fr
     values = {grain * multiple for multiple in drawn} | {2 * old, 3 * old}
     most = ceiling(problem, quantity) or 3 * old
     values = {value for value in values - {old, 1} if value <= most}  # 1 would need a singular
-    if re.search(r"\ban? \$?\Z", problem[: quantity.span[0]], re.IGNORECASE):
-        needs_an = bool(_VOWEL_SOUND.match(quantity.written))
+    if article := re.search(r"\b(an?) \$?\Z", problem[: quantity.span[0]].lower()):
+        needs_an = article[1] == "an"
         values = {v for v in values if bool(_VOWEL_SOUND.match(_decimal(v))) == needs_an}
     return sorted(values)
 
 
 def _remoteness(quantity: Quantity, value: Fraction) -> tuple[bool, bool]:
     """A near value keeps the story plausible, and one of equal length keeps the tokens aligned."""
-    is_far = value > quantity.value * Fraction(3, 2)
-    return is_far, len(_like(quantity.written, value)) != len(quantity.written)
+    is_far = 2 * value > 3 * quantity.value
+    return is_far, len(str(int(value))) != len(str(int(quantity.value)))
 
 
 def _decimal(value: Fraction) -> str:
@@ -110,7 +108,8 @@ def _decimal(value: Fraction) -> str:
 
 
 def _like(written: str, value: Fraction) -> str:
-    """A value in the style of another number: with its commas, and its decimal places."""
-    places = max(len(text.partition(".")[2]) for text in (written, _decimal(value)))
+    """A value in the style of another number: with its commas, and its cents."""
+    has_cents = re.search(r"\.\d\d\Z", written)
+    places = 2 if has_cents else len(_decimal(value).partition(".")[2])
     commas = "," if "," in written else ""
     return format(Decimal(_decimal(value)), f"{commas}.{places}f")
