@@ -27,6 +27,7 @@ PROBLEMS = [
     "x",
     "What is the last digit of 7 to the power 2024?",
     "Add 2 and 3. Why?",
+    "What is the last digit of 7 times 8?",  # shares a beginning with the third
 ]
 SIZES = {
     32: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim lru_width",

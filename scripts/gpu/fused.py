@@ -61,8 +61,8 @@ def norms(noise: Any) -> Iterator[Check]:
     shapes = {
         "rows of 5,376": noise(1, 3, 5376),
         "transposed heads": noise(2, 3, 2, 256).transpose(1, 2),
-        "a slice": noise(3, 100)[:, :72] * 1e-3,
-        "a strided slice": noise(3, 100)[:, :72],
+        "small numbers": noise(3, 72) * 1e-3,
+        "a slice": noise(3, 100)[:, :72],
     }
     for name, x in shapes.items():
         weight = noise(x.shape[-1])

@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-CAPABILITIES = (80, 90)  # A100 and H100
+from wtv.engine.tuning.triton_support import LAUNCH
 
 
 def build(kernel: Any, types: str, constants: dict, capability: int, **options: Any) -> Any:
@@ -20,4 +20,6 @@ def build(kernel: Any, types: str, constants: dict, capability: int, **options: 
         if signature[name].startswith("*") or name.endswith("stride")
     }
     source = ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    return triton.compile(
+        source, target=GPUTarget("cuda", capability, 32), options=LAUNCH | options
+    )

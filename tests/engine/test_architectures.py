@@ -172,6 +172,7 @@ def test_blocks_offloaded_to_disk(pack, llama, tmp_path, extract, out):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "packed"),
     ],
 )
+@pytest.mark.slow
 def test_real_model(name, path, extract, out, record_property):
     problems = ["Add 2 and 3.", "What is the last digit of $7^{2024}$? Explain why.", "1+1"]
     assert extract(name, problems)["path"] == path

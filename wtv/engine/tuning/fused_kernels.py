@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from wtv.engine.tuning.triton_support import LAUNCH
+
 GATE_BLOCK = 2048
 GATE_WARPS = 8
 
@@ -33,7 +35,7 @@ def gate_in_place(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     count = gate.numel()
     programs = (count + GATE_BLOCK - 1) // GATE_BLOCK
     with torch.cuda.device_of(gate):
-        _gate[(programs,)](gate, up, count, activation, GATE_BLOCK, num_warps=GATE_WARPS)
+        _gate[(programs,)](gate, up, count, activation, GATE_BLOCK, num_warps=GATE_WARPS, **LAUNCH)
     return gate
 
 
@@ -68,7 +70,7 @@ def rotate_in_place(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     tokens, query_heads, width = q.shape
     with torch.cuda.device_of(q):
         _rotate[(tokens,)](
-            q, k, cos, sin, q.stride(0), k.stride(0), query_heads, k.shape[1], width // 2
+            q, k, cos, sin, q.stride(0), k.stride(0), query_heads, k.shape[1], width // 2, **LAUNCH
         )
 
 
@@ -94,5 +96,7 @@ def offset_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     room = 1 << (width - 1).bit_length()
     warps = min(max(room // 512, 1), 8)
     with torch.cuda.device_of(x):
-        _offset_norm[(x.numel() // width,)](x, weight, out, eps, width, room, num_warps=warps)
+        _offset_norm[(x.numel() // width,)](
+            x, weight, out, eps, width, room, num_warps=warps, **LAUNCH
+        )
     return out

@@ -6,6 +6,9 @@ import torch
 
 from wtv.engine.tuning.fallback import reason
 
+# For every launch. Triton 3.9 warns unless it is told, and 3.10 stops fusing products and sums.
+LAUNCH = {"enable_fp_fusion": True}
+
 
 @cache
 def unavailable(device: torch.device) -> str | None:
