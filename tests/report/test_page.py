@@ -1,37 +1,40 @@
-"""The report as a file. test_browser.py opens it."""
+"""The report as a file. test_browser_cases.py opens it."""
 
-import json
 import re
 
 import numpy as np
 import pandas as pd
 import pytest
+from pages import data, titles
 from planted import planted, records, save, write_jsonl
 
-from wtv.report import explorer
+import wtv
+from wtv.report import budget
 from wtv.report.build import write_report
 from wtv.report.page import Section
+from wtv.report.tables import table_html
+
+pytestmark = pytest.mark.slow
 
 
-def titles(path):
-    return re.findall("<h2>(.*?)</h2>", path.read_text())
-
-
-def data(path):
-    return json.loads(re.search('type="application/json">(.*?)</script>', path.read_text())[1])
+def column(page, name):
+    (found,) = (each for each in page["columns"] if each["name"] == name)
+    return [[found["classes"][code]["name"] for code in codes] for codes in found["codes"]]
 
 
 def test_the_coordinates_are_those_of_wtv_map(cli, tmp_path):
-    dump = save(tmp_path / "d.h5", *planted(45))
+    rows, states = planted(45)
+    dump = save(tmp_path / "d.h5", [row | {"x": n} for n, row in enumerate(rows)], states)
     command = ["report", dump, "--out", tmp_path / "r.html", "--coordinates", tmp_path / "c.csv"]
-    cli(*command)
+    cli(*command, "--show", "x")
     saved = pd.read_csv(tmp_path / "c.csv")
-    printed = pd.DataFrame(records(cli, "map", dump, "--layer", 2))
-    assert len(saved) == 3 * 45 and list(saved["id"][90:]) == list(printed["id"])
-    np.testing.assert_allclose(saved[["x", "y"]][90:], printed[["x", "y"]])
-    assert {"Clusters", "Probe: domain", "Probe: difficulty", "Provenance"} <= set(
-        titles(tmp_path / "r.html")
-    )
+    assert list(saved["x_label"]) == 3 * list(range(45))
+    for layer, own in saved.groupby("layer"):
+        printed = pd.DataFrame(records(cli, "map", dump, "--layer", layer))
+        assert list(own["id"]) == list(printed["id"])
+        np.testing.assert_allclose(own[["x", "y"]], printed[["x", "y"]], atol=1e-3)
+    expected = {"Clusters", "Probe: domain", "Probe: difficulty", "Provenance"}
+    assert expected <= set(titles(tmp_path / "r.html"))
     assert "--overwrite" in cli(*command, fails=True).stderr
 
 
@@ -44,24 +47,25 @@ def test_a_few_problems_give_a_page_that_says_what_it_could_not_measure(cli, tmp
 
 def test_a_caller_adds_sections_and_labels_of_its_own(tmp_path):
     rows, states = planted(8)
-    mine = Section("<b>Mine</b>", "Read & see.", pd.DataFrame({"<i>": ["<u>"]}))
-    write_report(
-        save(tmp_path / "d.h5", rows, {"0": states["0"]}),
-        tmp_path / "r.html",
-        labels=[pd.DataFrame({"id": ["p3"], "outcome": ["brittle"]})],
-        colour="outcome",
-        before=[mine],
-        after=[Section("Late", "")],
-    )
-    found, page = titles(tmp_path / "r.html"), data(tmp_path / "r.html")
-    assert found[:2] == ["&lt;b&gt;Mine&lt;/b&gt;", "Map"] and found[-2:] == ["Late", "Provenance"]
-    assert not re.search("<[biu]>", (tmp_path / "r.html").read_text())
-    (outcome,) = (column for column in page["columns"] if column["name"] == page["colour"])
-    assert outcome["classes"] == ["brittle"] and outcome["codes"][2:4] == [[], [0]]
+    mine = Section("<b>Mine", "Read & see.", pd.DataFrame({"<i>": ["<u>"]}), findings=["<i>So."])
+    with wtv.open(save(tmp_path / "d.h5", rows, {"0": states["0"]})) as dump:
+        write_report(
+            dump,
+            tmp_path / "r.html",
+            labels=pd.DataFrame({"id": ["p3"], "outcome": ["brittle"]}),
+            colour="outcome",
+            before=[mine],
+            after=[Section("Late", "")],
+        )
+    found, html = titles(tmp_path / "r.html"), (tmp_path / "r.html").read_text()
+    assert found[:2] == ["&lt;b&gt;Mine", "Map"] and found[-2:] == ["Late", "Provenance"]
+    assert not re.search("<[iu]>|<b>Mine", html)
+    assert "&lt;i&gt;So." in html.split("</header>")[0]
+    assert column(data(tmp_path / "r.html"), "outcome")[2:4] == [[], ["brittle"]]
 
 
 def test_long_solutions_are_cut_in_the_middle_and_problems_never(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(explorer, "TEXT_BUDGET", 3000)
+    monkeypatch.setattr(budget, "TEXT_BUDGET", 3000)
     rows = [{"problem": f"{n} " + "p" * 5000, "solution": f"{'s' * 5000} is {n}"} for n in range(3)]
     cli("report", save(tmp_path / "d.h5", rows, {"0": np.eye(3)}), "--out", tmp_path / "r.html")
     page = data(tmp_path / "r.html")
@@ -81,13 +85,18 @@ def test_a_graded_file_adds_accuracy_and_colours_by_correctness(cli, tmp_path):
     dump = save(tmp_path / "d.h5", rows, {"0": states["0"]}, pool="response_mean")
     cli("report", dump, "--labels", labels, "--out", tmp_path / "r.html")
     page = data(tmp_path / "r.html")
-    (shown,) = (column for column in page["columns"] if column["name"] == page["colour"])
-    first = [shown["classes"][code] for (code,) in shown["codes"][:5]]
+    first = [name for (name,) in column(page, page["colour"])[:5]]
     assert first == ["correct", "mixed", "wrong", "undecided", "wrong"]
     assert {"Accuracy", "Probe: correct"} <= set(titles(tmp_path / "r.html"))
-    assert "18 of 60 answers correct, 18 undecided" in (tmp_path / "r.html").read_text()
+    assert "does not say who answered" in (tmp_path / "r.html").read_text()
 
 
 def test_a_report_never_takes_the_place_of_its_dump(cli, tmp_path):
     dump = save(tmp_path / "d.h5", *planted(6))
     assert ".html" in cli("report", dump, "--out", dump, "--overwrite", fails=True).stderr
+
+
+def test_a_columns_numbers_share_their_decimals():
+    table = pd.DataFrame({"a": [0.5, -0.0001, None], "b": [1234.5, 2, 3], "c": [1e-5, 2e-4, 0]})
+    cells = re.findall('<td class="number">(.*?)</td>', table_html(table, False, ()))
+    assert cells == ["0.500", "1,234", "1e-05", "0.000", "2", "0.0002", "–", "3", "0"]

@@ -14,6 +14,7 @@ const MARKUP = new RegExp(
   ].join("|"),
   "g",
 );
+const FORUM_SIGNS = { equal: "=", plus: "+", minus: "-" }; // in problems from the AoPS forums
 const TAG_OF_STYLE = { textbf: "b", textit: "i", emph: "i", underline: "u", mbox: "span", text: "span" };
 
 // In "costs $5 and $10", or where an author has dropped one, two signs enclose no formula.
@@ -36,6 +37,7 @@ function forKatex(source) {
     .replace(/\{multline\*?\}/g, "{gather*}")
     .replace(/\{(align|equation|gather)\}/g, "{$1*}") // KaTeX would number them across the page
     .replace(/\\mbox\b/g, "\\text")
+    .replace(/\\(equal|plus|minus)\b(?:\{\})?/g, (_, name) => FORUM_SIGNS[name])
     .replace(/(?<!\\)%/g, "\\%"); // as a comment it would hide the rest of the formula
 }
 
@@ -81,7 +83,7 @@ const mathematics = (text) => typeset(element("div", { class: "math" }), text);
 // An answer is often LaTeX without dollar signs. But TeX would garble 2^10, and run words together.
 function typesetAnswer(text) {
   const withoutText = text.replace(/\\(?:text|mbox|mathrm|operatorname|begin|end)\w*\s*\{[^{}]*\}/g, "");
-  const hasWords = /[a-z]{3,}|\b(?:or|if|is|no)\b/i.test(withoutText.replace(/\\[a-z]+/gi, " "));
+  const hasWords = /[A-Za-z][a-z]{2,}|\b(?:or|if|is|no)\b/.test(withoutText.replace(/\\[a-z]+/gi, " "));
   const hasPlainPower = /[\^_](?:\d\d|[-(])/.test(text);
   const isLatex = /\\[a-z{]|[\^_]\{/i.test(text) && !/(?<!\\)\$|\\[([]/.test(text);
   if (!isLatex || hasWords || hasPlainPower) return mathematics(text);
