@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -44,8 +43,8 @@ class AnswerSheet:
         self._records: dict[Slot, Record] = {}
         self._prompts: Mapping[int, Record] = {}
         self._of_the_run: Record = {}
-        self._unwritten: deque[Record] = deque()
-        self._writing = threading.Lock()
+        self._next_write: list[Record] = []
+        self._adding, self._writing = threading.Lock(), threading.Lock()
         for record in self._journal.rows:
             self._take_up(record)
         planned = [*self._slots, *self.answers]
@@ -140,12 +139,18 @@ class AnswerSheet:
 
         It returns when they are on the disk. Threads that arrive together wait for it only once.
         """
-        for slot, reply in replies:
-            if not self._is_answered(slot):
-                self._records[slot] = self._whole(slot, reply)
-                self._unwritten.append(self._records[slot])
+        with self._adding:
+            joined = self._next_write
+            for slot, reply in replies:
+                if not self._is_answered(slot):
+                    self._records[slot] = self._whole(slot, reply)
+                    joined.append(self._records[slot])
         with self._writing:
-            self._journal.extend(self._unwritten.popleft() for _ in range(len(self._unwritten)))
+            with self._adding:
+                if joined is not self._next_write:  # another thread has written it meanwhile
+                    return
+                self._next_write = []
+            self._journal.extend(joined)
 
     def _whole(self, slot: Slot, reply: Record) -> Record:
         return {

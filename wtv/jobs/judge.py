@@ -109,7 +109,7 @@ class AnyJudge(ABC):
 
 
 def _omni_tokenizer(source: ModelSource) -> Any:
-    """Omni-Judge was trained on a prompt that its tokenizer's code builds. None for other models."""
+    """Omni-Judge's, whose code builds the prompt that it was trained on. None for others."""
     if hasattr(source.tokenizer, "get_context"):
         return source.tokenizer
     if not _is_omni_judge(source.name, source.checkpoint.folder):

@@ -17,7 +17,8 @@ from wtv.jobs.solving.batch import solve_by_batch
 from wtv.jobs.solving.endpoint import solve_at
 from wtv.jobs.solving.run import Run
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
-from wtv.problems.read import read_problems
+from wtv.problems.read import chosen_positions, read_problems
+from wtv.problems.table import Problems
 from wtv.remote.server import Server
 
 INSTRUCTION = r"Solve the problem step by step, and end with the final answer in \boxed{}."
@@ -99,8 +100,7 @@ def solve(
     if write_batch:
         check_writable(write_batch, overwrite)
     dump = _dump_path(states) if states is not None else None
-    problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
-    positions = range(len(problems))
+    positions, problems = _chosen(input, column, limit, shuffle)
     systems = [cell and str(cell) for cell in problems.cells("system")]
     run = Run(
         problems=dict(zip(positions, problem_rows(problems), strict=True)),
@@ -133,6 +133,18 @@ def instructed(
     if instruction is None:
         instruction = "" if template else INSTRUCTION
     return replace(style, after=f"{style.after}\n\n{instruction}") if instruction else style
+
+
+def _chosen(
+    input: Any, column: Sequence[str] | Mapping[str, str], limit: int | None, shuffle: int | None
+) -> tuple[Sequence[int], Problems]:
+    """The problems, and their positions in the whole input, which a larger --limit leaves alone."""
+    if shuffle is None:
+        problems = read_problems(input, column=column, limit=limit)
+        return range(len(problems)), problems
+    whole = read_problems(input, column=column)
+    problems = read_problems(whole, limit=limit, shuffle=shuffle)
+    return chosen_positions(len(whole), limit, shuffle), problems
 
 
 def _refuse(options: Mapping[str, Any], need: str) -> None:

@@ -36,10 +36,6 @@ class Chat:
         # Reasoning models refuse `max_tokens`, and some other servers ignore its successor.
         is_modern = not is_raw and (self.is_openai or _REASONING_MODEL.search(self.model))
         limit = sampling.max_new_tokens or (RAW_TOKENS if is_raw else None)
-        variables = {
-            **(sampling.extra_body.get("chat_template_kwargs") or {}),
-            **self.template_args,
-        }
         body = {
             "model": self.model,
             "prompt" if is_raw else "messages": prompt,
@@ -51,9 +47,17 @@ class Chat:
             "reasoning_effort": sampling.reasoning_effort,
             "seed": seed,
             **sampling.extra_body,
-            "chat_template_kwargs": variables or None,
+            "chat_template_kwargs": None if is_raw else self._template_variables() or None,
         }
         return {name: value for name, value in body.items() if value is not None}
+
+    def _template_variables(self) -> dict[str, Any]:
+        variables = {}
+        if self.sampling.reasoning_effort and not self.is_openai:
+            # llama.cpp ignores the field of that name, and reads only the template's variable.
+            variables["reasoning_effort"] = self.sampling.reasoning_effort
+        variables |= self.sampling.extra_body.get("chat_template_kwargs") or {}
+        return variables | dict(self.template_args)
 
 
 def read_reply(_request: Body, reply: Any) -> dict[str, Any]:

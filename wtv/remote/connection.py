@@ -22,12 +22,6 @@ Reply = TypeVar("Reply")
 
 CONNECT_SECONDS = 10
 SHORTEST_KEY = 12  # a step of the address's path that is this long may be a key
-# What to send where a server refuses a field. None leaves the field out.
-_STAND_INS = {
-    "max_tokens": "max_completion_tokens",
-    "max_completion_tokens": "max_tokens",
-    "seed": None,
-}
 _PLAIN_HEADERS = ("host", "accept", "content-", "connection", "user-agent", "x-stainless-")
 
 
@@ -39,6 +33,18 @@ def route(body: Body) -> str:
     if "messages" in body:
         return "/chat/completions"
     return "/completions" if "prompt" in body else "/embeddings"
+
+
+def _stand_ins(body: Body) -> dict[str, str | None]:
+    """The name to send instead where a server refuses a field. None leaves the field out."""
+    names = {
+        "max_tokens": "max_completion_tokens",
+        "max_completion_tokens": "max_tokens",
+        "seed": None,
+    }
+    if body.get("chat_template_kwargs") == {"reasoning_effort": body.get("reasoning_effort")}:
+        names["chat_template_kwargs"] = None  # it only repeats that field
+    return names
 
 
 class Connection:
@@ -88,9 +94,10 @@ class Connection:
         except self._openai.APIStatusError as error:
             reply = ServerError(error.status_code, error.response.text)
             refused = reply.refused_fields([name for name in body if names[name] == name])
-            if mendable := [name for name in refused if name in _STAND_INS]:
-                self._rename(mendable[0])
-                return self._send(body)
+            for name, stand_in in _stand_ins(body).items():
+                if name in refused:
+                    self._rename(name, stand_in)
+                    return self._send(body)
             fault = f"HTTP {reply.status}: {faults.describe(error.body or reply.text)}"
             raise self._meaning_of(reply, fault, sent) from None
         try:
@@ -98,10 +105,10 @@ class Connection:
         except ValueError:
             raise BadReply(f"the reply is not JSON: {text!r}") from None
 
-    def _rename(self, field: str) -> None:
+    def _rename(self, field: str, stand_in: str | None) -> None:
         if field == "seed" and field not in self._renamed:
             log.warning("This server takes no seed, so its answers cannot be repeated.")
-        self._renamed[field] = _STAND_INS[field]
+        self._renamed[field] = stand_in
 
     def _no_reply(self, error: Exception) -> Exception:
         is_unconnected = "Connect" in type(error.__cause__).__name__

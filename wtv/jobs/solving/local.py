@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -141,12 +141,9 @@ class _Solver:
         saved = str(self._source.checkpoint.config.dtype or "float32").removeprefix("torch.")
         is_certain = saved == "float32" or self._local.options.dtype != "auto"
         if not is_certain or self.identity.precision not in ("float32", saved):
-            on_a_gpu = (
-                "" if saved == "float32" else f" if it ran on a CPU, and else --dtype {saved}"
-            )
             raise sheet.refusal(
-                f"it does not record its precision. To go on in the same, give --dtype "
-                f"float32{on_a_gpu}"
+                "it does not record its precision. To go on in the same, give --dtype: it was "
+                f"float32 on a CPU, and {saved} on a GPU"
             )
 
     def answer(self, slots: list[Slot]) -> Iterator[tuple[Slot, Record]]:
@@ -157,15 +154,16 @@ class _Solver:
             return run_on_start(text, run.text(problem), self._prompts[problem].text)
 
         model = self._source.load()
-        with steering.on(model) if steering else nullcontext():
-            for made in engine.generate(
-                model,
-                [self._tokens[slot.problem] for slot in slots],
-                run.sampling,
-                seeds=[run.seed_of(slot) for slot in slots],
-                batch_size=self._local.batch_size,
-                # ENDS_AT
-            ):
+        generations = engine.generate(
+            model,
+            [self._tokens[slot.problem] for slot in slots],
+            run.sampling,
+            seeds=[run.seed_of(slot) for slot in slots],
+            ends_at=own_end if self._may_run_on else None,
+            batch_size=self._local.batch_size,
+        )
+        with steering.on(model) if steering else nullcontext(), closing(generations):
+            for made in generations:
                 slot = slots[made.index]
                 reply = {
                     columns.GENERATION: made.text,
