@@ -54,9 +54,11 @@ def test_adjacent_problems_that_always_fail_block_no_other(solve, status):
 
 
 def test_a_server_that_fails_on_everything_stops_the_run(solve):
-    with serving(lambda _: error(503, "down")) as server:
-        with pytest.raises(wtv.WtvError, match="in a row"):
-            solve(server, 400, retries=0)
+    with (
+        serving(lambda _: error(503, "down")) as server,
+        pytest.raises(wtv.WtvError, match="in a row"),
+    ):
+        solve(server, 400, retries=0)
     assert len(server.requests) < 130
 
 
@@ -76,9 +78,11 @@ def test_a_refusal_of_the_first_input_fails_that_row(solve, out, fault):
 
 
 def test_a_403_that_names_the_key_stops_the_run(solve):
-    with serving(lambda _: error(403, "Invalid API key")) as server:
-        with pytest.raises(wtv.WtvError, match="WTV_API_KEY"):
-            solve(server, concurrency=1)
+    with (
+        serving(lambda _: error(403, "Invalid API key")) as server,
+        pytest.raises(wtv.WtvError, match="WTV_API_KEY"),
+    ):
+        solve(server, concurrency=1)
     assert len(server.requests) == 1
 
 
