@@ -6,6 +6,9 @@ from planted import save, write_jsonl
 import wtv
 from wtv.errors import WtvError
 from wtv.labels.load import load_labels
+from wtv.problems.read import read_problems
+from wtv.problems.table import Problems
+from wtv.store.whole import write_dump
 
 ROWS = [
     {"problem": "One  and\ntwo?", "subject": ["Mathematics -> Algebra -> A", "Geometry -> B"]},
@@ -156,3 +159,48 @@ def test_a_graded_file_takes_the_name_correct_from_the_input(load):
     rows = [row | {"correct": "B"} for row in ROWS]
     labels = load(pd.DataFrame({"id": [0], "correct": [False]}), rows=rows)
     assert (cells(labels, "correct")[0], cells(labels, "input_correct")[0]) == (False, "B")
+
+
+def old_dump(tmp_path, table, roles):
+    """A dump with the table and roles that earlier versions gave such an input."""
+    problems = Problems(pd.DataFrame(table), roles)
+    write_dump(tmp_path / "old.h5", problems, {"mean": {"0": np.eye(len(problems))}}, model="m")
+    return wtv.open(tmp_path / "old.h5")
+
+
+def test_ids_that_a_dump_holds_as_floats_join_or_are_refused(tmp_path):
+    table = {"id": [3.1, 3.2], "problem": ["One?", "Two?"]}
+    with old_dump(tmp_path, table, {"problem": "problem", "id": "id"}) as dump:
+        labels = load_labels(dump, pd.DataFrame({"id": ["3.20", "3.10"], "n": [2, 1]}))
+        assert cells(labels, "n") == [1, 2]
+        with pytest.raises(WtvError, match="3.2 and 3.20 cannot be told apart"):
+            load_labels(dump, pd.DataFrame({"id": ["3.2", "3.20"], "n": [2, 1]}))
+
+
+def test_a_dump_that_gave_up_its_ids_refuses_ids(tmp_path):
+    table = {"id": [1, None, 3], "problem": ["One?", "Two?", "Three?"]}
+    with old_dump(tmp_path, table, {"problem": "problem"}) as dump:
+        with pytest.raises(WtvError, match="could be positions"):
+            load_labels(dump, pd.DataFrame({"id": [1], "n": [1]}))
+        assert cells(load_labels(dump, pd.DataFrame(table).assign(n=[1, 2, 3])), "n") == [1, 2, 3]
+
+
+def test_a_random_subset_joins_by_its_positions_in_the_file(load):
+    subset = read_problems([f"{n}?" for n in range(50)], limit=5, shuffle=0)
+    labels = load(pd.DataFrame({"id": range(50), "n": range(50)}), rows=subset)
+    assert [f"{n}?" for n in cells(labels, "n")] == subset.texts
+
+
+def test_a_question_without_its_options_names_a_problem_if_it_is_the_only_one(load):
+    rows = [{"question": q, "choices": [a, "9"]} for q, a in ("P1", "Q2", "Q3")]
+    assert cells(load(pd.DataFrame({"question": ["P"], "n": [1]}), rows=rows), "n")[0] == 1
+    with pytest.raises(WtvError, match="fits several problems"):
+        load(pd.DataFrame({"question": ["Q"], "n": [1]}), rows=rows)
+
+
+def test_decimal_commas_beside_thousands_and_an_error(load, tmp_path):
+    path = tmp_path / "mine.csv"
+    path.write_text("id;a;b\n0;0,5;0,5\n0;1,5;1,5\n1;#NUM!;1.200\n2;1.200,5;3\n3;4;4\n")
+    labels = load(path)
+    np.testing.assert_array_equal(labels.variable("a").numbers, [1, np.nan, 1200.5, 4])
+    np.testing.assert_array_equal(labels.variable("b").numbers, [1, 1200, 3, 4])

@@ -7,10 +7,11 @@ from fractions import Fraction
 
 import pytest
 
+import wtv
 from wtv.problems import surface
 from wtv.problems.generate import LEVELS, SAMPLE, generate, instance, load_templates
 from wtv.problems.read import read_problems
-from wtv.problems.variants import perturb, same_answer
+from wtv.problems.variants import same_answer
 
 OWN = """
 from wtv.problems.templates import Problem, template
@@ -47,7 +48,7 @@ def test_a_template_of_ones_own(cli, tmp_path):
     command = ["problems", "--templates", file, "--only", "double", "--out", out, "--overwrite"]
     cli(*command, "-n", 5)
     assert sorted(map(int, read_problems(out).column("answer"))) == [2, 4, 6, 8, 10]
-    table, _ = perturb(read_problems(out), kinds=["numbers"], template_files=[file])
+    table = wtv.perturb(out, kinds="numbers", template_files=[file]).table
     assert [2 * int(text[-2]) for text in table.problem] == list(map(int, table.answer))
     assert len(table) == 10
     assert "only 5 distinct" in cli(*command, "-n", 6, fails=True).stderr
@@ -58,7 +59,9 @@ def test_a_template_of_ones_own(cli, tmp_path):
 
 
 def test_new_numbers_keep_the_words_and_change_the_answer():
-    table, counts = perturb(read_problems(SAMPLE), kinds=["numbers"])
+    made = wtv.perturb(SAMPLE, kinds=["numbers"])
+    table, counts = made.table, made.counts
+    assert made.can_show_method == 200
     assert counts.to_dict("records") == [
         {"kind": "numbers", "variants": 200, "problems": 200, "skipped": 0}
     ]
@@ -72,7 +75,7 @@ def test_new_numbers_keep_the_words_and_change_the_answer():
 
 def test_an_edited_problem_gets_no_new_numbers():
     edited = generate(3).assign(problem=lambda table: table.problem + " Then double it.")
-    assert perturb(read_problems(edited), kinds=["numbers"])[1].skipped.tolist() == [3]
+    assert wtv.perturb(edited, kinds=["numbers"]).counts.skipped.tolist() == [3]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +153,7 @@ def test_gsm_symbolic_loads_as_it_is():
         | {"original_question": "1 + 1?", "original_answer": "So\n#### 2"}
         for n in (5, 8)
     ]
-    table, _ = perturb(read_problems(rows))
+    table = wtv.perturb(rows).table
     assert table[["problem", "answer", "perturbation_type"]].to_numpy().tolist() == [
         ["1 + 1?", "2", "original"],
         ["5 + 1?", "6", "variant"],
@@ -159,7 +162,8 @@ def test_gsm_symbolic_loads_as_it_is():
 
 
 def test_gsm_plus_loads_as_it_is(shared):
-    table, counts = perturb(read_problems(shared / "problems/gsm-plus-mini.jsonl"))
+    made = wtv.perturb(shared / "problems/gsm-plus-mini.jsonl")
+    table, counts = made.table, made.counts
     assert len(table) == 2700 and table.id.is_unique and counts.variants.tolist() == [300] * 8
     assert table.answer[:2].tolist() == ["3", "4.33"]
 

@@ -38,6 +38,7 @@ def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> Matches:
             f"Its columns are {listing(rows.columns, 30)}."
         )
     matches = _pair_up(*_told_apart(problems, rows, ours, theirs, id_column))
+    _check_one_problem_each(matches, problems.texts, source)
     _report(matches, rows[column], source)
     return matches
 
@@ -176,6 +177,18 @@ def _text_columns(problems: Problems, rows: pd.DataFrame) -> tuple[list[Any], st
 def _is_part_of(parts: list[Any], texts: list[str]) -> bool:
     pairs = zip(parts, texts, strict=True)
     return all(isinstance(part, str) and part.strip() in text for part, text in pairs)
+
+
+def _check_one_problem_each(matches: Matches, texts: list[str], source: str) -> None:
+    """Problems with other options can share their question, which then names none of them."""
+    text_of: dict[int, str] = {}
+    for rows, text in zip(matches, map(text_key, texts), strict=True):
+        for row in rows:
+            if text_of.setdefault(row, text) != text:
+                raise WtvError(
+                    f"{source}: row {row + 1} fits several problems, such as {text[:60]!r}. "
+                    "Add an `id` column that says which one it is about."
+                )
 
 
 def _report(matches: Matches, keys: pd.Series, source: str) -> None:

@@ -15,10 +15,12 @@ from wtv.errors import WtvError, listing
 from wtv.io.export import plain
 from wtv.io.files import PathLike
 from wtv.labels import verdicts
-from wtv.labels.joining import id_key, match_rows, text_key
-from wtv.labels.variables import Variable, as_numbers, as_variable
+from wtv.labels.joining import match_rows
+from wtv.labels.numbers import is_mostly_numbers, read_numbers
+from wtv.labels.variables import Variable, as_variable
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
-from wtv.problems.names import ROLES, role_of, same
+from wtv.problems.keys import id_key, text_key
+from wtv.problems.names import ROLES, TEXT_ROLES, role_of, same
 from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM, RESPONSE
 from wtv.store.directions import is_directions, load_directions
@@ -78,14 +80,16 @@ class Labels:
         return variable
 
 
-def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] = ()) -> Labels:
+def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] | None = ()) -> Labels:
     """The labels of a dump's problems, with any number of files or tables joined by problem."""
     problems = dump.problem_set
     columns: Columns = {name: plain(cells.tolist()) for name, cells in problems.table.items()}
     if dump.scores is not None:
         columns = {name: cells.tolist() for name, cells in dump.scores.items()} | columns
     graded: Graded = {}
-    for source in [sources] if isinstance(sources, str | os.PathLike | pd.DataFrame) else sources:
+    if isinstance(sources, str | os.PathLike | pd.DataFrame):
+        sources = [sources]
+    for source in [] if sources is None else sources:
         if isinstance(source, pd.DataFrame) or not is_directions(source):
             _join(columns, graded, problems, source)
             continue
@@ -105,14 +109,14 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] = ()) -
 
 
 def _responses(problems: Problems) -> list[str]:
-    cells = problems.column("response")
-    return [""] * len(problems) if cells is None else [text_key(cell) for cell in cells]
+    return list(map(text_key, problems.cells("response")))
 
 
 def _lengths(dump: Dump, role: int, texts: list[str]) -> np.ndarray:
     if not len(dump.roles):
         return np.array([len(text) for text in texts])
-    return np.diff(np.r_[0, np.cumsum(dump.roles == role)][dump.offsets])
+    counted_before = np.concatenate([[0], np.cumsum(dump.roles == role)])
+    return np.diff(counted_before[dump.offsets])
 
 
 def _own_verdicts(columns: Columns, graded: Graded, problems: Problems, name: str) -> None:
@@ -128,10 +132,11 @@ def _join(columns: Columns, graded: Graded, problems: Problems, source: LabelSou
     for run, rows in verdicts.runs(verdicts.read_labels(source, name), Path(name).stem):
         matches, run = match_rows(problems, rows, name), _unused(run, graded)
         skipped = ("correct", *verdicts.BOOKKEEPING) if "correct" in rows else ()
-        new: Columns = {}
-        for column in (column for column in rows.columns if column not in skipped):
-            cells = plain(rows[column].tolist())
-            new[column] = [_merged([cells[row] for row in own]) for own in matches]
+        new = {
+            str(column): _by_problem(str(column), plain(cells.tolist()), matches)
+            for column, cells in rows.items()
+            if column not in skipped
+        }
         if "correct" in rows:
             if not graded:  # the input's may be an answer's letter, or an older grader's verdict
                 for taken in [c for c in columns if same(c, "correct") or same(c, "verdict")]:
@@ -161,6 +166,15 @@ def _unused(name: str, taken: dict[str, Any]) -> str:
     return next(name for name in names if name not in taken)
 
 
+def _by_problem(name: str, cells: list[Any], matches: list[list[int]]) -> list[Any]:
+    has_several = any(len(rows) > 1 for rows in matches)
+    if has_several and role_of(name) not in (*TEXT_ROLES, "id") and str in map(type, cells):
+        numbers = read_numbers(cells)  # one cell such as `1,200.5` has left them all as text
+        if None not in numbers or is_mostly_numbers(numbers):
+            cells = [cell if n is None else n for cell, n in zip(cells, numbers, strict=True)]
+    return [_merged([cells[row] for row in rows]) for rows in matches]
+
+
 def _merged(values: list[Any]) -> Any:
     """One cell from a problem's rows: the common value, the mean of numbers, or else a list."""
     values = [value for value in values if not is_missing(value)]
@@ -168,7 +182,10 @@ def _merged(values: list[Any]) -> Any:
         return values[0] if values else None
     if all(isinstance(value, int | float) for value in values):
         return float(np.mean(values))
-    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+    items: list[Any] = []
+    for value in values:
+        items += value if isinstance(value, list) else [value]
+    return items
 
 
 def _add(columns: Columns, name: str, cells: list[Any], run: str, problems: Problems) -> None:
@@ -180,7 +197,8 @@ def _add(columns: Columns, name: str, cells: list[Any], run: str, problems: Prob
     pairs = list(zip(columns[old], cells, strict=True))
     another_run = name in ("correct", "verdict") and columns[old] != cells
     if another_run or any(_differ(a, b) for a, b in pairs):
-        columns[other := _unused(f"{name} ({run})", columns)] = cells
+        other = _unused(f"{name} ({run})", columns)
+        columns[other] = cells
         if old in problems.table.columns and role_of(name) != "id":
             log.warning(f"{run} has another {old!r} than the dump. Its own is called {other!r}.")
     else:
@@ -211,14 +229,19 @@ def _derive(columns: Columns, problems: Problems) -> None:
         if deeper != columns["domain"]:
             columns.setdefault("subdomain", deeper)
     if levels := _cells(columns, problems, "difficulty"):
-        numbers = as_numbers(levels)
-        if numbers is None:
-            numbers = np.array([difficulty_value(level) for level in levels])
-        unread = [v for v, n in zip(levels, numbers, strict=True) if n != n and not is_missing(v)]
-        if len(unread) > np.isfinite(numbers).sum():  # names such as "olympiad" are classes
-            columns["difficulty"] = levels
-            return
-        if unread:
-            examples = listing(dict.fromkeys(map(str, unread)), 3)
-            log.warning(f"{len(unread):,} difficulties are no number ({examples}): left out.")
-        columns["difficulty"] = numbers.tolist()
+        columns["difficulty"] = _difficulties(levels)
+
+
+def _difficulties(levels: list[Any]) -> list[Any]:
+    """Numbers, unless most are names such as "olympiad", which stay classes."""
+    numbers, unread = [], []
+    for level, number in zip(levels, read_numbers(levels), strict=True):
+        numbers.append(difficulty_value(level) if number is None else number)
+        if number is None and np.isnan(numbers[-1]):
+            unread.append(str(level))
+    if len(unread) > np.isfinite(numbers).sum():
+        return levels
+    if unread:
+        examples = listing(dict.fromkeys(unread), 3)
+        log.warning(f"{len(unread):,} difficulties are no number ({examples}): left out.")
+    return numbers

@@ -1,6 +1,7 @@
 """One column as a number or as categories, whichever way its cells were typed."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,12 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from wtv.errors import listing
 from wtv.io.export import plain
-from wtv.labels.joining import id_key
+from wtv.labels.numbers import is_mostly_numbers, read_numbers
 from wtv.problems.derive import unwrapped
 from wtv.problems.fields import is_missing
+from wtv.problems.keys import id_key
+from wtv.problems.names import TEXT_ROLES, role_of
 
-_NO_NUMBER = {"na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,25 +50,22 @@ class Variable:
 def as_variable(name: str, cells: Iterable[Any], kind: str = "auto") -> Variable:
     """`kind` is "number", "category" or "auto": numbers are numbers unless they take two values."""
     values = [unwrapped(plain(cell)) for cell in cells]
-    numbers = None if kind == "category" else as_numbers(values, booleans=kind == "number")
+    numbers = None if kind == "category" else _as_numbers(name, values, booleans=kind == "number")
     if numbers is not None and (kind == "number" or pd.Series(numbers).nunique() > 2):
         return Variable(name, numbers=numbers)
     return Variable(name, classes=_classes(values if numbers is None else numbers.tolist()))
 
 
-def as_numbers(values: list[Any], booleans: bool = False) -> np.ndarray | None:
-    """The cells as floats, or None if one of them is neither a number nor empty."""
-    numbers = np.full(len(values), np.nan)
-    for row, value in enumerate(values):
-        if is_missing(value) or (isinstance(value, str) and value.strip().lower() in _NO_NUMBER):
-            continue
-        if isinstance(value, bool) and not booleans:
-            return None
-        try:
-            numbers[row] = float(value)
-        except (TypeError, ValueError, OverflowError):
-            return None
-    return np.where(np.isfinite(numbers), numbers, np.nan)
+def _as_numbers(name: str, values: list[Any], booleans: bool) -> np.ndarray | None:
+    """The cells as floats, or None if they are classes. A few odd cells are named and left out."""
+    numbers = read_numbers(values, booleans)
+    odd = [row for row, number in enumerate(numbers) if number is None]
+    if odd and (role_of(name) in TEXT_ROLES or not is_mostly_numbers(numbers)):
+        return None
+    if odd:
+        cells = listing((f"{values[row]!r:.40} (problem {row} from 0)" for row in odd), 3)
+        log.warning(f"The column {name!r} holds numbers, but also {cells}: taken as missing.")
+    return np.array(numbers, dtype=float)
 
 
 def _classes(values: list[Any]) -> list[list[str]]:

@@ -22,6 +22,7 @@ MOST_NUMBERS = 40
 LARGEST_COUNT = 12  # a solution may count this many people or days that the problem only names
 
 _NOTE = re.compile(r"<<([^<>=]*)=([^<>=]*)>>")
+_ANSWER = re.compile(r"\$?\d[\d,]{0,20}(\.\d{1,9})?")
 _ALGEBRA = re.compile(r"\b[Ll]et\b|>>[\d.]+[a-zA-Z]\b|\b[b-zB-Z]\s*=\s*[-\d$(<]")
 _ROUNDING = re.compile(r"\bround(s|ed|ing)?\b(?![ -]trip)|nearest|remainder of \d", re.IGNORECASE)
 # Solutions disagree on what "three times more" means, and slip on the hours between two times.
@@ -110,26 +111,21 @@ class Calculation:
 
 
 def read_calculation(problem: str, solution: str, answer: str) -> Calculation | None:
-    """The calculation of a solution, or None if it does not account for the answer."""
-    if len(problem) > LONGEST_PROBLEM or not re.fullmatch(r"\$?\d[\d,]{0,20}(\.\d{1,9})?", answer):
+    """The calculation of a solution, or None if it does not account for the answer in full."""
+    if len(problem) > LONGEST_PROBLEM or not _ANSWER.fullmatch(answer):
         return None
     if not _NOTE.search(solution) or _ALGEBRA.search(solution):
         return None
     if _ROUNDING.search(f"{problem} {solution}") or _READ_TWO_WAYS.search(problem):
         return None
-    found = list(_steps(solution))
+    found, quantities = list(_steps(solution)), stated(problem)
     steps = [step for step in found if step]
-    if (
-        len(steps) < len(found)
-        or not steps
-        or steps[-1].result != Fraction(re.sub("[$,]", "", answer))
-    ):
-        return None
-    quantities = stated(problem)
-    calculation = Calculation(quantities, taken_as_known(problem), steps)
-    if max(len(steps), len(quantities)) > MOST_NUMBERS:
+    if None in found or not steps or max(len(steps), len(quantities)) > MOST_NUMBERS:
         return None
     if _PERCENT_MORE.search(problem) and any(ast.Sub in step.terms for step in steps):
+        return None
+    calculation = Calculation(quantities, taken_as_known(problem), steps)
+    if calculation.answer != Fraction(re.sub("[$,]", "", answer)):
         return None
     # A number that the solution ignores may hang on the others, or may have been overlooked.
     if any(q.is_plain and q.value != 1 and not calculation.uses(q.value) for q in quantities):

@@ -56,6 +56,9 @@ def _numbers(cells: list[Any], decimal: str, form: re.Pattern[str]) -> list[Any]
     """The cells as numbers if every one of them has the form, and otherwise as they are."""
     if not set(map(type, cells)) <= {str, type(None)}:
         return cells
+    written = "".join(filter(None, cells))
+    if "," in written and "." in written:  # one of them may group thousands
+        return cells
     texts = [(cell or "").strip().replace(decimal, ".") for cell in cells]
     if not all(form.fullmatch(text) for text in texts if text):
         return cells
