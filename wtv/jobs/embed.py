@@ -125,7 +125,7 @@ def _states(bought: Embeddings, texts: Texts, store: Path) -> dict[str, dict[str
 
 def _rows_where(texts: Texts, holds: Callable[[str], bool]) -> np.ndarray:
     """(rows,): whether it holds for any text of a row."""
-    return np.array([[holds(text) for text in rows] for rows in texts.values()]).any(axis=0)
+    return np.array([any(map(holds, row)) for row in zip(*texts.values(), strict=True)])
 
 
 def _numbers(rows: np.ndarray) -> str:

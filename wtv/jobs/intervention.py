@@ -99,7 +99,7 @@ def recorded_steering(table: pd.DataFrame) -> Steering | None:
     steerings = [own.get("steering") for own in settings]
     if not any(steerings):
         return None
-    recorded = steerings[0]
+    recorded = steerings[0] or {}
     if any(other != recorded for other in steerings):
         raise WtvError("These answers were not all steered alike. Give each run a file of its own.")
     sources = _records(table, "steering_source")

@@ -125,8 +125,8 @@ def _omni_tokenizer(source: ModelSource) -> Any:
 def _is_omni_judge(name: str, folder: Path) -> bool:
     files = [*folder.glob("*.py"), *folder.glob("tokenizer_config.json")]
     texts = [file.read_text(encoding="utf-8", errors="replace") for file in files]
-    has_its_files = any(_OMNI_JUDGE.search(text) or "def get_context(" in text for text in texts)
-    return has_its_files or _OMNI_JUDGE.search(Path(name).name) is not None
+    has_its_code = any("Tokenizer" in text and "def get_context(" in text for text in texts)
+    return has_its_code or any(map(_OMNI_JUDGE.search, [Path(name).name, *texts]))
 
 
 def _needs_trust(name: str) -> WtvError:

@@ -47,7 +47,7 @@ def share_out(
     workers: Workers,
     todo: Sequence[Item],
     work: Callable[[list[Item]], Iterable[Made]],
-    store: Callable[[list[Made]], None],
+    store: Callable[[list[Made]], None] | None,
     unit: str,
 ) -> None:
     """Deal the first worker's `todo` out in turn. Every worker calls this.
@@ -83,8 +83,8 @@ class _Relay(Generic[Made]):
     def __init__(
         self,
         workers: Workers,
-        store: Callable[[list[Made]], None],
-        advance: Callable[[int], None] | None,  # only the first worker has one
+        store: Callable[[list[Made]], None] | None,
+        advance: Callable[[int], None] | None,
     ) -> None:
         self._workers, self._store, self._advance = workers, store, advance
         self.finished: deque[Made] = deque()
@@ -112,6 +112,6 @@ class _Relay(Generic[Made]):
                 return
 
     def _keep(self, results: list[Made]) -> None:
-        if self._advance and results:
+        if results and self._store and self._advance:  # only the first worker has both
             self._store(results)
             self._advance(len(results))

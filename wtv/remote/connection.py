@@ -85,18 +85,20 @@ class Connection:
             raise type(failure)(self._shown(str(failure)), failure.usage) from None
 
     def _send(self, body: Body) -> Any:
-        names = {name: self._renamed.get(name, name) for name in body}
-        sent = {names[name]: value for name, value in body.items() if names[name]}
+        sent = {}
+        for field, value in body.items():
+            if name := self._renamed.get(field, field):
+                sent[name] = value
         try:
             text = self._client.post(route(body), body=sent, cast_to=str)
         except self._openai.APIConnectionError as error:
             raise self._no_reply(error) from None
         except self._openai.APIStatusError as error:
             reply = ServerError(error.status_code, error.response.text)
-            refused = reply.refused_fields([name for name in body if names[name] == name])
-            for name, stand_in in _stand_ins(body).items():
-                if name in refused:
-                    self._rename(name, stand_in)
+            refused = reply.refused_fields(sent.keys() & body.keys())
+            for field, stand_in in _stand_ins(body).items():
+                if field in refused:
+                    self._rename(field, stand_in)
                     return self._send(body)
             fault = f"HTTP {reply.status}: {faults.describe(error.body or reply.text)}"
             raise self._meaning_of(reply, fault, sent) from None

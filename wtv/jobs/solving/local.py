@@ -62,11 +62,11 @@ def solve_locally(run: Run, local: Local, workers: Workers) -> Record:
                 raise WtvError(f"Workers {rank} and {workers.rank} differ in {', '.join(found)}.")
         if sheet:
             share_out(workers, solver.begin(sheet), solver.answer, sheet.add, "answers")
-            sheet.finish(local.steering and local.steering.source)
+            sheet.finish(local.steering.source if local.steering else None)
             if local.states:
                 states.discard_if_outdated(local.states, sheet)
         else:
-            share_out(workers, [], solver.answer, print, "answers")
+            share_out(workers, [], solver.answer, None, "answers")
         if local.states:
             workers.gather(None)  # the others wait here for the finished file
             extract(run.out, model=source, out=local.states)
