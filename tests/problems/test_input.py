@@ -16,7 +16,7 @@ from wtv.errors import WtvError
 from wtv.io import formats
 from wtv.io.export import write_table
 from wtv.problems.fields import boxed_answer, difficulty_value, domain_labels
-from wtv.problems.loading import read_table
+from wtv.problems.loading import read_raw, read_table
 from wtv.problems.read import read_problems
 
 HEADER = ["problem", "answer", "domain", "difficulty"]
@@ -232,6 +232,7 @@ def test_a_folder_like_math(tmp_path):
     assert problems.column("answer").tolist() == ["\\{3", "\\frac{1}{2}"]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_data_set(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -313,3 +314,27 @@ def test_the_catches_of_public_files(shared):
     with pytest.raises(WtvError, match="line 150: a quote.*--limit 35"):
         read_problems(damaged)
     assert read_problems(damaged, limit=35).roles["answer"] == "Short Answer"
+
+
+def test_points_between_semicolons(tmp_path, caplog):
+    path = save(tmp_path, "a.csv", "problem;share;tokens\nOne?;0,5;1.200\nTwo?;1;35\n")
+    assert read_table(path)["tokens"].tolist() == [1200, 35]
+    path = save(tmp_path, "a.csv", "problem;loss\nOne?;1.200\nTwo?;3\n")
+    assert read_table(path)["loss"].tolist() == [1.2, 3]
+    assert "1.200 in the column loss is read with a decimal point" in caplog.text
+
+
+def test_a_log_with_two_tables_gives_the_one_with_problems(tmp_path):
+    log = {"eval": {"model": "m"}, "samples": RECORDS, "reductions": [{"scorer": "match"}]}
+    raw = read_raw(save(tmp_path, "log.json", json.dumps(log)))
+    assert list(raw.records()) == RECORDS and raw.header["eval"] == {"model": "m"}
+
+
+def test_keys_are_assigned_before_a_limit_and_survive_export(tmp_path):
+    subset = read_problems([f"{n}?" for n in range(30)], limit=4, shuffle=0)
+    write_table(subset.table, tmp_path / "a.csv")
+    again = read_problems(tmp_path / "a.csv")
+    assert [f"{key}?" for key in again.keys] == again.texts == subset.texts
+    assert again.name == "a.csv"
+    with pytest.raises(WtvError, match="Give --limit too"):
+        read_problems(["One?"], shuffle=0)

@@ -85,7 +85,15 @@ def test_a_problem_file_s_code_or_output_is_no_response(tmp_path, dump_of, name)
 
 @pytest.mark.parametrize(
     ("cell", "value"),
-    [('"1,200.5"', 1200.5), ("#DIV/0!", None), ("−3", -3), ("$12", 12), ("50%", 0.5), ("l2", None)],
+    [
+        ('"1,200.5"', 1200.5),
+        ("#DIV/0!", None),
+        ("−3", -3),
+        ("(3)", -3),
+        ("$12", 12),
+        ("50%", 0.5),
+        ("l2", None),
+    ],
 )
 def test_an_odd_cell_leaves_a_column_of_numbers(tmp_path, dump_of, colours, cell, value):
     problems = jsonl(tmp_path / "p.jsonl", [{"id": n, "problem": f"{n}?"} for n in range(5)])

@@ -12,6 +12,7 @@ _NO_NUMBER = re.compile(
     re.IGNORECASE,
 )
 _CURRENCY = re.compile(r"[$€£¥] ?| [$€£¥]")
+_NEGATIVE = re.compile(r"[−–](.+)|\((.+)\)|(.+)-")  # as typographers and accountants write it
 # The groups of thousands, by the decimal mark.
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}([, '’]\d{3})+(\.\d+)?"),
@@ -50,7 +51,9 @@ def _number(cell: Any, decimal: str, booleans: bool) -> float | None:
         if _NO_NUMBER.fullmatch(cell):
             return math.nan
         scale = 100 if cell.endswith("%") else 1
-        cell = _CURRENCY.sub("", re.sub("^[−–]", "-", cell)).removesuffix("%").strip()
+        cell = _CURRENCY.sub("", cell).removesuffix("%").strip()
+        if negative := _NEGATIVE.fullmatch(cell):
+            cell = "-" + "".join(negative.groups(""))
         if _GROUPED[decimal].fullmatch(cell):
             cell = re.sub(rf"[^-+\d{decimal}]", "", cell)
         if "_" in cell:  # Python alone reads 1_2 as a number

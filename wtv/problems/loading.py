@@ -1,5 +1,6 @@
 """A source as a table: its header is found by the roles' names, and its numbers are numbers."""
 
+import logging
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,9 +11,13 @@ from wtv.io.formats import Source, load
 from wtv.io.raw import Headings, RawTable, Spoiled, squeezed
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
 
+log = logging.getLogger(__name__)
+
 # Leading zeros and long runs of digits are codes, not quantities.
 _INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,14})", re.ASCII)
 _DECIMAL = re.compile(_INTEGER.pattern + r"(?:\.\d+)?(?:[eE][-+]\d{1,2})?", re.ASCII)
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+_WITH_COMMA = re.compile(r"-?[\d.]+,\d+")
 
 
 def read_raw(source: Source, names: Iterable[str] = (), limit: int | None = None) -> RawTable:
@@ -39,7 +44,7 @@ def as_frame(raw: RawTable, texts: Collection[str], ids: Collection[str] = ()) -
     for name, cells in raw.columns.items():
         is_id = name in ids or role_of(name) == "id" or key(name).endswith("_id")
         if raw.decimal and name not in texts:
-            cells = _numbers(cells, raw.decimal, _INTEGER if is_id else _DECIMAL)
+            cells = _numbers(raw, name, is_id)
         kinds = set(map(type, cells))
         if Spoiled in kinds:
             cells = [str(cell) if isinstance(cell, Spoiled) else cell for cell in cells]
@@ -52,14 +57,32 @@ def as_frame(raw: RawTable, texts: Collection[str], ids: Collection[str] = ()) -
     return pd.DataFrame(series)
 
 
-def _numbers(cells: list[Any], decimal: str, form: re.Pattern[str]) -> list[Any]:
-    """The cells as numbers if every one of them has the form, and otherwise as they are."""
+def _with_decimal_points(raw: RawTable, name: str, texts: list[str]) -> list[str]:
+    """Between semicolons, a comma is the decimal mark, and a point may group thousands."""
+    pointed = [text for text in texts if "." in text]
+    if pointed and all(map(_GROUPED.fullmatch, pointed)):
+        cells = (cell for column in raw.columns.values() for cell in column)
+        if any(isinstance(cell, str) and _WITH_COMMA.fullmatch(cell) for cell in cells):
+            texts = [text.replace(".", "") for text in texts]
+        else:
+            log.warning(
+                f"{raw.source}: {pointed[0]} in the column {name} is read with a decimal point. "
+                "If the point groups thousands, save the file without it."
+            )
+    return [text.replace(",", ".") for text in texts]
+
+
+def _numbers(raw: RawTable, name: str, is_id: bool) -> list[Any]:
+    """A column of text as numbers if every cell is one, and otherwise as it is."""
+    cells = raw.columns[name]
     if not set(map(type, cells)) <= {str, type(None)}:
         return cells
-    written = "".join(filter(None, cells))
-    if "," in written and "." in written:  # one of them may group thousands
-        return cells
-    texts = [(cell or "").strip().replace(decimal, ".") for cell in cells]
+    texts = [(cell or "").strip() for cell in cells]
+    if is_id:
+        texts = [text.removesuffix(".0") for text in texts]  # as pandas writes the id 12
+    elif raw.decimal == ",":
+        texts = _with_decimal_points(raw, name, texts)
+    form = _INTEGER if is_id else _DECIMAL
     if not all(form.fullmatch(text) for text in texts if text):
         return cells
     return [_number(text) if text else None for text in texts]
