@@ -31,7 +31,7 @@ const act = {
 }[arguments[0]];
 return (async () => {
   const times = [];
-  for (let step = 0; step < 34; step++) {
+  for (let step = 0; step < 21; step++) {
     act(step);
     await new Promise(requestAnimationFrame);
     times.push(performance.now());

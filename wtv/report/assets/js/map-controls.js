@@ -1,6 +1,8 @@
 "use strict";
 // The map's controls. Each changes `view`, shows the change and notes it in the address.
 
+const REACH = 16; // pixels from the pointer, within which a dot is meant
+
 const remember = () => writeAddress(viewAsAddress());
 
 // Plain scrolling and one finger move the page. Ctrl + scroll, as a trackpad's pinch, zooms.
@@ -52,6 +54,7 @@ function zoomBy(factor) {
 }
 
 function showLayer() {
+  byId("tip").hidden = true;
   byId("layer").value = mapData.layers.indexOf(view.layer);
   byId("layer").setAttribute("aria-valuetext", view.layer.name);
   byId("layer-name").textContent = view.layer.name;
@@ -92,10 +95,10 @@ function choose(row) {
   remember();
 }
 
-// The matching problem nearest to the pointer, if one lies within `reach` pixels.
-function rowAt({ offsetX, offsetY }, reach) {
+// The matching problem nearest to the pointer, if one lies within reach.
+function rowAt({ offsetX, offsetY }) {
   let nearest = null;
-  let least = reach ** 2;
+  let least = REACH ** 2;
   for (const { row, x, y } of visibleDots(view.lit, canvasArea())) {
     const distance = (x - offsetX) ** 2 + (y - offsetY) ** 2;
     if (distance <= least) [nearest, least] = [row, distance];
@@ -103,9 +106,9 @@ function rowAt({ offsetX, offsetY }, reach) {
   return nearest;
 }
 
-function showTip(event) {
+// The opening of a problem beside the pointer, or nothing if `row` is null.
+function showTip(event, row) {
   const tip = byId("tip");
-  const row = event.pointerType === "mouse" && !event.buttons ? rowAt(event, 12) : null;
   tip.hidden = row === null;
   if (row === null) return;
   tip.textContent = opening(row);
@@ -125,10 +128,11 @@ function showAddress(parts) {
   showZoom();
 }
 
-canvas.addEventListener("pointermove", showTip);
-canvas.addEventListener("pointerleave", () => (byId("tip").hidden = true));
+// A browser sends these after a tap too, so a phone shows the tapped problem's opening in place.
+canvas.addEventListener("mousemove", (event) => showTip(event, event.buttons ? null : rowAt(event)));
+canvas.addEventListener("mouseleave", () => (byId("tip").hidden = true));
 canvas.addEventListener("click", (event) => {
-  const row = rowAt(event, 20);
+  const row = rowAt(event);
   if (row !== null) choose(row);
 });
 byId("layer").addEventListener("input", changeLayer);

@@ -55,10 +55,13 @@ function shareOfScale({ range: [low, high], log }, number) {
 function inksOf(column) {
   const { scale, none } = mapData.inks;
   if (column.classes) {
-    return column.codes.map((codes) => (codes.length ? codes.map((code) => column.classes[code].ink) : [none]));
+    const alone = column.classes.map(({ ink }) => [ink]); // shared lists are quicker to paint from
+    const inks = (codes) => (codes.length === 1 ? alone[codes[0]] : codes.flatMap((code) => alone[code]));
+    return column.codes.map((codes) => (codes.length ? inks(codes) : [none]));
   }
+  const steps = scale.map((ink) => [ink]);
   const step = (number) => Math.min(Math.floor(shareOfScale(column, number) * scale.length), scale.length - 1);
-  return column.numbers.map((number) => [number === null ? none : scale[step(number)]]);
+  return column.numbers.map((number) => (number === null ? [none] : steps[step(number)]));
 }
 
 let searchTexts = null;

@@ -3,25 +3,28 @@
 // circles one by one takes a browser several frames.
 
 const SCREEN = { fontSize: 12, radii: [1.3, 5.5], mostPixelRatio: 2 };
+const BORDER = 12; // pixels around the picture, so that no dot reaches past its edge
 const canvas = byId("map");
-const channels = new Map();
+const inkNumbers = new Map();
 let picture = null;
 let isPaintDue = false;
 
-function channelsOf(ink) {
-  if (!channels.has(ink)) channels.set(ink, [1, 3, 5].map((at) => parseInt(ink.slice(at, at + 2), 16)));
-  return channels.get(ink);
+// A colour such as "#0072B2" as one number.
+function numberOf(ink) {
+  if (!inkNumbers.has(ink)) inkNumbers.set(ink, parseInt(ink.slice(1), 16));
+  return inkNumbers.get(ink);
 }
 
-// The pixels of a dot around its centre: how much of each it covers, and how far round each lies.
+// The pixels of a dot. `offset` leads from its centre to a pixel's bytes, `cover` is how much of
+// the pixel the dot covers, in 256ths, and `turn` how far round the dot it lies, from 0 to 1.
 function stampOf(radius) {
   const reach = Math.ceil(radius);
   const pixels = [];
   for (let down = -reach; down <= reach; down++) {
     for (let across = -reach; across <= reach; across++) {
-      const cover = Math.min(radius + 0.5 - Math.hypot(across, down), 1);
+      const cover = Math.round(256 * Math.min(radius + 0.5 - Math.hypot(across, down), 1));
       const turn = (Math.atan2(down, across) / (2 * Math.PI) + 1) % 1;
-      if (cover > 0.1) pixels.push({ across, down, cover, turn });
+      if (cover > 32) pixels.push({ offset: 4 * (down * picture.width + across), cover, turn });
     }
   }
   return pixels;
@@ -29,20 +32,20 @@ function stampOf(radius) {
 
 // A problem with several classes is a pie of their colours.
 function stampDots(dots, radius, inksOfRow) {
-  const { data, width, height } = picture;
+  const bytes = new Uint8Array(picture.data.buffer); // unlike the picture's own, these do not round
+  const { width } = picture;
   const stamp = stampOf(radius);
-  for (const dot of dots) {
-    const colours = inksOfRow(dot.row).map(channelsOf);
-    const [centreX, centreY] = [Math.floor(dot.x), Math.floor(dot.y)];
-    for (const { across, down, cover, turn } of stamp) {
-      const x = centreX + across;
-      const y = centreY + down;
-      if (x < 0 || x >= width || y < 0 || y >= height) continue;
-      const colour = colours[Math.floor(turn * colours.length)];
-      const at = 4 * (y * width + x);
-      data[at] += (colour[0] - data[at]) * cover;
-      data[at + 1] += (colour[1] - data[at + 1]) * cover;
-      data[at + 2] += (colour[2] - data[at + 2]) * cover;
+  for (const { row, x, y } of dots) {
+    const inks = inksOfRow(row);
+    const centre = 4 * ((Math.floor(y) + BORDER) * width + Math.floor(x) + BORDER);
+    let colour = numberOf(inks[0]);
+    for (let index = 0; index < stamp.length; index++) {
+      const { offset, cover, turn } = stamp[index];
+      if (inks.length > 1) colour = numberOf(inks[Math.floor(turn * inks.length)]);
+      const at = centre + offset;
+      bytes[at] += (((colour >> 16) - bytes[at]) * cover) >> 8;
+      bytes[at + 1] += ((((colour >> 8) & 255) - bytes[at + 1]) * cover) >> 8;
+      bytes[at + 2] += (((colour & 255) - bytes[at + 2]) * cover) >> 8;
     }
   }
 }
@@ -56,17 +59,18 @@ function canvasArea(ratio = 1) {
 function paintDots() {
   const ratio = Math.min(devicePixelRatio, SCREEN.mostPixelRatio);
   const area = canvasArea(ratio);
-  if (picture?.width !== area.right || picture?.height !== area.bottom) {
-    picture = new ImageData(area.right, area.bottom);
+  if (!picture || canvas.width !== area.right || canvas.height !== area.bottom) {
+    picture = new ImageData(area.right + 2 * BORDER, area.bottom + 2 * BORDER);
     canvas.width = area.right;
     canvas.height = area.bottom;
   }
   picture.data.fill(255);
   const [dimmed, lit] = [visibleDots(view.dimmed, area), visibleDots(view.lit, area)];
   const radii = dotRadii(dimmed.length, lit.length, area, SCREEN.radii.map((radius) => radius * ratio));
-  stampDots(dimmed, radii.dimmed, () => [mapData.inks.dimmed]);
+  const dimmedInks = [mapData.inks.dimmed];
+  stampDots(dimmed, radii.dimmed, () => dimmedInks);
   stampDots(lit, radii.lit, (row) => view.inks[row]);
-  canvas.getContext("2d").putImageData(picture, 0, 0);
+  canvas.getContext("2d").putImageData(picture, -BORDER, -BORDER);
 }
 
 // The axes along `area`, and a ring around the open problem.

@@ -59,10 +59,13 @@ function scalesFor({ left, right, top, bottom }) {
 function visibleDots(rows, area) {
   const { xs, ys } = placesOf(view.layer);
   const scales = scalesFor(area);
+  // The scales as plain arithmetic, since a call for each of 50,000 dots takes most of a frame.
+  const [x0, y0] = [scales.x(0), scales.y(0)];
+  const [xStep, yStep] = [scales.x(1) - x0, scales.y(1) - y0];
   const dots = [];
   for (const row of rows) {
-    const x = scales.x(xs[row]);
-    const y = scales.y(ys[row]);
+    const x = x0 + xStep * xs[row];
+    const y = y0 + yStep * ys[row];
     if (x >= area.left && x <= area.right && y >= area.top && y <= area.bottom) dots.push({ row, x, y });
   }
   return dots;

@@ -29,7 +29,8 @@ function newChart(width, height) {
 function numberAxis(scale, label, room) {
   const [from, to] = scale.range();
   const count = Math.max(2, Math.abs(to - from) / room);
-  const format = scale.tickFormat(count);
+  const isLarge = Math.max(...scale.domain().map(Math.abs)) >= 10_000;
+  const format = scale.tickFormat(count, isLarge ? "~s" : ",f"); // 20k fits beside an axis
   return { label, ticks: scale.ticks(count).map((value) => ({ at: scale(value), text: format(value) })) };
 }
 
