@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from wtv.engine.batching.paged import loop
 from wtv.engine.batching.paged.cache import Cache, Holdings, Scoring, Shape
+from wtv.engine.batching.paged.choice import Paged, Way
 from wtv.engine.batching.paged.roster import PAGE, Roster, pages_for
 from wtv.engine.generate import end_tokens, generate
 from wtv.engine.model.loading import Model
@@ -130,14 +132,26 @@ def cache_of(pages: int) -> AbstractContextManager:
     return patch.object(loop, "_cache_pages", return_value=pages + 1)
 
 
+@dataclass
+class PagedRun:
+    """What the last paged run used. Both are None if the model was not paged."""
+
+    way: Way | None = None
+    roster: Roster | None = None
+
+
 @contextmanager
-def rosters() -> Iterator[list[Roster]]:
-    """A list that gets the roster of each paged run."""
-    made: list[Roster] = []
+def watched() -> Iterator[PagedRun]:
+    run = PagedRun()
+    allocate = loop._allocate
 
-    def record(*args: Any) -> Roster:
-        made.append(Roster(*args))
-        return made[-1]
+    def note_way(paged: Paged, *args: Any) -> Any:
+        run.way = paged.way
+        return allocate(paged, *args)
 
-    with patch.object(loop, "Roster", record):
-        yield made
+    def note_roster(*args: Any) -> Roster:
+        run.roster = Roster(*args)
+        return run.roster
+
+    with patch.object(loop, "_allocate", note_way), patch.object(loop, "Roster", note_roster):
+        yield run

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import wtv
-from scripts.support.generation import cache_of, chi_square, greedy_alone, ids_of, rosters
+from scripts.support.generation import cache_of, chi_square, greedy_alone, ids_of, watched
 from wtv.engine.batching import decoding, unpaged
 from wtv.engine.batching.paged import loop
 from wtv.engine.generate import generate
@@ -97,9 +97,9 @@ def test_greedy_equals_each_row_alone(tmp_path, kind, monkeypatch, caplog):
     assert ("padded batches" in caplog.text) == (kind not in PAGED)
     assert ("holds one length" in caplog.text) == (kind in [*EQUAL_LENGTHS, "phi3"])
     if kind in PAGED:
-        with cache_of(pages=3), rosters() as made:
+        with cache_of(pages=3), watched() as run:
             assert greedy(model) == expected
-        assert made[0].evictions > 0
+        assert run.roster.evictions > 0
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -116,9 +116,9 @@ def test_any_mix_of_sharing_chunks_steps_and_evictions(llama, seed, monkeypatch)
 
 
 def test_a_row_that_outgrows_the_cache_goes_on_without_pages(llama, expected):
-    with cache_of(pages=1), rosters() as made:
+    with cache_of(pages=1), watched() as run:
         assert greedy(llama) == expected
-    assert {draft.index for draft in made[0].too_long} == {0, 1, 3, 4}
+    assert {draft.index for draft in run.roster.too_long} == {0, 1, 3, 4}
 
 
 def test_unpaged_rows_that_outgrow_their_room_go_on_in_smaller_batches(tmp_path, monkeypatch):

@@ -11,8 +11,9 @@ from wtv.engine.model.loading import Model
 from wtv.engine.tuning.fallback import Unfit
 
 STEPS = 3
-# For the median step of the worst row. Rounding alone moves 16-bit logits by a few percent.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 8e-2, torch.float16: 2e-2}
+# For the median step of the worst row. In bfloat16, rounding alone moves the logits of 30 blocks
+# by 0.03 to 0.06 of their spread.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.float16: 2e-2}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool: Any = None  # that of the first graph
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Returns the replay. `step` really runs twice here, so the caller resets its tensors."""
@@ -39,6 +40,7 @@ class Graphs:
                 finally:
                     graph.capture_end()
             main.wait_stream(self._stream)
+        self._pool = graph.pool()
         return graph.replay
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from wtv.engine.batching.paged.cache import Holdings, Scoring, Shape
 from wtv.engine.batching.paged.roster import PAGE
 from wtv.engine.batching.tree_attention import KeysAndValues
+from wtv.engine.tuning.triton_support import LAUNCH
 
 PROGRAMS = 1024  # fill the card: with fewer rows and heads, each row is split among several
 MOST_SPLITS = 32
@@ -162,6 +163,7 @@ def draw(
             top_p,
             SAMPLE_BLOCK,
             num_warps=16,
+            **LAUNCH,
         )
     return tokens
 
@@ -185,6 +187,7 @@ class KernelCache:
                 v.stride(0),
                 WIDTH=heads * width,
                 ROOM=triton.next_power_of_2(heads * width),
+                **LAUNCH,
             )
 
     def read(self, places: Tensor) -> KeysAndValues:
@@ -225,9 +228,10 @@ class KernelCache:
                 SOFTCAP=float(scoring.softcap or 0),
                 num_warps=4,
                 num_stages=_stages(room * q.element_size()),
+                **LAUNCH,
             )
             if splits > 1:
-                _join[(rows * heads,)](parts, log_weights, out, width, room, splits, num_warps=1)
+                _join[(rows * heads,)](parts, log_weights, out, width, room, splits, num_warps=1, **LAUNCH)
         return out
 
 
