@@ -18,7 +18,9 @@ def text_key(value: Any) -> str:
 
 def id_key(value: Any) -> str:
     """An id as text. pandas and spreadsheets hold the id 7 as 7.0."""
-    return text_key(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value) if isinstance(value, int) else text_key(value)
 
 
 def assign_keys(ids: Sequence[Any], texts: Sequence[Any]) -> list[str]:
