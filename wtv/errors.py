@@ -9,13 +9,14 @@ class WtvError(ValueError):
     """A fault that the user can mend. The message names the cause, the place and the way out."""
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str, extra: str, needed_by: str = "This") -> ModuleType:
     """Import a module that an extra carries, or say how to install it."""
     try:
         return import_module(module)
     except ImportError as error:
         raise WtvError(
-            f"This needs {module} ({error}). In a clone of wtv, run: pip install '.[{extra}]'"
+            f"{needed_by} needs {module} ({error}). "
+            f"In a clone of wtv, run: pip install '.[{extra}]'"
         ) from error
 
 

@@ -59,7 +59,7 @@ def test_tokenizer_without_offsets():
     tokenizer = transformers.ByT5Tokenizer()
     style = prompts.PromptStyle(before="Q: ", after="\nA:")
     tokens = encoding.encode(tokenizer, style.render(tokenizer, ["1+1"]))
-    assert tokens.role.tolist() == [0, 0, 0, 1, 1, 1, 0, 0, 0, 0]
+    assert tokens.role.tolist() == [0, 0, 0, 1, 1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("prompt", ["chat", "raw", "raw with a file"])

@@ -3,7 +3,7 @@ import pytest
 import tiny
 
 import wtv
-from wtv.engine.model.loading import load_model
+
 
 PROBLEMS = [f"What is {n} + {7**n}?" for n in range(6)]
 
@@ -15,7 +15,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(folder):
-    return load_model(folder, device="cpu")
+    return wtv.load_model(folder, device="cpu")
 
 
 @pytest.fixture

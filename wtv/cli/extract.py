@@ -12,22 +12,27 @@ from wtv.cli.common import (
     model_options,
     overwrite_option,
     prompt_options,
+    shuffle_option,
+    template_args_option,
 )
-from wtv.cli.running import POSITIVE, endpoint_options, resumable
+from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
 
 
 @command()
 @click.argument("input")
 @click.option("--model", required=True, metavar="NAME", help="A hub name or a folder.")
 @click.option("--out", required=True, metavar="DUMP.h5", help="The dump to write or resume.")
-@click.option("--layers", default="all", help="all, or a list such as embed,0,5-8,-1,final.")
+@click.option("--layers", default="all", help="all, or a list such as embed,0,5-8,-1,7.mlp.")
 @click.option(
     "--pool",
-    help="Some of last, mean, problem_last, response_last, response_mean and tokens.  "
-    "[default: last,mean; for an answers file also the response pools]",
+    help="Some of last, mean, problem_last, response_last, response_mean, steps, answer and "
+    "tokens.  [default: last,mean; for an answers file also response_last,response_mean]",
 )
+@click.option("--at", metavar="REGEX", help="Store each match's last token, as the pool marked.")
 @prompt_options
+@template_args_option
 @input_options
+@shuffle_option
 @click.option("--window", type=POSITIVE, help="Cut a text corpus into windows of N tokens.")
 @click.option("--max-tokens", type=POSITIVE, help="Cut longer problems, and flag them.")
 @model_options
@@ -51,7 +56,7 @@ def extract(as_json: bool, **options: Any) -> None:
     """
     from wtv.jobs.extract import extract
 
-    again = "the same command" + " without --overwrite" * options["overwrite"]
+    again = same_command(options["overwrite"])
     with resumable(f"Finished problems are safe: {again} resumes."):
         records = extract(**options)
     if records:

@@ -32,12 +32,13 @@ answering_options = options(
         "--max-new-tokens",
         "--max-tokens",
         type=POSITIVE,
-        help="Longest answer, reasoning included.  [default: 2048, or the endpoint's own]",
+        help="Longest answer, reasoning included.  "
+        "[default: 2048; 32768 for a thinking model; or the endpoint's own]",
     ),
     click.option(
         "--temperature",
         type=float,
-        help="[default: 0 for one sample and 0.7 for several, or the endpoint's own]",
+        help="[default: 0 for one sample, 0.7 for several; a thinking model's or endpoint's own]",
     ),
     click.option("--stop", multiple=True, metavar="TEXT", help="End an answer at this text."),
     click.option(
@@ -50,7 +51,7 @@ answering_options = options(
 
 generation_options = options(
     endpoint_options,
-    click.option("--reasoning-effort", metavar="LEVEL", help="For an endpoint's reasoning model."),
+    click.option("--reasoning-effort", metavar="LEVEL", help="For a reasoning model, local or at an endpoint."),
     click.option("--extra-body", metavar="JSON", callback=json_object, help="More request fields."),
     model_options,
     click.option("--batch-size", type=POSITIVE, help="Rows a local batch.  [default: from memory]"),

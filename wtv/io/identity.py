@@ -77,7 +77,8 @@ class Identity:
 def _difference(name: str, then: Any, now: Any) -> str:
     if name in HASHED:
         return HASHED[name]
-    return f"the {name} ({_shown(then)} there, {_shown(now)} now)"
+    label = "model" if name == "served" else name
+    return f"the {label} ({_shown(then)} there, {_shown(now)} now)"
 
 
 def _shown(value: Any) -> Any:

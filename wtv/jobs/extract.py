@@ -5,52 +5,37 @@ Nothing here imports torch, so a mistake in either is refused at once.
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.text.prompts import PromptStyle
-from wtv.errors import WtvError, listing
+from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
+from wtv.io.formats import Source
+from wtv.jobs.extract_options import ExtractOptions, Request, choose_pools
 from wtv.layers import LayerSpec, split_spec
+from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
-from wtv.remote.endpoint import CONCURRENCY, RETRIES, TIMEOUT, Endpoint
-
-POOLS = ("last", "mean", "problem_last", "response_last", "response_mean", "tokens")
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options that the dump records."""
-
-    layers: list[str]
-    pools: list[str]
-    limit: int | None
-    window: int | None
-    max_tokens: int | None
-    revision: str | None
-    device: str
-    dtype: str
-    trust_remote_code: bool
-    batch_tokens: int | None
-    pack: bool
-    compile: bool | None
 
 
 def extract(
-    input: Any,
+    input: Source | Problems,
     *,
-    model: Any,
+    model: ModelLike,
     out: PathLike,
     layers: LayerSpec = "all",
     pool: str | Sequence[str] | None = None,
+    at: str | None = None,
     prompt: str = "auto",
     system: str | None = None,
     template: PathLike | None = None,
+    template_args: Mapping[str, Any] | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
     limit: int | None = None,
+    shuffle: int | None = None,
     window: int | None = None,
     max_tokens: int | None = None,
     revision: str | None = None,
@@ -71,70 +56,74 @@ def extract(
 ) -> list[dict[str, Any]]:
     """Run problems through a model and store the hidden states in `out`, or resume doing so.
 
-    `input` is a file, a DataFrame or a list; `model` a hub name or a folder. The keywords are
-    the options of `wtv-extract`. Returns one record a worker, with `problems`, `tokens`,
-    `seconds` and `path`; of several workers under torchrun, only the first gets the records.
-    """
-    sizes = {"limit": limit, "window": window, "max_tokens": max_tokens, "gpus": gpus}
-    for name, size in (
-        sizes | {"batch_tokens": batch_tokens, "max_characters": max_characters}
-    ).items():
-        if size is not None and size < 1:
-            raise WtvError(f"{name} must be 1 or more, not {size}.")
-    if window and (system or template or max_tokens or prompt == "chat"):
-        raise WtvError(
-            "--window cuts a corpus as it is. Leave out --system, --template, --max-tokens "
-            "and --prompt chat."
-        )
-    out = check_writable(out, overwrite=True).resolve()  # an existing dump is resumed
-    if isinstance(input, str | os.PathLike) and Path(input).resolve() == out:
-        raise WtvError(f"--out names the input, {input}. Choose another name.")
-    style = PromptStyle.from_options(prompt, system, template)
-    problems = read_problems(input, column=column, limit=None if window else limit)
-    if base_url is not None:
-        from wtv.jobs.embed import embed
+    `input` is a file, a DataFrame or a list; `model` a hub name, a folder or a loaded
+    model. The keywords are the options of `wtv-extract`.
 
-        if split_spec(layers) not in (["all"], ["0"]) or system or window or max_tokens or gpus:
+    Returns one record a worker, with `problems`, `tokens`, `seconds` and `path`. Of several
+    workers under torchrun, only the first gets the records.
+    """
+    _require_positive(limit=limit, window=window, max_tokens=max_tokens, gpus=gpus)
+    _require_positive(batch_tokens=batch_tokens, max_characters=max_characters)
+    loading = ModelOptions(revision, device, dtype, trust_remote_code)
+    style = PromptStyle.from_options(prompt, system, template, template_args)
+    if window and (system or template or template_args or max_tokens or prompt == "chat"):
+        raise WtvError(
+            "--window cuts a corpus as it is. Leave out --system, --template, --template-args, "
+            "--max-tokens and --prompt chat."
+        )
+    out = _check_out(out, input)
+    if window:  # --limit then counts windows
+        problems = read_problems(input, column=column)
+    else:
+        problems = read_problems(
+            input, column=column, limit=limit, shuffle=shuffle
+        )
+
+    if base_url is not None:
+        from wtv.jobs.embed import embed  # the openai client is optional, and slow to import
+
+        local_only = (system, template_args, at, window, max_tokens, gpus)
+        if split_spec(layers) not in (["all"], ["0"]) or any(local_only):
             raise WtvError(
-                "An endpoint gives one vector a text. Leave out --layers, --system, --window, "
-                "--max-tokens and --gpus."
+                "An endpoint gives one vector a text. Leave out --layers, --at, --system, "
+                "--template-args, --window, --max-tokens and --gpus."
             )
-        with Endpoint(base_url, api_key_env, concurrency, retries, timeout) as endpoint:
-            return embed(
-                problems, endpoint, str(model), out, style, pool, max_characters, overwrite
-            )
+        endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
+        return embed(problems, endpoint, str(model), out, style, pool, max_characters, overwrite)
     if api_key_env or max_characters:
         raise WtvError("--api-key-env and --max-characters need --base-url.")
-    options = Options(
+
+    options = ExtractOptions(
         layers=split_spec(layers),
-        pools=_pools(pool, problems),
+        pools=choose_pools(pool, at, problems),
+        at=at,
         limit=limit,
+        shuffle=shuffle,
         window=window,
         max_tokens=max_tokens,
-        revision=revision,
-        device=device,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
         batch_tokens=batch_tokens,
         pack=pack,
         compile=compile,
     )
+    source = open_model(model, loading, head=False)  # hashes the weights while torch is imported
 
     from wtv.jobs.extraction import run
     from wtv.jobs.workers import launch
 
-    job = partial(run, problems, model, out, style, options, overwrite)
+    job = partial(run, Request(problems, style, options, out, overwrite), source)
     if not gpus or "WORLD_SIZE" in os.environ:
         return job()
     return launch(gpus, device, job)
 
 
-def _pools(pool: str | Sequence[str] | None, problems: Problems) -> list[str]:
-    answers = "response" in problems.roles
-    default = "last,mean,response_last,response_mean" if answers else "last,mean"
-    asked = split_spec(default if pool is None else pool)
-    if not asked or not set(asked) <= set(POOLS):
-        raise WtvError(f"--pool takes some of {listing(POOLS)}, not {','.join(asked)!r}.")
-    if not answers and any(name.startswith("response") for name in asked):
-        raise WtvError("The response pools need an answers file, such as `wtv solve` writes.")
-    return [name for name in POOLS if name in asked]
+def _require_positive(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise WtvError(f"{name} must be 1 or more, not {size}.")
+
+
+def _check_out(out: PathLike, input: object) -> Path:
+    path = check_writable(out, overwrite=True).resolve()  # an existing dump is resumed
+    if isinstance(input, str | os.PathLike) and Path(input).resolve() == path:
+        raise WtvError(f"--out names the input, {input}. Choose another name.")
+    return path

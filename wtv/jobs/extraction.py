@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,84 +13,90 @@ from rich.filesize import decimal
 
 from wtv.engine.batching.scheduler import schedule
 from wtv.engine.capture import Captured, capture
-from wtv.engine.text.prompts import PromptStyle
+from wtv.engine.model.source import ModelSource
 from wtv.errors import WtvError
 from wtv.io.lock import Lock
-from wtv.jobs.extract import Options
+from wtv.jobs.extract_options import Request
 from wtv.jobs.plan import Plan, make_plan
 from wtv.jobs.workers import Workers
-from wtv.problems.table import Problems
+from wtv.layers import is_part
 from wtv.progress import progress
 from wtv.store import resume
 from wtv.store.create import Layout, create
-from wtv.store.writer import Rows, Writer, in_background
+from wtv.store.writer import Finished, Writer, in_background
 
 log = logging.getLogger(__name__)
 
 
-def run(
-    problems: Problems, model: Any, out: Path, style: PromptStyle, options: Options, overwrite: bool
-) -> list[dict[str, Any]]:
+def run(request: Request, source: ModelSource) -> list[dict[str, Any]]:
     """The first worker owns the dump. The others write shards, which the first then merges."""
-    workers = Workers()
+    workers, out = Workers(), request.out
     leads = workers.rank == 0
+    source.use_device(workers.device(source.options.device))
     with ExitStack() as stack:
         lock = stack.enter_context(Lock(out)) if leads else None
-        earlier = resume.earlier_attributes(out) if leads and not overwrite else {}
-        style = replace(style, day=workers.gather(earlier.get("date", style.day))[0])
-        plan = make_plan(problems, model, style, options, workers.device(options.device))
-        layout, lengths = plan.layout, plan.layout.tokens.lengths
-        writer = _open(out, layout, earlier, lock, stack) if lock else None
+        earlier = resume.earlier_attributes(out) if leads and not request.overwrite else {}
+        day = workers.from_first(earlier.get("date", request.style.day))
+        plan = make_plan(replace(request, style=replace(request.style, day=day)), source)
+        writer = stack.enter_context(_open(plan, earlier, lock)) if lock else None
 
-        identity, done = workers.gather((layout.identity, writer and writer.done))[0]
-        if found := resume.differences(identity, layout.identity):
+        identity, done = workers.from_first((plan.identity.parts, writer and writer.done))
+        if found := plan.identity.differences(identity):
             raise WtvError(f"Worker {workers.rank} differs from the first in {', '.join(found)}.")
-        todo = np.flatnonzero(~done)
-        own = workers.share(todo, lengths)
-        shard = resume.create_shard(out, layout, own) if len(own) and not leads else None
+        record, shard = _run_share(plan, workers, writer, np.flatnonzero(~done))
 
-        start, path = time.perf_counter(), None
-        shown = progress(int(lengths[todo].sum()), "tokens") if leads else nullcontext(_unseen)
-        with shown as advance, workers.together(advance) as count:
-            if shard:
-                with Writer(shard) as target:
-                    path = _fill(plan, own, target, np.arange(len(own)), count, workers.check)
-            elif writer and len(own):
-                path = _fill(plan, own, writer, own, count, workers.check)
-            record = {
-                "worker": workers.rank,
-                "problems": len(own),
-                "tokens": int(lengths[own].sum()),
-                "seconds": time.perf_counter() - start,
-                "path": path,
-            }
-
-        records, shards = zip(*workers.gather((record, shard and shard.name)), strict=True)
+        records, shards = workers.gather(record), workers.gather(shard)
         with workers.together(_unseen):
             if writer:
-                _finish(writer, layout, [name for name in shards if name])
-    return list(records) if leads else []
+                _finish(writer, plan.layout, [name for name in shards if name])
+    return records if leads else []
+
+
+def _run_share(
+    plan: Plan, workers: Workers, writer: Writer | None, undone: np.ndarray
+) -> tuple[dict[str, Any], str | None]:
+    """Run this worker's problems. Returns its record, and its shard's name if it wrote one."""
+    lengths = plan.layout.tokens.lengths
+    own = workers.share(undone, lengths)
+    shard = None
+    if len(own) and writer is None:
+        shard = resume.create_shard(plan.request.out, plan.layout, own)
+    shown = progress(int(lengths[undone].sum()), "tokens") if writer else nullcontext(_unseen)
+    start, path = time.perf_counter(), None
+    with shown as advance, workers.together(advance) as count:
+        if shard:
+            with Writer(shard) as target:
+                path = _fill(plan, own, target, np.arange(len(own)), count, workers.check)
+        elif writer and len(own):
+            path = _fill(plan, own, writer, own, count, workers.check)
+        seconds = time.perf_counter() - start
+    sizes = {"problems": len(own), "tokens": int(lengths[own].sum())}
+    record = {"worker": workers.rank, **sizes, "seconds": seconds, "path": path}
+    return record, shard.name if shard else None
 
 
 def _unseen(_: int) -> None:
     """Progress that no bar shows."""
 
 
-def _open(out: Path, layout: Layout, earlier: dict, lock: Lock, stack: ExitStack) -> Writer:
+@contextmanager
+def _open(plan: Plan, earlier: dict[str, Any], lock: Lock) -> Iterator[Writer]:
+    """The writer of a new dump, or of the `earlier` one with what its shards had finished."""
+    out, layout = plan.request.out, plan.layout
     if earlier:
-        resume.require_same(out, earlier["identity"], layout.identity)
+        plan.identity.require_same(earlier["identity"], out)
     sizes = f"{len(layout.problems):,} problems, {len(layout.tokens.ids):,} tokens"
     log.info("%s: %s, %s of states.", out.name, sizes, decimal(layout.nbytes))
     if not earlier:
         resume.discard_shards(out)
         create(out, layout)
-    writer = stack.enter_context(Writer(out, lock.check))
-    resume.merge_shards(writer, layout.identity)
-    if writer.done.all():
-        log.info("It is complete already.")
-    elif earlier:
-        log.info("Resuming with %s problems done.", f"{writer.done.sum():,}")
-    return writer
+    with Writer(out, lock.check) as writer:
+        resume.merge_shards(writer, layout.identity)
+        if writer.done.all():
+            log.info("It is complete already.")
+        elif earlier:
+            log.info("Resuming with %s problems done.", f"{writer.done.sum():,}")
+        yield writer
 
 
 def _fill(
@@ -103,10 +108,12 @@ def _fill(
     check: Callable[[], None],
 ) -> str:
     """Run `problems` (ascending) and write each at its place. Returns the name of the path."""
-    model, options, tokens = plan.model, plan.options, plan.layout.tokens
-    sizes = sum(a.row_bytes * (tokens.lengths if a.per_token else 1) for a in plan.layout.arrays)
+    model, options, tokens = plan.model, plan.request.options, plan.layout.tokens
+    # Compiled blocks would be compiled anew for the hooks of every batch.
+    compiles = False if any(map(is_part, plan.layers)) else options.compile
+    steered, added_to_final = _steered(plan)
 
-    def rows(captured: Captured) -> Rows:
+    def rows(captured: Captured) -> Finished:
         arrays = {
             f"sinks/{layer}" if pool == "sinks" else f"states/{pool}/{layer}": values
             for layer, pools in captured.wait().items()
@@ -117,28 +124,33 @@ def _fill(
     def written(at: np.ndarray) -> None:
         count(int(tokens.lengths[problems[np.searchsorted(places, at)]].sum()))
 
+    settings: dict[str, Any] = {"batch_tokens": options.batch_tokens, "pack": options.pack}
     with (
-        schedule(
-            model,
-            tokens,
-            plan.layers,
-            batch_tokens=options.batch_tokens,
-            pack=options.pack,
-            compile=options.compile,
-        ) as batches,
+        steered,
+        schedule(model, tokens, plan.layers, compile=compiles, **settings) as batches,
         in_background(writer, written) as submit,
     ):
         log.info(
-            "Running %s batches of up to %s tokens on %s, in %s.",
-            *(batches.path.name, f"{batches.budget:,}", model.device, plan.layout.attrs["dtype"]),
+            f"Running {batches.path.name} batches of up to {batches.budget:,} tokens "
+            f"on {model.device}, in {plan.layout.attrs['dtype']}."
         )
-        job = partial(capture, model, options.pools)
-        for captured in batches.map(job, problems, np.broadcast_to(sizes, len(tokens))):
+        job = partial(capture, model, options.pools, added_to_final=added_to_final)
+        for captured in batches.map(job, problems, plan.layout.problem_bytes):
             submit(partial(rows, captured))
             del captured  # or its buffers would last through the next batch
             check()
     writer.commit()
     return batches.path.name
+
+
+def _steered(plan: Plan) -> tuple[AbstractContextManager[None], np.ndarray | None]:
+    """Steering at a block is a hook. That at `final` acts in the head, which is not run here."""
+    steering = plan.steering
+    if steering is None:
+        return nullcontext(), None
+    if steering.directions.layer == "final":
+        return nullcontext(), steering.alpha * steering.vector
+    return steering.on(plan.model), None
 
 
 def _finish(writer: Writer, layout: Layout, shards: list[str]) -> None:

@@ -1,5 +1,6 @@
 """From the problem table to the token sequences that an extraction runs."""
 
+import json
 import logging
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from wtv.engine.text import encoding
+from wtv.answers.answer import Answer
+from wtv.engine.text import encoding, reasoning
 from wtv.engine.text.prompts import Prompt, PromptStyle
+from wtv.engine.text.spelling import inside_sentence
 from wtv.errors import WtvError, listing
 from wtv.problems.fields import is_missing
 from wtv.problems.table import Problems
@@ -19,69 +22,136 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sequences:
-    """One row of `problems` for each sequence of `tokens`."""
+    """One row of `problems`, and one prompt, for each sequence of `tokens`."""
 
     problems: Problems
     tokens: Tokens
-    template: str  # the prompt, with {problem} in the problem's place
+    prompts: list[Prompt]
+
+    @property
+    def template(self) -> str:
+        """The first prompt, with {problem} in the problem's place."""
+        text, (start, end) = self.prompts[0].text, self.prompts[0].span
+        return text[:start] + "{problem}" + text[end:]
+
+    @property
+    def cut_off(self) -> list[bool]:
+        """Which responses ran into their limit on tokens."""
+        records = self.problems.table.filter(["finish_reason"]).to_dict("records")
+        return [Answer(record).is_cut_off for record in records] or [False] * len(self.prompts)
+
+    def shortened(self, most: int) -> "Sequences":
+        """With no sequence over `most` tokens, and a column that flags those that were cut."""
+        cut = self.tokens.lengths > most
+        if cut.any():
+            log.warning("--max-tokens cuts row %s.", listing(np.flatnonzero(cut) + 1))
+        return Sequences(flag_cut(self.problems, cut), encoding.shorten(self.tokens, most), self.prompts)
 
 
-def corpus_windows(text: Problems, tokenizer: Any, size: int, limit: int | None) -> Sequences:
+def flag_cut(problems: Problems, cut: np.ndarray) -> Problems:
+    """The problems with the role `truncated`, in a column that the input does not have."""
+    name = "truncated"
+    while name in problems.table:
+        name += "_"
+    table = problems.table.assign(**{name: cut})
+    return replace(problems, table=table, roles=problems.roles | {"truncated": name})
+
+
+def corpus_windows(text: Problems, tokenizer: Any, size: int, limit: int | None, shuffle: int | None) -> Sequences:
     tokens = encoding.windows(tokenizer, text.texts, size)
-    tokens = tokens.take(np.arange(len(tokens))[:limit])
-    table = pd.DataFrame({"problem": [tokenizer.decode(tokens[n]) for n in range(len(tokens))]})
-    return Sequences(Problems(table, {"problem": "problem"}), tokens, "{problem}")
+    order = np.arange(len(tokens))
+    if shuffle is not None:
+        order = np.random.default_rng(shuffle).permutation(order)
+    tokens = tokens.take(np.sort(order[:limit]))
+    texts = [tokenizer.decode(tokens[n]) for n in range(len(tokens))]
+    problems = replace(text, table=pd.DataFrame({"problem": texts}), roles={"problem": "problem"})
+    return Sequences(problems, tokens, [Prompt(own, (0, len(own)), False) for own in texts])
 
 
 def problem_sequences(
-    problems: Problems, tokenizer: Any, style: PromptStyle, max_tokens: int | None
+    problems: Problems,
+    tokenizer: Any,
+    style: PromptStyle,
+    max_tokens: int | None = None,
+    causal: bool = True,
 ) -> Sequences:
-    """Each problem's prompt and, in an answers file, its response."""
+    """Each problem's prompt and, in an answers file, its response as the model wrote it."""
     responses = None
-    if "response" in problems.roles:
-        problems = _answered(problems)
-        responses = [_response(row, cell) for row, cell in enumerate(_cells(problems, "response"))]
-    if responses is not None and "model_prompt" in problems.table:
-        prompts = _recorded_prompts(problems, tokenizer, style)
-    else:
+    if "response" not in problems.roles:
         prompts = _new_prompts(problems, tokenizer, style)
-    tokens = encoding.encode(tokenizer, prompts, responses)
-    if max_tokens:
-        problems = _flagged(problems, tokens.lengths > max_tokens)
-        tokens = encoding.shorten(tokens, max_tokens)
-    text, (start, end) = prompts[0].text, prompts[0].span
-    return Sequences(problems, tokens, text[:start] + "{problem}" + text[end:])
+    else:
+        problems = answered(problems)
+        records = problems.table.to_dict("records")
+        if "model_prompt" in problems.table:
+            prompts = _recorded_prompts(problems, records, tokenizer, style)
+        else:
+            prompts = _new_prompts(problems, tokenizer, style)
+        responses = _responses(problems, records, prompts, tokenizer)
+    sequences = Sequences(problems, encoding.encode(tokenizer, prompts, responses, causal), prompts)
+    return sequences.shortened(max_tokens) if max_tokens else sequences
 
 
-def _cells(problems: Problems, role: str) -> list[Any]:
-    column = problems.column(role)
-    return [None] * len(problems) if column is None else column.tolist()
-
-
-def _answered(problems: Problems) -> Problems:
+def answered(problems: Problems) -> Problems:
     """Leave out failed requests. An empty response is an answer, and stays."""
-    failed = [not isinstance(c, str) and is_missing(c) for c in _cells(problems, "response")]
-    if all(failed):
+    column = problems.roles["response"]
+    cells = problems.table[column].tolist()
+    failed = np.array([not isinstance(cell, str) and is_missing(cell) for cell in cells])
+    if failed.all():
         raise WtvError(
-            f"The column {problems.roles['response']} holds no response. To extract the "
-            "problems alone, add --column response=."
+            f"The column {column} holds no response. To extract the problems alone, add "
+            "--column response=."
         )
-    if any(failed):
+    if failed.any():
         log.warning("Left out, having no response: row %s.", listing(np.flatnonzero(failed) + 1))
-    return replace(problems, table=problems.table[~np.array(failed)].reset_index(drop=True))
+    return problems.take(np.flatnonzero(~failed))
 
 
-def _response(row: int, cell: Any) -> str:
-    if isinstance(cell, list | dict):
-        raise WtvError(f"Row {row + 1} holds several responses. Give each a row of its own.")
-    return str(cell)
+def _responses(
+    problems: Problems, records: list[dict], prompts: list[Prompt], tokenizer: Any
+) -> list[str | list[int]]:
+    """For each answer, the ids that were generated, or else the text of its whole turn."""
+    markers = reasoning.markers_of(tokenizer) or reasoning.THINK
+    responses: list[str | list[int]] = []
+    for row, (record, prompt) in enumerate(zip(records, prompts, strict=True)):
+        text = record[problems.roles["response"]]
+        if isinstance(text, list | dict):
+            raise WtvError(f"Row {row + 1} holds several responses. Give each a row of its own.")
+        text = str(text)
+        ids, thought = _parsed(record.get("model_token_ids")), record.get("model_reasoning")
+        if isinstance(ids, list) and _spells(tokenizer, ids, text):
+            responses.append(ids)
+        elif isinstance(thought, str) and thought.strip() and thought.strip() not in text:
+            finished = bool(text.strip()) or not Answer(record).is_cut_off
+            responses.append(reasoning.join(thought, text, markers, prompt.text, finished))
+        else:
+            responses.append(text)
+    return responses
+
+
+def _spells(tokenizer: Any, ids: list[int], text: str) -> bool:
+    """Whether the ids are this text's. They are not for another tokenizer, or an edited text."""
+    if not all(type(token) is int and token >= 0 for token in ids):
+        return False
+    whole, short = inside_sentence(tokenizer, [ids, ids[:-1]])
+    # Where a stop text ends an answer, its last token may reach past the end.
+    return whole == text or (whole.startswith(text) and len(short) < len(text))
+
+
+def _parsed(cell: Any) -> Any:
+    """A cell that holds a list or an object. CSV holds it as JSON, and Parquet as an array."""
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        try:
+            return json.loads(cell)
+        except ValueError:
+            return cell
+    return cell.tolist() if isinstance(cell, np.ndarray) else cell
 
 
 def _new_prompts(problems: Problems, tokenizer: Any, style: PromptStyle) -> list[Prompt]:
     """--system, or else the system message that a row brings with it."""
     rows_by_system: dict[str | None, list[int]] = {}
-    for row, own in enumerate(_cells(problems, "system")):
-        system = style.system or (None if is_missing(own) else str(own))
+    for row, own in enumerate(problems.cells("system")):
+        system = style.system or (None if own is None else str(own))
         rows_by_system.setdefault(system, []).append(row)
     prompts: dict[int, Prompt] = {}
     texts = problems.texts
@@ -91,21 +161,23 @@ def _new_prompts(problems: Problems, tokenizer: Any, style: PromptStyle) -> list
     return [prompts[row] for row in range(len(texts))]
 
 
-def _recorded_prompts(problems: Problems, tokenizer: Any, style: PromptStyle) -> list[Prompt]:
+def _recorded_prompts(
+    problems: Problems, records: list[dict], tokenizer: Any, style: PromptStyle
+) -> list[Prompt]:
     if style.system or style.before or style.after:
         raise WtvError(
             "This answers file records its own prompts, in model_prompt. "
             "Leave out --system and --template."
         )
+    style.check_template_args(tokenizer)
     prompts = []
-    for row, (problem, record) in enumerate(
-        zip(problems.texts, problems.table.to_dict("records"), strict=True)
-    ):
-        recorded, messages = record["model_prompt"], record.get("model_messages")
+    for row, (problem, record) in enumerate(zip(problems.texts, records, strict=True)):
+        recorded, messages = _messages(record["model_prompt"]), _messages(record.get("model_messages"))
         prompt = None
         if not is_missing(recorded):
             messages = messages if isinstance(messages, list) else None
-            prompt = style.recorded(tokenizer, problem, recorded, messages)
+            own_style = _as_recorded(style, _parsed(record.get("settings")))
+            prompt = own_style.recorded(tokenizer, problem, recorded, messages)
         if prompt is None:
             raise WtvError(
                 f"Row {row + 1}: model_prompt does not hold the problem. "
@@ -115,10 +187,25 @@ def _recorded_prompts(problems: Problems, tokenizer: Any, style: PromptStyle) ->
     return prompts
 
 
-def _flagged(problems: Problems, cut: np.ndarray) -> Problems:
-    if cut.any():
-        log.warning("--max-tokens cuts row %s.", listing(np.flatnonzero(cut) + 1))
-    name = "truncated"
-    while name in problems.table:
-        name += "_"
-    return Problems(problems.table.assign(**{name: cut}), problems.roles | {"truncated": name})
+def _messages(cell: Any) -> Any:
+    """The cell as a list of chat messages if it is one, and else as it is."""
+    turns = _parsed(cell)
+    is_chat = isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
+    return turns if is_chat else cell
+
+
+def _as_recorded(style: PromptStyle, settings: Any) -> PromptStyle:
+    """The style with the template's variables and the day that an answer was made with."""
+    if not isinstance(settings, dict):
+        return style
+    sent = (settings.get("extra_body") or {}).get("chat_template_kwargs") or {}
+    given = {"reasoning_effort": settings.get("reasoning_effort"), **sent}
+    given |= settings.get("template_args") or {}
+    recorded = {name: value for name, value in given.items() if value is not None}
+    for name, value in style.template_args.items():
+        if recorded.get(name, value) != value:
+            raise WtvError(
+                f"These answers were made with {name}={recorded[name]}. Leave out --template-args."
+            )
+    variables = {**style.template_args, **recorded}
+    return replace(style, template_args=variables, day=settings.get("day") or style.day)

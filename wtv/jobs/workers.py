@@ -1,25 +1,28 @@
-"""The processes that share one extraction. Only small messages pass between them, over gloo."""
+"""The processes that share one job. Only small messages pass between them, over gloo."""
 
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
 
 from wtv.engine.model.loading import choose_device
 from wtv.errors import WtvError
 
 PULSE_SECONDS = 0.25
+PATIENCE = timedelta(hours=2)  # workers wait for each other while the slowest loads its weights
 SILENCE = timedelta(minutes=5)  # after which a node that has not even closed its sockets is dead
 
 
@@ -29,8 +32,10 @@ class Workers:
     def __init__(self) -> None:
         self.rank, self.count = 0, int(os.environ.get("WORLD_SIZE", 1))
         if self.count > 1:
-            # Workers wait for each other while the slowest loads its weights.
-            self.rank = PartialState(cpu=True, timeout=timedelta(hours=2)).process_index
+            if not dist.is_initialized():
+                dist.init_process_group("gloo", timeout=PATIENCE)
+            self.rank = dist.get_rank()
+            self._messages = dist.new_group(backend="gloo", timeout=PATIENCE)
             self._pulse = dist.new_group(backend="gloo", timeout=SILENCE)
         self._lost: Exception | None = None
         self._own = 0
@@ -55,10 +60,14 @@ class Workers:
         values = [value] * self.count
         if self.count > 1:
             try:
-                dist.all_gather_object(values, value)
+                dist.all_gather_object(values, value, group=self._messages)
             except RuntimeError as error:
                 raise _lost() from error
         return values
+
+    def from_first(self, value: Any) -> Any:
+        """The first worker's value."""
+        return self.gather(value)[0]
 
     def check(self) -> None:
         if self._lost:
@@ -106,8 +115,12 @@ class Workers:
         self.check()
 
 
-def _lost() -> WtvError:
-    return WtvError(
+class WorkerLost(WtvError):
+    """Not this worker's own fault."""
+
+
+def _lost() -> WorkerLost:
+    return WorkerLost(
         "Another worker has failed; its own log says why. Finished problems are safe: "
         "run the same command again to resume, with any number of workers."
     )
@@ -135,12 +148,16 @@ def launch(count: int, device: str, job: Callable[[], Any]) -> Any:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     level, threads = logging.getLogger("wtv").getEffectiveLevel(), torch.get_num_threads()
-    try:
-        return elastic_launch(config, _work)(job, level, max(1, threads // count))[0]
-    except ChildFailedError as error:
-        raise _lost() from error
-    except SignalException as error:
-        raise KeyboardInterrupt from error
+    pickled = pickle.dumps(job)  # here, so that a job which cannot travel says so itself
+    with tempfile.TemporaryDirectory(prefix="wtv-workers-") as folder:
+        try:
+            work = elastic_launch(config, _work)
+            return work(pickled, level, max(1, threads // count), Path(folder))[0]
+        except ChildFailedError as error:
+            refusals = [file.read_text("utf-8") for file in sorted(Path(folder).iterdir())]
+            raise (WtvError(refusals[0]) if refusals else _lost()) from error
+        except SignalException as error:
+            raise KeyboardInterrupt from error
 
 
 def _stop_with_parent() -> None:
@@ -150,7 +167,8 @@ def _stop_with_parent() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _work(job: Callable[[], Any], level: int, threads: int) -> Any:
+def _work(job: bytes, level: int, threads: int, refusals: Path) -> Any:
+    """One worker. It leaves the message of an error that the user can mend in `refusals`."""
     log = logging.getLogger("wtv")
     log.setLevel(level)
     log.addHandler(logging.StreamHandler())
@@ -158,9 +176,11 @@ def _work(job: Callable[[], Any], level: int, threads: int) -> Any:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        return job()
+        return pickle.loads(job)()
+    except WorkerLost:
+        pass
     except (WtvError, OSError) as error:
-        log.error("Error in worker %s: %s", os.environ["RANK"], error)
+        (refusals / os.environ["RANK"]).write_text(str(error), "utf-8", errors="replace")
     except Exception:
         log.exception("Error in worker %s", os.environ["RANK"])
     except KeyboardInterrupt:

@@ -8,6 +8,9 @@ import numpy as np
 
 ROLE_NAMES = ("template", "problem", "response")
 TEMPLATE, PROBLEM, RESPONSE = range(3)
+# The bits of `Tokens.marks`: for each pool that stores chosen tokens, and for reasoning.
+MARKS = {"steps": 1, "answer": 2, "marked": 4}
+REASONING = 8
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -23,6 +26,7 @@ class Tokens:
     ids: np.ndarray  # (tokens,) int32
     role: np.ndarray  # (tokens,) uint8, an index into ROLE_NAMES
     offsets: np.ndarray  # (problems + 1,) int64
+    marks: np.ndarray | None = None  # (tokens,) uint8
 
     @classmethod
     def join(
@@ -48,4 +52,22 @@ class Tokens:
     def take(self, problems: np.ndarray) -> "Tokens":
         lengths = self.lengths[problems]
         where = ranges(self.offsets[problems], lengths)
-        return Tokens(self.ids[where], self.role[where], np.concatenate([[0], np.cumsum(lengths)]))
+        return self.select(where, lengths)
+
+    def select(self, where: np.ndarray, lengths: np.ndarray) -> "Tokens":
+        """The tokens that an index or a mask chooses, as sequences of these lengths."""
+        marks = None if self.marks is None else self.marks[where]
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        return Tokens(self.ids[where], self.role[where], offsets, marks)
+
+    def marked(self, bit: int) -> np.ndarray:
+        """The index of each token that has this mark."""
+        return np.flatnonzero([] if self.marks is None else self.marks & bit)
+
+    def row_offsets(self, pool: str) -> np.ndarray:
+        """(problems + 1,): the first row of each problem in a pool, and the number of rows."""
+        if pool == "tokens":
+            return self.offsets
+        if pool in MARKS:
+            return np.searchsorted(self.marked(MARKS[pool]), self.offsets)
+        return np.arange(len(self) + 1)

@@ -3,11 +3,14 @@
 import errno
 import hashlib
 import json
+import math
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,7 @@ from rich.filesize import decimal
 
 from wtv.errors import WtvError
 from wtv.problems.table import Problems
-from wtv.problems.tokens import Tokens
+from wtv.problems.tokens import MARKS, REASONING, Tokens
 from wtv.store import schema
 from wtv.store.schema import ArraySpec
 from wtv.store.tables import put, put_table, strings
@@ -31,12 +34,23 @@ class Layout:
     problems: Problems
     tokens: Tokens
     arrays: Sequence[ArraySpec]
-    identity: Mapping[str, str]  # what a resumed run must share; the fingerprint is its hash
+    identity: Mapping[str, Any]  # `Identity.parts`; the fingerprint is its hash
     attrs: Mapping[str, Any] = field(default_factory=dict)  # other than str or int: stored as JSON
     vocabulary: Mapping[int, str] = field(default_factory=dict)
 
+    @cached_property
+    def offsets(self) -> dict[str, np.ndarray]:
+        """By pool, the first row of each problem, and then the number of rows."""
+        pools = dict.fromkeys(array.pool for array in self.arrays)
+        return {pool: self.tokens.row_offsets(pool) for pool in pools}
+
     def rows(self, array: ArraySpec) -> int:
-        return len(self.tokens.ids) if array.per_token else len(self.problems)
+        return int(self.offsets[array.pool][-1])
+
+    @property
+    def problem_bytes(self) -> np.ndarray:
+        """(problems,): the size of each problem's states."""
+        return np.sum([a.row_bytes * np.diff(self.offsets[a.pool]) for a in self.arrays], axis=0)
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +59,14 @@ class Layout:
 
 
 def create(path: Path, layout: Layout) -> None:
-    """Write an empty dump with its space reserved. `path` appears whole or not at all.
+    """Write an empty dump with its space reserved. `path` appears whole or not at all."""
+    with drafted(path, layout):
+        pass
+
+
+@contextmanager
+def drafted(path: Path, layout: Layout) -> Iterator[Path]:
+    """Yield an empty dump under another name. It becomes `path` if the block succeeds.
 
     The caller holds the lock on `path`, so the draft of a killed run is simply written over.
     """
@@ -60,13 +81,20 @@ def create(path: Path, layout: Layout) -> None:
             _describe(file, layout)
             _allocate(file, layout)
         _reserve(draft)
+        yield draft
         draft.replace(path)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except (OSError, RuntimeError) as error:
+        if is_full_disk(error):
             raise _no_room(path, layout) from error
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_full_disk(error: Exception) -> bool:
+    """HDF5 reports some failed writes as a RuntimeError, with the number only in its message."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(getattr(error, "errno", 0) == code or f"errno = {code}," in str(error) for code in codes)
 
 
 def _no_room(path: Path, layout: Layout) -> WtvError:
@@ -92,7 +120,7 @@ def _describe(file: h5py.File, layout: Layout) -> None:
     states = [a.path.split("/") for a in layout.arrays if a.path.startswith("states/")]
     attrs = {
         "format": schema.FORMAT,
-        "format_version": schema.FORMAT_VERSION,
+        "format_version": schema.version_for(layout.offsets),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": _versions(),
         "identity": identity,
@@ -100,6 +128,7 @@ def _describe(file: h5py.File, layout: Layout) -> None:
         "pools": list(dict.fromkeys(pool for _, pool, _ in states)),
         "layers": list(dict.fromkeys(layer for _, _, layer in states)),
         "column_roles": layout.problems.roles,
+        "input_name": layout.problems.name,
         **layout.attrs,
     }
     attrs = {k: v if type(v) in (str, int) else json.dumps(v) for k, v in attrs.items()}
@@ -114,6 +143,19 @@ def _describe(file: h5py.File, layout: Layout) -> None:
     for token, text in layout.vocabulary.items():
         vocabulary[token] = text.replace("\0", "\ufffd")
     put(tokens, "vocabulary", strings(vocabulary))
+    if len(reasoning := layout.tokens.marked(REASONING)):
+        flags = np.zeros(len(layout.tokens.ids), np.uint8)
+        flags[reasoning] = 1
+        put(tokens, "reasoning", flags)
+    for pool in MARKS.keys() & layout.offsets.keys():
+        _put_places(file.create_group(f"places/{pool}"), layout.tokens, MARKS[pool])
+
+
+def _put_places(group: h5py.Group, tokens: Tokens, mark: int) -> None:
+    marked = tokens.marked(mark)
+    problems = np.searchsorted(tokens.offsets, marked, side="right") - 1
+    put(group, "problem", problems)
+    put(group, "position", marked - tokens.offsets[problems])
 
 
 def _allocate(file: h5py.File, layout: Layout) -> None:
@@ -123,10 +165,10 @@ def _allocate(file: h5py.File, layout: Layout) -> None:
         file.create_dataset(f"checksums/{array.path}", data=np.zeros(count, "<u4"))
     for array in layout.arrays:
         rows = layout.rows(array)
-        # Chunks of equal size, so that the last one wastes next to nothing.
-        chunks = -(-rows * array.row_bytes // schema.CHUNK_BYTES)
         plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        plist.set_chunk(array.shape(-(-rows // chunks)))
+        if rows:  # of equal size, so that the last chunk wastes next to nothing
+            chunks = math.ceil(rows * array.row_bytes / schema.CHUNK_BYTES)
+            plist.set_chunk(array.shape(math.ceil(rows / chunks)))
         plist.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         plist.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
         group, name = array.path.rsplit("/", 1)

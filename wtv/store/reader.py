@@ -14,7 +14,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 from wtv.layers import LayerSpec, select_layers
 from wtv.problems.table import Problems
-from wtv.problems.tokens import ROLE_NAMES, ranges
+from wtv.problems.tokens import MARKS, RESPONSE, ROLE_NAMES, ranges
 from wtv.store import schema
 from wtv.store.schema import ArraySpec
 from wtv.store.tables import damaged, get, get_table
@@ -106,7 +106,7 @@ class Dump:
     @property
     def problem_set(self) -> Problems:
         """`problems`, with the role of each column."""
-        return Problems(self.problems, self.attrs["column_roles"])
+        return Problems(self.problems, self.attrs["column_roles"], self.attrs.get("input_name", ""))
 
     @cached_property
     def scores(self) -> "pd.DataFrame | None":
@@ -130,13 +130,20 @@ class Dump:
         return self._get("tokens/role")
 
     @cached_property
+    def is_reasoning(self) -> np.ndarray:
+        """(tokens,) bool: the tokens of a response's reasoning, with its markers."""
+        with self.reading():
+            stored = "reasoning" in self.file["tokens"]
+        return self._get("tokens/reasoning") != 0 if stored else np.zeros(len(self.ids), bool)
+
+    @cached_property
     def vocabulary(self) -> np.ndarray:
         """The text of each token id that occurs, indexed by id."""
         return self._get("tokens/vocabulary")
 
     @cached_property
     def tokens(self) -> "pd.DataFrame":
-        """One row a token: problem, position, id, text, role."""
+        """One row a token: problem, position, id, text, role, reasoning."""
         import pandas as pd
 
         problem = np.repeat(np.arange(len(self)), np.diff(self.offsets))
@@ -147,8 +154,39 @@ class Dump:
                 "id": self.ids,
                 "text": self.vocabulary[self.ids],
                 "role": pd.Categorical.from_codes(self.roles, ROLE_NAMES),
+                "reasoning": self.is_reasoning,
             }
         )
+
+    def is_marked(self, pool: str) -> bool:
+        """Whether a pool holds chosen tokens, and so any number of rows a problem."""
+        return pool in MARKS
+
+    def places(self, pool: str) -> "pd.DataFrame":
+        """One row for each row of a marked pool's states: problem, position, share.
+
+        `share` is the part of the response that the model has read there, from 0 to 1.
+        """
+        import pandas as pd
+
+        self.array(self.layers[0], pool)
+        if not self.is_marked(pool):
+            raise WtvError(f"The pools with places are {listing(MARKS)}, not {pool}.")
+        problem, position = self._get(f"places/{pool}/problem"), self._get(f"places/{pool}/position")
+        counts = np.concatenate([[0], np.cumsum(self.roles == RESPONSE)])
+        start, stop = self.offsets[problem], self.offsets[problem + 1]
+        read, length = counts[start + position + 1] - counts[start], counts[stop] - counts[start]
+        share = read / np.maximum(length, 1)
+        return pd.DataFrame({"problem": problem, "position": position, "share": share})
+
+    def row_offsets(self, pool: str) -> np.ndarray:
+        """(problems + 1,): problem i's states are rows `offsets[i]:offsets[i + 1]` of the pool."""
+        if pool == "tokens":
+            return self.offsets
+        each = np.arange(len(self) + 1)
+        if self.is_marked(pool):
+            return np.searchsorted(self._get(f"places/{pool}/problem"), each)
+        return each
 
     def token_ids(self, problem: int) -> np.ndarray:
         """What the model saw for one problem."""
@@ -197,7 +235,7 @@ class Dump:
         pool: str = "last",
         problems: Sequence[int] | np.ndarray | None = None,
     ) -> np.ndarray:
-        """float32 (problems, width), or (tokens, width) for the pool "tokens"."""
+        """float32 (problems, width). The pool "tokens" and the marked pools have a row a token."""
         return schema.to_float32(self.array(layer, pool).take(self.positions(problems)))
 
     def sinks(
@@ -214,8 +252,10 @@ class Dump:
 
     def verify(self) -> None:
         """Read all that is finished, and raise at the first damage."""
-        for name in ("problems", "scores", "offsets", "ids", "roles", "vocabulary"):
+        for name in ("problems", "scores", "offsets", "ids", "roles", "is_reasoning", "vocabulary"):
             getattr(self, name)
+        for pool in filter(self.is_marked, self.pools):
+            self.places(pool)
         done = np.flatnonzero(self.done)
         for array in self.arrays():
             for part in np.array_split(done, array.nbytes // VERIFY_BYTES + 1):
@@ -237,7 +277,7 @@ class StoredArray:
 
     @cached_property
     def _bounds(self) -> np.ndarray:
-        return self.spec.bounds(self._dump.offsets, np.arange(len(self._dump) + 1))
+        return self._dump.row_offsets(self.spec.pool)
 
     @cached_property
     def _checksums(self) -> np.ndarray:
@@ -276,6 +316,8 @@ class StoredArray:
         if not self._dump.done[first:last].all():
             raise self._dump.unfinished()
         bounds = self._bounds[first : last + 1]
+        if not len(out):
+            return
         with self._dump.reading():
             space = self._dataset.id.get_space()
             space.select_hyperslab((bounds[0], 0)[: out.ndim], out.shape)

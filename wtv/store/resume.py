@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,14 +20,6 @@ from wtv.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
-# The parts of a dump's identity, as a message names them. The others are short enough to show.
-HASHED = {
-    "input": "the input (its rows, --column or --limit)",
-    "weights": "the model's weights or configuration",
-    "prompt": "the prompt (--prompt, --system, --template, --window or --max-tokens)",
-    "tokens": "the tokenizer's output",
-}
-
 
 def earlier_attributes(path: Path) -> dict:
     """The attributes of the dump that a run would resume, or none if there is none."""
@@ -37,20 +30,6 @@ def earlier_attributes(path: Path) -> dict:
             return dump.attrs
     except WtvError as error:
         raise WtvError(f"{error}\nChoose another --out, or replace it with --overwrite.") from error
-
-
-def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    keys = [key for key in new if old.get(key) != new[key]]
-    keys = [key for key in keys if key != "tokens"] or keys  # these follow from the others
-    return [HASHED.get(key) or f"the {key} ({old.get(key)} there, {new[key]} now)" for key in keys]
-
-
-def require_same(path: Path, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    if found := differences(old, new):
-        raise WtvError(
-            f"{path} comes from a run that differs in {', and in '.join(found)}. "
-            "Choose another --out, or replace it with --overwrite."
-        )
 
 
 def shard_folder(path: Path) -> Path:
@@ -70,7 +49,7 @@ def create_shard(path: Path, layout: Layout, problems: np.ndarray) -> Path:
 
 
 def merge_shards(
-    writer: Writer, identity: Mapping[str, str], shards: Iterable[Path] | None = None
+    writer: Writer, identity: Mapping[str, Any], shards: Iterable[Path] | None = None
 ) -> None:
     """Copy finished rows, checked, from these shards or from all that an earlier run left.
 
@@ -85,7 +64,7 @@ def merge_shards(
     discard_shards(writer.path)
 
 
-def _finished_rows(path: Path, identity: Mapping[str, str], done: np.ndarray) -> Iterable:
+def _finished_rows(path: Path, identity: Mapping[str, Any], done: np.ndarray) -> Iterable:
     try:
         with Dump(path, partial=True) as shard:
             if shard.attrs["identity"] != identity:

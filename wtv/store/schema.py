@@ -2,15 +2,17 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
 
+from wtv.problems.tokens import MARKS
+
 FORMAT = "wtv-dump"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHUNK_BYTES = 1 << 20
 
 # How a value is held in memory without conversion. NumPy has no bfloat16, so that is its bits.
@@ -32,8 +34,9 @@ class ArraySpec:
     width: int | None = None  # None: one value a row
 
     @property
-    def per_token(self) -> bool:
-        return self.path.startswith(("states/tokens/", "sinks/"))
+    def pool(self) -> str:
+        """The pool whose rows it has. Sinks have one row a token."""
+        return "tokens" if self.path.startswith("sinks/") else self.path.split("/")[1]
 
     @property
     def row_bytes(self) -> int:
@@ -42,14 +45,15 @@ class ArraySpec:
     def shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.width is None else (rows, self.width)
 
-    def bounds(self, offsets: np.ndarray, problems: np.ndarray) -> np.ndarray:
-        """The first row of each of `problems`; one past the last problem gives the row count."""
-        return offsets[problems] if self.per_token else problems
-
     @classmethod
     def of(cls, dataset: h5py.Dataset) -> "ArraySpec":
         dtype = "bfloat16" if dataset.id.get_type() == file_type("bfloat16") else dataset.dtype.name
         return cls(dataset.name[1:], dtype, dataset.shape[1] if dataset.ndim == 2 else None)
+
+
+def version_for(pools: Iterable[str]) -> int:
+    """The oldest version that holds these pools. A reader of version 1 knows no marked pool."""
+    return 2 if MARKS.keys() & set(pools) else 1
 
 
 def file_type(dtype: str) -> h5py.h5t.TypeID:
@@ -74,7 +78,7 @@ def to_float32(raw: np.ndarray) -> np.ndarray:
 def row_checksums(raw: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """CRC-32 of rows `bounds[i]:bounds[i + 1]` of a contiguous array, for each i."""
     edges = bounds.tolist()
-    sums = [zlib.crc32(raw[a:b].data) for a, b in zip(edges, edges[1:], strict=False)]
+    sums = [zlib.crc32(raw[a:b].data) if b > a else 0 for a, b in zip(edges, edges[1:], strict=False)]
     return np.array(sums, dtype="<u4")
 
 

@@ -1,6 +1,8 @@
 """Write in one go: a dump from arrays that already exist, and scores into a finished dump."""
 
+import io
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from wtv.errors import WtvError
-from wtv.io.files import PathLike, replacing
+from wtv.io.files import PathLike, check_writable
 from wtv.io.lock import Lock
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store import schema
-from wtv.store.create import Layout, create
+from wtv.store.create import Layout, drafted, is_full_disk
 from wtv.store.reader import Dump
 from wtv.store.schema import ArraySpec
 from wtv.store.tables import put_table, table_digest
@@ -34,11 +36,13 @@ def write_dump(
     sinks: Mapping[str, np.ndarray] | None = None,
     attrs: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    lock: Lock | None = None,
 ) -> None:
     """Write `states[pool][layer]`, each (problems, width), or (tokens, width) for "tokens".
 
     An array may be anything that slices, such as a memory map. It keeps its type: float16,
     float32, float64, or uint16 for the bits of bfloat16. Token states without `sinks` have none.
+    A caller that holds the dump's lock already gives it as `lock`.
     """
     if tokens is None:
         tokens = Tokens.join([np.empty(0, np.int32)] * len(problems))
@@ -63,11 +67,12 @@ def write_dump(
     for spec, values in sources.items():
         if values.shape[0] != layout.rows(spec):
             raise WtvError(f"{spec.path} has {values.shape[0]:,} rows, not {layout.rows(spec):,}.")
-    with replacing(path, overwrite) as draft:
-        create(draft, layout)
-        with Writer(draft) as writer:
+    path = check_writable(path, overwrite)
+    with Lock(path) if lock is None else nullcontext(lock) as held:
+        check_writable(path, overwrite)  # another run may have finished meanwhile
+        with drafted(path, layout) as draft, Writer(draft, held.check) as writer:
             for block in blocks_of(np.arange(len(problems)), layout.nbytes):
-                rows = {s.path: _finite(s, v, tokens, block) for s, v in sources.items()}
+                rows = {spec.path: _finite(spec, sources[spec], layout, block) for spec in sources}
                 writer.write(block, rows)
 
 
@@ -77,8 +82,8 @@ def blocks_of(problems: np.ndarray, nbytes: int) -> list[np.ndarray]:
     return [part for part in parts if len(part)]
 
 
-def _finite(spec: ArraySpec, values: Any, tokens: Tokens, block: np.ndarray) -> np.ndarray:
-    start, stop = spec.bounds(tokens.offsets, np.array([block[0], block[-1] + 1])).tolist()
+def _finite(spec: ArraySpec, values: Any, layout: Layout, block: np.ndarray) -> np.ndarray:
+    start, stop = layout.offsets[spec.pool][[block[0], block[-1] + 1]].tolist()
     raw = np.asarray(values[start:stop])
     with np.errstate(over="ignore"):
         bad = np.argwhere(~np.isfinite(schema.to_float32(raw)))
@@ -96,8 +101,26 @@ def store_scores(path: PathLike, scores: pd.DataFrame, overwrite: bool = False) 
             if dump.scores is not None and not overwrite:
                 raise WtvError(f"{path} has scores already. Replace them with --overwrite.")
         # Only the group /scores changes, so a kill here cannot reach the states.
-        with h5py.File(path, "r+", libver="earliest", locking=False, rdcc_nbytes=0) as file:
-            group = file["scores"]
-            group.pop("names", None)
-            group.clear()
-            put_table(group, scores)
+        try:
+            _replace_scores(Path(path), scores)
+        except (OSError, RuntimeError) as error:
+            if not is_full_disk(error):
+                raise
+            raise WtvError(
+                f"There is no room for the scores in {path}. Make room, and run the command again."
+            ) from error
+
+
+def _replace_scores(path: Path, scores: pd.DataFrame) -> None:
+    # HDF5 cannot undo a write that fails half way, so the room is taken first.
+    with io.BytesIO() as trial:
+        with h5py.File(trial, "w", libver="earliest") as file:
+            put_table(file, scores)
+        needed = 2 * trial.getbuffer().nbytes
+    with path.open("ab") as raw:
+        raw.write(bytes(needed))
+    with h5py.File(path, "r+", libver="earliest", locking=False, rdcc_nbytes=0) as file:
+        group = file["scores"]
+        group.pop("names", None)
+        group.clear()
+        put_table(group, scores)

@@ -4,67 +4,79 @@ Rows go to their byte offsets by `os.pwrite`. HDF5 never has the file open for w
 no kill can leave its structures half changed.
 """
 
+import math
 import os
 import queue
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
 import numpy as np
 
+from wtv.background import in_thread
 from wtv.errors import WtvError
 from wtv.store import schema
 from wtv.store.reader import Dump
 from wtv.store.schema import ArraySpec
 
 COMMIT_SECONDS = 1.0
+# Checksums and copies into the page cache leave the interpreter free, so large batches use threads.
+THREADS = 6
+THREADED_BYTES = 16 << 20
 
 # Problems, and by path the raw rows of each array for them, in that order.
-Rows = tuple[np.ndarray, Mapping[str, np.ndarray]]
+Finished = tuple[np.ndarray, Mapping[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
 class _Place:
     spec: ArraySpec
+    offsets: np.ndarray  # the first row of each problem
     chunk_rows: int
     chunks: np.ndarray  # the byte offset of each chunk
     checksums: int  # the byte offset of the first problem's checksum
 
 
-def _locate(file: h5py.File, spec: ArraySpec) -> _Place:
-    dataset = file[spec.path]
+def _locate(dump: Dump, spec: ArraySpec) -> _Place:
+    dataset = dump.file[spec.path]
     rows = dataset.chunks[0]
-    chunks = np.empty(-(-len(dataset) // rows), np.int64)
+    chunks = np.empty(math.ceil(len(dataset) / rows), np.int64)
 
     def note(chunk: h5py.h5d.StoreInfo) -> None:
         chunks[chunk.chunk_offset[0] // rows] = chunk.byte_offset
 
     dataset.id.chunk_iter(note)
-    return _Place(spec, rows, chunks, file[f"checksums/{spec.path}"].id.get_offset())
+    checksums = dump.file[f"checksums/{spec.path}"].id.get_offset()
+    return _Place(spec, dump.row_offsets(spec.pool), rows, chunks, checksums)
 
 
 class Writer:
-    """`guard` is called before anything is written, and raises if the file is no longer ours."""
+    """`guard` is called before anything is written, and raises if the file is no longer ours.
+
+    One thread may commit while another writes.
+    """
 
     def __init__(self, path: Path, guard: Callable[[], None] = lambda: None) -> None:
         self.path, self._guard = path, guard
         with Dump(path, partial=True) as dump:
             self.done = dump.done
-            self._offsets = dump.offsets
             self._flags = dump.file["done"].id.get_offset()
-            self._places = [_locate(dump.file, array.spec) for array in dump.arrays()]
-        self._written: list[np.ndarray] = []
+            self._places = [_locate(dump, array.spec) for array in dump.arrays() if array.nbytes]
+        self._written: deque[np.ndarray] = deque()
         self._fd = os.open(path, os.O_WRONLY)
+        self._threads = ThreadPoolExecutor(THREADS, "wtv-writer")
 
     def __enter__(self) -> "Writer":
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
+            self._threads.shutdown()
             self.commit()
         finally:
             os.close(self._fd)
@@ -72,24 +84,22 @@ class Writer:
     def write(self, problems: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
         self._guard()
         spans = list(schema.runs(problems))
+
+        def write_array(place: _Place) -> None:
+            self._write_array(place, problems, spans, arrays[place.spec.path])
+
+        is_large = sum(values.nbytes for values in arrays.values()) >= THREADED_BYTES
+        each = self._threads.map if is_large else map
         with self._disk_errors():
-            for place in self._places:
-                spec, raw = place.spec, np.ascontiguousarray(arrays[place.spec.path])
-                starts = spec.bounds(self._offsets, problems)
-                bounds = np.r_[0, np.cumsum(spec.bounds(self._offsets, problems + 1) - starts)]
-                if raw.shape != spec.shape(bounds[-1]) or raw.dtype != schema.RAW[spec.dtype]:
-                    raise RuntimeError(f"{raw.dtype}{raw.shape} does not fit {spec}")
-                sums = schema.row_checksums(raw, bounds)
-                for a, b in spans:
-                    self._write_rows(place, int(starts[a]), raw[bounds[a] : bounds[b]])
-                    self._pwrite(sums[a:b], place.checksums + 4 * int(problems[a]))
+            list(each(write_array, self._places))
         self._written.append(problems)
 
     def commit(self) -> None:
         """Mark what has been written as done, once it is on the disk."""
-        if not self._written:
+        written = [self._written.popleft() for _ in range(len(self._written))]
+        if not written:
             return
-        problems, self._written = np.sort(np.concatenate(self._written)), []
+        problems = np.sort(np.concatenate(written))
         self._guard()
         with self._disk_errors():
             os.fsync(self._fd)
@@ -97,6 +107,19 @@ class Writer:
                 self._pwrite(np.ones(b - a, np.uint8), self._flags + int(problems[a]))
             os.fsync(self._fd)
         self.done[problems] = True
+
+    def _write_array(
+        self, place: _Place, problems: np.ndarray, spans: list[tuple[int, int]], raw: np.ndarray
+    ) -> None:
+        spec, raw = place.spec, np.ascontiguousarray(raw)
+        starts = place.offsets[problems]
+        bounds = np.r_[0, np.cumsum(place.offsets[problems + 1] - starts)]
+        if raw.shape != spec.shape(bounds[-1]) or raw.dtype != schema.RAW[spec.dtype]:
+            raise RuntimeError(f"{raw.dtype}{raw.shape} does not fit {spec}")
+        sums = schema.row_checksums(raw, bounds)
+        for a, b in spans:
+            self._write_rows(place, int(starts[a]), raw[bounds[a] : bounds[b]])
+            self._pwrite(sums[a:b], place.checksums + 4 * int(problems[a]))
 
     def _write_rows(self, place: _Place, row: int, raw: np.ndarray) -> None:
         while len(raw):
@@ -125,29 +148,28 @@ class Writer:
 @contextmanager
 def in_background(
     writer: Writer, on_written: Callable[[np.ndarray], None], depth: int = 2
-) -> Iterator[Callable[[Callable[[], Rows]], None]]:
+) -> Iterator[Callable[[Callable[[], Finished]], None]]:
     """Yield a function that hands a batch to a writer thread, and blocks past `depth` batches.
 
     A batch is a function that returns its rows, so the wait for a device's copy happens in
     that thread too. The thread's error is raised by the next call, or at the end.
     """
-    waiting: queue.Queue[Callable[[], Rows] | None] = queue.Queue(depth)
+    waiting: queue.Queue[Callable[[], Finished] | None] = queue.Queue(depth)
     errors: list[Exception] = []
+    finished = threading.Event()
 
-    def work() -> None:
-        committed = time.monotonic()
-        while True:
-            with suppress(queue.Empty):
-                batch = waiting.get(timeout=COMMIT_SECONDS / 4)
-                if batch is None:
-                    return
-                attempt(store, batch)
-                del batch  # its buffers are free for the next one
-            if time.monotonic() - committed > COMMIT_SECONDS:
-                attempt(writer.commit)
-                committed = time.monotonic()
+    def write_batches() -> None:
+        while batch := waiting.get():
+            attempt(store, batch)
+            del batch  # its buffers are free for the next one
+        finished.set()
 
-    def store(batch: Callable[[], Rows]) -> None:
+    def commit_often() -> None:
+        # Apart from the writing, which would otherwise stand still while the disk catches up.
+        while not finished.wait(COMMIT_SECONDS):
+            attempt(writer.commit)
+
+    def store(batch: Callable[[], Finished]) -> None:
         problems, arrays = batch()
         writer.write(problems, arrays)
         on_written(problems)
@@ -160,17 +182,16 @@ def in_background(
         except Exception as error:
             errors.append(error)
 
-    def submit(batch: Callable[[], Rows]) -> None:
+    def submit(batch: Callable[[], Finished]) -> None:
         if errors:
             raise errors[0]
         waiting.put(batch)
 
-    thread = threading.Thread(target=work, name="wtv-writer", daemon=True)
-    thread.start()
+    threads = [in_thread(write_batches), in_thread(commit_often)]
     try:
         yield submit
     finally:
         waiting.put(None)
-        thread.join()
+        wait(threads)
     if errors:
         raise errors[0]

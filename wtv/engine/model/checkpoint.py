@@ -1,27 +1,22 @@
-"""A model's files, short of loading its weights: configuration, tokenizer and fingerprint."""
+"""A model short of its weights: the configuration and the tokenizer."""
 
-import hashlib
-import json
 import logging
-import zlib
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import transformers
 from tokenizers import Tokenizer
-from transformers.utils import cached_file
 
+from wtv.engine.model.files import ModelFiles, Repository, explaining
 from wtv.errors import WtvError
-from wtv.io.files import PathLike
 
 log = logging.getLogger(__name__)
 
 SPACED_TEXT = "Find the sum of 12 and 345"
-HASHED_PIECE = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,7 @@ class Checkpoint:
     folder: Path
     revision: str | None = None  # a hub model's commit
     trust_remote_code: bool = False
+    generation_settings: dict[str, Any] = field(default_factory=dict)  # generation_config.json
 
     @property
     def context(self) -> int | None:
@@ -48,97 +44,137 @@ class Checkpoint:
             return max(limit, int(trained * (rope.get("factor") or 1)))
         return limit
 
-    def fingerprint(self) -> str:
-        """A hash of every byte of the weights, and of the configuration."""
-        settings = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
-        for key in ("transformers_version", "_name_or_path"):
-            settings.pop(key, None)
-        files = sorted(self.folder.glob("model*.safetensors"))
-        files = files or sorted(self.folder.glob("pytorch_model*.bin"))
-        files = files or sorted(self.folder.glob("*.safetensors"))
-        files += sorted(self.folder.glob("adapter_model.*"))
-        pieces = [(f, at) for f in files for at in range(0, f.stat().st_size, HASHED_PIECE)]
-        # CRC-32 keeps up with a fast disk, where SHA-256 would add minutes to a large model.
-        with ThreadPoolExecutor(4) as threads:
-            sums = list(threads.map(lambda piece: _crc(*piece), pieces))
-        return hashlib.sha256(json.dumps([settings, sums], sort_keys=True).encode()).hexdigest()
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is a language model that continues a text."""
+        kind = type(self.config)
+        if any(name.endswith("ForCausalLM") for name in self.config.architectures or []):
+            return True
+        if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            return bool(getattr(self.config, "is_decoder", False))
+        return (
+            kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            or kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            or "AutoModelForCausalLM" in self.own_classes
+        )
+
+    @property
+    def own_classes(self) -> dict[str, str]:
+        """The classes that come as code with the model."""
+        return getattr(self.config, "auto_map", None) or {}
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """How the saved weights are quantized, if they are."""
+        for config in (self.config, self.config.get_text_config()):
+            if settings := getattr(config, "quantization_config", None):
+                return settings if isinstance(settings, dict) else settings.to_dict()
+        return None
 
 
-def _crc(path: Path, start: int) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        file.seek(start)
-        for _ in range(HASHED_PIECE >> 20):
-            crc = zlib.crc32(file.read(1 << 20), crc)
-    return crc
+    def fingerprint(self) -> str:  # TEMPORARY
+        return ModelFiles.at(self.name, self.revision).fingerprints()[0]
+
+
+def open_checkpoint(name: Any, revision: Any = None, trust_remote_code: bool = False) -> Checkpoint:  # TEMPORARY
+    return read_checkpoint(ModelFiles.at(str(name), revision), trust_remote_code)
+
+
+class _Silence:
+    """transformers' logging is global, and a model may load in another thread. So entries count."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._entries += 1
+            if self._entries == 1:
+                self._level = transformers.logging.get_verbosity()
+                self._hook = transformers.logging.set_tqdm_hook(_without_bar)
+                transformers.logging.set_verbosity_error()
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._entries -= 1
+            if self._entries == 0:
+                transformers.logging.set_tqdm_hook(self._hook)
+                transformers.logging.set_verbosity(self._level)
+
+
+def _without_bar(make: Any, args: tuple, kwargs: dict) -> Any:
+    return make(*args, **kwargs | {"disable": True})
+
+
+_SILENCE = _Silence()
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
     """Silence transformers' bars and reports. wtv checks for itself what they would say."""
-    logs = transformers.logging
-    level = logs.get_verbosity()
-    logs.set_verbosity_error()
-    hook = logs.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-    try:
+    with _SILENCE:
         yield
-    finally:
-        logs.set_tqdm_hook(hook)
-        logs.set_verbosity(level)
 
 
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Turn the many errors of a hub, a folder and a file format into one message."""
-    try:
-        with quiet():
-            yield
-    except WtvError:
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise WtvError(
-                f"{name} comes with code of its own. Read it, and if you trust it, "
-                "add --trust-remote-code."
-            ) from error
-        reason = " ".join(str(error).split())[:400]
-        raise WtvError(
-            f"Cannot load {name}: {reason}\n--model takes a name on the Hugging Face hub, or a "
-            "folder with config.json, the weights and the tokenizer."
-        ) from error
-
-
-def open_checkpoint(
-    name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False
-) -> Checkpoint:
-    name = str(name)
-    with loading(name):
-        if name.startswith((".", "/")) and not Path(name).is_dir():
-            raise FileNotFoundError("there is no such folder.")
-        folder = Path(cached_file(name, "config.json", revision=revision) or name).parent
-        # Every later file comes from the commit that the first one came from.
-        commit = None if Path(name).is_dir() else folder.name
-        source = {"revision": commit, "trust_remote_code": trust_remote_code}
-        config = transformers.AutoConfig.from_pretrained(name, **source)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, **source)
-        tokenizer = _keeping_spaces(tokenizer, folder)
+def read_checkpoint(files: ModelFiles, trust_remote_code: bool) -> Checkpoint:
+    base, adapter = files.base, files.adapter
+    with explaining(files.name), quiet():
+        config = transformers.AutoConfig.from_pretrained(
+            base.name, revision=base.commit, trust_remote_code=trust_remote_code
+        )
+        # A fine-tune may have added tokens or a chat template.
+        home = adapter if adapter and adapter.file("tokenizer_config.json") else base
+        tokenizer = _read_tokenizer(home, config, trust_remote_code)
+        generation = base.read("generation_config.json")
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise WtvError(f"{name} has no tokenizer files. Save the tokenizer beside the weights.")
-    return Checkpoint(name, config, tokenizer, folder, commit, trust_remote_code)
+        raise WtvError(f"{files.name} has no tokenizer files. Save the tokenizer beside the weights.")
+    commit = (adapter or base).commit
+    return Checkpoint(files.name, config, tokenizer, base.folder, commit, trust_remote_code, generation)
 
 
-def _keeping_spaces(tokenizer: Any, folder: Path) -> Any:
-    """A tokenizer class rebuilds its pipeline, and the wrong class garbles text silently."""
-    file = folder / "tokenizer.json"
-    ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
-    if not file.exists() or SPACED_TEXT.lower() in tokenizer.decode(ids).lower():
-        return tokenizer
-    if Tokenizer.from_file(str(file)).encode(SPACED_TEXT, add_special_tokens=False).ids == ids:
-        return tokenizer
-    log.warning(
-        "The class %s disagrees with tokenizer.json and turns %r into %r. Using tokenizer.json.",
-        type(tokenizer).__name__,
-        SPACED_TEXT,
-        tokenizer.decode(ids),
+def _read_tokenizer(home: Repository, config: Any, trust_remote_code: bool) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        home.name, config=config, revision=home.commit, trust_remote_code=trust_remote_code
     )
-    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        return _from_tekken(home)
+    _keep_spaces(tokenizer, home.folder / "tokenizer.json")
+    if not tokenizer.chat_template and config.get_text_config() is not config:
+        # A model that also reads images may keep its template with its processor.
+        tokenizer.chat_template = home.read("chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def _from_tekken(home: Repository) -> Any:
+    """Mistral's own tokenizer has no chat template as text, and does not read markers in text."""
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    for name in ("chat_template.jinja", "chat_template.json"):
+        home.file(name)  # the conversion looks for these beside the vocabulary
+    template = home.read("tokenizer_config.json").get("chat_template")
+    tokenizer = convert_tekken_tokenizer(str(home.file("tekken.json")), template)
+    tokenizer.add_bos_token = True  # as Mistral's own does for raw text
+    return tokenizer
+
+
+def _keep_spaces(tokenizer: Any, file: Path) -> None:
+    """A tokenizer class rebuilds its pipeline, and the wrong class garbles text silently.
+
+    The saved pipeline goes back into it. The class stays, since it may build the model's prompt.
+    """
+    ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
+    garbled = tokenizer.decode(ids)
+    if not file.exists() or not tokenizer.is_fast or SPACED_TEXT.lower() in garbled.lower():
+        return
+    saved = Tokenizer.from_file(str(file))
+    if saved.encode(SPACED_TEXT, add_special_tokens=False).ids == ids:
+        return
+    log.warning(
+        f"The class {type(tokenizer).__name__} disagrees with tokenizer.json and turns "
+        f"{SPACED_TEXT!r} into {garbled!r}. Using tokenizer.json."
+    )
+    tokenizer._tokenizer = saved
+    for role, token in tokenizer.special_tokens_map.items():
+        if isinstance(token, str) and saved.token_to_id(token) is None:  # the class's own default
+            setattr(tokenizer, role, None)

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,16 +10,18 @@ import numpy as np
 import psutil
 import torch
 import transformers
+from transformers.quantizers import AutoHfQuantizer
 
+from wtv.engine.model.adapters import apply_adapter, without_adapter
 from wtv.engine.model.anatomy import Anatomy, examine
-from wtv.engine.model.checkpoint import Checkpoint, loading, open_checkpoint
+from wtv.engine.model.checkpoint import Checkpoint, quiet
+from wtv.engine.model.files import ModelFiles, explaining
 from wtv.errors import WtvError, listing
-from wtv.io.files import PathLike
 from wtv.io.identity import Identity
+from wtv.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 WEIGHT_SHARE = 0.88  # of free memory; the rest is for activations
 
 
@@ -27,13 +29,17 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Model:
     """`module` is the trunk alone, or a causal language model if it was loaded with its head."""
 
     module: Any
     checkpoint: Checkpoint
     offload: tempfile.TemporaryDirectory[str] | None = None  # lives as long as the weights do
+    identity: Identity = field(default_factory=Identity)
+
+    def __repr__(self) -> str:
+        return f"<wtv model {self.name} on {self.device}, in {dtype_name(self.dtype)}>"
 
     @property
     def name(self) -> str:
@@ -78,14 +84,10 @@ class Model:
                 return table.num_embeddings - table.padding_idx - 1
         return limit
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """Equal for equal weights and configuration, wherever they were loaded from."""
-        return self.checkpoint.fingerprint()
-
-    @property
-    def identity(self) -> Identity:
-        return Identity(weights=self.fingerprint, precision=dtype_name(self.dtype))
+        return self.identity.weights or ""
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -103,8 +105,6 @@ class Model:
 
 
 def choose_device(device: str) -> str:
-    if device not in ("auto", "cpu", "cuda") and not device.startswith("cuda:"):
-        raise WtvError(f"--device is auto, cpu or cuda, not {device!r}.")
     if device != "cpu" and torch.cuda.is_available():
         return "cuda" if device == "auto" else device
     if device.startswith("cuda"):
@@ -115,67 +115,81 @@ def choose_device(device: str) -> str:
     return "cpu"
 
 
-def load_model(
-    model: PathLike | Checkpoint,
-    *,
-    revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    trust_remote_code: bool = False,
-    head: bool = False,
-) -> Model:
-    """Load a hub name or a folder. `head` adds the unembedding, for logits and generation.
+def choose_precision(checkpoint: Checkpoint, options: ModelOptions) -> str:
+    """The type to compute in. It stays "auto" where only the weights themselves can tell."""
+    if options.dtype != "auto":
+        return options.dtype
+    if choose_device(options.device) == "cpu":
+        return "float32"
+    saved = checkpoint.config.dtype
+    return "auto" if saved is None or checkpoint.quantization else dtype_name(saved)
 
-    "cuda" takes as many cards as the weights need; "cuda:2,3" names the cards that it may take.
-    """
-    if dtype != "auto" and dtype not in DTYPES:
-        raise WtvError(f"--dtype is auto or one of {listing(DTYPES)}, not {dtype!r}.")
-    device = choose_device(device)
-    if not isinstance(model, Checkpoint):
-        model = open_checkpoint(model, revision=revision, trust_remote_code=trust_remote_code)
-    offload = tempfile.TemporaryDirectory(prefix="wtv-offload-") if device != "cpu" else None
-    with loading(model.name):
-        module, report = _auto_class(model, head).from_pretrained(
-            model.name,
-            revision=model.revision,
-            trust_remote_code=model.trust_remote_code,
-            dtype=DTYPES.get(dtype, torch.float32 if device == "cpu" else "auto"),
-            output_loading_info=True,
-            # PyTorch's fused attention would drop the cap silently.
-            **({"attn_implementation": "eager"} if caps_attention(model.config) else {}),
-            **({"offload_folder": offload.name, **_placement(device)} if offload else {}),
-        )
-    # transformers fills what a checkpoint lacks with random numbers. No state needs the pooler.
-    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
-    if missing:
-        raise WtvError(f"{model.name} lacks weights that would be random: {listing(missing, 3)}.")
+
+def load_weights(
+    files: ModelFiles, checkpoint: Checkpoint, options: ModelOptions, head: bool
+) -> Model:
+    """`head` adds the unembedding, for logits and generation."""
+    device, precision = choose_device(options.device), choose_precision(checkpoint, options)
+    settings: dict[str, Any] = {
+        "dtype": "auto" if precision == "auto" else getattr(torch, precision),
+        "trust_remote_code": options.trust_remote_code,
+        "output_loading_info": True,
+    }
+    if caps_attention(checkpoint.config):  # PyTorch's fused attention would drop the cap silently
+        settings["attn_implementation"] = "eager"
+    offload = None
+    if device != "cpu":
+        offload = tempfile.TemporaryDirectory(prefix="wtv-offload-")
+        settings |= {"offload_folder": offload.name, **_placement(device)}
+    with explaining(files.name), quiet(), without_adapter(files) as base:
+        _check_quantization(checkpoint)
+        # An adapter's weights are named by their place in the model with its head.
+        adapted_head = files.adapter is not None and checkpoint.is_causal
+        kind = _auto_class(checkpoint, head or adapted_head)
+        module, report = kind.from_pretrained(base.name, revision=base.commit, **settings)
+        # transformers fills what a checkpoint lacks with random numbers. No state needs the pooler.
+        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+            raise WtvError(f"{files.name} lacks weights that would be random: {listing(missing, 3)}.")
+        if files.adapter:
+            module = apply_adapter(module, files.adapter)
     places = set(map(str, getattr(module, "hf_device_map", {}).values()))
     if len(places) > 1:
         log.info("The model is spread over these devices: %s.", listing(sorted(places)))
-    return Model(module.eval().requires_grad_(False), model, offload)
+    return Model(module.eval().requires_grad_(False), checkpoint, offload)
 
 
 def caps_attention(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
+def _check_quantization(checkpoint: Checkpoint) -> None:
+    """transformers skips a method that it does not know, and loads the weights without scales."""
+    settings = checkpoint.quantization
+    if settings and not AutoHfQuantizer.supports_quant_method(settings):
+        raise WtvError(
+            f"{checkpoint.name} is quantized by {settings.get('quant_method')}, which transformers "
+            "cannot load. Take another copy of the model."
+        )
+
+
 def _auto_class(checkpoint: Checkpoint, head: bool) -> Any:
-    config, remote = checkpoint.config, getattr(checkpoint.config, "auto_map", None) or {}
+    config, own_classes = checkpoint.config, checkpoint.own_classes
     if config.is_encoder_decoder:
         raise WtvError(
             f"{checkpoint.name} is an encoder-decoder. wtv reads causal decoders and encoders."
         )
+    if head and not checkpoint.is_causal:
+        raise WtvError(f"{checkpoint.name} is an encoder. This needs a causal language model.")
+    has_trunk = type(config) in transformers.MODEL_MAPPING or "AutoModel" in own_classes
     saved_with_head = any(name.endswith("ForCausalLM") for name in config.architectures or [])
-    if head:
-        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        if masked and not (saved_with_head or getattr(config, "is_decoder", False)):
-            raise WtvError(f"{checkpoint.name} is an encoder. This needs a causal language model.")
-        return transformers.AutoModelForCausalLM
-    has_trunk = type(config) in transformers.MODEL_MAPPING or "AutoModel" in remote
     # A model with a head finds its weights whatever the trunk is called inside it.
-    if not has_trunk or (saved_with_head and config.model_type in _seq2seq_types()):
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModel
+    decoder_alone = saved_with_head and config.model_type in _seq2seq_types()
+    if has_trunk and not head and not decoder_alone:
+        return transformers.AutoModel
+    reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if reads_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _seq2seq_types() -> set[str]:
@@ -190,3 +204,12 @@ def _placement(device: str) -> dict[str, Any]:
     free["cpu"] = psutil.virtual_memory().available
     memory = {place: int(size * WEIGHT_SHARE) for place, size in free.items()}
     return {"device_map": "sequential", "max_memory": memory}
+
+
+def load_model(model: Any, **options: Any) -> Model:  # TEMPORARY
+    import wtv
+
+    if isinstance(model, Checkpoint):
+        options = {"trust_remote_code": model.trust_remote_code, **options}
+        model = model.name
+    return wtv.load_model(model, **{"head": False, **options})

@@ -1,9 +1,16 @@
-"""The one way to get a model. Importing this module does not import torch."""
+"""The one way to get a model. Importing this module does not import torch.
 
+Starting takes four steps: importing torch and transformers, hashing the weights, loading them and
+tokenizing. Hashing runs in a thread from the start, and loading can run beside the tokenizing.
+"""
+
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from wtv.errors import WtvError
+from wtv.background import in_thread
+from wtv.engine.model.files import ModelFiles
+from wtv.errors import WtvError, require
 from wtv.io.files import PathLike
 from wtv.io.identity import Identity
 from wtv.options import ModelOptions
@@ -26,18 +33,26 @@ class ModelSource:
         self.options = options
         self._head = head
         self._model: Model | None = None
+        self._files = in_thread(ModelFiles.at, name, options.revision)
+        self._fingerprints = in_thread(lambda: self._files.result().fingerprints())
+
+    def __reduce__(self) -> tuple:
+        """A worker process opens the model anew."""
+        return ModelSource, (self.name, self.options, self._head)
+
+    def use_device(self, device: str) -> None:
+        """Choose where to load. A worker learns its cards only once torch is imported."""
+        self.options = replace(self.options, device=device)
 
     @cached_property
     def checkpoint(self) -> "Checkpoint":
         """The configuration and the tokenizer."""
-        from wtv.engine.model.checkpoint import open_checkpoint
+        from wtv.engine.model.checkpoint import read_checkpoint
 
-        if self._model:
-            return self._model.checkpoint
-        options = self.options
-        return open_checkpoint(
-            self.name, revision=options.revision, trust_remote_code=options.trust_remote_code
-        )
+        files = self._files.result()
+        if files.adapter:
+            require("peft", "adapters", needed_by=f"{self.name} holds an adapter, which")
+        return read_checkpoint(files, self.options.trust_remote_code)
 
     @property
     def tokenizer(self) -> Any:
@@ -45,17 +60,42 @@ class ModelSource:
 
     @cached_property
     def identity(self) -> Identity:
-        """The weights, adapter, quantization and precision."""
-        return self.load().identity
+        """The weights, adapter, quantization and precision. As a rule, it loads nothing."""
+        from wtv.engine.model.loading import choose_precision
+
+        precision = choose_precision(self.checkpoint, self.options)
+        return self.load().identity if precision == "auto" else self._identity_in(precision)
+
+    def _identity_in(self, precision: str) -> Identity:
+        weights, adapter = self._fingerprints.result()
+        method = None
+        if settings := self.checkpoint.quantization:
+            method = str(settings.get("quant_method") or "bitsandbytes")
+        return Identity(weights, adapter, method, precision)
 
     def load(self) -> "Model":
-        from wtv.engine.model import loading
+        from wtv.engine.model.loading import dtype_name, load_weights
 
         if self._model is None:
-            device, dtype = self.options.device, self.options.dtype
-            head = self._head is not False
-            self._model = loading.load_model(self.checkpoint, device=device, dtype=dtype, head=head)
+            head = self.checkpoint.is_causal if self._head is None else self._head
+            model = load_weights(self._files.result(), self.checkpoint, self.options, head)
+            model.identity = self._identity_in(dtype_name(model.dtype))
+            self._model = model
         return self._model
+
+
+class _Loaded(ModelSource):
+    """The source of a model that the caller has loaded."""
+
+    def __init__(self, model: "Model", options: ModelOptions) -> None:
+        self.name = model.name
+        self.options = options
+        self.checkpoint = model.checkpoint
+        self.identity = model.identity
+        self._model = model
+
+    def __reduce__(self) -> tuple:
+        raise WtvError("With gpus, each worker loads its own copy. Give the model's name.")
 
 
 def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True) -> ModelSource:
@@ -70,9 +110,13 @@ def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True
     loaded: Any = model
     if head and loaded.module.get_output_embeddings() is None:
         raise WtvError(f"{loaded.name} was loaded without a head. This needs its logits.")
-    source = ModelSource(loaded.name, options, head)
-    source._model = loaded
-    return source
+    precision = loaded.identity.precision
+    if precision and options.dtype not in ("auto", precision):
+        raise WtvError(
+            f"{loaded.name} is loaded in {precision}, not {options.dtype}. "
+            "Give dtype to wtv.load_model."
+        )
+    return _Loaded(loaded, options)
 
 
 def load_model(

@@ -11,32 +11,79 @@ from wtv.errors import WtvError, listing
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
 
 ROWS_A_CALL = 256  # the tokenizer's own objects take far more memory than the ids
+SEAM_CHARACTERS = 200  # no token depends on text that lies further back
+OTHER_LEADS = ("\n", "0", "a", "")
 
 
 def encode(
-    tokenizer: Any, prompts: Sequence[Prompt], responses: Sequence[str] | None = None
+    tokenizer: Any,
+    prompts: Sequence[Prompt],
+    responses: Sequence[str | list[int]] | None = None,
+    causal: bool = True,
 ) -> Tokens:
-    """A response is tokenized apart and appended, as it was generated.
+    """Each prompt, and behind it its response: a text, or the ids that were generated.
 
-    It never passes through the chat template, which might drop its reasoning.
+    A response never passes through the chat template, which might drop its reasoning. Only an
+    encoder gets the end token that a tokenizer appends: a causal model would stop there.
     """
     ids, roles = [], []
     with quiet():
+        unwanted = _appended_tokens(tokenizer) if causal else 0
         for start in range(0, len(prompts), ROWS_A_CALL):
             part = slice(start, start + ROWS_A_CALL)
             rows = _encode_prompts(tokenizer, prompts[part])
-            tails = _plain(tokenizer, responses[part]) if responses else [[]] * len(rows)
-            for (row, role), tail in zip(rows, tails, strict=True):
-                ids.append(np.array(row + tail, np.int32))
-                roles.append(np.concatenate([role, np.full(len(tail), RESPONSE, np.uint8)]))
+            tails = _response_ids(tokenizer, prompts[part], responses[part] if responses else None)
+            for prompt, (row, role), tail in zip(prompts[part], rows, tails, strict=True):
+                end = len(row) if prompt.chat else len(row) - unwanted
+                ids.append(np.array(row[:end] + tail, np.int32))
+                roles.append(np.concatenate([role[:end], np.full(len(tail), RESPONSE, np.uint8)]))
     empty = [row + 1 for row, role in enumerate(roles) if PROBLEM not in role]
     if empty:
         raise WtvError(f"This tokenizer makes no tokens of the problem in row {listing(empty)}.")
     return Tokens.join(ids, roles)
 
 
+def _appended_tokens(tokenizer: Any) -> int:
+    """How many special tokens the tokenizer puts behind a text."""
+    last = tokenizer.encode("a", add_special_tokens=False)[-1]
+    return tokenizer.encode("a")[::-1].index(last)
+
+
+def _response_ids(
+    tokenizer: Any, prompts: Sequence[Prompt], responses: Sequence[str | list[int]] | None
+) -> list[list[int]]:
+    if responses is None:
+        return [[] for _ in prompts]
+    texts = [response if isinstance(response, str) else "" for response in responses]
+    encoded = continuations(tokenizer, [prompt.text for prompt in prompts], texts)
+    pairs = zip(responses, encoded, strict=True)
+    return [ids if isinstance(response, str) else response for response, ids in pairs]
+
+
+def continuations(tokenizer: Any, befores: Sequence[str], texts: Sequence[str]) -> list[list[int]]:
+    """The tokens of each text, as they are in the joined text behind the one before it.
+
+    Alone, a text would get a space from Llama 2's tokenizer. Where one token would span the
+    seam, the text is read behind another character, since what came before it stays as it is.
+    """
+    found: dict[int, list[int]] = {row: [] for row, text in enumerate(texts) if not text}
+    with quiet():
+        for lead in (None, *OTHER_LEADS):
+            rows = [row for row in range(len(texts)) if row not in found]
+            if not rows:
+                break
+            leads = [befores[row][-SEAM_CHARACTERS:] if lead is None else lead for row in rows]
+            joined = [before + texts[row] for before, row in zip(leads, rows, strict=True)]
+            heads, wholes = _plain(tokenizer, leads), _plain(tokenizer, joined)
+            for row, head, whole in zip(rows, heads, wholes, strict=True):
+                if whole[: len(head)] == head:
+                    found[row] = whole[len(head) :]
+    return [found[row] for row in range(len(texts))]
+
+
 def _plain(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    return tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+    encoded = tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)
+    return encoded["input_ids"]
 
 
 def _encode_prompts(tokenizer: Any, prompts: Sequence[Prompt]) -> list[tuple[list, np.ndarray]]:
@@ -100,8 +147,7 @@ def shorten(tokens: Tokens, most: int) -> Tokens:
                 f"its template alone has {(role == TEMPLATE).sum():,} tokens."
             )
         keep[start + spare[-excess:]] = False
-    offsets = np.concatenate([[0], np.cumsum(np.minimum(tokens.lengths, most))])
-    return Tokens(tokens.ids[keep], tokens.role[keep], offsets)
+    return tokens.select(keep, np.minimum(tokens.lengths, most))
 
 
 def check_context(tokens: Tokens, context: int | None, way_out: str) -> None:
@@ -111,15 +157,3 @@ def check_context(tokens: Tokens, context: int | None, way_out: str) -> None:
         raise WtvError(
             f"The model's context of {context:,} tokens is too short for {rows}. {way_out}"
         )
-
-
-def vocabulary(tokenizer: Any, tokens: Tokens) -> dict[int, str]:
-    """The text of each id used, as it reads inside a sentence."""
-    used = np.unique(tokens.ids).tolist()
-    # Decoded alone, a token would lose its leading space or its "##".
-    (anchor,) = _plain(tokenizer, ["a"])
-    texts = tokenizer.batch_decode(
-        [anchor, *([*anchor, token] for token in used)], clean_up_tokenization_spaces=False
-    )
-    lead = texts[0]
-    return {token: text.removeprefix(lead) for token, text in zip(used, texts[1:], strict=True)}

@@ -23,6 +23,9 @@ KNOWN = (
     CHANNELS,
     Markers("[THINK]", "[/THINK]"),  # Mistral
     Markers("<thinking>", "</thinking>", inside="\n", after="\n"),
+    Markers("<thought>", "</thought>", inside="\n", after="\n\n"),  # EXAONE
+    Markers("<reasoning>", "</reasoning>", inside="\n", after="\n"),  # fine-tuning recipes
+    Markers("<start_working_out>", "<end_working_out>"),
     Markers("<seed:think>", "</seed:think>"),
     Markers("<|channel>thought", "<channel|>", inside="\n"),  # Gemma 4
     Markers("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere

@@ -1,0 +1,172 @@
+"""A model's files: where they are, and their fingerprint. Nothing here imports torch.
+
+So the weights can be fetched and hashed while torch and transformers are still being imported.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from wtv.background import map_in_threads
+from wtv.errors import WtvError
+from wtv.io.identity import digest
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Entries of a configuration that say where it came from, and change no number.
+PROVENANCE = {
+    CONFIG: ("transformers_version", "_name_or_path"),
+    ADAPTER_CONFIG: ("base_model_name_or_path", "revision", "peft_version", "inference_mode"),
+}
+HASHED_PIECE = 32 << 20
+THREADS = 8
+
+
+@contextmanager
+def explaining(name: str) -> Iterator[None]:
+    """Turn the many errors of a hub, a folder and a file format into one message."""
+    try:
+        yield
+    except WtvError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise WtvError(
+                f"{name} comes with code of its own. Read it, and if you trust it, "
+                "add --trust-remote-code."
+            ) from error
+        reason = " ".join(str(error).split())[:400]
+        raise WtvError(
+            f"Cannot load {name}: {reason}\n--model takes a name on the Hugging Face hub, or a "
+            "folder with config.json, the weights and the tokenizer."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder, or one commit of a hub repository, whose files arrive in `folder` on demand."""
+
+    name: str
+    folder: Path
+    commit: str | None = None
+
+    @classmethod
+    def at(cls, name: str, revision: str | None) -> "Repository":
+        if Path(name).is_dir():
+            return cls(name, Path(name))
+        if name.startswith((".", "/")):
+            raise FileNotFoundError(f"there is no such folder as {name}.")
+        try:
+            first = hf_hub_download(name, CONFIG, revision=revision)
+        except EntryNotFoundError as error:
+            first = _download(name, ADAPTER_CONFIG, revision)
+            if first is None:
+                raise error
+        # Every later file comes from the commit that the first one came from.
+        return cls(name, Path(first).parent, Path(first).parent.name)
+
+    def file(self, name: str) -> Path | None:
+        path = self.folder / name
+        if self.commit and not path.is_file():
+            _download(self.name, name, self.commit)
+        return path if path.is_file() else None
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A JSON file's content, or nothing if there is no such file."""
+        path = self.file(name)
+        return json.loads(path.read_bytes()) if path else {}
+
+    def weights(self, kinds: tuple[str, ...] = WEIGHTS) -> list[Path]:
+        """The files that a loader would read. Those on a hub are fetched first."""
+        for kind in kinds:
+            if whole := self.file(kind):
+                return [whole]
+            if index := self.read(f"{kind}.index.json"):
+                return self._shards(sorted(set(index["weight_map"].values())))
+        return []
+
+    def _shards(self, names: list[str]) -> list[Path]:
+        map_in_threads(self.file, names, THREADS)
+        return [self.folder / name for name in names]
+
+
+def _download(repository: str, name: str, revision: str | None) -> str | None:
+    try:
+        return hf_hub_download(repository, name, revision=revision)
+    except EntryNotFoundError:
+        return None
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The base model, and the adapter on it. Both may lie in one folder."""
+
+    name: str
+    base: Repository
+    adapter: Repository | None = None
+
+    @classmethod
+    def at(cls, name: str, revision: str | None) -> "ModelFiles":
+        with explaining(name):
+            named = Repository.at(name, revision)
+            settings = named.read(ADAPTER_CONFIG)
+            if not settings:
+                return cls(name, named)
+            if named.file(CONFIG) and named.weights():
+                return cls(name, named, named)
+            return cls(name, _base_of(name, settings), named)
+
+    def fingerprints(self) -> tuple[str, str | None]:
+        """Hashes of every byte of the weights and settings: of all, and of the adapter alone."""
+        with explaining(self.name):
+            named_weights = self.base.read(CONFIG).get("transformers_weights")
+            base = _fingerprint(self.base, CONFIG, (named_weights,) if named_weights else WEIGHTS)
+            if self.adapter is None:
+                return base, None
+            adapter = _fingerprint(self.adapter, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+            return digest([base, adapter]), adapter
+
+
+def _base_of(name: str, settings: dict[str, Any]) -> Repository:
+    base_name = settings.get("base_model_name_or_path") or ""
+    advice = f"Mend base_model_name_or_path in its {ADAPTER_CONFIG}."
+    if not base_name:
+        raise WtvError(f"{name} is an adapter that names no base model. {advice}")
+    try:
+        base = Repository.at(base_name, settings.get("revision"))
+    except (OSError, ValueError) as error:
+        raise WtvError(f"{name} is an adapter on {base_name}, which is not found. {advice}") from error
+    if base.file(ADAPTER_CONFIG):
+        raise WtvError(f"{name} is an adapter on another adapter, {base_name}. Merge that first.")
+    return base
+
+
+def _fingerprint(repository: Repository, config: str, kinds: tuple[str, ...]) -> str:
+    files = repository.weights(kinds)
+    if not files:
+        raise FileNotFoundError(f"{repository.name} holds no weights, such as {kinds[0]}.")
+    settings = repository.read(config)
+    for key in PROVENANCE[config]:
+        settings.pop(key, None)
+    if isinstance(settings.get("target_modules"), list):  # peft saves this set in any order
+        settings["target_modules"].sort()
+    pieces = [(file, at) for file in files for at in range(0, file.stat().st_size, HASHED_PIECE)]
+    # CRC-32 keeps up with a fast disk, where SHA-256 would add minutes to a large model.
+    sums = map_in_threads(lambda piece: _crc(*piece), pieces, THREADS)
+    return digest([settings, sums])
+
+
+def _crc(path: Path, start: int) -> int:
+    # In two large steps, since each step waits for the interpreter while another thread imports.
+    with path.open("rb") as file:
+        file.seek(start)
+        return zlib.crc32(file.read(HASHED_PIECE))
