@@ -6,9 +6,9 @@ from random import Random
 import psutil
 import pytest
 
-from wtv.grading import rules as rules_module
-from wtv.grading.final import final_answer
-from wtv.grading.rules import Rules
+from wtv.grading import pool
+from wtv.grading.final import answer_start, find_final, run_on_start
+from wtv.grading.rules import Attempt, Rules
 
 EQUAL = r"""
 \frac{1}{2} | 0.5 | 1/2 | \dfrac12 | ½ | 50\% | x = \frac{2}{4} | $\frac{1}{2}$. | .5 | 2^{-1}
@@ -81,6 +81,7 @@ x \le 2 | x < 2 | x \ge 2 | (-\infty, 3] | 7
 y = 2x+1 | y = 2x+2 | 2x + y + 1 = 0
 a > b | a < b | a \ge b
 A | B | (B) 12
+\text{Yes} | \text{No} | False
 1:2:3 | 1:2:4
 f(x) = 2x | f(x) = 3x \text{ for all } x
 2,5 | 2,6 | 2.7
@@ -95,7 +96,7 @@ UNDECIDED = r"""
 \sqrt{2} | 1.41 | 1.4142135623730951
 299.94 | 300
 2.653 \mathrm{m} | 2.65
-\text{Yes} | \text{No} | 5
+\text{Yes} | 5
 no | on
 odd | even
 5 | 5 \text{ million} | 5 \text{ or more} | \text{not } 5 | 5 m | n \ge 5 | 5_{8} | \frac{1}{0} | x
@@ -127,10 +128,11 @@ def rules():
 
 
 def verdicts(rules, cases):
-    found = rules.grade([a for a, _ in cases], [rf"So \boxed{{{b}}}" for _, b in cases])
+    found = rules.grade([Attempt(a, rf"So \boxed{{{b}}}") for a, b in cases])
     return [verdict.correct for verdict in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "expected"), [(EQUAL, True), (DIFFERENT, False), (UNDECIDED, None)], ids=range(3)
 )
@@ -142,6 +144,7 @@ def test_verdicts(rules, table, expected):
     assert [(case, verdict) for case, verdict in found if verdict is not expected] == []
 
 
+@pytest.mark.slow
 def test_arithmetic_agrees_with_fractions(rules):
     draw = Random(0)
 
@@ -185,16 +188,68 @@ def test_arithmetic_agrees_with_fractions(rules):
     ],
 )
 def test_final_answer(generation, expected):
-    assert final_answer(generation) == expected
+    final = find_final(generation)
+    assert (final and final.text) == expected
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        r"<think>Perhaps \boxed{1}.</think>So $\boxed{ ^\frac{2}{3}}$.",
+        "[THINK]Add.[/THINK]The answer is **^15**.",
+        "Add.\n<answer>\n^42\n</answer>",
+        r"<answer>It is \boxed{^13}.</answer>",
+        "9 + 4 = 13\n#### ^13\n\nQuestion: What is 20 - 5?\nAnswer: 15\n#### 15",
+        "### Final Answer\n\n^24",
+        r"So $\boxed ^6$.",
+        " ^42",
+    ],
+)
+def test_where_the_answer_starts(marked):
+    assert answer_start(marked.replace("^", "")) == marked.index("^")
+
+
+def test_reasoning_that_a_prompt_opened_holds_no_answer():
+    assert answer_start(r"Maybe \boxed{1}", "Add.<think>\n") is None
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "It is 13.\n#### 13|\n\nQuestion: A bus has 20 seats. How many are free?",
+        "The answer is 4.|\n\nQ: Bo has 10 nuts. How many?\nA: 11.",
+        "So $\\boxed{8}$.|\n\n**Problem 2:**\nFind 3 + 4.",
+        "So $\\boxed{8}$.|<|endoftext|>The history of algebra",
+        "9 + 4 = 13 beads.|\n\nQuestion: A bus has 20 seats. How many?\nAnswer: 20",
+        "<think>a</think><answer>1</answer>|\nUser: And 2 + 2?\nAssistant: <think>b</think>",
+        "Problem: What is 9 + 4?\nSolution: \\boxed{13}|\nProblem: What is 1 + 1?",
+        "Let me restate the 2 facts.\n\nProblem: What is 9 + 4?\nSolution: \\boxed{13}",
+        "Q: How many first?\nA: 9\n\nQ: And with 4 more, less 1?\nA: 12\nThe answer is 12.",
+        "<think>The answer is 5.\n\nQuestion: is that so?\nNo.</think>\\boxed{13}",
+        "The answer is 5.\n\nQuestion: is that so?\nNo.</think>\\boxed{13}",
+        "The answer is 5.\n\nProblem: this counts some twice. So \\boxed{4}.",
+        "Question 1: Find a.\n\\boxed{9}\nQuestion 2: Find b.\n\\boxed{4}",
+    ],
+)
+def test_where_a_base_model_runs_on(marked):
+    own, bar, rest = marked.replace("<|", "<¦").replace("|>", "¦>").partition("|")
+    response = (own + rest).replace("¦", "|")
+    assert run_on_start(response, "What is 9 + 4?") == (len(own) if bar else None)
+
+
+@pytest.mark.slow
 def test_rows_without_a_comparison(rules):
     parts = r"The least is \boxed{1}. As for the greatest, it is \boxed{9}."
-    found = rules.grade(
-        ["12", "12", "12", "12", None, "1, 9", r"Hence $\boxed{12}$."],
-        [None, " \n", "Let me think.", "The answer is 12", r"\boxed{12}", parts, r"\boxed{12}"],
-        [False, False, False, True, False, False, False],
-    )
+    attempts = [
+        Attempt("12", None),
+        Attempt("12", " \n"),
+        Attempt("12", "Let me think."),
+        Attempt("12", "The answer is 12", cut_off=True),
+        Attempt(None, r"\boxed{12}"),
+        Attempt("1, 9", parts),
+        Attempt(r"Hence $\boxed{12}$.", r"\boxed{12}"),
+    ]
+    found = rules.grade(attempts)
     assert [(verdict.correct, verdict.reason) for verdict in found] == [
         (None, "failed request"),
         (False, "empty"),
@@ -206,6 +261,7 @@ def test_rows_without_a_comparison(rules):
     ]
 
 
+@pytest.mark.slow
 def test_equal_answers_share_a_vote(rules):
     classes = [
         ["2", "4/2", "x=2", "2.0"],
@@ -215,11 +271,15 @@ def test_equal_answers_share_a_vote(rules):
         ["n(n+1)", "n^2+n"],
         [r"\text{Yes}", "yes"],
     ]
-    keys = [set(rules.votes(answers)) for answers in classes]
+    keys = []
+    for answers in classes:
+        attempts = [Attempt("0", rf"\boxed{{{answer}}}") for answer in answers]
+        keys.append(set(rules.votes(attempts, rules.grade(attempts))))
     assert all(len(key) == 1 for key in keys)
     assert len(set.union(*keys)) == len(classes)
 
 
+@pytest.mark.slow
 def test_model_text_is_not_executed(rules, tmp_path):
     mark = tmp_path / "ran"
     code = f"__import__('pathlib').Path('{mark}').touch()"
@@ -233,10 +293,11 @@ def test_model_text_is_not_executed(rules, tmp_path):
     assert not mark.exists()
 
 
+@pytest.mark.slow
 def test_a_tower_hits_the_limit_and_the_next_answer_is_graded():
     before = set(psutil.Process().children(recursive=True))
     with Rules(time_limit=0.7, workers=1) as rules:
-        found = rules.grade(["7", "1/2"], [r"\boxed{9^{9^{9^9}}}", r"\boxed{2/4}"])
+        found = rules.grade([Attempt("7", r"\boxed{9^{9^{9^9}}}"), Attempt("1/2", "2/4")])
         started = set(psutil.Process().children(recursive=True)) - before
     assert [(v.correct, v.reason) for v in found] == [(None, "time limit"), (True, "equal")]
     assert len(started) == 2
@@ -244,13 +305,15 @@ def test_a_tower_hits_the_limit_and_the_next_answer_is_graded():
     assert all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in started)
 
 
+@pytest.mark.slow
 def test_memory_is_capped(monkeypatch):
-    monkeypatch.setattr(rules_module, "MEMORY_LIMIT", 40 << 20)
+    monkeypatch.setattr(pool, "MEMORY_LIMIT", 40 << 20)
     with Rules(time_limit=60, workers=1) as rules:
-        found = rules.grade(["7", "1/2"], [r"\boxed{2^{2^{40}}}", r"\boxed{2/4}"])
+        found = rules.grade([Attempt("7", r"\boxed{2^{2^{40}}}"), Attempt("1/2", "2/4")])
     assert [(v.correct, v.reason) for v in found] == [(None, "memory limit"), (True, "equal")]
 
 
+@pytest.mark.slow
 def test_hardverify(rules, shared):
     lines = (shared / "answers/hardverify-half.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines]
@@ -258,5 +321,5 @@ def test_hardverify(rules, shared):
         Counter(verdicts(rules, [(row["ground_truth"], row[column]) for row in rows]))
         for column in ("fn_output", "tn_output")
     )
-    assert right[True] >= 85 and right[False] <= 12
-    assert wrong[True] <= 2 and wrong[False] >= 65
+    assert right[True] >= 91 and right[False] <= 4
+    assert wrong[True] <= 1 and wrong[False] >= 101

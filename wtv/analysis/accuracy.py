@@ -1,261 +1,351 @@
 """Graded answers to accuracy, overall and by group, with intervals and what is left open."""
 
-import logging
-import os
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from math import isnan
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from wtv.answers.marks import mark_by_rules
-from wtv.answers.read import Answers, Row, is_cut_off, problem_keys, read_answers
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.runs import Graded, Run, read_runs, with_distinct_names
+from wtv.analysis.samples import sample_scores
+from wtv.analysis.tally import Estimate, Scores, Tally, outcome_codes
+from wtv.answers import columns
+from wtv.answers.answer import Answer, Outcome, Record
+from wtv.answers.marks import count_verdicts
 from wtv.errors import WtvError, listing
-from wtv.grading.final import final_answer
-from wtv.grading.notation import squeeze, tidy
-from wtv.grading.rules import LONGEST_ANSWER
-from wtv.grading.statistics import majority, pass_at, proportion
-from wtv.labels.groups import NONE, Groups, difficulty_groups, label_groups, token_groups
-from wtv.problems.fields import is_missing
-from wtv.problems.names import key, same
+from wtv.io.files import PathLike
+from wtv.labels.groups import GRID, groups_by
+from wtv.labels.joining import match_texts
+from wtv.problems.names import key
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-GRID = "domain_difficulty"
 STANDARD = ("domain", "difficulty", "tokens", "samples")
+OVERALL = "overall"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Accuracy(Result):
+    """`table` has one row a model and group. Each model's overall row comes first."""
+
+    shows_grid: bool = False  # whether the summary has domain by difficulty, too
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """Each later model's paired difference from the first, group by group."""
+        if "against" not in self.table:
+            return pd.DataFrame()
+        compared = self.table[self.table["against"].notna()]
+        return compared.filter(regex="^(model|against|by|group|paired_problems|difference.*)$")
+
+    def summary(self) -> pd.DataFrame:
+        rows = self.table if self.shows_grid else self.table[self.table["by"] != GRID]
+        shown = pd.DataFrame(list(map(_readable, rows.to_dict("records"))), dtype=object)
+        unused = [name for name in ("missing", "no reference") if not shown[name].any()]
+        if self.table["model"].nunique() == 1:
+            unused += ["model", "difference"]
+        return shown.drop(columns=unused)
+
+    def figure(self) -> "Figure":
+        from wtv.figures.accuracy import accuracy_figure
+
+        return accuracy_figure(self.table)
 
 
 @dataclass(frozen=True)
-class _Run:
-    """One model's rows. Each array is (rows,)."""
+class _Numbered:
+    """A run's answers as arrays of (answers,)."""
 
-    name: str
-    rows: list[Row]
-    problem: np.ndarray  # numbers the problems from 0
-    outcome: np.ndarray  # "correct", "wrong", "undecided" or "failed"
-    cut_off: np.ndarray
-
-    @property
-    def open(self) -> np.ndarray:
-        """Rows that could still turn out right."""
-        return (self.outcome != "correct") & ((self.outcome != "wrong") | self.cut_off)
+    run: Run
+    codes: np.ndarray  # of outcomes
+    problem: np.ndarray  # numbers the run's problems from 0
+    shared: np.ndarray  # numbers the problems of all runs, for pairing them
 
 
 def accuracy(
-    graded: Any,
+    graded: Graded,
     *,
     by: str | Sequence[str] = (),
     depth: int = 1,
     bands: str | int = "auto",
     column: Sequence[str] | Mapping[str, str] = (),
+    plot: PathLike | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> pd.DataFrame:
     """One row a model and group. Each model's overall row comes first.
 
-    `graded` is a file or a DataFrame, a list of those, or a mapping from a name to each. `by`
-    takes domain, difficulty, domain_difficulty, tokens, samples or any column; by default all
-    that the files allow, but for domain_difficulty. "all" stands for those and that one too.
+    `graded` is a file or a DataFrame, a list of those, or a mapping from a name to each. Models
+    after the first get their paired differences from it. `by` takes domain, difficulty,
+    domain_difficulty, tokens, samples or any column; by default all that the files allow, but for
+    domain_difficulty. "all" stands for those and that one too.
     """
+    outputs = Outputs(plot, out, overwrite)
+    table = measure_accuracy(graded, by, depth, bands, column, outputs).table
+    return table if by else _without_grid(table)
+
+
+def _without_grid(table: pd.DataFrame) -> pd.DataFrame:
+    kept = table[table["by"] != GRID].drop(columns=["domain", "difficulty"], errors="ignore")
+    return kept.reset_index(drop=True)
+
+
+def measure_accuracy(
+    graded: Graded,
+    by: str | Sequence[str] = (),
+    depth: int = 1,
+    bands: str | int = "auto",
+    column: Sequence[str] | Mapping[str, str] = (),
+    outputs: Outputs | None = None,
+) -> Accuracy:
+    """The table of `accuracy` with its findings. Without `by`, it has every breakdown."""
     if depth < 1:
         raise WtvError("--depth must be 1 or more.")
-    runs = _runs(graded, column)
-    rows = [row for run in runs for row in run.rows]
-    records = [_record(run, "overall", "all", np.arange(len(run.rows))) for run in runs]
-    asked = [n.strip() for item in ([by] if isinstance(by, str) else by) for n in item.split(",")]
-    names = [
-        n for name in asked or STANDARD for n in ((*STANDARD, GRID) if name == "all" else [name])
-    ]
-    for name in dict.fromkeys(names):
-        before = len(records)
-        if key(name) == "samples":
-            records += [record for run in runs for record in _sample_records(run)]
-        elif groups := _groups(rows, name, depth, bands):
-            records += _group_records(runs, groups)
-        if name in asked and len(records) == before and key(name) != "overall":
+    runs = _numbered(with_distinct_names(read_runs(graded, column)))
+    items = [by] if isinstance(by, str) else by
+    asked = [name.strip() for item in items for name in item.split(",")]
+    everyone = [np.arange(len(run.codes)) for run in runs]
+    records = list(_group_records(runs, everyone, OVERALL, "all"))
+    for name in _breakdowns(asked):
+        found = list(_breakdown(runs, name, depth, bands))
+        if not found and name in asked and key(name) != OVERALL:
+            known = dict.fromkeys(c for run in runs for a in run.run.answers for c in a.record)
             raise WtvError(
                 f"--by {name}: the rows have nothing to group by. Their columns are "
-                f"{listing(dict.fromkeys(c for row in rows for c in row), 40)}."
+                f"{listing(known, 40)}."
             )
-    return pd.DataFrame(records)
+        records += found
+    result = Accuracy(pd.DataFrame(records), _findings(runs, records), shows_grid=bool(asked))
+    if outputs:
+        outputs.save(result.table, result.figure)
+    return result
 
 
-def _group_records(runs: list[_Run], groups: Groups) -> Iterator[Row]:
-    """The groups number the rows of all runs end to end, so that every model has the same bands."""
-    starts = np.cumsum([0, *(len(run.rows) for run in runs)])
-    for label, members in groups.members.items():
+def _breakdowns(asked: list[str]) -> list[str]:
+    names: list[str] = []
+    for name in asked or ["all"]:
+        names += [*STANDARD, GRID] if name == "all" else [name]
+    return list(dict.fromkeys(names))
+
+
+def _numbered(runs: list[Run]) -> list[_Numbered]:
+    """Two files can number their problems alike, so the text pairs them wherever it is there."""
+    texts = [[answer.problem or answer.key for answer in run.answers] for run in runs]
+    distinct = [list(dict.fromkeys(own)) for own in texts]
+    numbered, known = [], []
+    for run, own, unique in zip(runs, texts, distinct, strict=True):
+        numbers = {}
+        for text, matches in zip(unique, match_texts(unique, known), strict=True):
+            numbers[text] = matches[0] if matches else len(known)
+            known += [] if matches else [text]
+        problem = pd.factorize(np.array([answer.key for answer in run.answers], object))[0]
+        shared = np.array([numbers[text] for text in own])
+        numbered.append(_Numbered(run, outcome_codes(run.answers), problem, shared))
+    return numbered
+
+
+def _breakdown(runs: list[_Numbered], name: str, depth: int, bands: str | int) -> Iterator[Record]:
+    if key(name) == "samples":
+        yield from _sample_records(runs)
+        return
+    # The answers of all runs are grouped together, so that every model has the same bands.
+    groups = groups_by([a.record for run in runs for a in run.run.answers], name, depth, bands)
+    if groups is None:
+        return
+    starts = np.cumsum([0, *(len(run.codes) for run in runs)])
+    for label, positions in groups.members.items():
+        rows = np.array(positions, dtype=int)
+        bounds = zip(starts, starts[1:], strict=False)
+        members = [rows[(rows >= start) & (rows < stop)] - start for start, stop in bounds]
         cell = {"domain": label[0], "difficulty": label[1]} if groups.name == GRID else {}
-        for run, start, stop in zip(runs, starts, starts[1:], strict=False):
-            if own := [at - start for at in members if start <= at < stop]:
-                name = " × ".join(cell.values()) or label
-                yield _record(run, groups.name, name, np.array(own)) | cell
+        group = " × ".join(cell.values()) or label
+        yield from (record | cell for record in _group_records(runs, members, groups.name, group))
 
 
-def _groups(rows: list[Row], name: str, depth: int, bands: str | int) -> Groups | None:
-    kind = key(name)
-    if kind == "difficulty":
-        return difficulty_groups(rows, bands)
-    if kind in ("tokens", "reasoning_tokens", "completion_tokens"):
-        return token_groups(
-            rows, ["reasoning_tokens", "completion_tokens"] if kind == "tokens" else [kind]
-        )
-    if kind != GRID:
-        found = next((c for row in rows for c in row if c == name or same(c, name)), name)
-        return label_groups(rows, found, depth)
-    domains, levels = label_groups(rows, "domain", depth), difficulty_groups(rows, bands)
-    if not domains or not levels:
-        return None
-    cells: dict[Any, list[int]] = {
-        (domain, level): sorted(set(ours) & set(theirs))
-        for domain, ours in domains.members.items()
-        for level, theirs in levels.members.items()
-        if NONE not in (domain, level)
-    }
-    return Groups(GRID, cells)
+def _group_records(
+    runs: list[_Numbered], members: list[np.ndarray], by: str, group: str
+) -> Iterator[Record]:
+    """`members` holds the positions of the group's answers in each run."""
+    for run, rows in zip(runs, members, strict=True):
+        if not len(rows):
+            continue
+        problems, problem = np.unique(run.problem[rows], return_inverse=True)
+        estimate = Tally.of(problem, run.codes[rows], len(problems)).accuracy()
+        record = _record(run.run, [run.run.answers[row] for row in rows], by, group, estimate)
+        if run is not runs[0]:
+            own, first = _paired_scores([run, runs[0]], [rows, members[0]])
+            record |= _difference(runs[0].run, (own - first).difference())
+        yield record
 
 
-def _runs(graded: Any, column: Sequence[str] | Mapping[str, str]) -> list[_Run]:
-    single = isinstance(graded, str | os.PathLike | pd.DataFrame)
-    if single or (isinstance(graded, Sequence) and graded and isinstance(graded[0], Mapping)):
-        graded = [graded]
-    named = graded.items() if isinstance(graded, Mapping) else ((None, item) for item in graded)
-    parts = []
-    for given, source in named:
-        answers = read_answers(source, column)
-        models = defaultdict(list)
-        for row in _with_verdicts(answers):
-            models["" if is_missing(row.get("model")) else str(row["model"])].append(row)
-        for model, rows in models.items():
-            name = given if given and len(models) == 1 else model or Path(answers.source).stem
-            parts.append((str(name), answers.source, rows))
-    if not parts:
-        raise WtvError("Give at least one graded file.")
-    names = [name for name, _, _ in parts]
-    names = [f"{n} ({source})" if names.count(n) > 1 else n for n, source, _ in parts]
-    names = [
-        f"{n} {names[: at + 1].count(n)}" if names.count(n) > 1 else n for at, n in enumerate(names)
+def _paired_scores(runs: list[_Numbered], members: list[np.ndarray]) -> list[Scores]:
+    shared = [run.shared[rows] for run, rows in zip(runs, members, strict=True)]
+    problems = np.unique(np.concatenate(shared))
+    return [
+        Tally.of(np.searchsorted(problems, own), run.codes[rows], len(problems)).scores()
+        for run, rows, own in zip(runs, members, shared, strict=True)
     ]
-    if len({frozenset(str(row.get("problem")) for row in rows) for _, _, rows in parts}) > 1:
-        log.warning("The models have not answered the same problems: compare with care.")
-    return [_run(name, rows) for name, (_, _, rows) in zip(names, parts, strict=True)]
 
 
-def _with_verdicts(answers: Answers) -> list[Row]:
-    stored = answers.verdicts()
-    if stored is None:
-        answers.require_gradable()
-        log.info(f"{answers.source} is not graded, so the rules grade it now.")
-        return mark_by_rules(answers)
-    if stored[0] != "correct":
-        log.info(f"{answers.source}: the verdicts are those in `{stored[0]}`.")
-    rows = []
-    for row, verdict in zip(answers.rows, stored[1], strict=True):
-        absent = answers.has_generations and row["model_generation"] is None
-        # A table that was saved as CSV cannot tell an empty generation from a missing one.
-        if row["model_generation"] is None and (row.get("error") or (absent and verdict is None)):
-            rows.append(row | {"correct": None, "grade_reason": "failed request"})
-        else:
-            rows.append(row | {"correct": verdict})
-    return rows
+def _sample_records(runs: list[_Numbered]) -> Iterator[Record]:
+    first: dict[str, Scores] = {}
+    for run in runs:
+        for group, scores in sample_scores(run.run.answers, run.problem, run.codes):
+            estimate = scores.share()
+            record = _record(run.run, run.run.answers, "samples", group, estimate)
+            record["problems"] = estimate.problems
+            paired = _in_shared_order(scores, run, max(r.shared.max() for r in runs) + 1)
+            if run is runs[0]:
+                first[group] = paired
+            elif group in first:
+                record |= _difference(runs[0].run, (paired - first[group]).difference())
+            yield record
 
 
-def _run(name: str, rows: list[Row]) -> _Run:
-    numbers: dict[tuple, int] = {}
-    problem = [numbers.setdefault(problem, len(numbers)) for problem in problem_keys(rows)]
-    words = {True: "correct", False: "wrong", None: "undecided"}
-    outcome = [
-        "failed" if row.get("grade_reason") == "failed request" else words[row["correct"]]
-        for row in rows
-    ]
-    return _Run(
-        name, rows, np.array(problem), np.array(outcome), np.array(list(map(is_cut_off, rows)))
-    )
+def _in_shared_order(scores: Scores, run: _Numbered, problems: int) -> Scores:
+    sides = {name: np.full(problems, np.nan) for name in vars(scores)}
+    for name, side in sides.items():
+        side[run.shared] = getattr(scores, name)[run.problem]
+    return Scores(**sides)
 
 
-def _record(run: _Run, by: str, group: str, members: np.ndarray) -> Row:
-    outcome, problem = run.outcome[members], run.problem[members]
-    right = outcome == "correct"
-    share, low, high = proportion(
-        np.bincount(problem, right), np.bincount(problem, outcome != "failed")
-    )
+def _record(run: Run, answers: list[Answer], by: str, group: str, estimate: Estimate) -> Record:
+    present = [answer for answer in answers if answer.outcome is not Outcome.MISSING]
+    counts = count_verdicts(present)
     return {
         "model": run.name,
         "by": by,
         "group": group,
-        "n": len(members),
-        "problems": len(set(problem.tolist())),
-        **{
-            kind: int((outcome == kind).sum())
-            for kind in ("correct", "wrong", "undecided", "failed")
-        },
-        "cut_off": int(run.cut_off[members].sum()),
-        "accuracy": share,
-        "ci_low": low,
-        "ci_high": high,
-        "at_least": right.mean(),
-        "at_most": (right | run.open[members]).mean(),
+        "n": counts.pop("n"),
+        "problems": len({answer.key for answer in present}),
+        **counts,
+        "missing": len(answers) - len(present),
+        "cut_off": sum(answer.is_cut_off for answer in present),
+        "accuracy": estimate.value,
+        "ci_low": estimate.low,
+        "ci_high": estimate.high,
+        "at_least": estimate.at_least,
+        "at_most": estimate.at_most,
     }
 
 
-def _sample_records(run: _Run) -> Iterator[Row]:
-    """pass@k for powers of two and for all samples, and the majority's accuracy."""
-    order = np.argsort(run.problem, kind="stable")
-    problems = np.split(order, np.cumsum(np.bincount(run.problem))[:-1])
-    # A few repeated problems are not samples.
-    most = int(np.median([len(rows) for rows in problems]))
-    if most < 2:
-        return
-    right, hopeful = run.outcome == "correct", (run.outcome == "correct") | run.open
-    answered = run.outcome != "failed"
-    for k in sorted({*(2**power for power in range(most.bit_length())), most}):
-        enough = [rows for rows in problems if len(rows) >= k]
-        scores = [
-            [
-                pass_at(k, n, right[rows].sum()) if (n := answered[rows].sum()) >= k else np.nan,
-                pass_at(k, len(rows), right[rows].sum()),
-                pass_at(k, len(rows), hopeful[rows].sum()),
-            ]
-            for rows in enough
-        ]
-        yield _problem_record(run, f"pass@{k}", enough, np.array(scores))
-    votes = [_vote(row) for row in run.rows]
-    scores = []
-    for rows in problems:
-        cast = [votes[row] for row in rows]
-        score = majority(cast, right[rows].tolist())
-        scores.append(
-            [
-                score if answered[rows].any() else np.nan,
-                score,
-                majority(cast, hopeful[rows].tolist()),
-            ]
+def _difference(first: Run, estimate: Estimate) -> Record:
+    return {
+        "against": first.name,
+        "paired_problems": estimate.problems,
+        "difference": estimate.value,
+        "difference_low": estimate.low,
+        "difference_high": estimate.high,
+    }
+
+
+def _findings(runs: list[_Numbered], records: list[Record]) -> list[str]:
+    overall = records[: len(runs)]
+    headlines = [_headline(run.run, record) for run, record in zip(runs, overall, strict=True)]
+    findings = [*map(_comparison, overall[1:]), *headlines]
+    if len({frozenset(run.shared.tolist()) for run in runs}) > 1:
+        findings.append(
+            "The models have not answered the same problems. Their differences rest on the "
+            "problems that they share, and their accuracies do not."
         )
-    yield _problem_record(run, f"majority@{most}", problems, np.array(scores))
+    for run, record in zip(runs, overall, strict=True):
+        whose = f"{run.run.name}: " if len(runs) > 1 else ""
+        findings += [whose + limit for limit in _limits(run.run, record)]
+    return findings
 
 
-def _problem_record(run: _Run, group: str, problems: list[np.ndarray], scores: np.ndarray) -> Row:
-    """`scores` is (problems, 3): the figure, or NaN where failures prevent it, and its range."""
-    known = np.isfinite(scores[:, 0])
-    share, low, high = proportion(scores[known, 0], np.ones(known.sum()))
-    least, most = scores[:, 1:].mean(axis=0)
-    figures = {
-        "accuracy": share,
-        "ci_low": low,
-        "ci_high": high,
-        "at_least": least,
-        "at_most": most,
-    }
+def _headline(run: Run, record: Record) -> str:
+    who = run.model or f"The model behind {run.name}"
+    if run.model and run.model not in run.name:
+        who = f"{run.model} ({run.name})"
+    elif run.model or run.is_named:
+        who = run.name
+    attempts = record["correct"] + record["wrong"] + record["undecided"]
+    if not attempts:
+        return f"{who} has no answer that can be graded."
+    interval = f"95% interval {record['ci_low']:.1%} to {record['ci_high']:.1%}"
+    counted = f"{who} is right in {record['correct']:,} of {attempts:,} answers"
+    undecided = sum(answer.outcome is Outcome.UNDECIDED for answer in run.answers)
+    if not undecided:
+        return f"{counted}: {record['accuracy']:.1%} ({interval})."
+    least, most = record["correct"] / attempts, (record["correct"] + undecided) / attempts
     return (
-        _record(run, "samples", group, np.concatenate(problems))
-        | figures
-        | {"problems": int(known.sum())}
+        f"{counted}, with {undecided:,} undecided, so its accuracy lies between {least:.1%} and "
+        f"{most:.1%} ({interval})."
     )
 
 
-def _vote(row: Row) -> str | None:
-    """`wtv grade` stores votes by value. Other graders' files are counted by their spelling."""
-    if "vote" in row:
-        return None if is_missing(row["vote"]) else str(row["vote"])
-    final = final_answer(row["model_generation"] or "", is_cut_off(row))
-    return squeeze(tidy(final[:LONGEST_ANSWER])) if final else None
+def _comparison(record: Record) -> str:
+    if isnan(record["difference"]):
+        return f"{record['model']} and {record['against']} share no problem with a verdict."
+    low, high = record["difference_low"], record["difference_high"]
+    doubt = ", so the difference may be chance" if low <= 0 <= high else ""
+    return (
+        f"{record['model']} differs from {record['against']} by {100 * record['difference']:+.1f} "
+        f"points of accuracy on the {record['paired_problems']:,} problems that they share "
+        f"(95% interval {100 * low:+.1f} to {100 * high:+.1f}){doubt}."
+    )
+
+
+def _limits(run: Run, record: Record) -> Iterator[str]:
+    if record["missing"]:
+        planned = record["n"] + record["missing"]
+        yield (
+            f"The run is not finished: {record['missing']:,} of its {planned:,} answers are "
+            "missing. The same `wtv solve` command adds them."
+        )
+    if record["failed"]:
+        yield f"{record['failed']:,} requests have failed. They count neither as right nor wrong."
+    if cut_off := sum(answer.outcome is Outcome.CUT_OFF for answer in run.answers):
+        yield (
+            f"{cut_off:,} answers ran into the token limit before they were right, and count as "
+            "not right. A higher --max-new-tokens may change that."
+        )
+    if any(answer.outcome is Outcome.UNDECIDED for answer in run.answers):
+        yield (
+            "The column `accuracy` leaves the undecided answers out, so quote the range, or decide "
+            "them with `wtv grade --judge`."
+        )
+    if record["no_reference"]:
+        yield f"{record['no_reference']:,} rows have no reference answer, and are left out."
+    if run.verdicts_from != columns.CORRECT:
+        yield f"The verdicts are the file's own, from {run.verdicts_from}."
+
+
+def _readable(record: Mapping[Any, Any]) -> Record:
+    """A row in percent, narrow enough for a terminal."""
+    is_samples = record["by"] == "samples"
+    is_open = record["at_most"] > record["at_least"]
+    return {
+        "model": record["model"],
+        "by": record["by"],
+        "group": record["group"],
+        "n": record["problems"] if is_samples else record["n"],
+        "correct": None if is_samples else record["correct"],
+        "accuracy": _percent(record["accuracy"]),
+        "95% interval": _percent(record["ci_low"], record["ci_high"]),
+        "difference": _points(record),
+        "undecided": record["undecided"],
+        "cut off": record["cut_off"],
+        "failed": record["failed"],
+        "missing": record["missing"],
+        "no reference": record["no_reference"],
+        "left open": _percent(record["at_least"], record["at_most"]) if is_open else None,
+    }
+
+
+def _percent(*shares: float) -> str | None:
+    if any(map(isnan, shares)):
+        return None
+    return "-".join(f"{100 * share:.1f}" for share in shares) + "%"
+
+
+def _points(record: Mapping[Any, Any]) -> str | None:
+    if pd.isna(record.get("difference")):
+        return None
+    value, low, high = (100 * record[f"difference{end}"] for end in ("", "_low", "_high"))
+    return f"{value:+.1f} ({low:+.1f} to {high:+.1f})"

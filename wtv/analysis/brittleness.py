@@ -1,200 +1,324 @@
 """Graded originals and variants to the accuracy that a change costs, and each problem's place."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import isnan
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from wtv.answers.read import is_cut_off, read_answers
+from wtv.analysis import places as p
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.runs import Graded, Run, read_runs, with_distinct_names
+from wtv.analysis.tally import SCORED, Estimate, Scores, mean
+from wtv.answers.answer import Outcome, Record
+from wtv.answers.read import given_roles
 from wtv.errors import WtvError, listing
-from wtv.grading.statistics import Z
-from wtv.io.formats import Source
-from wtv.labels.joining import text_key
-from wtv.problems.read import read_problems
-from wtv.problems.variants import ORIGINAL, kinds_of, same_answer
+from wtv.grading.rules import Rules
+from wtv.grading.statistics import paired_interval, wilson
+from wtv.io.files import PathLike
+from wtv.labels.joining import match_texts
+from wtv.problems.variants import ORIGINAL, OTHER_METHOD
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-UNSOLVED, UNTESTED, BRITTLE = "unsolved", "solved, but not tested", "brittle"
-SURFACE, CHANGED = "survives surface edits", "survives a changed answer"
-PLACES = (UNSOLVED, UNTESTED, BRITTLE, SURFACE, CHANGED)
 ALL = "all with the same method"
-# These kinds of GSM-Plus ask another question, so failing them says nothing about recall.
-OTHER_METHOD = ("adding operation", "reversing operation", "critical thinking")
-NO_ATTEMPT = ("failed request", "no reference")
 FEWEST_SOLVED = 20
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class Brittleness(Result):
+    """`table` has one row a model and kind of change, and first all kinds together."""
+
+    places: pd.DataFrame  # one row a model and original
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """Each later model's paired differences from the first, kind by kind."""
+        if "against" not in self.table:
+            return pd.DataFrame()
+        compared = self.table[self.table["against"].notna()]
+        return compared.filter(regex="^(model|against|kind|paired_problems|.*_difference.*)$")
+
+    def summary(self) -> pd.DataFrame:
+        """Without the model where there is one, and without the range where nothing is open."""
+        if self.table.empty:
+            return self.table
+        unused = ["against", "paired_problems", *self.table.filter(like="recalled_")]
+        if self.table["model"].nunique() == 1:
+            unused.append("model")
+        if (self.table["drop_at_least"] == self.table["drop_at_most"]).all():
+            unused += ["drop_at_least", "drop_at_most"]
+        return self.table.drop(columns=unused, errors="ignore")
+
+    def figure(self) -> "Figure":
+        from wtv.figures.brittleness import drop_figure
+
+        return drop_figure(self.table)
+
+
 @dataclass(frozen=True)
-class Brittleness:
-    kinds: pd.DataFrame  # one row a kind of change, and first all of them together
-    places: pd.DataFrame  # one row an original
-    undecided: int  # answers that were counted as not right for want of a verdict
-    cut_off: int  # answers that ran into the token limit before they were right
+class _Model:
+    run: Run
+    pairs: p.Pairs
+    kinds: dict[str, pd.DataFrame]  # the rows of `pairs.variants` for each kind, and for ALL
+    places: pd.DataFrame
 
-    @property
-    def solved(self) -> int:
-        """Originals that are solved and tested on variants: all that the places rest on."""
-        return int(self.places["place"].isin([BRITTLE, SURFACE, CHANGED]).sum())
-
-    @property
-    def caveats(self) -> list[str]:
-        notes = []
-        if self.solved < FEWEST_SOLVED:
-            notes.append(
-                f"{self.solved} of the {len(self.places):,} problems are solved and tested on "
-                f"variants. Under {FEWEST_SOLVED} are too few to conclude anything about recall or "
-                "method: take more or easier problems, or a stronger model."
-            )
-        if self.undecided:
-            notes.append(
-                f"{self.undecided:,} answers have no verdict, for instance because they name no "
-                "final answer. They count as not right, but make no problem brittle. Grading "
-                "with --judge decides them."
-            )
-        if self.cut_off:
-            notes.append(
-                f"{self.cut_off:,} answers were cut off at the token limit. A higher "
-                "--max-new-tokens may turn some of them right."
-            )
-        return notes
+    def drops(self, kind: str) -> Scores:
+        return self.pairs.original_tally.scores() - self.pairs.scores(self.kinds[kind])
 
 
 def brittleness(
-    graded: Sequence[Source], column: Sequence[str] | Mapping[str, str] = ()
+    graded: Graded,
+    *,
+    column: Sequence[str] | Mapping[str, str] = (),
+    out: PathLike | None = None,
+    plot: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Brittleness:
-    """Pair variants with originals by the original's text, across any number of graded files."""
-    rows = pd.concat([_graded_rows(source, column) for source in graded], ignore_index=True)
-    if len(models := rows["model"].dropna().unique()) > 1:
-        raise WtvError(f"The answers are of several models: {listing(models)}. Give one model's.")
-    originals, variants = rows[rows["kind"] == ORIGINAL], rows[rows["kind"] != ORIGINAL]
-    paired = variants["of"].isin(originals["of"])
-    if originals.empty:
+    """Measure the accuracy that each kind of variant costs, and give each problem its place.
+
+    `graded` is a file or a DataFrame, a list of those, or a mapping from a model's name to each.
+    Models after the first get their paired differences from it. `out` receives the places.
+    """
+    outputs = Outputs(plot, out, overwrite)
+    found = measure_brittleness(graded, column)
+    if found.table.empty:
         raise WtvError(
-            "There are no answers to the originals. Add their graded file, or solve the output "
-            "of `wtv perturb`, which holds both."
+            "No row is a variant of a graded original. Solve the output of `wtv perturb`, or name "
+            "the column with each original's text: --column original=NAME."
         )
-    if not paired.all():
-        log.warning(f"{(~paired).sum():,} answers are to variants of no graded original: left out.")
-    base = originals.groupby("of", sort=False).agg(
-        id=("id", "first"),
-        problem=("problem", "first"),
-        answer=("answer", "first"),
-        accuracy=("right", "mean"),
-        samples=("right", "size"),
-    )
-    variants = variants[paired]
-    kept = variants[~variants["kind"].str.lower().isin(OTHER_METHOD)]
-    parts = [(ALL, kept), *variants.groupby("kind", sort=False)]
-    kinds = pd.DataFrame([{"kind": kind, **_loss(base, part)} for kind, part in parts if len(part)])
-    counts = pd.concat([originals, variants])[["undecided", "cut_off"]].sum()
-    return Brittleness(kinds, _places(base, kept), *counts.tolist())
+    outputs.save(found.places, found.figure)
+    return found
 
 
-def _graded_rows(source: Source, column: Any) -> pd.DataFrame:
-    answers = read_answers(source, column)
-    if (found := answers.verdicts()) is None:
-        raise WtvError(f"{answers.source} is not graded. Run `wtv grade` on it first.")
-    problems, verdicts = read_problems(answers.rows, column=column), found[1]
-    kinds = kinds_of(problems)
-    sources = problems.table[problems.roles.get("original", problems.roles["problem"])]
-    numbers = [row.get("problem_index", n) for n, row in enumerate(answers.rows)]
-    rows = pd.DataFrame(
-        {
-            "id": pd.Series(problems.ids if "id" in problems.roles else numbers, dtype=object),
-            "problem": problems.texts,
-            "of": [
-                text_key(text if kind == ORIGINAL else source)
-                for kind, text, source in zip(kinds, problems.texts, sources, strict=True)
-            ],
-            "kind": kinds,
-            "answer": answers.references,
-            "right": [verdict is True for verdict in verdicts],
-            "undecided": [verdict is None for verdict in verdicts],
-            "cut_off": [
-                is_cut_off(r) and not v for r, v in zip(answers.rows, verdicts, strict=True)
-            ],
-            "model": [row.get("model") for row in answers.rows],
-        }
-    )
-    attempted = np.array([row.get("grade_reason") not in NO_ATTEMPT for row in answers.rows])
-    if not attempted.all():
-        log.warning(f"{(~attempted).sum():,} rows lack an answer or a reference: left out.")
-    return rows[attempted]
+def measure_brittleness(
+    graded: Graded, column: Sequence[str] | Mapping[str, str] = ()
+) -> Brittleness:
+    """Like `brittleness`, but problems without any variant give an empty table and no error."""
+    parts = _by_model(read_runs(graded, column), given_roles(column))
+    with Rules() as rules:
+        models = [_measured(run, rows, rules) for run, rows in parts]
+    records = [_record(model, kind, models[0]) for model in models for kind in model.kinds]
+    places = [model.places for model in models]
+    if len(models) > 1 or models[0].run.model:
+        places = [model.places.assign(model=model.run.name) for model in models]
+    findings = _findings(models, records)
+    return Brittleness(pd.DataFrame(records), findings, pd.concat(places, ignore_index=True))
 
 
-def _loss(base: pd.DataFrame, variants: pd.DataFrame) -> dict[str, Any]:
+def _by_model(runs: list[Run], given: Mapping[str, str]) -> list[tuple[Run, pd.DataFrame]]:
+    """One model's originals and variants may lie in several files, and are put together."""
+    attempts = [[answer for answer in run.answers if answer.outcome.is_attempt] for run in runs]
+    if idle := [run.source for run, own in zip(runs, attempts, strict=True) if not own]:
+        raise WtvError(f"{listing(idle)} holds no answer that can be graded.")
+    rows = [p.describe(own, given) for own in attempts]
+    groups: dict[object, list[int]] = {}
+    for at, owner in enumerate(_owners(runs, rows)):
+        groups.setdefault(owner, []).append(at)
+    merged = [_merged([runs[at] for at in own]) for own in groups.values()]
+    tables = [pd.concat([rows[at] for at in own], ignore_index=True) for own in groups.values()]
+    return list(zip(with_distinct_names(merged), tables, strict=True))
+
+
+def _owners(runs: list[Run], rows: list[pd.DataFrame]) -> list[object]:
+    """For each run, something that the runs of one model share."""
+    is_whole = [(own["kind"] == ORIGINAL).any() and (own["kind"] != ORIGINAL).any() for own in rows]
+    models = {(run.model, run.checkpoint) for run in runs if run.model}
+    # Files that name no model and hold the same problems in full are of different models.
+    shared = set.intersection(*(set(own["problem"]) for own in rows))
+    are_rivals = all(is_whole) and bool(shared)
+    owners: list[object] = []
+    for at, run in enumerate(runs):
+        if (run.is_named and is_whole[at]) or (not run.model and are_rivals):
+            owners.append(at)
+        elif run.model:
+            owners.append((run.model, run.checkpoint))
+        elif len(models) <= 1:
+            owners.append(next(iter(models), None))
+        else:
+            raise WtvError(
+                f"The answers are of several models, and {run.source} does not say whose it "
+                "holds. Give it a column `model`."
+            )
+    return owners
+
+
+def _merged(runs: list[Run]) -> Run:
+    first = next((run for run in runs if run.model), runs[0])
+    return replace(first, answers=[answer for run in runs for answer in run.answers])
+
+
+def _measured(run: Run, rows: pd.DataFrame, rules: Rules) -> _Model:
+    try:
+        pairs = p.pair_up(rows, rules)
+    except WtvError as error:
+        raise WtvError(f"{run.name}: {error}") from error
+    variants = pairs.variants
+    same_method = variants[~variants["kind"].map(str.lower).isin(OTHER_METHOD)]
+    kinds = {ALL: same_method} if len(same_method) else {}
+    kinds |= {str(kind): own for kind, own in variants.groupby("kind", sort=False)}
+    return _Model(run, pairs, kinds, p.place_table(pairs, same_method))
+
+
+def _record(model: _Model, kind: str, first: _Model) -> Record:
     """Each original counts once, however many variants and samples it has."""
-    after = variants.groupby("of")["right"].mean()
-    before, samples = base.loc[after.index, "accuracy"], base.loc[after.index, "samples"]
+    before = model.pairs.original_tally.scores().value
+    after = model.pairs.scores(model.kinds[kind]).value
+    is_paired = np.isfinite(before + after)
+    before, after = before[is_paired], after[is_paired]
+    drop = model.drops(kind).difference()
     lost = before * (1 - after)
     record = {
-        "problems": len(after),
-        "accuracy": before.mean(),
-        "variant_accuracy": after.mean(),
-        **_with_interval("drop", before - after),
-        "limem": lost.mean(),
+        "model": model.run.name,
+        "kind": kind,
+        "problems": model.kinds[kind]["original"].nunique(),
+        "accuracy": mean(before),
+        "variant_accuracy": mean(after),
+        **_with_interval("drop", drop),
+        "drop_at_least": drop.at_least,
+        "drop_at_most": drop.at_most,
+        "limem": mean(lost),
     }
-    if (samples > 1).all():
-        # The chance that of two different samples of the original, the first is right and the
-        # second wrong: what LiMem would be if the change changed nothing.
-        flips = before * (1 - before) * samples / (samples - 1)
-        record |= {"limem_null": flips.mean(), **_with_interval("limem_excess", lost - flips)}
+    record |= _beyond_chance(before, lost, model.pairs.original_tally.count(*SCORED)[is_paired])
+    if model is not first and kind in first.kinds:
+        record |= _differences(model, first, kind)
     return record
 
 
-def _with_interval(name: str, differences: pd.Series) -> dict[str, float]:
-    """The mean of paired differences in [-1, 1], with Agresti and Min's 95% interval.
-
-    It adds two problems' worth of differences, so that it has a width where all are equal.
-    """
-    count = len(differences) + 2
-    centre = differences.sum() / count
-    half = Z * np.sqrt((((differences**2).sum() + 1) / count - centre**2) / count)
+def _beyond_chance(before: np.ndarray, lost: np.ndarray, samples: np.ndarray) -> Record:
+    """LiMem against the chance that of two samples of the original, only the first is right."""
+    has_two = samples > 1
+    if not len(samples) or has_two.mean() <= 0.5:
+        return {}
+    before, lost, samples = before[has_two], lost[has_two], samples[has_two]
+    flips = before * (1 - before) * samples / (samples - 1)
+    low, high = paired_interval(lost - flips)
     return {
-        name: differences.mean(),
-        f"{name}_low": max(-1.0, centre - half),
-        f"{name}_high": min(1.0, centre + half),
+        "limem_null": mean(flips),
+        "limem_excess": mean(lost - flips),
+        "limem_excess_low": low,
+        "limem_excess_high": high,
     }
 
 
-def _places(base: pd.DataFrame, variants: pd.DataFrame) -> pd.DataFrame:
-    pairs = zip(variants["answer"], base.loc[variants["of"], "answer"], strict=True)
-    keeps = np.array([same_answer(*pair) for pair in pairs], bool)
-    table = base[["id", "accuracy", "samples"]].copy()
-    at_most = []
-    for name, part in (("surface", variants[keeps]), ("changed", variants[~keeps])):
-        could_be_right = (part["right"] | part["undecided"]).groupby(part["of"]).mean()
-        at_most.append(could_be_right.astype(float).reindex(base.index))
-        table[f"{name}_accuracy"] = part.groupby("of")["right"].mean().astype(float)
-        counts = part.groupby("of")["problem"].nunique()
-        table[f"{name}_variants"] = counts.reindex(base.index, fill_value=0)
-    found = map(place, table["accuracy"], table["surface_accuracy"], table["changed_accuracy"])
-    best = map(place, table["accuracy"], *at_most)
-    # "Brittle" points at recall, so it must not rest on answers that the grader could not read.
-    sure = [UNTESTED if a == BRITTLE != b else a for a, b in zip(found, best, strict=True)]
-    table.insert(1, "place", sure)
-    tested = ~table["place"].isin([UNSOLVED, UNTESTED])
-    table["brittle"] = (table["place"] == BRITTLE).astype(object).where(tested, None)
-    table["brittleness"] = (1 - variants.groupby("of")["right"].mean().reindex(base.index)).where(
-        tested
+def _with_interval(name: str, estimate: Estimate) -> Record:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+
+
+def _differences(model: _Model, first: _Model, kind: str) -> Record:
+    matches = match_texts(model.places["problem"], first.places["problem"])
+    ours = [row for row, found in enumerate(matches) if found]
+    theirs = [found[0] for found in matches if found]
+    drops = model.drops(kind).take(ours) - first.drops(kind).take(theirs)
+    estimate = drops.difference(largest=2)
+    record = {"against": first.run.name, "paired_problems": estimate.problems}
+    record |= _with_interval("drop_difference", estimate)
+    if kind == ALL:
+        own, other = (m.places["recalled"].to_numpy(float) for m in (model, first))
+        gaps = own[ours] - other[theirs]
+        recalled = Scores(gaps, gaps, gaps, gaps, gaps).difference()
+        record |= _with_interval("recalled_difference", recalled)
+        record["recalled_problems"] = recalled.problems
+    return record
+
+
+def _findings(models: list[_Model], records: list[Record]) -> list[str]:
+    overall = {record["model"]: record for record in records if record["kind"] == ALL}
+    findings = [line for record in overall.values() for line in _comparisons(record)]
+    for model in models:
+        own = [*_recall_finding(model.places)]
+        if model.run.name in overall:
+            own.append(_drop_finding(overall[model.run.name]))
+        counts = Counter(model.places["place"])
+        placed = "; ".join(f"{place}: {counts[place]:,}" for place in p.PLACES if counts[place])
+        own += [f"The problems' places are these. {placed.capitalize()}.", *_limits(model)]
+        findings += [f"{model.run.name}: {line}" for line in own] if len(models) > 1 else own
+    return findings
+
+
+def _recall_finding(places: pd.DataFrame) -> Iterator[str]:
+    tested, recalled = places["recalled"].count(), (places["place"] == p.RECALLED).sum()
+    if tested:
+        low, high = wilson(recalled / tested, tested)
+        method = (places["place"] == p.CHANGED).sum()
+        yield (
+            f"Of the {tested:,} solved problems that were tested on a changed answer, {recalled:,} "
+            f"are recalled ({recalled / tested:.0%}, 95% interval {low:.0%} to {high:.0%}), and "
+            f"{method:,} show a method."
+        )
+
+
+def _interval(record: Record, name: str) -> str:
+    return f"95% interval {100 * record[f'{name}_low']:+.1f} to {100 * record[f'{name}_high']:+.1f}"
+
+
+def _drop_finding(record: Record) -> str:
+    problems = f"on the variants of {record['problems']:,} problems"
+    least, most = 100 * record["drop_at_least"], 100 * record["drop_at_most"]
+    if least < most:
+        return (
+            f"Accuracy drops by between {least:+.1f} and {most:+.1f} points {problems}, as the "
+            f"answers that are undecided or cut off turn out ({_interval(record, 'drop')})."
+        )
+    return (
+        f"Accuracy goes from {record['accuracy']:.1%} to {record['variant_accuracy']:.1%} "
+        f"{problems}, a drop of {100 * record['drop']:+.1f} points ({_interval(record, 'drop')})."
     )
-    missed = variants[~variants["right"]].groupby("of")["kind"].unique().map(list).to_dict()
-    table["fails_on"] = [missed.get(of, []) if ok else [] for of, ok in tested.items()]
-    return table.join(base["problem"]).reset_index(drop=True)
 
 
-def place(accuracy: float, surface: float, changed: float) -> str:
-    """From the accuracy on the original and on the two groups of variants, NaN if it has none."""
-    if accuracy < 0.5:
-        return UNSOLVED
-    if surface <= 0.5:
-        return BRITTLE
-    if changed > 0.5:
-        return CHANGED
-    if surface > 0.5:
-        return SURFACE
-    return UNTESTED if np.isnan(changed) else BRITTLE
+def _comparisons(record: Record) -> Iterator[str]:
+    subjects = {
+        "drop_difference": ("drop in accuracy", "paired_problems"),
+        "recalled_difference": ("share of recalled problems", "recalled_problems"),
+    }
+    for name, (subject, count) in subjects.items():
+        if name in record and not isnan(record[name]):
+            yield (
+                f"The {subject} of {record['model']} differs from that of {record['against']} by "
+                f"{100 * record[name]:+.1f} points, on {record[count]:,} problems that they share "
+                f"({_interval(record, name)})."
+            )
+
+
+def _limits(model: _Model) -> Iterator[str]:
+    outcomes = Counter(answer.outcome for answer in model.run.answers)
+    solved = model.places["place"].isin(p.TESTED).sum()
+    if solved < FEWEST_SOLVED:
+        yield (
+            f"{solved} of the {len(model.places):,} problems are solved and tested on variants. "
+            f"Under {FEWEST_SOLVED} are too few to conclude anything about recall or method: take "
+            "more or easier problems, or a stronger model."
+        )
+    if not model.places["changed_variants"].any():
+        yield (
+            "No variant here has another value as its answer, so no problem could show a method. "
+            "That takes new numbers, or published pairs such as GSM-Symbolic."
+        )
+    notes = {
+        Outcome.MISSING: "answers are missing, because `wtv solve` was stopped. Run it again.",
+        Outcome.UNDECIDED: "answers have no verdict, for instance because they name no final "
+        "answer. They never count as wrong. Grading with --judge decides them.",
+        Outcome.CUT_OFF: "answers were cut off at the token limit. They count towards the drop, "
+        "but make no problem brittle. A higher --max-new-tokens may turn some of them right.",
+        Outcome.FAILED: "requests have failed, and are left out.",
+        Outcome.NO_REFERENCE: "rows have no reference answer, and are left out.",
+    }
+    yield from (f"{outcomes[kind]:,} {note}" for kind, note in notes.items() if outcomes[kind])
+    if model.pairs.unpaired:
+        yield f"{model.pairs.unpaired:,} answers are to variants of no graded original: left out."
+
+
+# Stand-ins until the study takes these from `places`.
+UNSOLVED, UNTESTED, BRITTLE, SURFACE, CHANGED = PLACES = (
+    p.UNSOLVED,
+    p.UNTESTED,
+    p.BRITTLE,
+    p.SURFACE,
+    p.CHANGED,
+)
+Brittleness.kinds = property(lambda self: self.table)
+Brittleness.caveats = property(lambda self: list(self.findings))

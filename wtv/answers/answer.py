@@ -1,13 +1,17 @@
 """One answer of a model to a problem, and its outcome."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from wtv.answers import columns
 from wtv.grading.final import Final, find_final
-from wtv.problems.fields import is_missing
+from wtv.grading.rules import FAILED, Attempt, final_reference
+from wtv.problems.derive import unwrapped
+from wtv.problems.fields import answer_text, is_missing
 
 Record = dict[str, Any]  # a row of an answers file, by column
 
@@ -67,17 +71,22 @@ class Answer:
         """The text that the generation continues, where the file tells what it ends with."""
         if self._text(columns.REASONING):  # a server has taken the reasoning out
             return ""
-        prompt = self.record.get(columns.PROMPT)
+        prompt = self.record.get(columns.PROMPT) or self.record.get(columns.LOGGED_PROMPT)
         return prompt if isinstance(prompt, str) else None
 
     @property
     def is_cut_off(self) -> bool:
         """Whether it ran into the token limit, whatever its verdict."""
-        reason = self._text(columns.FINISH_REASON) or ""
-        return reason.strip().lower() in _AT_THE_LIMIT
+        return self._finish_reason in _AT_THE_LIMIT
+
+    @property
+    def _finish_reason(self) -> str:
+        return (self._text(columns.FINISH_REASON) or "").strip().lower()
 
     @property
     def has_failed(self) -> bool:
+        if self._finish_reason == "content_filter":  # the server withheld all or some of it
+            return True
         if self.generation is not None or self.is_missing:
             return False
         # A table that was saved as CSV cannot tell an empty generation from a missing one.
@@ -90,10 +99,37 @@ class Answer:
         return find_final(self.generation or "", self.prompt, self.is_cut_off, self.problem)
 
     @property
+    def final_text(self) -> str | None:
+        """The final answer that `wtv grade` has stored, or else the generation's."""
+        stored = answer_text(self.record.get(columns.FINAL_ANSWER))
+        if columns.GRADED_BY in self.record or self.generation is None:
+            return stored
+        return final.text if (final := self.final) else None
+
+    @property
+    def options(self) -> list[str]:
+        """Those of a multiple-choice problem, without their letters."""
+        options = self.record.get(columns.OPTIONS)
+        return list(map(str, options)) if isinstance(options, list) else []
+
+    @property
+    def attempt(self) -> Attempt:
+        """What the rules need to grade it."""
+        return Attempt(
+            reference=self.reference,
+            generation=None if self.has_failed else self.generation,
+            problem=self.problem,
+            prompt=self.prompt,
+            cut_off=self.is_cut_off,
+            options=self.options,
+            listed=_kind_of_list(self.record.get(columns.REFERENCE)),
+        )
+
+    @cached_property
     def outcome(self) -> Outcome:
         if self.is_missing:
             return Outcome.MISSING
-        if self.has_failed or self.record.get(columns.GRADE_REASON) == "failed request":
+        if self.has_failed or self.record.get(columns.GRADE_REASON) == FAILED:
             return Outcome.FAILED
         if self.verdict is None and self.needs_reference and not self.reference:
             return Outcome.NO_REFERENCE
@@ -106,3 +142,16 @@ class Answer:
     def _text(self, column: str) -> str | None:
         cell = self.record.get(column)
         return None if is_missing(cell) else str(cell)
+
+
+def _kind_of_list(cell: Any) -> str:
+    cell = unwrapped(cell)
+    if not isinstance(cell, list):
+        return ""
+    return "texts" if any(isinstance(item, str) for item in cell) else "numbers"
+
+
+def boxable(reference: Any) -> str | None:
+    """A reference cell as the text that a model would put in its box."""
+    text = final_reference(answer_text(unwrapped(reference)) or "")
+    return re.sub(r"(?<!\\)\$|\\[()\[\]]", "", text).strip() or None

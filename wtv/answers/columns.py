@@ -4,7 +4,7 @@
 PROBLEM = "problem"
 REFERENCE = "answer"
 OPTIONS = "options"
-PROBLEM_FIELDS = (PROBLEM, REFERENCE, "solution", "domain", "difficulty")
+PROBLEM_FIELDS = (PROBLEM, OPTIONS, REFERENCE, "solution", "domain", "difficulty")
 
 # What `wtv solve` adds.
 PROBLEM_INDEX = "problem_index"
@@ -54,6 +54,7 @@ FINAL_ANSWER = "model_answer"
 VOTE = "vote"
 RULES_CORRECT = "rules_correct"
 JUDGE = "judge"
+JUDGE_RUN = "judge_run"
 JUDGE_CORRECT = "judge_correct"
 JUDGE_ERROR = "judge_error"
 GRADE_COLUMNS = (
@@ -64,8 +65,14 @@ GRADE_COLUMNS = (
     VOTE,
     RULES_CORRECT,
     JUDGE,
+    JUDGE_RUN,
     JUDGE_CORRECT,
     JUDGE_ERROR,
 )
 REPORT = "omni_judge"  # a judge's report, under the name that Omni-MATH gives it
 JUDGE_FINISH_REASON = "judge_finish_reason"
+
+# Another tool's prompt, where it opens the reasoning. Its special tokens may be lost.
+LOGGED_PROMPT = "logged_prompt"
+
+ADDED = (*SOLVE_COLUMNS, *GRADE_COLUMNS, REPORT, LOGGED_PROMPT)

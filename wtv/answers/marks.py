@@ -3,116 +3,122 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from wtv.answers.read import (
-    GRADE_COLUMNS,
-    REPORT,
-    Answers,
-    Row,
-    is_cut_off,
-    problem_keys,
-    report_verdict,
-)
+from wtv.answers import columns
+from wtv.answers.answer import Answer, Outcome, Record
+from wtv.answers.read import AnswerFile
+from wtv.answers.stored import report_verdict
 from wtv.errors import listing
-from wtv.grading.rules import TIME_LIMIT, Rules
+from wtv.grading import rules
+from wtv.grading.pool import TIME_LIMIT
 
 log = logging.getLogger(__name__)
 
-NOTHING_TO_JUDGE = ("failed request", "empty", "no reference")
+NOTHING_TO_JUDGE = (rules.FAILED, rules.EMPTY, rules.NO_REFERENCE)
+SHOWN_DISAGREEMENTS = 10
 
 
 def mark_by_rules(
-    answers: Answers, time_limit: float = TIME_LIMIT, workers: int | None = None
-) -> list[Row]:
-    answers.require_gradable()
-    rows = answers.rows
-    generations = [_whole_turn(row) for row in rows]
-    with Rules(time_limit, workers) as rules:
-        verdicts = rules.grade(answers.references, generations, list(map(is_cut_off, rows)))
-        # Only several samples of a problem need votes. What ran out of time once would again.
-        sampled = len(set(problem_keys(rows))) < len(rows)
-        quick = [None if v.reason.endswith(" limit") else v.final_answer for v in verdicts]
-        votes = rules.votes(quick) if sampled else []
+    file: AnswerFile, time_limit: float = TIME_LIMIT, workers: int | None = None
+) -> list[Answer]:
+    file.require_gradable()
+    attempts = [answer.attempt for answer in file.answers]
+    has_samples = len({answer.key for answer in file.answers}) < len(file.answers)
+    with rules.Rules(time_limit, workers) as grader:
+        verdicts = grader.grade(attempts)
+        votes = grader.votes(attempts, verdicts) if has_samples else None
     marked = []
-    for at, (row, verdict) in enumerate(zip(rows, verdicts, strict=True)):
-        kept = {name: cell for name, cell in row.items() if name not in GRADE_COLUMNS}
-        if "correct" in row and "graded_by" not in row:  # another grader's
-            kept["input_correct"] = row["correct"]
-        marks = {
-            "model_answer": verdict.final_answer,
-            **({"vote": votes[at] or verdict.final_answer} if sampled else {}),
-            "correct": verdict.correct,
-            "graded_by": None if verdict.correct is None else "rules",
-            "grade_reason": verdict.reason,
-            "rules_correct": verdict.correct,
-        }
-        marked.append(kept | marks | ({"judge": row["judge"]} if row.get("judge") else {}))
+    for at, (answer, verdict) in enumerate(zip(file.answers, verdicts, strict=True)):
+        record = _without_marks(answer)
+        record[columns.FINAL_ANSWER] = verdict.final_answer
+        if votes:
+            record[columns.VOTE] = votes[at]
+        record[columns.CORRECT] = verdict.correct
+        record[columns.GRADED_BY] = None if verdict.correct is None else "rules"
+        record[columns.GRADE_REASON] = verdict.reason
+        record[columns.RULES_CORRECT] = verdict.correct
+        # The judge's name stays with its report, which need not be bought again.
+        for name in (columns.JUDGE, columns.JUDGE_RUN):
+            if answer.record.get(name):
+                record[name] = answer.record[name]
+        marked.append(replace(answer, record=record, verdict=verdict.correct))
     return marked
 
 
-def _whole_turn(row: Row) -> str | None:
-    """Some chat templates open the reasoning themselves, and the generation starts inside it."""
-    text, prompt = row["model_generation"], row.get("model_prompt")
-    thinking = isinstance(prompt, str) and prompt.rstrip().endswith("<think>")
-    return f"<think>{text}" if thinking and text and text.strip() else text
+def _without_marks(answer: Answer) -> Record:
+    record = answer.record
+    kept = {name: cell for name, cell in record.items() if name not in columns.GRADE_COLUMNS}
+    if columns.CORRECT in record and columns.GRADED_BY not in record:  # another grader's
+        kept[f"input_{columns.CORRECT}"] = record[columns.CORRECT]
+    return kept
 
 
-def wants_judge(row: Row, judge_all: bool) -> bool:
-    return row["grade_reason"] not in NOTHING_TO_JUDGE and (judge_all or row["correct"] is None)
+def wants_judge(answer: Answer, judge_all: bool) -> bool:
+    if answer.record[columns.GRADE_REASON] in NOTHING_TO_JUDGE:
+        return False
+    return judge_all or answer.verdict is None
 
 
-def apply_reports(rows: Sequence[Row], judge_all: bool) -> None:
-    """Let each row's report decide where it is the judge's turn and the report can be read."""
-    for row in rows:
-        if isinstance(row.get(REPORT), str):
-            row["judge_correct"] = verdict = report_verdict(row)
-            if verdict is not None and wants_judge(row, judge_all):
-                row |= {"correct": verdict, "graded_by": "judge"}
-            elif verdict is None and row["correct"] is None and wants_judge(row, judge_all):
-                row["grade_reason"] = "unreadable report"
+def with_report(answer: Answer, judge_all: bool) -> Answer:
+    """Let an answer's report decide, if it is the judge's turn and the report can be read."""
+    if not isinstance(answer.record.get(columns.REPORT), str):
+        return answer
+    judged = report_verdict(answer.record)
+    record = {**answer.record, columns.JUDGE_CORRECT: judged}
+    if wants_judge(answer, judge_all) and judged is not None:
+        record |= {columns.CORRECT: judged, columns.GRADED_BY: "judge"}
+    elif wants_judge(answer, judge_all) and answer.verdict is None:
+        record[columns.GRADE_REASON] = "unreadable report"
+    return replace(answer, record=record, verdict=record[columns.CORRECT])
 
 
-def summarize(rows: Sequence[Row], answers: Answers) -> Row:
-    """Count the verdicts, and log why rows are undecided and where graders disagree."""
-    failed = sum(row["grade_reason"] == "failed request" for row in rows)
-    reasons = Counter(row["grade_reason"] for row in rows if row["correct"] is None)
-    del reasons["failed request"]
-    if reasons:
-        log.info(f"Undecided: {listing(f'{n:,} {why}' for why, n in reasons.most_common())}.")
-    summary = {
-        "n": len(rows),
-        "correct": sum(row["correct"] is True for row in rows),
-        "wrong": sum(row["correct"] is False for row in rows),
-        "undecided": reasons.total(),
-        "failed": failed,
+def count_verdicts(answers: Sequence[Answer]) -> dict[str, int]:
+    """These add up to `n`. An answer that was cut off counts under its verdict."""
+    outcomes = Counter(answer.outcome for answer in answers)
+    verdicts = Counter(answer.verdict for answer in answers if answer.outcome.is_attempt)
+    return {
+        "n": len(answers) - outcomes[Outcome.MISSING],
+        "correct": verdicts[True],
+        "wrong": verdicts[False],
+        "undecided": verdicts[None],
+        "failed": outcomes[Outcome.FAILED],
+        "no_reference": outcomes[Outcome.NO_REFERENCE],
     }
-    if any("judge_correct" in row or "judge_error" in row for row in rows):
-        summary |= {
-            "by_judge": sum(row["graded_by"] == "judge" for row in rows),
-            "judge_failed": sum("judge_error" in row for row in rows),
-            "disagree": _disagreements(
-                rows, answers, [r.get("judge_correct") for r in rows], "judge"
-            ),
-        }
-    stored = answers.verdicts() if "graded_by" not in answers.rows[0] else None
-    if stored and stored[0] != REPORT:
-        summary["disagree_with_file"] = _disagreements(rows, answers, stored[1], f"`{stored[0]}`")
+
+
+def summarize(graded: Sequence[Answer], file: AnswerFile) -> dict[str, int]:
+    """Count the verdicts, and log why answers are undecided and where graders disagree."""
+    records = [answer.record for answer in graded]
+    undecided = [a for a in graded if a.verdict is None and a.outcome.is_attempt]
+    if reasons := Counter(answer.record[columns.GRADE_REASON] for answer in undecided):
+        log.info(f"Undecided: {listing(f'{n:,} {why}' for why, n in reasons.most_common())}.")
+    summary = count_verdicts(graded) | {"missing": len(file.missing)}
+    if any(columns.JUDGE_CORRECT in record or columns.JUDGE_ERROR in record for record in records):
+        judged = [record.get(columns.JUDGE_CORRECT) for record in records]
+        summary["by_judge"] = sum(record[columns.GRADED_BY] == "judge" for record in records)
+        summary["judge_failed"] = sum(columns.JUDGE_ERROR in record for record in records)
+        summary["disagree"] = _disagreements(graded, judged, "judge")
+    is_ours = columns.GRADED_BY in file.answers[0].record
+    if file.verdicts_from not in (None, columns.REPORT) and not is_ours:
+        stored = [answer.verdict for answer in file.answers]
+        summary["disagree_with_file"] = _disagreements(graded, stored, f"`{file.verdicts_from}`")
     return summary
 
 
-def _disagreements(
-    rows: Sequence[Row], answers: Answers, others: Sequence[bool | None], name: str
-) -> int:
-    both = [at for at, row in enumerate(rows) if None not in (row["rules_correct"], others[at])]
-    apart = [at for at in both if rows[at]["rules_correct"] != others[at]]
+def _disagreements(graded: Sequence[Answer], others: Sequence[bool | None], name: str) -> int:
+    ours = [answer.record[columns.RULES_CORRECT] for answer in graded]
+    both = [at for at in range(len(graded)) if None not in (ours[at], others[at])]
+    apart = [at for at in both if ours[at] != others[at]]
     if both:
         log.info(
             f"Rules and {name} disagree on {len(apart):,} of {len(both):,} rows that both decide."
         )
-    for at in apart[:10]:
+    for at in apart[:SHOWN_DISAGREEMENTS]:
+        reference, answer = graded[at].reference, graded[at].record[columns.FINAL_ANSWER]
         log.info(
-            f"  row {at + 1}: rules {rows[at]['rules_correct']}, {name} {others[at]}; "
-            f"reference {_shown(answers.references[at])}, answer {_shown(rows[at]['model_answer'])}"
+            f"  row {at + 1}: rules {ours[at]}, {name} {others[at]}; "
+            f"reference {_shown(reference)}, answer {_shown(answer)}"
         )
     return len(apart)
 

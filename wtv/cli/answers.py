@@ -4,11 +4,14 @@ from typing import Any
 
 import click
 
+import wtv
 from wtv.cli.common import (
     command,
     emit,
     json_option,
     overwrite_option,
+    show,
+    template_args_option,
 )
 from wtv.cli.running import POSITIVE, SECONDS, generation_options, resumable
 
@@ -34,15 +37,14 @@ _column_option = click.option(
     help="Longest report.  [default: 1024, or the endpoint's own]",
 )
 @click.option("--temperature", type=float, help="The judge's.  [default: 0, or the endpoint's own]")
+@template_args_option
 @generation_options
 @overwrite_option
 @json_option
 def grade(as_json: bool, **options: Any) -> None:
     """Mark each answer true, false or undecided."""
-    from wtv.jobs.grade import grade
-
     with resumable("A judge's reports so far are safe: the same command resumes."):
-        summary = grade(**options)
+        summary = wtv.grade(**options)
     emit([summary], as_json)
     if summary.get("judge_failed"):
         raise click.ClickException(
@@ -72,57 +74,14 @@ def grade(as_json: bool, **options: Any) -> None:
 @overwrite_option
 @json_option
 def accuracy(
-    graded: tuple[str, ...],
-    by: tuple[str, ...],
-    plot: str | None,
-    out: str | None,
-    overwrite: bool,
-    as_json: bool,
-    **options: Any,
+    plot: str | None, out: str | None, overwrite: bool, as_json: bool, **options: Any
 ) -> None:
-    """Break accuracy down by domain, difficulty and length."""
-    from wtv.analysis.accuracy import GRID, accuracy
-    from wtv.io.export import check_table_path, write_table
+    """Break accuracy down by domain, difficulty and length.
 
-    if out:
-        check_table_path(out, overwrite)
-    if plot:
-        from wtv.figures.accuracy import accuracy_figure
-        from wtv.figures.style import check_figure_path, save_figure
+    With several models or checkpoints, each is compared with the first, problem by problem.
+    """
+    from wtv.analysis.accuracy import measure_accuracy
+    from wtv.analysis.result import Outputs
 
-        check_figure_path(plot, overwrite)
-    table = accuracy(graded, by=by or "all", **options)
-    if plot:
-        save_figure(accuracy_figure(table), plot, overwrite)
-    if out:
-        write_table(table, out, overwrite)
-    if as_json:
-        emit(table, as_json)
-    else:
-        emit(_readable(table if by else table[table["by"] != GRID]), as_json)
-
-
-def _readable(table: Any) -> list[dict[str, Any]]:
-    """The table in percent, narrow enough for a terminal."""
-
-    def percent(*shares: float) -> str | None:
-        known = all(share == share for share in shares)
-        return "-".join(f"{100 * share:.1f}" for share in shares) + "%" if known else None
-
-    several = table["model"].nunique() > 1
-    return [
-        {
-            **({"model": row.model} if several else {}),
-            "by": row.by,
-            "group": row.group,
-            "n": row.problems if row.by == "samples" else row.n,
-            "correct": None if row.by == "samples" else row.correct,
-            "accuracy": percent(row.accuracy),
-            "95% interval": percent(row.ci_low, row.ci_high),
-            "undecided": row.undecided,
-            "cut off": row.cut_off,
-            "failed": row.failed,
-            "left open": percent(row.at_least, row.at_most) if row.at_most > row.at_least else None,
-        }
-        for row in table.itertuples()
-    ]
+    # `wtv.accuracy` returns this result's table alone.
+    show(measure_accuracy(outputs=Outputs(plot, out, overwrite), **options), as_json)

@@ -1,38 +1,33 @@
 """Compare a reference with an answer: true, false where both were understood, or undecided."""
 
 import re
-from dataclasses import replace
-from typing import Any
 
-import sympy
-
-from wtv.grading.notation import has_words, split, squeeze, tidy, unwrap
-from wtv.grading.readings import choice, parameters, renamings, spellings, undeclared
-from wtv.grading.scalars import (
-    INTEGER_NAMES,
-    NotUnderstood,
-    Scalar,
-    all_of,
-    any_of,
-    fingerprint,
-    read_scalar,
-    same_scalar,
+from wtv.grading import phrases
+from wtv.grading.choices import Pick, read_pick
+from wtv.grading.context import Context
+from wtv.grading.notation import has_words, squeeze, tidy
+from wtv.grading.readings import (
+    foreign_spellings,
+    parameters,
+    renamings,
+    spellings,
+    undeclared,
+    without_remark,
 )
-from wtv.grading.values import Group, Named, Region, Relation, Value, as_region, read, relation
+from wtv.grading.scalars import NotUnderstood, Scalar, all_of, any_of
+from wtv.grading.structures import canonical, same, same_in_order
+from wtv.grading.values import Group, Named, read
 
-_UNORDERED = ("", "{}")
+NO_CONTEXT = Context()
 
 
-def compare(reference: str, answer: str) -> tuple[bool | None, str]:
-    """The verdict and its reason. It can take any time and memory: see `workers`."""
+def compare(reference: str, answer: str, context: Context = NO_CONTEXT) -> tuple[bool | None, str]:
+    """The verdict and its reason. It can take any time and memory: see `worker`."""
     # Omni-MATH has references that lost their last brace with their box.
     reference += "}" * (reference.count("{") - reference.count("}"))
     reference, answer = tidy(reference), tidy(answer)
-    if reference and squeeze(reference) == squeeze(answer):
-        return True, "equal"
-    texts = choice(reference, answer)
     try:
-        verdict = texts if isinstance(texts, bool) else _same_text(*texts)
+        verdict = _same_choice(reference, answer, context)
     except NotUnderstood:
         return None, "words" if has_words(reference) or has_words(answer) else "not understood"
     if verdict is None:
@@ -40,7 +35,136 @@ def compare(reference: str, answer: str) -> tuple[bool | None, str]:
     return verdict, "equal" if verdict else "different"
 
 
+def _same_choice(reference: str, answer: str, context: Context) -> bool | None:
+    """An option's letter and its value are both right."""
+    options = [tidy(option) for option in context.options]
+    wanted, given = read_pick(reference, len(options)), read_pick(answer, len(options))
+    if given and not given.text and answer.islower() and answer in options:
+        given = None  # the value e, not the option E
+    if wanted and given:
+        return (
+            None if _contradicts_itself(given, options) else _same_letters(wanted, given, context)
+        )
+    picks = [pick for pick in (wanted, given) if pick]
+    if any(len(pick.letters) > 1 for pick in picks):
+        return _same_answer(reference, answer, context) or None
+    if given and _contradicts_itself(given, options):
+        return None
+    reference, answer = _value_of(wanted, reference, options), _value_of(given, answer, options)
+    if options:
+        right, chosen = _matching(reference, options), _matching(answer, options)
+        if right and chosen:  # this tells `Paris` from `Rome`, which are only words
+            return right == chosen if len(right | chosen) <= 2 else bool(right & chosen)
+    return _same_answer(reference, answer, context)
+
+
+def _same_letters(wanted: Pick, given: Pick, context: Context) -> bool | None:
+    if wanted.letters == given.letters:
+        return True
+    if set(wanted.letters) != set(given.letters):
+        return False
+    is_selection = list(wanted.letters) == sorted(wanted.letters) and not context.asks_order
+    return True if is_selection else None
+
+
+def _value_of(pick: Pick | None, text: str, options: list[str]) -> str:
+    if pick and options:
+        return options[pick.index]
+    # `(A)(x + 1)` is a formula.
+    is_value = pick and re.match(r"-?(?:\d|\\(?:frac|sqrt))|[a-zA-Z]{3}", pick.text)
+    return pick.text if pick and is_value else text
+
+
+def _matching(text: str, options: list[str]) -> set[int]:
+    """The options that a text is. Its spelling comes first, since 1/2 and 2/4 may be two."""
+    spelled = {at for at, option in enumerate(options) if _spelling(option) == _spelling(text)}
+    return spelled or {at for at, option in enumerate(options) if _is_equal(option, text)}
+
+
+def _spelling(text: str) -> str:
+    return squeeze(text).casefold() if has_words(text) else squeeze(text)
+
+
+def _is_equal(reference: str, answer: str) -> bool:
+    try:
+        return _same_answer(reference, answer, NO_CONTEXT) is True
+    except NotUnderstood:
+        return False
+
+
+def _contradicts_itself(pick: Pick, options: list[str]) -> bool:
+    """Whether a letter stands beside another option's text."""
+    named = _matching(pick.text, options) if pick.text else set()
+    return bool(named) and pick.index not in named
+
+
+def _same_answer(reference: str, answer: str, context: Context) -> bool | None:
+    if reference and squeeze(reference) == squeeze(answer):
+        return True
+    truths = phrases.truth(reference), phrases.truth(answer)
+    if None not in truths:
+        return truths[0] == truths[1]
+    if phrases.is_none(reference) or any(map(phrases.is_unanswerable, (reference, answer))):
+        return _same_refusal(reference, answer)
+    if context.listed:
+        return _same_list(reference, answer, context.listed)
+    clocks = [clock for text in (reference, answer) if (clock := phrases.read_clock(text))]
+    is_marked = any(clock.is_marked for clock in clocks)
+    if len(clocks) == 2 and (is_marked or not context.asks_ratio):
+        return phrases.same_clock(*clocks)
+    if clocks and not context.asks_ratio and (is_marked or context.asks_time):
+        return None  # 2:30 may be 2.5 hours or 150 minutes
+    verdict = _same_beside_remarks(reference, answer)
+    if clocks and not context.asks_ratio and not (":" in reference and ":" in answer):
+        return verdict or None
+    return verdict
+
+
+def _same_refusal(reference: str, answer: str) -> bool | None:
+    """One side says that the problem cannot be answered. A number says that it can."""
+    refuses = [phrases.is_none(t) or phrases.is_unanswerable(t) for t in (reference, answer)]
+    other = answer if refuses[0] else reference
+    if all(refuses) or (phrases.is_none(reference) and phrases.says_no_solution(answer)):
+        return True
+    value = read(spellings(without_remark(other)[0], "")[0])
+    value = value.value if isinstance(value, Named) else value
+    numbers = value.items if isinstance(value, Group) else [value]
+    if not all(isinstance(n, Scalar) and not n.value.free_symbols for n in numbers):
+        return None  # a formula in the missing quantity is fair
+    return None if phrases.is_none(reference) and other == "0" else False
+
+
+def _same_list(reference: str, answer: str, kind: str) -> bool | None:
+    wanted, given = read(reference), read(answer)
+    if isinstance(wanted, Group) and not isinstance(given, Group):
+        matches = [same(item, given) for item in wanted.items]
+        if kind == "texts" and any_of(matches) is not False:  # they may be accepted spellings
+            return all_of(matches) or None
+    return same_in_order(wanted, given)
+
+
+def _same_beside_remarks(reference: str, answer: str) -> bool | None:
+    (wanted, our_working), (given, their_working) = map(without_remark, (reference, answer))
+    sides = ((wanted, our_working), (given, their_working))
+    if all(not working or _same_text(number, working) is not False for number, working in sides):
+        return _same_text(wanted, given)
+    # The brackets do not restate the number, so they are a factor or a slip.
+    as_product = _same_text(reference, answer)
+    return as_product if as_product or _same_text(wanted, given) is False else None
+
+
 def _same_text(reference: str, answer: str) -> bool | None:
+    verdict = _same_formulas(reference, answer)
+    if verdict is not False:
+        return verdict
+    readings = [(text, answer) for text in foreign_spellings(reference)]
+    readings += [(reference, text) for text in foreign_spellings(answer)]
+    if "," in reference and "," in answer:
+        readings = list(zip(foreign_spellings(reference), foreign_spellings(answer), strict=False))
+    return None if any(_same_formulas(*reading) for reading in readings) else False
+
+
+def _same_formulas(reference: str, answer: str) -> bool | None:
     (reference, ours, our_kind), (answer, theirs, their_kind) = map(undeclared, (reference, answer))
     arguments = set(re.findall(r"[a-zA-Z] ?\(([a-z])\) ?=", f"{reference} {answer}"))
     ours = (ours - arguments) | parameters(reference, reference)
@@ -59,248 +183,17 @@ def _same_text(reference: str, answer: str) -> bool | None:
     return None if ours or theirs or signs else verdict
 
 
-def same(a: Value, b: Value) -> bool | None:
-    """`a` is the reference's part and `b` the answer's."""
-    if isinstance(a, Relation) or isinstance(b, Relation):
-        return _same_relation(a, b)
-    if isinstance(a, Named) and isinstance(b, Named):
-        return _same_named(a, b)
-    if isinstance(a, Region) or isinstance(b, Region):
-        return _same_region(a, b)
-    if isinstance(a, Named) and not _has_names(b):
-        return same(a.value, b)
-    if isinstance(b, Named) and not _has_names(a):
-        return same(a, b.value)
-    if isinstance(a, Scalar) and isinstance(b, Scalar):
-        return same_scalar(a, b)
-    return _same_group(_as_group(a), _as_group(b))
-
-
-def _has_names(value: Value) -> bool:
-    return isinstance(value, Group) and any(isinstance(item, Named) for item in value.items)
-
-
-def _as_group(value: Value) -> Group:
-    if isinstance(value, Named) and isinstance(value.value, Group):
-        names, group = split((unwrap(value.name) or ("", ""))[1], ",")[0], value.value
-        if group.brackets == "()" and len(names) == len(group.items):  # (x, y) = (1, 2)
-            return Group(tuple(map(Named, names, group.items)), "")
-        return group if group.brackets in _UNORDERED else Group((value,), "")
-    return value if isinstance(value, Group) else Group((value,), "")
-
-
-def _same_named(a: Named, b: Named) -> bool | None:
-    if squeeze(a.name) == squeeze(b.name):
-        return same(a.value, b.value)
-    if isinstance(a.value, Scalar) and isinstance(b.value, Scalar):
-        ours, theirs = (re.fullmatch(r"(\w) ?[(_]([a-z])\)?", side.name) for side in (a, b))
-        if ours and theirs and ours[1] == theirs[1]:  # f(x) = 2x and f(n) = 2n
-            renamed = b.value.value.subs(sympy.Symbol(theirs[2]), sympy.Symbol(ours[2]))
-            return same_scalar(a.value, replace(b.value, value=renamed, other=None))
-        # y = 2x and f(x) = 2x, or a_n = 2n and f(n) = 2n, name one function.
-        named = ours or theirs
-        if named and {a.name, b.name} - {"y"} <= {match[0] for match in (ours, theirs) if match}:
-            depends = sympy.Symbol(named[2]) in a.value.value.free_symbols
-            return (depends and same_scalar(a.value, b.value)) or None
-        if _same_relation(a, b):  # y = 2x and x = y/2
-            return True
-    # Under two names, equal values prove little, and different ones may be different things.
-    return None
-
-
-def _as_relation(value: Value) -> Relation | None:
-    if isinstance(value, Named) and isinstance(value.value, Scalar):
-        try:
-            return relation(read_scalar(value.name), "=", value.value)
-        except NotUnderstood:
-            return None
-    return value if isinstance(value, Relation) else None
-
-
-def _same_relation(first: Value, second: Value) -> bool | None:
-    """True if one is a multiple of the other; false only for linear ones in the same letters."""
-    a, b = _as_relation(first), _as_relation(second)
-    if not a or not b or a.difference.free_symbols != b.difference.free_symbols:
-        return None
-    ratio = sympy.simplify(a.difference / b.difference)
-    if ratio.is_number and ratio.is_finite and ratio != 0:
-        return a.sign == b.sign and bool(a.sign in ("=", r"\ne") or ratio.is_positive)
-    letters = a.difference.free_symbols
-    if not (a.exact and b.exact and letters) or {s.name for s in letters} & INTEGER_NAMES:
-        return None
-    polynomials = [side.difference.as_poly(*letters) for side in (a, b)]
-    if any(polynomial is None for polynomial in polynomials):
-        return None
-    degrees = {polynomial.total_degree() for polynomial in polynomials}
-    return False if degrees == {1} or (degrees == {2} and a.sign == b.sign == "=") else None
-
-
-def _same_group(a: Group, b: Group) -> bool | None:
-    for group, other, flip in ((a, b, False), (b, a, True)):
-        if _is_record(group) and _is_record(other):
-            break
-        # One tuple against a list of tuples, and x = 1, y = 2 against (1, 2).
-        nested = any(isinstance(_bare(item), Group) for item in other.items)
-        if nested and other.brackets in _UNORDERED and _is_single(group):
-            pair = (Group((group,), ""), other)
-            return _same_members(*(pair[::-1] if flip else pair))
-    if _is_record(a) and _is_record(b):
-        return _same_record(a, b)
-    ordered = [side.brackets not in _UNORDERED or _is_record(side) for side in (a, b)]
-    if not all(ordered) and any(map(_is_roots, (a, b))):
-        return _same_members(a, b)
-    if not any(ordered):
-        return _same_members(a, b)
-    if len(a.items) != len(b.items):
-        # A record may name more than was asked for, and [1, 3] may be the integers 1, 2, 3.
-        loose = (
-            _is_record(a)
-            or _is_record(b)
-            or ("[]" in (a.brackets, b.brackets) and not all(ordered))
-        )
-        return None if loose else False
-    verdict = all_of([same(x, y) for x, y in zip(a.items, b.items, strict=True)])
-    if ":" in (a.brackets, b.brackets):
-        return verdict if a.brackets == b.brackets else None
-    written = [side.brackets for side in (a, b) if side.brackets not in _UNORDERED]
-    if len(written) == 2:
-        interval = len(a.items) == 2 and a.brackets != b.brackets and "matrix" not in written
-        return False if interval and not _open_at_infinity(a, b) else verdict
-    if verdict and "{}" not in (a.brackets, b.brackets) and set(written) <= {"()"}:
-        return True
-    return False if _same_members(a, b) is False else None
-
-
-def _bare(value: Value) -> Value:
-    return value.value if isinstance(value, Named) else value
-
-
-def _is_record(group: Group) -> bool:
-    """`x = 1, y = 2`: values under different names. `x_1 = 1, x_2 = 2` counts too."""
-    names = [squeeze(item.name) for item in group.items if isinstance(item, Named)]
-    return 1 < len(group.items) == len(set(names))
-
-
-def _is_roots(group: Group) -> bool:
-    """`x_1 = 1, x_2 = 2`: the roots of an equation have no agreed order."""
-    names = [item.name for item in group.items if isinstance(item, Named)]
-    return _is_record(group) and all(re.fullmatch(r"[txyz]_\d", name) for name in names)
-
-
-def _is_single(group: Group) -> bool:
-    flat = not any(isinstance(_bare(item), Group) for item in group.items)
-    return flat and (group.brackets not in _UNORDERED or _is_record(group))
-
-
-def _same_record(a: Group, b: Group) -> bool | None:
-    ours, theirs = (
-        {squeeze(item.name): item.value for item in side.items if isinstance(item, Named)}
-        for side in (a, b)
-    )
-    if ours.keys() != theirs.keys():
-        return None
-    verdict = all_of([same(ours[name], theirs[name]) for name in ours])
-    if verdict is False and _is_roots(a):
-        values = [Group(tuple(side.values()), "") for side in (ours, theirs)]
-        return False if _same_members(*values) is False else None
-    return verdict
-
-
-def _open_at_infinity(a: Group, b: Group) -> bool:
-    """Whether two intervals' brackets differ only at an infinite end."""
-    return all(
-        ours == theirs or (isinstance(end, Scalar) and bool(end.value.doit().is_infinite))
-        for ours, theirs, end in zip(a.brackets, b.brackets, a.items, strict=True)
-    )
-
-
-def _same_members(a: Group, b: Group) -> bool | None:
-    table = [[same(x, y) for y in b.items] for x in a.items]
-    free = set(range(len(b.items)))
-    for row in table:
-        free.discard(next((column for column in sorted(free) if row[column]), -1))
-    if not free and len(a.items) == len(b.items):
-        return True
-    columns = [[row[column] for row in table] for column in range(len(b.items))]
-    if not any(any_of(line) is False for line in (*table, *columns)):
-        return None
-    # One formula with a free constant can stand for several listed cases.
-    families = len(a.items) != len(b.items) and any(None in row for row in table)
-    return None if families else False
-
-
-def _same_region(first: Value, second: Value) -> bool | None:
-    a, b = as_region(first), as_region(second)
-    if a.variable and b.variable and a.variable != b.variable:
-        return None
-    verdict = _same_pieces(a.members, b.members, a.slack, b.slack)
-    if verdict is not False:
-        return verdict
-    # The problem may have said that the unknown is positive or whole, or asked for the bound.
-    for region, other in ((a, b), (b, a)):
-        finite = isinstance(other.members, sympy.FiniteSet)
-        if finite and len(other.members) == 1 and other.members.is_subset(region.members.boundary):
-            return None
-        if region.variable and region.members.inf == -sympy.oo:
-            for floor in (sympy.Interval.open(0, sympy.oo), sympy.Interval(0, sympy.oo)):
-                if region.members & floor == other.members:
-                    return None
-        whole = finite or region.variable in INTEGER_NAMES
-        if whole and _same_integers(region.members, other.members):
-            return None
-    return False
-
-
-def _same_integers(a: Any, b: Any) -> bool:
-    ends = {end for members in (a, b) for piece in _pieces(members) for end in piece[:2]}
-    near = {int(end) + step for end in ends if end.is_finite for step in (-1, 0, 1)}
-    inside = [[bool(members.contains(n)) for n in near if n > 0] for members in (a, b)]
-    return inside[0] == inside[1] and any(inside[0])
-
-
-def _pieces(members: Any) -> list[tuple[Any, Any, bool, bool]]:
-    """(low, high, open below, open above) of each interval and point, from left to right."""
-    pieces = []
-    for part in members.args if isinstance(members, sympy.Union) else [members]:
-        if isinstance(part, sympy.Interval):
-            pieces.append((part.start, part.end, bool(part.left_open), bool(part.right_open)))
-        elif isinstance(part, sympy.FiniteSet) or part == sympy.EmptySet:
-            pieces += [(point, point, False, False) for point in part]
-        else:
-            raise NotUnderstood
-    return sorted(pieces, key=lambda piece: piece[0].evalf())
-
-
-def _same_pieces(a: Any, b: Any, our_slack: float, their_slack: float) -> bool | None:
-    ours, theirs = _pieces(a), _pieces(b)
-    if [piece[2:] for piece in ours] != [piece[2:] for piece in theirs]:
-        return False
-    return all_of(
-        [
-            same_scalar(Scalar(x[end], our_slack), Scalar(y[end], their_slack))
-            for x, y in zip(ours, theirs, strict=True)
-            for end in (0, 1)
-        ]
-    )
-
-
-def vote(answer: str) -> str:
+def vote(answer: str, context: Context = NO_CONTEXT) -> str:
     """Text that equal answers share, by which a majority is counted."""
     text = tidy(answer)
+    options = [tidy(option) for option in context.options]
+    if pick := read_pick(text, len(options)):
+        return "".join(sorted(pick.letters))
+    if matching := _matching(text, options):
+        return chr(ord("A") + min(matching))
+    if phrases.read_clock(text) and not context.asks_ratio:
+        return squeeze(text).lower()
     try:
-        return _key(read(spellings(undeclared(text)[0], "")[0]))
+        return canonical(read(spellings(undeclared(without_remark(text)[0])[0], "")[0]))
     except NotUnderstood:
         return squeeze(text)
-
-
-def _key(value: Value) -> str:
-    if isinstance(value, Scalar):
-        return fingerprint(value)
-    if isinstance(value, Named):
-        return _key(value.value)
-    if isinstance(value, Group):
-        keys = [_key(item) for item in value.items]
-        if value.brackets in _UNORDERED and not _is_record(value):
-            return ", ".join(sorted(keys))
-        return f"{value.brackets[:1] or '('}{', '.join(keys)}{value.brackets[1:2] or ')'}"
-    return str(value.members if isinstance(value, Region) else (value.difference, value.sign))

@@ -131,7 +131,8 @@ def find_final(
     # "The answer is 12" at the token limit may have been on its way to 123.
     if cut_off or BOX.search(text.replace("\\boxed{}", "")):
         return None
-    return _moved(_as_final(statements.stated(text) or statements.bare(text)), offset)
+    said = statements.stated(text) or statements.bare(text) or statements.refusal(text)
+    return _moved(_as_final(said), offset)
 
 
 def answer_start(response: str, prompt: Any = None, cut_off: bool = False) -> int | None:
@@ -191,8 +192,3 @@ def _as_final(span: Span | None) -> Final | None:
 
 def _moved(final: Final | None, offset: int) -> Final | None:
     return final and Final(final.text, final.start + offset, final.rival, final.all_boxes)
-
-
-def final_answer(generation: str, cut_off: bool = False) -> str | None:
-    final = find_final(generation, cut_off=cut_off)
-    return final.text if final else None

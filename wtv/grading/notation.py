@@ -3,6 +3,7 @@
 import re
 import string
 import unicodedata
+from typing import Any
 
 _SYMBOLS = {
     **dict.fromkeys("−–—", "-"),
@@ -25,6 +26,11 @@ _SYMBOLS = {
     "ℝ": r"\mathbb{R}",
     "ℤ": r"\mathbb{Z}",
     "。": ".",
+    "٫": ".",  # Arabic's decimal and thousands marks
+    "٬": ",",
+    **dict.fromkeys("€£¥₹₽₩", ""),
+    **dict.fromkeys("‘’", "'"),
+    **dict.fromkeys("“”", '"'),
 }
 _END = r"(?![a-zA-Z])"
 _FUNCTIONS = "sqrt|arcsin|arccos|arctan|sin|cos|tan|cot|sec|csc|log|ln|exp|max|min|gcd|pi"
@@ -32,9 +38,36 @@ _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it|bf)|mbox|operatorname|boxed
 _GROUP = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
 LETTER_UNITS = {"m": "meters", "s": "seconds", "g": "grams", "h": "hours", "L": "liters"}
 LETTER_UNITS |= {"N": "newtons", "J": "joules", "V": "volts", "W": "watts"}
-_REWRITES = [
+# 1.250.000 and 1.234,50 have no other reading. A lone 64.000 has one.
+_DOTTED_THOUSANDS = (
+    r"(?<![\d.,(\[{])[1-9]\d{0,2}(?:(?:\.\d{3}){2,}(?:,\d+)?|\.\d{3},\d\d?)(?![\d)\]]|[.,]\d)"
+)
+_OUTWARD_BRACKETS = (
+    r"(^|(?:\\c[au]p|\\in|\\setminus|=|\bor) ?)([\[\]])([^\[\]]+[,;][^\[\]]+)([\[\]])"
+)
+_SMALL_NUMBERS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen twenty"
+)
+_NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SMALL_NUMBERS.split())}
+
+
+def _open_ends(interval: re.Match[str]) -> str:
+    """`]0, 3[` is `(0, 3)`."""
+    before, opening, inside, closing = interval.groups()
+    if inside.count("(") != inside.count(")"):  # the bracket is the next interval's
+        return interval[0]
+    return before + opening.replace("]", "(") + inside + closing.replace("[", ")")
+
+
+_REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        (r"\b(?:np|numpy|math|sympy|sp)\.(?=[a-z])", ""),  # a reference written as code
+        (r"\ba(sin|cos|tan)\(", r"arc\1("),
+        (r"\\(?:euro|pounds|yen|textdollar)" + _END, ""),
+        (r"(?<=\d)\{([.:])\}(?=\d)", r"\1"),
+        (r"(?<=\d)(?:\{,\}\d\d)+(?=\{,\}\d{3})", lambda group: group[0].replace("{,}", "")),
         (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),  # 1{,}000
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"\\\\", "\0"),  # a matrix's line break, kept clear of the next rules
@@ -64,6 +97,13 @@ _REWRITES = [
         ),
         (_TEXT + r"\s*" + _GROUP, r" \1 "),
         (_TEXT + r"\s*" + _GROUP, r" \1 "),  # once more, for one inside another
+        (r"""^ *(["'`]+)([^"'`]+)\1[ .]*$""", r"\2"),
+        (r"^ *``(.+)''[ .]*$", r"\1"),
+        (r"^ *(?:Rs\.?|USD|EUR|INR|US|R) +(?=\d)", ""),
+        # 3.2e33, but not the 2e-1 that may be twice Euler's number less one.
+        (r"(?<![\w.])(\d+\.\d*|1)[eE]([-+]?)0*(\d+)\b", r"\1\\cdot 10^{\2\3}"),
+        (r"^( ?-?\d+)[eE]([-+]?)0*(\d+)(?= *$| +[a-zA-Z])", r"\1\\cdot 10^{\2\3}"),
+        (r"\.(?=\\cdot)", ""),
         (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree| ?\bdegrees?\b", "°"),
         (r"(\d+) ?° ?(\d+) ?'", r"(\1+\\frac{\2}{60})°"),
         (r"\\?\b(arc)?tg" + _END, r"\\\1tan"),
@@ -81,11 +121,14 @@ _REWRITES = [
         (r"\\(frac|binom) ?(\d| [a-zA-Z]|\\pi)", r"\\\1{\2}"),
         (r"(\\(?:frac|binom) ?" + _GROUP + r") ?(\w)", r"\1{\3}"),
         (r"(?<![\d.])\.(?=\d)", "0."),
-        (r"(?<=\d) (?=\d{3}(?!\d))", ""),  # 1 000 000
+        (r"(?<=\d)[ '](?=\d{3}(?!\d))", ""),  # 1 000 000
+        (_DOTTED_THOUSANDS, lambda number: number[0].replace(".", "").replace(",", ".")),
         (r"\s+", " "),
         (r"([_^]) ?\{ ?(\w) ?\}(?!\d)", r"\1\2"),
         (r"[ .,;]+$|^ ", ""),
         (r"\.(?= ?[)\]])", ""),
+        (_OUTWARD_BRACKETS, _open_ends),
+        (r"^\[ ?(-?\d+) ?\]$", r"\1"),
         ("\0", r"\\\\"),
     ]
 ]
@@ -101,17 +144,19 @@ _CLOSING = {"\\end", "\\}", "\\rangle", ")", "]", "}"}
 def tidy(text: str) -> str:
     """Plain LaTeX without delimiters, spacing commands or fonts. Degrees are ° and percent %."""
     # In JSON written by hand, the backslash of \text, \frac or \boxed became a control character.
-    for control, letter in {"\t": "t(?=ext|imes)", "\f": "f(?=rac)", "\b": "b"}.items():
-        text = re.sub(control + letter[1:], "\\\\" + letter[0], text)
+    text = re.sub("\t(?=ext|imes)", r"\\t", text)
+    text = text.replace("\frac", r"\frac").replace("\b", r"\b")
     if "\\begin" not in text:  # escaped once too often
         text = re.sub(r"\\\\(?=[a-zA-Z]{2})", r"\\", text)
     text = _SUPERSCRIPT.sub(lambda run: f"^{{{unicodedata.normalize('NFKC', run[0])}}}", text)
     text = _SUBSCRIPT.sub(r"_{\g<0>}", text)
     text = unicodedata.normalize("NFKC", text.translate(str.maketrans(_SYMBOLS)))
+    if not text.isascii():  # every script's digits
+        text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
     text = " ".join(text.replace("−", "-").split())
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    return text
+    return _NUMBER_WORDS.get(text.lower(), text)
 
 
 def has_words(text: str) -> bool:

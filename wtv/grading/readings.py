@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from itertools import permutations
 
-from wtv.grading.notation import has_words
+from wtv.grading.notation import LETTER_UNITS, has_words
+from wtv.grading.units import QUALIFIER, has_scale, is_unit
 
-_THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-_CHOICE = re.compile(r"([A-E])|\( ?([A-E]) ?\) ?(.*)")
+# The second form is India's 1,50,000.
+_THOUSANDS = re.compile(r"(?<![\d,.])[1-9](?:\d{0,2}(?:,\d{3})+|\d?(?:,\d\d)+,\d{3})(?!,?\d)")
 _KINDS = {"integer": "Z", "real": "R", "constant": "R", "natural": "N", "rational": "Q"}
 _KIND = (
     r"(?:(?:an?|any|some|all|every|arbitrary|real(?= constant)) )*"
@@ -25,21 +26,16 @@ _DECLARATIONS = [
         rf"(?:all|any|some|every) (?P<kind>){_LETTERS}",
     )
 ]
+_NUMBER = r"-?(?:[\d.,/%°{}^]|\\(?:frac|sqrt|pi)| (?=[\\%°]))+"
+_REMARK = re.compile(
+    rf"(?P<head>(?:[a-zA-Z] ?= ?)?{_NUMBER}(?<![,/^{{])(?: [a-zA-Z]{{2,}})*)(?P<gap> ?)"
+    r"\( ?(?P<remark>(?:[^()]|\([^()]*\))*?) ?\)"
+)
+_RESTATES = re.compile(r"^(?:or|i\.e\.,?|that is,?|about|approx\w*\.?|\\approx|=) ?(?=[-\d\\])")
+_DECIMAL_COMMA = re.compile(r"(?:[a-zA-Z] ?= ?)?-?\d+,(?P<decimals>\d+)(?: ?[^\d,()\[\]]*)?")
+_LONE_DOT = re.compile(r"(?<![\d.,])[1-9]\d{0,2}\.\d{3}(?![\d.,])")
 _VARIABLE = re.compile(r"\\mathbb\{.\}|\\[a-zA-Z]+|([a-df-hj-zA-Z])")
 _FUNCTION = re.compile(r"([a-zA-Z]) ?\(([a-z])\) ?=")
-
-
-def choice(reference: str, answer: str) -> tuple[str, str] | bool:
-    """Two options' letters give the verdict. `(C) 12` against a value is that value."""
-    found = [_CHOICE.fullmatch(text) for text in (reference, answer)]
-    if found[0] and found[1]:
-        return (found[0][1] or found[0][2]) == (found[1][1] or found[1][2])
-    # `(A)(B)` and `(A) + 1` are formulas.
-    values = [
-        match[3] if match and re.match(r"\d|\\(?:frac|sqrt)", match[3] or "") else text
-        for match, text in zip(found, (reference, answer), strict=True)
-    ]
-    return values[0], values[1]
 
 
 def undeclared(text: str) -> tuple[str, set[str], str]:
@@ -66,12 +62,47 @@ def spellings(text: str, other: str) -> list[str]:
     if "\\lfloor" in other and re.search(r"\[[^\[\],;]+\]", text) and "\\sqrt[" not in text:
         return [text.replace("[", "\\lfloor ").replace("]", "\\rfloor ")]
     joined = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
-    if joined != text and not re.search(r"(?:[(\[]|\\\{) ?-?\d+,\d{3}", text):
+    if joined != text and not re.search(r"(?:[(\[]|\\\{) ?-?\d+(?:,\d\d)*,\d{3}", text):
         listed = re.fullmatch(r"[-\d, ]+", text) and not re.search(r",0\d", text)
         return [joined, text] if listed else [joined]
-    if re.fullmatch(r"-?\d+,\d+", text) and "," not in other and re.search(r"\.|/|\\frac", other):
-        return [text, text.replace(",", ".")]
+    if number := _DECIMAL_COMMA.fullmatch(text):
+        is_padded = re.fullmatch(r"0\d+", number["decimals"])  # 18,00 and 2,05 are no lists
+        if is_padded or ("," not in other and re.search(r"\.|/|\\frac", other)):
+            return [text, text.replace(",", ".")]
     return [text]
+
+
+def foreign_spellings(text: str) -> list[str]:
+    """What `64.000` or `1,125` is where the decimal mark is a comma. The text does not tell."""
+    if _DECIMAL_COMMA.fullmatch(text):
+        return [text.replace(",", ".")]
+    joined = _LONE_DOT.sub(lambda number: number[0].replace(".", ""), text)
+    return [joined] if joined != text else []
+
+
+def without_remark(text: str) -> tuple[str, str]:
+    """A number without the brackets after it, and the working in them, if they hold any.
+
+    `73 (ft)` has a unit, `12 (3 shelves of 4)` an aside, and `20 (4 \\cdot 5)` its working.
+    """
+    found = _REMARK.fullmatch(text)
+    if not found:
+        return text, ""
+    head, remark = found["head"].strip(), found["remark"]
+    if not remark:  # it held a currency's sign
+        return head, ""
+    if found["gap"] and remark in LETTER_UNITS:
+        remark = LETTER_UNITS[remark]
+    if remark in ("%", "°") or (is_unit(remark, bool(found["gap"])) and not has_words(head)):
+        return f"{head} {remark}", ""
+    working = _RESTATES.sub("", remark)
+    if has_words(working):
+        changes_it = QUALIFIER.match(remark) or has_scale(remark) or " base " in f" {remark}"
+        return (text if changes_it else head), ""
+    is_arithmetic = re.fullmatch(r"(?:[-+\d.,/ %=(){}^x]|\\(?:frac|cdot|div))+", working)
+    if is_arithmetic and found["gap"]:
+        return head, re.sub(r"(?<=\d) ?x ?(?=\d)", r" \\cdot ", working)
+    return text, ""
 
 
 def parameters(text: str, reference: str) -> set[str]:

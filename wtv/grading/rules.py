@@ -1,38 +1,35 @@
-"""Grade by rules. Whatever needs SymPy runs in worker processes, under limits."""
+"""Grade by rules: find each response's final answer, and compare it with the reference."""
 
-import json
-import os
+import ast
 import re
-import signal
-import subprocess
-import sys
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
-from queue import SimpleQueue
 
-from joblib import cpu_count
+from wtv.grading import statements
+from wtv.grading.boxes import boxes
+from wtv.grading.context import context_of
+from wtv.grading.final import Final, find_final, is_still_reasoning
+from wtv.grading.pool import Job, Pool
 
-from wtv.errors import WtvError, require
-from wtv.grading import boxes as boxing
-from wtv.grading.final import after_reasoning, final_answer
-from wtv.progress import progress
-
-TIME_LIMIT = 5.0
-MEMORY_LIMIT = 1 << 30
-LONGEST_ANSWER = 2000
-JOBS_A_WORKER = 20  # fewer do not repay a worker's start
-_INTEGER = re.compile(r"0*(\d+)")
-_FAILURES = ("time limit", "memory limit", "not understood")
-
-Job = tuple[str | None, str]  # (reference, answer), or (None, answer) to ask for its vote
-Result = tuple[bool | None, str]
+FAILED = "failed request"
+EMPTY = "empty"
+NO_REFERENCE = "no reference"
+_OVER_A_LIMIT = ("time limit", "memory limit")
+_QUOTED_LIST = re.compile(r"""\[\s*(['"]).*\1\s*\]""", re.S)
 
 
-def boxes(text: str) -> list[str]:
-    return [box.text for box in boxing.boxes(text)]
+@dataclass(frozen=True)
+class Attempt:
+    """A response, and all that the rules may use to grade it."""
+
+    reference: str | None
+    generation: str | None  # None if its request failed
+    problem: str = ""
+    prompt: str | None = None  # the text that the generation continues, if it is known
+    cut_off: bool = False
+    options: Sequence[str] = ()
+    listed: str = ""  # see `Context`
 
 
 @dataclass(frozen=True)
@@ -42,136 +39,81 @@ class Verdict:
     final_answer: str | None = None
 
 
-class Rules:
-    """Compares answers, and remembers each comparison. Close it to end its workers."""
+class Rules(Pool):
+    """Use it in a `with` block, which ends its worker processes."""
 
-    def __init__(self, time_limit: float = TIME_LIMIT, workers: int | None = None) -> None:
-        if not time_limit > 0:
-            raise WtvError("--time-limit must be more than 0 seconds.")
-        self._time_limit = time_limit
-        self._most = workers or min(cpu_count(), 16)
-        self._workers: list[subprocess.Popen[str]] = []
-        self._idle: SimpleQueue[subprocess.Popen[str]] = SimpleQueue()
-        self._known: dict[Job, Result] = {}
-
-    def __enter__(self) -> "Rules":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._kill()
-        for worker in self._workers:
-            with suppress(BrokenPipeError), worker:  # closes the pipes and waits
-                pass
-
-    def grade(
-        self,
-        references: Sequence[str | None],
-        generations: Sequence[str | None],
-        cut_off: Sequence[bool] | None = None,
-    ) -> list[Verdict]:
-        """One verdict a generation. None stands for a failed request or a missing reference."""
-        cuts = cut_off or [False] * len(generations)
-        golds = [(boxes(text) or [text])[-1].strip() if text else "" for text in references]
-        finals = [
-            final_answer(text or "", cut) for text, cut in zip(generations, cuts, strict=True)
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        finals = [find_final(a.generation or "", a.prompt, a.cut_off, a.problem) for a in attempts]
+        jobs = [_jobs(attempt, final) for attempt, final in zip(attempts, finals, strict=True)]
+        self.run(job for own in jobs for job in own.values())
+        return [
+            self._compared(own) if own else _without_comparison(attempt, final)
+            for attempt, final, own in zip(attempts, finals, jobs, strict=True)
         ]
-        rows = list(zip(golds, finals, generations, strict=True))
-        self._run((gold, final) for gold, final, _ in rows if gold and final)
-        # An answer in several parts may have a box for each, far apart.
-        wholes = {
-            row: (gold, ", ".join(dict.fromkeys(parts)))
-            for row, (gold, final, text) in enumerate(rows)
-            if gold and final and self._known[gold, final][0] is False and "," in gold
-            if len(parts := boxes(after_reasoning(text or ""))) > 1
-        }
-        self._run(wholes.values())
-        verdicts = [self._verdict(*row) for row in rows]
-        for row, job in wholes.items():
-            if self._known[job][0]:
-                verdicts[row] = Verdict(None, "several boxes", finals[row])
-        return verdicts
 
-    def votes(self, answers: Sequence[str | None]) -> list[str | None]:
+    def votes(self, attempts: Sequence[Attempt], verdicts: Sequence[Verdict]) -> list[str | None]:
         """For each final answer, text that equal answers share."""
-        self._run((None, answer) for answer in answers if answer)
-        keys = [self._known[None, answer][1] if answer else None for answer in answers]
-        return [text if key in _FAILURES else key for text, key in zip(answers, keys, strict=True)]
+        jobs = {}
+        for at, (attempt, verdict) in enumerate(zip(attempts, verdicts, strict=True)):
+            # What ran out of time once would again.
+            if verdict.final_answer and verdict.reason not in _OVER_A_LIMIT:
+                job = _job(attempt, verdict.final_answer)
+                jobs[at] = job._replace(reference=None)
+        self.run(jobs.values())
+        votes = [verdict.final_answer for verdict in verdicts]
+        for at, job in jobs.items():
+            if (vote := self[job][1]) not in (*_OVER_A_LIMIT, "not understood"):
+                votes[at] = vote
+        return votes
 
-    def _verdict(self, reference: str, final: str | None, generation: str | None) -> Verdict:
-        if generation is None:
-            return Verdict(None, "failed request")
-        if not generation.strip():
-            return Verdict(False, "empty")
-        if not reference:
-            return Verdict(None, "no reference", final)
-        if not final:
-            return Verdict(None, "no final answer")
-        return Verdict(*self._known[reference, final], final)
-
-    def _run(self, jobs: Iterable[Job]) -> None:
-        hard = []
-        for job in dict.fromkeys(jobs):
-            if result := self._known.get(job) or _at_sight(*job):
-                self._known[job] = result
-            else:
-                hard.append(job)
-        if not hard:
-            return
-        while len(self._workers) < min(self._most, -(-len(hard) // JOBS_A_WORKER)):
-            self._start()
-        with ThreadPoolExecutor(len(self._workers)) as pool, progress(len(hard), "answers") as done:
-            try:
-                for job, result in zip(hard, pool.map(self._ask, hard), strict=True):
-                    self._known[job] = result
-                    done(1)
-            except BaseException:
-                self._kill()
-                raise
-
-    def _start(self) -> None:
-        if find_spec("math_verify") is None:
-            require("math_verify", "grading")
-        # A plain subprocess: multiprocessing would import the user's script again, or fork torch.
-        limits = [str(self._time_limit), str(MEMORY_LIMIT)]
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", "-m", "wtv.grading.worker", *limits],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            process_group=0,
-        )
-        self._workers.append(worker)
-        self._idle.put(worker)
-
-    def _ask(self, job: Job) -> Result:
-        worker = self._idle.get()
-        assert worker.stdin and worker.stdout
-        try:
-            print(json.dumps(job), file=worker.stdin, flush=True)
-            verdict, reason = json.loads(worker.stdout.readline())
-        except (BrokenPipeError, json.JSONDecodeError) as error:
-            raise WtvError("A grading process ended early. Its own error is above.") from error
-        finally:
-            self._idle.put(worker)
-        return verdict, reason
-
-    def _kill(self) -> None:
-        for worker in self._workers:
-            if worker.poll() is None:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(worker.pid, signal.SIGKILL)
+    def _compared(self, jobs: dict[str, Job]) -> Verdict:
+        correct, reason = self[jobs["final"]]
+        answer = jobs["final"].answer
+        if correct is False and "all boxes" in jobs and self[jobs["all boxes"]][0]:
+            return Verdict(None, "several boxes", answer)
+        if "rival" in jobs and {correct, self[jobs["rival"]][0]} == {True, False}:
+            return Verdict(None, "several answers", answer)
+        return Verdict(correct, reason, answer)
 
 
-def _at_sight(reference: str | None, answer: str) -> Result | None:
-    """Most answers are whole numbers or the reference's own text, and need no worker."""
-    if reference == answer:
-        return True, "equal"
-    if max(len(reference or ""), len(answer)) > LONGEST_ANSWER:
-        return None, answer if reference is None else "too long"
-    number = _INTEGER.fullmatch(answer) if answer.isascii() else None
-    if number and reference is None:
-        return None, number[1]
-    if number and reference and reference.isascii() and (gold := _INTEGER.fullmatch(reference)):
-        return (True, "equal") if gold[1] == number[1] else (False, "different")
-    return None
+def final_reference(reference: str) -> str:
+    """The answer in a reference that is a worked solution, or a list written as text."""
+    if _QUOTED_LIST.fullmatch(reference.strip()):
+        with suppress(ValueError, SyntaxError):
+            # Python would read the `\f` of `\frac` as a form feed.
+            escaped = re.sub(r"\\+(?=[^'\"])", r"\\\\", reference.strip())
+            reference = ", ".join(map(str, ast.literal_eval(escaped)))
+    if found := boxes(reference):
+        return found[-1].text
+    said = statements.stated(reference) if "\n" in reference.strip() else None
+    return said.text if said else reference.strip()
+
+
+def _job(attempt: Attempt, answer: str) -> Job:
+    reference = final_reference(attempt.reference or "")
+    context = context_of(attempt.problem, reference, answer, attempt.options, attempt.listed)
+    return Job(reference, answer, context)
+
+
+def _jobs(attempt: Attempt, final: Final | None) -> dict[str, Job]:
+    """The comparisons that a verdict rests on: none without a reference or a final answer."""
+    if final is None or not (attempt.reference or "").strip():
+        return {}
+    jobs = {"final": _job(attempt, final.text)}
+    if final.rival:
+        jobs["rival"] = _job(attempt, final.rival)
+    if final.all_boxes and "," in jobs["final"].reference:  # type: ignore[operator]
+        jobs["all boxes"] = _job(attempt, final.all_boxes)
+    return jobs
+
+
+def _without_comparison(attempt: Attempt, final: Final | None) -> Verdict:
+    if attempt.generation is None:
+        return Verdict(None, FAILED)
+    if not (attempt.reference or "").strip():
+        return Verdict(None, NO_REFERENCE, final.text if final else None)
+    if not attempt.generation.strip():
+        return Verdict(False, EMPTY)
+    if attempt.cut_off and is_still_reasoning(attempt.generation, attempt.prompt):
+        return Verdict(False, "cut off while reasoning")
+    return Verdict(None, "no final answer")

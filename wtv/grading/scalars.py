@@ -12,27 +12,18 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 from sympy.core.function import AppliedUndef
 
-from wtv.grading.notation import LETTER_UNITS, has_words
+from wtv.grading.notation import has_words
+from wtv.grading.units import measured
 
 INTEGER_NAMES = set("nmkNMK")
 _DECIMAL = re.compile(r"(\d+)\.(\d+)")
-_MEASURE = (
-    r"(?:(?:square|sq\.?|cubic) )?(?:[ckm]?m|kg|mg|dm|kW|k?Hz|[kMG]B"
-    r"|m[lL]|ft|in|mph|hrs?|min|sec|unit|inch|foot"
-    r"|feet|day|hour|year|week|month|minute|second|met(?:er|re)|mile|dollar|cent|yuan|people|[sghL]"
-    r"|(?!less|plus|minus|\w*(?:illion|thousand|hundred|dozen|halve|third|quarter|th|ten)s)"
-    r"[a-z]{3,}s)"
-)
-_UNIT = re.compile(rf"(.*?[\d}})!]|.*\\pi) ?({_MEASURE}(?: ?\^\d)?(?: ?(?:/|per) ?{_MEASURE})?)")
-_UNIT_NAMES = {name.removesuffix("s"): letter for letter, name in LETTER_UNITS.items()}
-_UNIT_NAMES |= {"metre": "m", "centimeter": "cm", "kilometer": "km", "millimeter": "mm", "hr": "h"}
-_UNIT_NAMES |= {"kilogram": "kg", "minute": "min", "sec": "s", "feet": "ft", "inche": "in"}
 _ORDINAL = re.compile(r"(\d+) ?(?:\^\{ ?)?(?:st|nd|rd|th)(?: ?\})?(?: [a-zA-Z]+)?")
 # The parser accepts these, but drops them or gives them a meaning that the writer may not share.
 _UNCLEAR = re.compile(
     r"\\(?:dots|p?mod|bmod|overline|bar|dot|equiv|approx|in|to|pm|mp)(?![a-zA-Z])"
     r"|[\d)}] ?_|[\d.] [\d.]|!!|'|[\"&#?<>]|\d:\d\d.*[ap]\.?m|:.*:|\^ ?T"
 )
+_UNIT_STEPS = (10, 12, 60, 100, 1000, 3600, 10**6, 10**9)
 _STEPS = (sympy.floor, sympy.ceiling, sympy.Mod, sympy.Abs, sympy.Max, sympy.Min)
 
 Point = dict[Any, Any]
@@ -48,6 +39,7 @@ class Scalar:
     slack: float = 0.0  # one unit of the last decimal place, relative to the number
     unit: str = ""  # "%", "°", "cm", ...
     other: Any = None  # a second meaning of the same text, such as log to base e
+    scale: int = 1  # the factor in `value` that a word such as "million" stood for
 
 
 def read_scalar(text: str) -> Scalar:
@@ -61,12 +53,11 @@ def read_scalar(text: str) -> Scalar:
         return Scalar(sympy.Integer(int(numeral[1])), unit=f"base {numeral[2]}")
     if text.endswith(("%", "°")) and not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)|[%°].", text):
         return replace(read_scalar(text[:-1].strip()), unit=text[-1])
-    measured = _UNIT.fullmatch(text)
-    # `3m` and `2 h` are formulas, until the other side turns out to be a bare number.
-    if measured and not re.fullmatch(r"[a-zA-Z](?: ?\^\d)?(?:/\w)?", measured[2]):
-        number = read_scalar(measured[1])
+    if parts := measured(text):
+        number, scale, unit = read_scalar(parts[0]), parts[1], parts[2]
         if not number.value.free_symbols:
-            return replace(number, unit=_unit(measured[2]))
+            value = number.value * scale if scale > 1 else number.value
+            return replace(number, value=value, unit=unit, scale=scale)
     text = re.sub(r"(\\log ?_)(\d+) ([\d.]+)", r"\1{\2}{\3}", text)
     text = re.sub(r"(\\(?:sin|cos|tan) ?\^)(\d) (?=\d)", r"\1{\2}", text)
     if has_words(text) or _UNCLEAR.search(text):
@@ -76,15 +67,7 @@ def read_scalar(text: str) -> Scalar:
     return Scalar(_parse(text), slack, "", _parse(natural) if natural != text else None)
 
 
-def _unit(text: str) -> str:
-    """One spelling for `square meters` and `m^2`."""
-    text = re.sub(r"\w+", lambda word: _UNIT_NAMES.get(word[0].removesuffix("s"), word[0]), text)
-    text = re.sub(r"^(?:square|sq\.?) (\w+)", r"\1^2", re.sub(r"^cubic (\w+)", r"\1^3", text))
-    return text.replace(" per ", "/").replace(" ", "")
-
-
 def _parse(text: str) -> Any:
-    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)$", r"\1\\cdot 10^{\2}", text)
     text = _DECIMAL.sub(lambda m: rf"(\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}})", text)
     # The parser adds whatever whole number stands before a fraction, as in 2\frac{1}{2}. It must
     # not do so for 2(3), and it must not take n(n+1) for a function or `d x` for a differential.
@@ -139,6 +122,10 @@ def _before_binomial(match: re.Match[str]) -> str:
 def same_scalar(reference: Scalar, answer: Scalar) -> bool | None:
     """True, False, or None where rounding, units or the variables' meaning leave it open."""
     verdict = _same_amount(reference, answer)
+    if verdict is False and (reference.scale == 1) != (answer.scale == 1):
+        # The problem may have asked for the number of millions.
+        unscaled = [replace(side, value=side.value / side.scale) for side in (reference, answer)]
+        return False if _same_amount(*unscaled) is False else None
     if verdict is not True and (reference.other is not None or answer.other is not None):
         natural = [s if s.other is None else replace(s, value=s.other) for s in (reference, answer)]
         return any_of([verdict, _same_amount(*natural)])
@@ -163,7 +150,7 @@ def _same_amount(a: Scalar, b: Scalar) -> bool | None:
         return any_of([verdict, converted])
     if verdict is False and bare.value.is_number and bare.value.doit() != 0:
         ratio = (marked.value / bare.value).doit()
-        if any(ratio in (step, 1 / sympy.S(step)) for step in (10, 12, 60, 100, 1000, 3600)):
+        if any(ratio in (step, 1 / sympy.S(step)) for step in _UNIT_STEPS):
             return None  # the bare number may be in another unit
     return verdict
 

@@ -3,6 +3,7 @@
 import re
 
 from wtv.grading.boxes import Span
+from wtv.grading.phrases import UNANSWERABLE
 
 LONGEST_LINE = 400
 
@@ -12,7 +13,7 @@ _ADJECTIVES = r"(?:(?:final|correct|right|short|exact) )"
 FIRM_LEAD = re.compile(
     r"^####(?= *[-$\d])"
     rf"|\b(?:the|my|our|final) {_ADJECTIVES}*(?:answer|choice|option)[*_]* (?:is|would be)\b[*_]*:?"
-    r"|\bfinal answer[*_} ]*[:：=]"
+    r"|(?<![a-z])final answer[*_} ]*[:：=]"
     rf"|^{_DECORATION}(?:the )?final answer[*_ ]*$"
     r"|答案(?:是|为|为?[:：])[:：]?",
     re.I | re.M,
@@ -36,15 +37,23 @@ DOUBT = re.compile(
 )
 _BEFORE_VALUE = re.compile(r"(?:[\s:>✅]|[*_]+(?=\s))*+")
 _DISPLAY = re.compile(r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]", re.S)
+_FULL_STOP = r"(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[A-J])(?<!\.)\.[*_\"”]*(?= +[^\d\s]| +\d+ [a-z]| *$)"
+# After a comma, these words go on with the answer. Any other starts a remark.
+_GOES_ON = "and|or|where|for|with|if|when|plus|minus|but|then|not|unless|except|provided|otherwise"
 _END_OF_VALUE = re.compile(
-    r"(?<![.\d][.][.])(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[A-J])(?<!\.)\.[*_\"”]*(?= +[^\d\s]| *$)"
-    r"|(?<=\*\*)!|(?<=[a-z])!|[。✅]"
-    r"|,? +(?:since|because)\b|[,;:] +(?:as|which|so|given|i\.e\.|and (?:that|this|it|we))\b"
+    rf"{_FULL_STOP}|(?<=[*a-z])!|[。✅]|,? +(?:since|because)\b"
+    rf"|(?<=[\d$*)}}A-J])[,;:] +(?!(?:{_GOES_ON}|pi|sqrt|sin|cos|tan|log|ln)\b)[a-z]{{2,}} "
+    r"|[,;] +(?:as|which|so|i\.e\.|and (?:that|this|it|we))\b"
     r"|(?: +[-–—] +|—)(?=[a-zA-Z]{3,} )"
 )
 _LIST_ITEM = re.compile(r"\d+[.)] +\S")
 _WORKING = re.compile(r"\d *[-+*/x×] *\$?\d[^=]*=")
 _BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*(?![\w(])")
+# "There are **58** students": the one number of a sentence, in bold type.
+_COUNTED = re.compile(
+    r"[^\d*]*\b(?:is|are|be|ha[sd]|have|total of|[a-z]+(?:s|ed)) "
+    r"\*\*(?P<number>[^*]*\d[^*]*)\*\*(?! (?:or|more|less|fewer|times|\w*illion|thousand))[^\d*]*"
+)
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
 
 
@@ -101,7 +110,11 @@ def _starts_a_list(line: str, rest: str) -> bool:
 
 
 def _without_emphasis(sentence: str, start: int) -> Span | None:
+    if counted := _COUNTED.fullmatch(sentence):
+        return Span(counted["number"], start + counted.start("number"), start + len(sentence))
     value = _BOLD.sub(r"\1", sentence).strip(" *_").rstrip(".").strip(" *_")
+    if len(re.findall('["“”]', value)) == 1:  # its closing quote has gone with the full stop
+        value = value.lstrip('"“')
     if not value:
         return None
     decoration = len(sentence) - len(sentence.lstrip(" *_"))
@@ -115,3 +128,16 @@ def bare(text: str) -> Span | None:
     if not value or "\n" in value or len(value) > LONGEST_LINE or _WORD.search(value):
         return None
     return _without_emphasis(value, len(line) - len(value))
+
+
+def refusal(text: str) -> Span | None:
+    """A last sentence that says, with no number, that the problem cannot be answered."""
+    ending = CONTROL_TOKEN.split(text)[0].rstrip()
+    sentence = re.split(r"\n|[.!?] ", ending[-LONGEST_LINE:])[-1]
+    found = UNANSWERABLE.search(sentence)
+    if not found or re.search(r"\d", sentence) or DOUBT.search(sentence[found.end() :]):
+        return None
+    if re.search(r"\bI\b", sentence):  # "I cannot tell" is about the model, not the problem
+        return None
+    start = len(ending) - len(sentence) + found.start()
+    return Span(found[0], start, len(ending))

@@ -14,7 +14,11 @@ def wilson(share: float, n: float) -> tuple[float, float]:
     centre, scale = share + Z**2 / (2 * n), 1 + Z**2 / n
     half = Z * sqrt(share * (1 - share) / n + Z**2 / (4 * n**2))
     low, high = (centre - half) / scale, (centre + half) / scale
-    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
+    if share == 0:  # rounding would leave an end just short
+        low = 0.0
+    if share == 1:
+        high = 1.0
+    return low, high
 
 
 def proportion(hits: np.ndarray, sizes: np.ndarray) -> tuple[float, float, float]:
@@ -32,6 +36,20 @@ def proportion(hits: np.ndarray, sizes: np.ndarray) -> tuple[float, float, float
         variance = ((hits - share * sizes) ** 2).sum() / total**2 * problems / (problems - 1)
         size = float(np.clip(share * (1 - share) / max(variance, 1e-300), problems, total))
     return share, *wilson(share, size)
+
+
+def paired_interval(differences: np.ndarray, largest: float = 1.0) -> tuple[float, float]:
+    """Agresti and Min's 95% interval for the mean of paired differences within ±`largest`.
+
+    It adds two problems' worth of differences, so that it has a width where all are equal.
+    """
+    if not len(differences):
+        return nan, nan
+    count = len(differences) + 2
+    centre = differences.sum() / count
+    variance = ((differences**2).sum() + 1) / count - centre**2
+    half = Z * sqrt(variance / count)
+    return max(-largest, centre - half), min(largest, centre + half)
 
 
 def pass_at(k: int, samples: int, right: int) -> float:

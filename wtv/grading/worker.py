@@ -15,6 +15,7 @@ from contextlib import suppress
 import psutil
 
 from wtv.grading.compare import compare, vote
+from wtv.grading.context import Context
 
 
 def _work(seconds: float, memory: int) -> None:
@@ -22,14 +23,18 @@ def _work(seconds: float, memory: int) -> None:
         cap = psutil.Process().memory_info().vms + memory
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     for line in sys.stdin:
-        reference, answer = json.loads(line)
+        reference, answer, fields = json.loads(line)
+        context = Context(*fields)
         signal.setitimer(signal.ITIMER_REAL, seconds)
         try:
-            result = [None, vote(answer)] if reference is None else compare(reference, answer)
+            if reference is None:
+                result: tuple[bool | None, str] = None, vote(answer, context)
+            else:
+                result = compare(reference, answer, context)
         except MemoryError:
-            result = [None, "memory limit"]
+            result = None, "memory limit"
         except Exception:  # SymPy raises many kinds on input that it cannot handle
-            result = [None, "not understood"]
+            result = None, "not understood"
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(json.dumps(result), flush=True)
 

@@ -3,36 +3,42 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from wtv.answers.marks import apply_reports, mark_by_rules, summarize, wants_judge
-from wtv.answers.read import REPORT, Answers, Row, read_answers, report_verdict
+from wtv.answers import columns
+from wtv.answers.answer import Answer, Record
+from wtv.answers.marks import mark_by_rules, summarize, wants_judge, with_report
+from wtv.answers.read import AnswerFile, read_answers
+from wtv.answers.stored import report_verdict
+from wtv.engine.model.source import ModelLike
 from wtv.errors import WtvError
-from wtv.grading.rules import TIME_LIMIT
+from wtv.grading.judge import Case
+from wtv.grading.pool import TIME_LIMIT
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
-from wtv.jobs.judge import Judge
-from wtv.options import Sampling
-from wtv.remote.endpoint import CONCURRENCY, RETRIES, TIMEOUT, Endpoint
+from wtv.io.formats import Source
+from wtv.jobs.judge import AnyJudge, open_judge
+from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
 
 log = logging.getLogger(__name__)
 
 
 def grade(
-    answers: Any,
+    answers: Source,
     *,
     out: PathLike,
     column: Sequence[str] | Mapping[str, str] = (),
     time_limit: float = TIME_LIMIT,
     workers: int | None = None,
-    judge: PathLike | None = None,
+    judge: "ModelLike | None" = None,
     judge_all: bool = False,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
+    template_args: Mapping[str, Any] | None = None,
     base_url: str | None = None,
     api_key_env: str | None = None,
     concurrency: int = CONCURRENCY,
@@ -46,66 +52,90 @@ def grade(
     trust_remote_code: bool = False,
     batch_size: int | None = None,
     overwrite: bool = False,
-) -> Row:
+) -> dict[str, int]:
     """Grade a file or a table of answers into `out`. The keywords are the command's options.
 
-    Returns the counts `n`, `correct`, `wrong`, `undecided` and `failed`, and a judge's own.
+    `judge` is a model's name or folder, or a loaded model. Returns the counts `n`, `correct`,
+    `wrong`, `undecided`, `failed`, `no_reference` and `missing`, and a judge's own.
     """
     out = check_table_path(out, overwrite)
     if isinstance(answers, str | os.PathLike) and Path(answers).resolve() == out.resolve():
         raise WtvError(f"--out names the input, {answers}. Choose another name.")
-    if base_url is not None and judge is None:
-        raise WtvError("--base-url needs --judge, the name of the model there.")
-    if base_url is None and (reasoning_effort or extra_body or api_key_env):
-        raise WtvError("--reasoning-effort, --extra-body and --api-key-env need --base-url.")
-    sampling = Sampling(
-        max_new_tokens, temperature, None, None, (), reasoning_effort, extra_body or {}
-    )
-    read = read_answers(answers, column)
-    if judge is not None and not any(row.get("problem") for row in read.rows):
+    if judge is None and (base_url or reasoning_effort or extra_body or template_args):
         raise WtvError(
-            f"A judge needs the problems. Name them in {read.source}: --column problem=NAME."
+            "--base-url, --reasoning-effort, --extra-body and --template-args are a judge's. "
+            "Name it with --judge."
         )
-    if judge_all and judge is None and not any(row.get(REPORT) for row in read.rows):
-        raise WtvError(f"--judge-all needs --judge, since {read.source} holds no reports.")
-
-    store = out.with_name(f"{out.stem}.reports.jsonl" if base_url else f".{out.name}.reports")
-    with ExitStack() as stack:
+    if base_url is None and api_key_env:
+        raise WtvError("--api-key-env needs --base-url.")
+    file = read_answers(answers, column)
+    _check_judging(file, has_judge=judge is not None, judge_all=judge_all)
+    opened = None
+    if judge is not None:  # a missing key is refused before the work
         endpoint = None
-        if base_url is not None:  # a missing key is refused before the work
-            endpoint = stack.enter_context(
-                Endpoint(base_url, api_key_env, concurrency, retries, timeout)
-            )
-        rows = mark_by_rules(read, time_limit, workers)
-        if judge is not None:
-            loading = {"revision": revision, "trust_remote_code": trust_remote_code}
-            loading |= {"device": device, "dtype": dtype}
-            chosen = Judge(str(judge), sampling, endpoint, loading, batch_size)
-            _add_reports(rows, read, chosen, judge_all, store)
-    apply_reports(rows, judge_all)
-    write_table(pd.DataFrame(rows, dtype=object), out, overwrite)
-    if judge is not None and endpoint is None:
+        if base_url is not None:
+            endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
+        sampling = Sampling(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            reasoning_effort=reasoning_effort,
+            extra_body=extra_body or {},
+        )
+        loading = ModelOptions(revision, device, dtype, trust_remote_code)
+        opened = open_judge(judge, endpoint, loading, sampling, template_args, batch_size)
+
+    graded = mark_by_rules(file, time_limit, workers)
+    store = out.with_name(f"{out.stem}.reports.jsonl" if base_url else f".{out.name}.reports")
+    if opened:
+        graded = _judged(graded, opened, judge_all, store)
+    graded = [with_report(answer, judge_all) for answer in graded]
+    write_table(pd.DataFrame([answer.record for answer in graded], dtype=object), out, overwrite)
+    if opened and base_url is None:
         store.unlink(missing_ok=True)  # it served to resume, and holds nothing that was paid for
-    return summarize(rows, read)
+    return summarize(graded, file)
 
 
-def _add_reports(
-    rows: list[Row], read: Answers, judge: Judge, judge_all: bool, store: Path
-) -> None:
-    asked = []
-    for row, reference in zip(rows, read.references, strict=True):
-        unfinished = row.get("judge_finish_reason") == "length" and report_verdict(row) is None
-        if row.get("judge") == judge.name and row.get(REPORT) and not unfinished:
-            continue  # an earlier `wtv grade` has bought this report
-        if row.get(REPORT):  # an earlier report is kept, and decides nothing
-            row |= {f"input_{REPORT}": row.pop(REPORT), "input_judge": row.pop("judge", None)}
-        if reference and wants_judge(row, judge_all):
-            asked.append((row, (str(row.get("problem") or ""), reference, row["model_generation"])))
+def _check_judging(file: AnswerFile, has_judge: bool, judge_all: bool) -> None:
+    if has_judge and not any(answer.problem for answer in file.answers):
+        raise WtvError(
+            f"A judge needs the problems. Name them in {file.source}: --column problem=NAME."
+        )
+    has_reports = any(answer.record.get(columns.REPORT) for answer in file.answers)
+    if judge_all and not has_judge and not has_reports:
+        raise WtvError(f"--judge-all needs --judge, since {file.source} holds no reports.")
+
+
+def _judged(graded: list[Answer], judge: AnyJudge, judge_all: bool, store: Path) -> list[Answer]:
+    """The answers with the judge's report wherever it is its turn."""
+    records = [dict(answer.record) for answer in graded]
+    asked: list[tuple[Record, Case]] = []
+    for answer, record in zip(graded, records, strict=True):
+        if _has_report_of(judge, record):
+            continue
+        if record.get(columns.REPORT):  # an earlier report is kept, and decides nothing
+            for name in (columns.REPORT, columns.JUDGE, columns.JUDGE_RUN):
+                record[f"input_{name}"] = record.pop(name, None)
+        if wants_judge(answer, judge_all):
+            reference, generation = answer.reference or "", answer.generation or ""
+            asked.append((record, Case(answer.problem, reference, generation, answer.prompt)))
     replies = judge.reports([case for _, case in asked], store) if asked else []
-    for (row, _), reply in zip(asked, replies, strict=True):
-        row |= {"judge": judge.name, REPORT: reply["model_generation"]}
-        row["judge_finish_reason"] = reply.get("finish_reason")
-        if reply["model_generation"] is None:
-            row["judge_error"] = reply["error"]
-    if errors := [row["judge_error"] for row, _ in asked if "judge_error" in row]:
+    errors = []
+    for (record, _), reply in zip(asked, replies, strict=True):
+        record[columns.JUDGE], record[columns.JUDGE_RUN] = judge.name, judge.run
+        record[columns.REPORT] = reply[columns.GENERATION]
+        record[columns.JUDGE_FINISH_REASON] = reply.get(columns.FINISH_REASON)
+        if reply[columns.GENERATION] is None:
+            record[columns.JUDGE_ERROR] = reply[columns.ERROR]
+            errors.append(reply[columns.ERROR])
+    if errors:
         log.warning(f"The judge has failed on {len(errors):,} rows, first with: {errors[0]}")
+    return [replace(answer, record=record) for answer, record in zip(graded, records, strict=True)]
+
+
+def _has_report_of(judge: AnyJudge, record: Record) -> bool:
+    """Whether an earlier `wtv grade` has bought this report. Older files record no run."""
+    if record.get(columns.JUDGE) != judge.name or not record.get(columns.REPORT):
+        return False
+    was_cut_off = record.get(columns.JUDGE_FINISH_REASON) == "length"
+    is_unfinished = was_cut_off and report_verdict(record) is None
+    return not is_unfinished and record.get(columns.JUDGE_RUN) in (None, judge.run)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
-from wtv.problems.names import same
+from wtv.problems.names import key, same
 
-Rows = Sequence[Mapping[str, Any]]
+Records = Sequence[Mapping[str, Any]]
 
+GRID = "domain_difficulty"
 NONE = "(none)"
 OMNI_EDGES = (1.0, 3.0, 5.0, 8.0, 10.0)
 TOKEN_QUANTILES = 5
@@ -26,7 +27,35 @@ class Groups:
     members: dict[Any, list[int]]  # in the order to show. A row may be in several groups.
 
 
-def label_groups(rows: Rows, column: str, depth: int = 1) -> Groups | None:
+def groups_by(rows: Records, name: str, depth: int, bands: str | int) -> Groups | None:
+    """The groups that `--by NAME` asks for, or None if the rows have nothing to group by."""
+    kind = key(name)
+    if kind == "difficulty":
+        return difficulty_groups(rows, bands)
+    if kind == "tokens":
+        return token_groups(rows, ["reasoning_tokens", "completion_tokens"])
+    if kind in ("reasoning_tokens", "completion_tokens"):
+        return token_groups(rows, [kind])
+    if kind == GRID:
+        return _crossed(label_groups(rows, "domain", depth), difficulty_groups(rows, bands))
+    known = dict.fromkeys(column for row in rows for column in row)
+    column = name if name in known else next((c for c in known if same(c, name)), name)
+    return label_groups(rows, column, depth)
+
+
+def _crossed(domains: Groups | None, levels: Groups | None) -> Groups | None:
+    if not domains or not levels:
+        return None
+    cells: dict[Any, list[int]] = {
+        (domain, level): sorted(set(ours) & set(theirs))
+        for domain, ours in domains.members.items()
+        for level, theirs in levels.members.items()
+        if NONE not in (domain, level)
+    }
+    return Groups(GRID, cells)
+
+
+def label_groups(rows: Records, column: str, depth: int = 1) -> Groups | None:
     """Largest first. Labels that differ only in letter case or spacing are one group."""
     members: dict[str, list[int]] = defaultdict(list)
     spelling: dict[str, str] = {}
@@ -40,7 +69,7 @@ def label_groups(rows: Rows, column: str, depth: int = 1) -> Groups | None:
     return None if order == [NONE] else Groups(column, {name: members[name] for name in order})
 
 
-def difficulty_groups(rows: Rows, bands: str | int = "auto") -> Groups | None:
+def difficulty_groups(rows: Records, bands: str | int = "auto") -> Groups | None:
     """`bands` is auto, omni, values, a number of quantiles, or edges such as "1,4,10"."""
     cells = [row.get("difficulty") for row in rows]
     values = np.array([difficulty_value(cell) for cell in cells])
@@ -48,17 +77,21 @@ def difficulty_groups(rows: Rows, bands: str | int = "auto") -> Groups | None:
     if 2 * len(known) <= sum(not is_missing(cell) for cell in cells):
         return label_groups(rows, "difficulty")  # names such as "olympiad"
     if bands == "auto":
-        # MATH's levels and words such as "easy" are scales of their own, not Omni-MATH's.
-        own = any(same(name, "level") for name in rows[0]) or any(
-            isinstance(cell, str) and cell[:1].isalpha() for cell in cells
-        )
-        omni = not own and np.mean((known >= 1) & (known <= 10)) > 0.9
-        bands = "omni" if omni else "values" if len(set(known)) <= 10 else "4"
+        bands = _usual_bands(rows[0], cells, known)
     if bands == "values":
         names = {value: _name(cell, value) for cell, value in zip(cells, values, strict=True)}
         members = {names[v]: np.flatnonzero(values == v).tolist() for v in np.unique(known)}
         return Groups("difficulty", members | _unknown(values))
     return Groups("difficulty", _banded(values, _edges(known, bands)))
+
+
+def _usual_bands(names: Iterable[str], cells: list[Any], known: np.ndarray) -> str:
+    # MATH's levels and words such as "easy" are scales of their own, not Omni-MATH's.
+    has_levels = any(same(name, "level") for name in names)
+    has_words = any(isinstance(cell, str) and cell[:1].isalpha() for cell in cells)
+    if not has_levels and not has_words and np.mean((known >= 1) & (known <= 10)) > 0.9:
+        return "omni"
+    return "values" if len(set(known)) <= 10 else "4"
 
 
 def _name(cell: Any, value: float) -> str:
@@ -90,10 +123,10 @@ def _banded(values: np.ndarray, edges: Sequence[float]) -> dict[str, list[int]]:
     ends = [f"{edge:.10g}" for edge in edges]
     masks = {f"below {ends[0]}": values < edges[0]}
     for at in range(len(edges) - 1):
-        above = values > edges[at] if at else values >= edges[0]
-        masks[f"{'(' if at else '['}{ends[at]}, {ends[at + 1]}]"] = above & (
-            values <= edges[at + 1]
-        )
+        is_first = at == 0
+        above = values >= edges[at] if is_first else values > edges[at]
+        bracket = "[" if is_first else "("
+        masks[f"{bracket}{ends[at]}, {ends[at + 1]}]"] = above & (values <= edges[at + 1])
     masks[f"above {ends[-1]}"] = values > edges[-1]
     members = {name: np.flatnonzero(mask).tolist() for name, mask in masks.items() if mask.any()}
     return members | _unknown(values)
@@ -104,7 +137,7 @@ def _unknown(values: np.ndarray) -> dict[str, list[int]]:
     return {NONE: missing} if missing else {}
 
 
-def token_groups(rows: Rows, columns: Sequence[str]) -> Groups | None:
+def token_groups(rows: Records, columns: Sequence[str]) -> Groups | None:
     """Quantiles of the first of `columns` that counts any tokens."""
     for column in columns:
         values = np.array([difficulty_value(row.get(column)) for row in rows])

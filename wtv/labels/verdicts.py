@@ -5,41 +5,66 @@ from typing import Any
 
 import pandas as pd
 
-from wtv.answers.read import REPORT, SCORES, Answers, read_answers
-from wtv.io.formats import Source, read_table
-from wtv.labels.joining import id_key
-from wtv.problems.names import role_of, same
+from wtv.answers import columns
+from wtv.answers.layouts import in_own_spelling, is_another_tools
+from wtv.answers.read import answers_in
+from wtv.answers.stored import SCORES, are_verdicts, checked_verdicts, stored_verdicts
+from wtv.io.export import plain
+from wtv.io.formats import Source
+from wtv.problems.keys import id_key
+from wtv.problems.loading import as_frame, read_raw
+from wtv.problems.names import TEXT_ROLES, role_of, same
 
-# They describe a request, not a problem.
-BOOKKEEPING = ("problem_index", "sample", "settings", "model_prompt", "model_messages")
+BOOKKEEPING = columns.BOOKKEEPING
+# The rows that match a dump may be any part of their run, so its plan says nothing about them.
+_PLAN = [columns.PLANNED_PROBLEMS, columns.PLANNED_SAMPLES]
 
 
 def read_labels(source: Source, name: str) -> pd.DataFrame:
     """A table of labels. If it holds any grader's verdicts, `correct` is True, False or None."""
-    rows = read_table(source)
-    rows = rows.rename(columns={c: "correct" for c in rows.columns if same(c, "correct")})
-    if "correct" in rows:
-        return rows.assign(correct=as_verdicts(rows["correct"].tolist(), name))
-    judged = any(same(c, REPORT) or c == "original_json" for c in rows.columns)
-    scored = set(SCORES) & set(rows.columns) and "response" in map(role_of, rows.columns)
-    if judged or scored:
-        answers = read_answers(source)
-        if stored := answers.verdicts():
-            return pd.DataFrame(answers.rows).assign(correct=pd.Series(stored[1], dtype=object))
+    raw = read_raw(source)
+    known = in_own_spelling(raw).columns
+    has_responses = "response" in map(role_of, known)
+    is_graded = not known.keys().isdisjoint({columns.CORRECT, columns.REPORT, *SCORES})
+    is_others = is_another_tools(raw)
+    if is_others or (is_graded and has_responses):
+        file = answers_in(raw, {}, is_file=False)
+        if is_others or file.verdicts_from:
+            rows = pd.DataFrame([answer.record for answer in file.answers], dtype=object)
+            if file.verdicts_from:
+                verdicts = [a.verdict if a.outcome.is_attempt else None for a in file.answers]
+                rows[columns.CORRECT] = pd.Series(verdicts, dtype=object)
+            return rows.drop(columns=_PLAN, errors="ignore")
+    rows = as_frame(raw, texts=[name for name in raw.columns if role_of(name) in TEXT_ROLES])
+    rows = rows.rename(columns={c: columns.CORRECT for c in rows if same(c, columns.CORRECT)})
+    if columns.CORRECT in rows:
+        verdicts = checked_verdicts(rows[columns.CORRECT].tolist(), name)
+        rows[columns.CORRECT] = pd.Series(verdicts, dtype=object)
     return rows
 
 
-def as_verdicts(cells: list[Any], name: str) -> pd.Series:
-    stored = Answers(name, [{"correct": cell} for cell in cells], [], (), False).verdicts()
-    return pd.Series(stored and stored[1], dtype=object)
+def own_verdicts(table: pd.DataFrame) -> pd.Series | None:
+    """The verdicts in a dump's own table, if it was extracted from any grader's file."""
+    is_ours = columns.GRADED_BY in table
+    if not is_ours and "response" not in map(role_of, table.columns):
+        return None
+    wanted = (columns.CORRECT, columns.REPORT, columns.GENERATION, columns.PROMPT, *SCORES)
+    cells = {ours: table[name] for ours in wanted for name in table if same(name, ours)}
+    if columns.CORRECT in cells and not is_ours and not are_verdicts(plain(cells[columns.CORRECT])):
+        del cells[columns.CORRECT]  # it may name the right option
+    stored = stored_verdicts(plain(pd.DataFrame(cells).to_dict("records")) or [{}], "The dump")
+    return pd.Series(stored.verdicts, dtype=object) if stored else None
 
 
 def runs(rows: pd.DataFrame, stem: str) -> Iterator[tuple[str, pd.DataFrame]]:
-    """A graded file model by model: an average over different models would mean nothing."""
-    if not {"correct", "model"} <= set(rows.columns):
+    """Verdicts or places model by model, each under the name of the model that answered.
+
+    An average over different models would mean nothing.
+    """
+    if columns.MODEL not in rows or not {columns.CORRECT, "place"} & set(rows.columns):
         yield stem, rows
         return
-    for model, part in rows.groupby(rows["model"].map(id_key), sort=False):
+    for model, part in rows.groupby(rows[columns.MODEL].map(id_key), sort=False):
         yield str(model) or stem, part.reset_index(drop=True)
 
 
@@ -55,3 +80,7 @@ def correctness(verdicts: list[bool | None], matches: list[list[int]]) -> dict[s
     if "mixed" in words:
         return {"correct": shares, "verdict": words}
     return {"correct": [None if s is None else bool(s) for s in shares], "verdict": words}
+
+
+def as_verdicts(cells: list[Any], name: str) -> pd.Series:  # a stand-in until its caller has moved
+    return pd.Series(checked_verdicts(cells, name), dtype=object)

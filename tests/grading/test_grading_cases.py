@@ -1,0 +1,229 @@
+"""Verdicts on answers as models write them, and on the files of other tools."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import wtv
+
+CASES = Path(__file__).parent / "cases"
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def graded(source, tmp_path, **options):
+    wtv.grade(source, out=tmp_path / "graded.jsonl", time_limit=30, overwrite=True, **options)
+    return read_rows(tmp_path / "graded.jsonl")
+
+
+def overall(source, **options):
+    return wtv.accuracy(source, **options).to_dict("records")[0]
+
+
+def wordings():
+    for line in (CASES / "wordings.txt").read_text(encoding="utf-8").splitlines():
+        line = line.replace("↵", "\n")
+        if line.startswith("== "):
+            kind, problem = line[3:], "Find it."
+        elif line.startswith("? "):
+            problem = line[2:]
+        elif line and not line.startswith("#"):
+            verdict, reference, response = line.split(" | ")
+            yield {
+                "kind": kind,
+                "problem": problem,
+                "answer": reference,
+                "model_generation": re.sub(
+                    r"^\[(?!THINK)(.*)\]$", r"So $\\boxed{\1}$.", response.removesuffix("…")
+                ),
+                "finish_reason": "length" if response.endswith("…") else "stop",
+                "want": "yes" in verdict,
+                "may_be_undecided": verdict.startswith("("),
+            }
+
+
+@pytest.mark.slow
+def test_no_verdict_is_wrong_and_plain_cases_are_decided(tmp_path):
+    cases = [*read_rows(CASES / "grading.jsonl"), *wordings()]
+    cases = [case | {"id": number} for number, case in enumerate(cases)]
+    missed = [
+        (row["answer"], row["model_generation"], row["correct"])
+        for row in graded(cases, tmp_path)
+        if row["correct"] != row["want"]
+        and not (row["correct"] is None and row.get("may_be_undecided"))
+    ]
+    assert missed == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "options_index_answer",
+        "reference_in_several_boxes",
+        "reference_is_a_json_list",
+        "worked_reference_ends_in_A",
+    ],
+)
+def test_references(name, tmp_path):
+    rows = graded(CASES / f"{name}.jsonl", tmp_path)
+    assert [row["correct"] for row in rows] == [row["want"] for row in rows]
+
+
+@pytest.mark.slow
+def test_an_options_letter_and_its_value_are_both_right(tmp_path):
+    responses = {
+        "options_letter_in_correct": [("C", "40", "36"), ("B", "7", "A")],
+        "passage_and_options": [("B", "50", "60"), ("B", "2(x+3)", "x+6")],
+    }
+    for name, guesses in responses.items():
+        rows = [
+            problem | {"response": rf"\boxed{{{guess}}}"}
+            for problem, own in zip(read_rows(CASES / f"{name}.jsonl"), guesses, strict=True)
+            for guess in own
+        ]
+        assert [row["correct"] for row in graded(rows, tmp_path)] == [True, True, False] * 2
+        again = graded(graded(rows, tmp_path), tmp_path)
+        assert [row["correct"] for row in again] == [True, True, False] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "verdicts"),
+    [
+        (
+            "answer_is_the_response.jsonl",
+            "Find the sum of the divisors of 12.",
+            [True, False, False],
+        ),
+        ("solution_is_the_response.jsonl", "What is 13 times 3?", [False, True]),
+        pytest.param(
+            "completion_as_chat.jsonl",
+            "What is 9*9?",
+            [True, False, True, True, True, True],
+            marks=pytest.mark.slow,
+        ),
+        ("list_of_generations.jsonl", "What is 15% of 80?", [True, False]),
+        ("rollout_dump.jsonl", "What is 9*9?", [True, False]),
+        ("nested_details.parquet", "Question: What is 9*9?\nAnswer:", [True, False]),
+        ("keyed_predictions.json", "What is 9*9?", [True, False]),
+        ("log_with_two_tables.json", "What is 9*9?", [True, False]),
+        ("some_empty_generation_lists.jsonl", "What is 9*9?", [True, None, True]),
+        ("empty_generation_lists.jsonl", "What is 9*9?", [None, None]),
+    ],
+)
+def test_other_tools_files_are_read_with_no_option(name, problem, verdicts, tmp_path):
+    rows = graded(CASES / name, tmp_path)
+    assert (rows[0]["problem"], [row["correct"] for row in rows]) == (problem, verdicts)
+    expected = [len(verdicts), verdicts.count(True), verdicts.count(None)]
+    for source in (CASES / name, tmp_path / "graded.jsonl"):
+        record = overall(source)
+        assert [record["n"], record["correct"], record["failed"]] == expected
+
+
+def test_naming_the_columns_of_a_known_layout_still_works(tmp_path):
+    column = {"response": "answer", "answer": "gold_answer"}
+    rows = graded(CASES / "answer_is_the_response.jsonl", tmp_path, column=column)
+    assert [row["correct"] for row in rows] == [True, False, False]
+
+
+def test_rows_without_a_reference_are_counted_apart():
+    record = overall(CASES / "empty_reference.jsonl")
+    assert (record["accuracy"], record["undecided"], record["no_reference"]) == (1, 0, 2)
+    assert record["at_least"] == 1
+
+
+def test_verdicts_without_generations(tmp_path):
+    record = overall(CASES / "loglikelihood_samples.jsonl")
+    assert (record["n"], record["correct"]) == (2, 2)
+    with pytest.raises(wtv.WtvError, match="log-likelihood"):
+        graded(CASES / "loglikelihood_samples.jsonl", tmp_path)
+
+
+def lm_eval(replies, **scores):
+    row = {"doc_id": 0, "doc": {"question": "What is 3 + 4?"}, "target": "7", "resps": [replies]}
+    return [
+        row
+        | {"filtered_resps": ["7"], "filter": name, "metrics": ["exact_match"]}
+        | {"exact_match": score}
+        for name, score in scores.items()
+    ]
+
+
+def test_one_score_for_several_replies_is_not_each_replys(cli, tmp_path):
+    path = tmp_path / "samples.jsonl"
+    replies = [f"The answer is {n}." for n in (7, 8, 9, 9)]
+    path.write_text("\n".join(map(json.dumps, lm_eval(replies, first=1.0, majority=0.0))))
+    result = cli("accuracy", path, "--json")
+    shares = {record["group"]: record["accuracy"] for record in json.loads(result.stdout)}
+    assert (shares["pass@1"], shares["pass@4"], shares["majority@4"]) == (0.25, 1, 0)
+    assert "exact_match under the filter first" in result.stderr
+
+
+def test_the_first_filter_gives_the_verdicts():
+    record = overall(lm_eval(["It is 7"], strict=0.0, flexible=1.0))
+    assert (record["n"], record["wrong"]) == (1, 1)
+
+
+def test_a_decimal_comma_in_a_semicolon_file(tmp_path):
+    (tmp_path / "a.csv").write_text("problem;answer;response\nNeun Achtel?;1,125;\\boxed{1.125}\n")
+    assert graded(tmp_path / "a.csv", tmp_path)[0]["correct"] in (True, None)
+
+
+def test_further_layouts(tmp_path):
+    right, wrong = r"\boxed{7}", r"\boxed{8}"
+    user = {"role": "user", "content": "What is 3 + 4?"}
+    shots = [{"role": "HUMAN", "prompt": "1 + 1?"}, {"role": "BOT", "prompt": "2"}]
+    thought = [{"type": "reasoning", "reasoning": wrong}, {"type": "text", "text": "ANSWER: 7"}]
+
+    def epoch(number, content):
+        choice = {"message": {"role": "assistant", "content": content}, "stop_reason": "stop"}
+        output = {"model": "m", "choices": [choice]}
+        return {"id": 1, "epoch": number, "input": [user], "target": "7", "output": output}
+
+    def episode(text):
+        nodes = [{"message": user}, {"message": {"role": "assistant", "content": text}}]
+        task = {"data": {"idx": 0, "prompt": user["content"], "answer": "7"}}
+        return {"task": task, "traces": [{"nodes": nodes, "rewards": {"r": {"score": 0.3}}}]}
+
+    def rollout(text, score):
+        rendered = "system\nBe brief.\nuser\nWhat is 3 + 4?\nassistant\n"
+        return {"input": rendered, "output": text, "gts": "7", "score": score, "step": 5}
+
+    files = {
+        "Inspect": [epoch(1, thought), epoch(2, wrong)],
+        "verifiers": [episode(right), episode(wrong)],
+        "verl, with a reward for the format": [rollout(right, 1.0), rollout(wrong, 0.1)],
+        "verl": [
+            {"prompt": [user], "reward_model": {"ground_truth": "7"}, "responses": [right, wrong]}
+        ],
+        "OpenCompass": [
+            {
+                "origin_prompt": [*shots, {"role": "HUMAN", "prompt": user["content"]}],
+                "prediction": [right, wrong],
+                "gold": "7",
+            }
+        ],
+        "GSM8K": [
+            {
+                "question": user["content"],
+                "ground_truth": "3 + 4 = 7\nA: 7",
+                "6b_finetuning": {"is_correct": True, "solution": "Add.\nA: 7"},
+                "175b_finetuning": {"is_correct": False, "solution": "Add.\nA: 8"},
+            }
+        ],
+    }
+    for tool, rows in files.items():
+        found = [(row["problem"], row["correct"]) for row in graded(rows, tmp_path)]
+        assert found == [(user["content"], True), (user["content"], False)], tool
+        table = wtv.accuracy(rows).query("by == 'overall'")
+        assert (table["correct"].sum(), table["wrong"].sum()) == (1, 1), tool
+
+
+def test_a_filtered_reply_is_a_failed_request():
+    row = {"problem": "p", "answer": "1", "model_generation": "", "finish_reason": "content_filter"}
+    record = overall([row, {"problem": "q", "answer": "1", "model_generation": "1"}])
+    assert (record["failed"], record["wrong"], record["accuracy"]) == (1, 0, 1)

@@ -1,0 +1,108 @@
+"""Graded files as the runs in them: one for each model or checkpoint."""
+
+import json
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from wtv.answers import columns
+from wtv.answers.answer import Answer
+from wtv.answers.marks import mark_by_rules
+from wtv.answers.read import AnswerFile, read_answers
+from wtv.errors import WtvError
+from wtv.io.formats import Source
+from wtv.problems.derive import unpacked
+
+log = logging.getLogger(__name__)
+
+Graded: TypeAlias = Source | Sequence[Source] | Mapping[str, Source]
+# Answers under one model's name are of different checkpoints if they differ in any of these.
+_CHECKPOINT = (
+    "weights",
+    "adapter",
+    "quantization",
+    "steering",
+    "template_args",
+    "reasoning_effort",
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    answers: list[Answer]  # the missing ones too
+    source: str
+    model: str | None  # who answered, where the file says
+    checkpoint: str
+    is_named: bool  # by the caller
+    verdicts_from: str
+
+
+def read_runs(graded: Graded, column: Sequence[str] | Mapping[str, str]) -> list[Run]:
+    """The runs of every file. A file without verdicts is graded by the rules."""
+    runs = []
+    for name, source in _sources(graded):
+        runs += _runs_in(_with_verdicts(read_answers(source, column)), name)
+    if not runs:
+        raise WtvError("Give at least one graded file.")
+    return runs
+
+
+def _sources(graded: Any) -> list[tuple[str | None, Source]]:
+    if isinstance(graded, Mapping):
+        return [(str(name), source) for name, source in graded.items()]
+    if isinstance(graded, str | os.PathLike | pd.DataFrame):
+        return [(None, graded)]
+    items = list(graded)
+    are_rows = bool(items) and isinstance(items[0], Mapping)
+    return [(None, items)] if are_rows else [(None, item) for item in items]
+
+
+def _with_verdicts(file: AnswerFile) -> AnswerFile:
+    if file.verdicts_from is None:
+        file.require_gradable()
+        log.info(f"{file.source} is not graded, so the rules grade it now.")
+        return replace(file, answers=mark_by_rules(file), verdicts_from=columns.CORRECT)
+    if file.verdicts_from != columns.CORRECT and not file.tool:
+        log.info(f"{file.source}: the verdicts are those in `{file.verdicts_from}`.")
+    return file
+
+
+def _runs_in(file: AnswerFile, name: str | None) -> list[Run]:
+    parts = defaultdict(list)
+    for answer in (*file.answers, *file.missing):
+        parts[answer.model, _checkpoint(answer)].append(answer)
+    runs = []
+    for (model, checkpoint), answers in parts.items():
+        is_named = name is not None and len(parts) == 1
+        own_name = name if name and is_named else model or Path(file.source).stem
+        origin = file.verdicts_from or columns.CORRECT
+        runs.append(Run(own_name, answers, file.source, model, checkpoint, is_named, origin))
+    return runs
+
+
+def _checkpoint(answer: Answer) -> str:
+    settings = unpacked(answer.record.get(columns.SETTINGS))
+    if not isinstance(settings, Mapping):
+        return ""
+    known = {name: settings[name] for name in _CHECKPOINT if settings.get(name) is not None}
+    return json.dumps(known, sort_keys=True, default=str) if known else ""
+
+
+def with_distinct_names(runs: Sequence[Run]) -> list[Run]:
+    """Runs of one name are told apart by their files, and then by numbers."""
+    uses = Counter(run.name for run in runs)
+    names = [f"{run.name} ({run.source})" if uses[run.name] > 1 else run.name for run in runs]
+    uses = Counter(names)
+    seen: Counter[str] = Counter()
+    named = []
+    for run, name in zip(runs, names, strict=True):
+        seen[name] += 1
+        named.append(replace(run, name=f"{name} {seen[name]}" if uses[name] > 1 else name))
+    return named

@@ -1,0 +1,87 @@
+"""What several samples of each problem give: pass@k and the majority's accuracy."""
+
+from collections.abc import Iterator, Sequence
+from math import nan
+
+import numpy as np
+
+from wtv.analysis.tally import (
+    ATTEMPTED,
+    GRADABLE,
+    RIGHT_OR_OPEN,
+    SCORED,
+    Scores,
+    Tally,
+    is_among,
+)
+from wtv.answers import columns
+from wtv.answers.answer import Answer, Outcome
+from wtv.grading.notation import squeeze, tidy
+from wtv.grading.pool import LONGEST_ANSWER
+from wtv.grading.statistics import majority, pass_at
+from wtv.problems.fields import answer_text
+
+_RIGHT_OR_UNDECIDED = (Outcome.RIGHT, Outcome.UNDECIDED)
+
+
+def sample_scores(
+    answers: Sequence[Answer], problem: np.ndarray, codes: np.ndarray
+) -> Iterator[tuple[str, Scores]]:
+    """pass@k for powers of two and for all samples, then the majority. None for one sample."""
+    tally = Tally.of(problem, codes, problem.max() + 1)
+    # A few repeated problems are not samples.
+    most = int(np.median(tally.counts.sum(axis=1)))
+    if most < 2:
+        return
+    for k in sorted({*(2**power for power in range(most.bit_length())), most}):
+        yield f"pass@{k}", _passes(tally, k)
+    yield f"majority@{most}", _majorities(answers, problem, codes)
+
+
+def _passes(tally: Tally, k: int) -> Scores:
+    def chances(
+        among: Sequence[Outcome], hits: Sequence[Outcome], enough: np.ndarray
+    ) -> np.ndarray:
+        rows = zip(tally.count(*among).tolist(), tally.count(*hits).tolist(), enough, strict=True)
+        return np.array([pass_at(min(k, n), n, hit) if ok and n else nan for n, hit, ok in rows])
+
+    is_answered, is_planned = tally.count(*ATTEMPTED) >= k, tally.count(*GRADABLE) >= k
+    return Scores(
+        value=chances(SCORED, [Outcome.RIGHT], is_answered),
+        low=chances(ATTEMPTED, [Outcome.RIGHT], is_answered),
+        high=chances(ATTEMPTED, _RIGHT_OR_UNDECIDED, is_answered),
+        at_least=chances(GRADABLE, [Outcome.RIGHT], is_planned),
+        at_most=chances(GRADABLE, RIGHT_OR_OPEN, is_planned),
+    )
+
+
+def _majorities(answers: Sequence[Answer], problem: np.ndarray, codes: np.ndarray) -> Scores:
+    order = np.argsort(problem, kind="stable")
+    samples = np.split(order, np.cumsum(np.bincount(problem))[:-1])
+    votes = list(map(_vote, answers))
+
+    def wins(among: Sequence[Outcome], hits: Sequence[Outcome]) -> np.ndarray:
+        counts, is_hit = is_among(codes, among), is_among(codes, hits)
+        voters = [rows[counts[rows]] for rows in samples]
+        return np.array(
+            [
+                majority([votes[row] for row in rows], is_hit[rows].tolist()) if len(rows) else nan
+                for rows in voters
+            ]
+        )
+
+    return Scores(
+        value=wins(SCORED, [Outcome.RIGHT]),
+        low=wins(ATTEMPTED, [Outcome.RIGHT]),
+        high=wins(ATTEMPTED, _RIGHT_OR_UNDECIDED),
+        at_least=wins(GRADABLE, [Outcome.RIGHT]),
+        at_most=wins(GRADABLE, RIGHT_OR_OPEN),
+    )
+
+
+def _vote(answer: Answer) -> str | None:
+    """`wtv grade` stores votes by value. Other graders' files are counted by their spelling."""
+    if columns.VOTE in answer.record:
+        return answer_text(answer.record[columns.VOTE])
+    final = answer.final_text
+    return squeeze(tidy(final[:LONGEST_ANSWER])) if final else None

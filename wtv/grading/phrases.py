@@ -1,0 +1,76 @@
+"""Answers that are not formulas: yes or no, "cannot be determined", and times of day."""
+
+import re
+from dataclasses import dataclass
+
+_TRUTH = {"yes": True, "true": True, "no": False, "false": False}
+UNANSWERABLE = re.compile(
+    r"\b(?:can ?not|can't|unable to|impossible to|not possible to|no way to) (?:\w+ )?"
+    r"(?:be )?(?:\w+ly )?(?:determine|answer|calculate|compute|solve|know|tell|find|found|say)\w*"
+    r"|\b(?:not (?:have )?(?:enough|sufficient)|n't (?:have )?enough|insufficient|missing|"
+    r"need more|incomplete) (?:information|info|data)\b"
+    r"|\b(?:information|data) (?:given |provided )?is (?:insufficient|missing|incomplete)"
+    r"|\b(?:unanswerable|undetermined|indeterminable|underdetermined)\b|^unknown$|无法确定",
+    re.I,
+)
+_NO_SOLUTION = re.compile(
+    r"(?:there (?:is|are) )?no (?:real |such |integer )?(?:solution|answer|root|value)s?"
+    r"(?: exists?)?|\\\{\\\}",
+    re.I,
+)
+_CLOCK = re.compile(
+    r"(?P<hour>\d\d?)(?: ?: ?(?P<minute>[0-5]\d)(?: ?: ?(?P<second>[0-5]\d))?)?"
+    r" ?(?:(?P<half>[ap])\.? ?m\.?|(?P<word>o'clock|uhr|noon))?",
+    re.I,
+)
+HOURS_A_DAY = 24
+
+
+def truth(text: str) -> bool | None:
+    return _TRUTH.get(text.lower())
+
+
+def is_unanswerable(text: str) -> bool:
+    """Whether a text says that the problem cannot be answered, and offers no value anyway."""
+    return bool(UNANSWERABLE.search(text)) and not re.search(r"\d", text)
+
+
+def is_none(text: str) -> bool:
+    """GSM-Plus writes `None` where a fact is missing, and other sets where nothing solves it."""
+    return text.lower() == "none"
+
+
+def says_no_solution(text: str) -> bool:
+    return bool(_NO_SOLUTION.fullmatch(text))
+
+
+@dataclass(frozen=True)
+class Clock:
+    hour: int
+    seconds: int  # past the hour
+    knows_half: bool  # whether it tells morning from afternoon
+    is_marked: bool  # by a.m., p.m. or o'clock, so that it cannot be a ratio
+
+
+def read_clock(text: str) -> Clock | None:
+    """`5:15`, `17:15:00` or `5 p.m.`."""
+    found = _CLOCK.fullmatch({"noon": "12 pm", "midnight": "12 am"}.get(text.lower(), text))
+    if not found or not (found["minute"] or found["half"] or found["word"]):
+        return None
+    hour = int(found["hour"])
+    seconds = 60 * int(found["minute"] or 0) + int(found["second"] or 0)
+    if found["half"]:
+        hour = hour % 12 + (12 if found["half"].lower() == "p" else 0)
+    knows_half = bool(found["half"]) or not 1 <= hour <= 12
+    return Clock(hour, seconds, knows_half, is_marked=bool(found["half"] or found["word"]))
+
+
+def same_clock(a: Clock, b: Clock) -> bool | None:
+    if a.seconds != b.seconds or a.hour % 12 != b.hour % 12:
+        return False
+    if max(a.hour, b.hour) > HOURS_A_DAY:  # lengths of time
+        return a.hour == b.hour
+    if a.knows_half == b.knows_half:
+        return a.hour % HOURS_A_DAY == b.hour % HOURS_A_DAY
+    # `5:15` leaves out the p.m. of `5:15 p.m.`, but beside `17:15` it may be the morning.
+    return True if a.is_marked or b.is_marked else None

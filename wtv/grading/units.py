@@ -1,0 +1,103 @@
+"""The words after a number: a scale such as `million`, and a unit such as `cm` or `apples`."""
+
+import re
+
+from wtv.grading.notation import LETTER_UNITS, has_words
+
+_SCALE_WORDS = {
+    12: "dozens? dutzend douzaines? docenas? 打",
+    10**2: "hundreds? 百",
+    10**3: "thousands? tausend mille mil тысяч[аи]? тыс 千 천 हज़?ार হাজার ألف",
+    10**4: "万 萬 만",
+    10**5: "lakhs? लाख লাখ",
+    10**6: "millions? millionen mio mln millones millón milhões milioni "
+    "миллион(?:а|ов)? млн 百万 مليون",
+    10**7: "crores? 千万 करोड़ কোটি",
+    10**8: "亿 億 억",
+    10**9: "billions? bn milliarden? milliards? mrd миллиард(?:а|ов)? млрд",
+    10**12: "trillions? 万亿",
+}
+_SCALES = {
+    factor: re.compile(rf"(?:{'|'.join(words.split())})(?![a-zа-я])", re.I)
+    for factor, words in reversed(_SCALE_WORDS.items())
+}
+_MEASURE = (
+    r"(?:(?:square|sq\.?|cubic) )?"
+    r"(?:[ckmdn]?m|kg|mg|kW|kWh|k?Hz|[kMG]B|k?Pa|k?J|eV|m[lL]|ft|in|yd|mi|lbs?|oz|mph|kph|hrs?"
+    r"|min|sec|USD|[sghL]|[a-zA-Z]{2,}s)"
+)
+_MEASURES = re.compile(rf"{_MEASURE}(?: ?\^\d)?(?: ?(?:/|per) ?(?:{_MEASURE}|[a-z]+)(?:\^\d)?)?")
+_NUMBER_THEN_WORDS = re.compile(r"(?P<number>.*?[\d})!]|.*\\pi)(?P<gap> ?)(?P<words>[^\W\d_].*)")
+_MOST_WORDS = 4
+# These change what the number before them says.
+QUALIFIER = re.compile(
+    r"\b(?:or|and|not|no|if|when|unless|is|are|more|less|fewer|least|most|than|over|under|above|"
+    r"below|plus|minus|squared|cubed|roots? of|factorial|mod|modulo|base|choose|negative|"
+    r"multiples?|divid\w+|power|radians?|repeating|recurring|loss|decrease|ago|bce?|[ap]\.?m|"
+    r"pi|half|halves|thirds?|quarters?|\w+(?<!mon)(?<!leng)ths?|tens|\w*illi[oa]\w*|\w*(?:cent)o|"
+    r"oder|ou|или)\b"
+    r"|[或半成折倍分之以多余十]",
+    re.I,
+)
+_UNIT_NAMES = {name.removesuffix("s"): letter for letter, name in LETTER_UNITS.items()}
+_UNIT_NAMES |= {"metre": "m", "centimeter": "cm", "kilometer": "km", "millimeter": "mm", "hr": "h"}
+_UNIT_NAMES |= {"kilogram": "kg", "minute": "min", "sec": "s", "feet": "ft", "foot": "ft"}
+_UNIT_NAMES |= {"inche": "in", "inch": "in", "centimetre": "cm", "kilometre": "km", "litre": "L"}
+
+
+def measured(text: str) -> tuple[str, int, str] | None:
+    """The number, the scale and the unit of tidy text such as `2.5 million dollars`."""
+    found = _NUMBER_THEN_WORDS.fullmatch(text)
+    if not found:
+        return None
+    scale, words = _scale(found["words"])
+    if words and not is_unit(words, is_apart=bool(found["gap"]) or scale > 1):
+        return None
+    return found["number"], scale, _one_spelling(words)
+
+
+def _scale(words: str) -> tuple[int, str]:
+    """The product of the scale words at the start, as in `hundred thousand`, and the rest."""
+    for factor, pattern in _SCALES.items():
+        if found := pattern.match(words):
+            further, rest = _scale(words[found.end() :].lstrip(". "))
+            return factor * further, rest
+    return 1, words
+
+
+def has_scale(words: str) -> bool:
+    return any(_scale(word)[0] > 1 for word in words.split())
+
+
+def is_unit(words: str, is_apart: bool = True) -> bool:
+    """Whether words only name what is counted. `is_apart` says that a space precedes them."""
+    # `3m` and `2 h` are formulas, until the other side turns out to be a bare number.
+    if re.fullmatch(r"[a-zA-Z](?: ?\^\d)?(?:/\w)?", words):
+        return False
+    if QUALIFIER.search(words.replace("分钟", "")) or has_scale(words):
+        return False
+    if _MEASURES.fullmatch(words) and (has_words(words) or not _is_product(words, is_apart)):
+        return True
+    parts = words.split()
+    is_spelled_out = not re.search(r"[\d\\^_(){}\[\]=+<>|,:/*!-]", words)
+    if not is_spelled_out or len(parts) > _MOST_WORDS or any(map(_is_variable, parts)):
+        return False
+    return has_words(words) and (is_apart or not words.isascii())
+
+
+def _is_product(words: str, is_apart: bool) -> bool:
+    """`2qrs` multiplies letters, while `2 CDs` and `2lbs` count things."""
+    return not is_apart and bool(re.fullmatch(r"(?!lbs|hrs)[a-zA-Z]{2}s", words))
+
+
+def _is_variable(word: str) -> bool:
+    is_letter = len(word) == 1 and word.isascii() and word != "a"
+    return is_letter or bool(re.fullmatch(r"[\u0370-\u03ff]", word))  # Greek
+
+
+def _one_spelling(unit: str) -> str:
+    """`square meters` and `m^2` are one unit."""
+    unit = re.sub(r"\w+", lambda word: _UNIT_NAMES.get(word[0].removesuffix("s"), word[0]), unit)
+    unit = re.sub(r"^cubic (\w+)", r"\1^3", unit)
+    unit = re.sub(r"^(?:square|sq\.?) (\w+)", r"\1^2", unit)
+    return unit.replace(" per ", "/").replace(" ", "")
