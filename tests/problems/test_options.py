@@ -36,6 +36,8 @@ def test_one_reading_serves_the_column(answers, letters):
 
 def test_a_limit_does_not_change_where_an_index_starts():
     assert read_problems(with_answers([1, 2, 4]), limit=1).cells("answer") == ["A"]
+    rows = with_answers(["0", "5"], ["3", "1", "0", "5"])
+    assert read_problems(rows, limit=1).cells("answer") == ["C"]
 
 
 def test_a_position_that_is_also_an_option():
@@ -123,3 +125,13 @@ def test_surface_edits_leave_the_options_alone():
     assert table.query("perturbation_type == 'names'").original_id.tolist() == ["1"]
     for row in table.itertuples():
         assert row.problem.endswith(f"\n\nA. {row.options[0]}\nB. {row.options[1]}")
+
+
+def test_a_right_answer_beside_distractors_is_a_text_and_never_a_position():
+    rows = [
+        {"question": f"{n}?", "correct_answer": right, "distractor1": "0", "distractor2": "B"}
+        for n, right in enumerate("12A1")
+    ]
+    problems = read_problems(rows)
+    pairs = zip(problems.cells("options"), problems.cells("answer"), strict=True)
+    assert [right_option({"options": o, "answer": a}) for o, a in pairs] == list("12A1")

@@ -9,7 +9,7 @@ still agree.
 import ast
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import product
@@ -31,7 +31,7 @@ _READ_TWO_WAYS = re.compile(
 )
 # Many solutions undo "30% more than" by taking 30% off.
 _PERCENT_MORE = re.compile(r"(%|per ?cent) (more|\w+er) than", re.IGNORECASE)
-_OPERATORS = {
+_OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -88,7 +88,8 @@ class Calculation:
             choices = {operand: becomes.get(operand, {operand}) for operand in step.operands}
             if any(len(values) > 1 for values in choices.values()):
                 return None
-            values = _evaluate([min(choices[t]) if t in choices else t for t in step.terms])
+            terms = [min(choices[t]) if isinstance(t, Fraction) else t for t in step.terms]
+            values = _evaluate(terms)
             if values is None or not all(map(_is_alike, step.values, values)):
                 return None
             becomes.setdefault(step.result, set()).add(values[-1])

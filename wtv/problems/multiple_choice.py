@@ -45,15 +45,16 @@ def may_hold_options(cells: list[Any]) -> bool:
     return isinstance(decoded(first_value(cells)), str) or any(map(read_options, cells))
 
 
-def find(raw: RawTable, columns: Columns, chosen: Mapping[str, Choice]) -> dict[str, Choice]:
+def find(
+    raw: RawTable, columns: Columns, chosen: Mapping[str, Choice], with_answer: bool
+) -> dict[str, Choice]:
     """The roles `options`, as lists of texts, and `answer`, as letters. Empty without options."""
-    answer = chosen.get("answer") or _answer_column(columns)
+    answer = (chosen.get("answer") or _answer_column(columns)) if with_answer else None
     source = chosen.get("options") or _lettered_columns(columns, answer)
-    # Beside a response, the order in which that model saw the options is unknown.
-    if source is None and answer and "response" not in chosen:
-        source = _with_distractors(columns, chosen["problem"], answer)
     if source is None:
-        return {}
+        # Beside a response, the order in which that model saw the options is unknown.
+        may_order = "response" not in chosen
+        return _from_distractors(columns, chosen["problem"], answer) if answer and may_order else {}
     options = _read_all(raw, source)
     lists = [list(each.values()) if each else None for each in options]
     found = {"options": _derived(source, "as a list", lists)}
@@ -125,18 +126,24 @@ def _lettered_columns(columns: Columns, answer: Choice | None) -> Choice | None:
     return None
 
 
-def _with_distractors(columns: Columns, problem: Choice, answer: Choice) -> Choice | None:
+def _from_distractors(columns: Columns, problem: Choice, answer: Choice) -> dict[str, Choice]:
     """GPQA keeps the right answer apart from the wrong ones. The question seeds their order."""
     names = [name for name in columns if _DISTRACTOR_COLUMN.fullmatch(_field(name))]
     if not names:
-        return None
-    cells = []
+        return {}
+    options, letters = [], []
     wrong = [columns[name] for name in names]
-    for question, *row in zip(problem.values, answer.values, *wrong, strict=True):
-        texts = [text for text in map(answer_text, row) if text]
-        random.Random(text_key(question).encode(errors="replace")).shuffle(texts)
-        cells.append(texts)
-    return Choice("+".join([answer.origin, *names]), cells)
+    for question, right, *others in zip(problem.values, answer.values, *wrong, strict=True):
+        texts = [(answer_text(cell) or "").strip() for cell in (right, *others)]
+        order = [text for text in texts if text]
+        random.Random(text_key(question).encode(errors="replace")).shuffle(order)
+        is_choice = texts[0] and len(order) > 1
+        options.append(order if is_choice else None)
+        letters.append(LETTERS[order.index(texts[0])] if is_choice else right)
+    return {
+        "options": Choice(f"{'+'.join([answer.origin, *names])} (shuffled)", options),
+        "answer": _derived(answer, "as a letter", letters),
+    }
 
 
 def _read_all(raw: RawTable, source: Choice) -> list[Options | None]:

@@ -10,7 +10,7 @@ ROLE_NAMES = {
         "problem question problem_statement problem_text question_text prompt messages "
         "conversations query instruction input text problems questions question_stem stem"
     ),
-    "passage": "passage article",
+    "passage": "passage",
     "options": "options choices answer_choices answer_options",
     "answer": (
         "answer final_answer short_answer ground_truth gt gold_answer gold correct_answer "

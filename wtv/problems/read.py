@@ -78,9 +78,10 @@ def _read(
     source: Source, given: dict[str, str], limit: int | None, adapt: Callable[[RawTable], RawTable]
 ) -> Problems:
     raw = adapt(read_raw(source, given.values(), limit))
+    # How answers name their options, such as by an index from 1, may show only further down.
+    if limit and "options" in assign_roles(raw, given | {"answer": ""}):
+        raw = adapt(read_raw(source, given.values()))
     chosen = assign_roles(raw, given)
-    if limit and "options" in chosen:  # whether an index counts from 1 may show only further down
-        return _read(source, given, None, adapt)
     if "response" not in given and "response" in chosen:
         _check_response(raw, chosen)
     _check_problems(raw, chosen["problem"])

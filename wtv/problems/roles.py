@@ -44,7 +44,8 @@ def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
     _open_chat(raw, chosen)
     _unwrap(chosen)
     if given.get("options") != "":
-        chosen |= multiple_choice.find(raw, columns | nested, chosen)
+        with_answer = given.get("answer") != ""
+        chosen |= multiple_choice.find(raw, columns | nested, chosen, with_answer)
     # A recorded prompt holds the problem as its model saw it, so the text is whole already.
     if "model_prompt" not in raw.columns:
         chosen["problem"] = multiple_choice.whole_problem(chosen)

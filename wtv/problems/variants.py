@@ -141,7 +141,7 @@ def make_variants(
 def _records(problems: Problems) -> list[Record]:
     """Each problem in the form of an original."""
     roles = [role for role in ("domain", "difficulty", "system") if role in problems.roles]
-    carried = {role: problems.cells(role) for role in roles}
+    carried: dict[str, list[Any]] = {role: problems.cells(role) for role in roles}
     if "template" in problems.table:
         carried["template"] = problems.table["template"].tolist()
     if "options" in problems.roles:
