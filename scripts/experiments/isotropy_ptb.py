@@ -10,7 +10,7 @@ import argparse
 import pandas as pd
 
 import wtv
-from wtv.analysis.isotropy import Isotropy
+from wtv.analysis.isotropy import Measures
 from wtv.cli.common import emit
 from wtv.figures.geometry import CENTRINGS
 from wtv.figures.scatter import scatter
@@ -24,7 +24,10 @@ SHOWN = "6"
 def measure(path, layers):
     """`wtv isotropy`'s table, the clusters with sinks kept as in the paper, and one view."""
     with wtv.open(path) as dump:
-        table, kept = Isotropy(dump).table(layers), Isotropy(dump, keep_sinks=True)
+        table, kept = (
+            wtv.isotropy(dump, layers=layers).table,
+            Measures(dump, "tokens", keep_sinks=True),
+        )
         if table["sinks"].any():
             found = [kept.clusters(kept.cloud(layer)) for layer in table["layer"]]
             table["clusters_with_sinks"] = [each.count for each in found]

@@ -62,6 +62,8 @@ def unwrap(value):
 def wrap(value):
     if isinstance(value, tuple):
         return tuple(map(wrap, value))
+    if isinstance(value, list):
+        return list(map(wrap, value))
     return value.view(DeviceArray) if isinstance(value, np.ndarray) else value
 
 

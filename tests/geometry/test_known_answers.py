@@ -52,7 +52,7 @@ def pair_by_pair(points, types):
 
 
 def test_cosines_equal_the_mean_over_all_pairs(random, monkeypatch):
-    monkeypatch.setattr(cosines, "BLOCK_ROWS", 7)
+    monkeypatch.setattr(cosines, "BLOCK_VALUES", 35)
     types = np.r_[random.integers(0, 6, 59), 99]
     points = random.standard_normal((60, 5)) + random.standard_normal((100, 5))[types] + 2
     half = np.arange(60) % 2

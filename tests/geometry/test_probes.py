@@ -118,13 +118,6 @@ def test_the_baselines_of_a_response_pool_read_the_response(cli, tmp_path):
     assert found["text_baseline"] == found["length_baseline"] == 1
 
 
-def test_one_wording_for_all_is_probed_with_a_warning(cli, tmp_path):
-    rows, states = planted()
-    rows = [row | {"problem": f"What is the square of {n}?"} for n, row in enumerate(rows)]
-    result = cli("probe", save(tmp_path / "d.h5", rows, states), "--target", "domain")
-    assert "new numbers in known wordings" in result.stderr and "150 families" in result.stderr
-
-
 def test_a_probe_says_what_it_leaves_out(cli, tmp_path):
     rows, states = planted()
     rows[0]["domain"], rows[1]["domain"], rows[2]["domain"] = [], ["Algebra", "Geometry"], ["Rare"]

@@ -25,7 +25,7 @@ def data(tmp_path_factory):
     """Two template tokens, then 8 to 15 of the problem. Its first is a sink in layer 1."""
     rng = np.random.default_rng(0)
     roles = [[0, 0] + [1] * rng.integers(8, 16) for _ in TOPICS]
-    tokens = Tokens.join([[7] * len(each) for each in roles], roles)
+    tokens = Tokens.join([rng.integers(0, 50, len(each)) for each in roles], roles)
     flat = np.repeat(np.array(TOPICS) == "flat", tokens.lengths)
     sinks = np.isin(np.arange(len(flat)), tokens.offsets[:-1] + 2)
     states = activations(len(flat), WIDTH, decay=0.2)
@@ -45,7 +45,7 @@ def data(tmp_path_factory):
         },
         model="planted",
         tokens=tokens,
-        vocabulary={7: "x"},
+        vocabulary=dict.fromkeys(range(50), "x"),
         sinks={"0": np.zeros_like(sinks), "1": sinks},
     )
     return {"path": path, "values": values, "own": tokens.role == 1, "sinks": sinks, "mean": mean}
@@ -59,7 +59,7 @@ def test_dim_uses_the_problems_tokens_with_and_without_sinks(cli, data):
     result = cli("dim", data["path"], "--eps", "0.5,0.8", "--eps", "0.95", "--json")
     found = pd.DataFrame(json.loads(result.stdout))
     own, values = data["own"], data["values"][1]
-    assert f"{own.sum():,} token states" in result.stderr and "Computing on the" in result.stderr
+    assert f"{own.sum():,} token states" in result.stderr
     assert found[["layer", "eps"]].values.tolist() == [
         [n, e] for n in "01" for e in (0.5, 0.8, 0.95)
     ]
@@ -217,4 +217,4 @@ def test_dim_imports_only_what_it_needs(data):
     code += "; import sys; print(*sys.modules)"
     command = [sys.executable, "-c", code, "dim", data["path"], "--device", "cpu"]
     loaded = set(subprocess.check_output(command, text=True).split())
-    assert "h5py" in loaded and not loaded & {"pandas", "scipy", "matplotlib", "torch", "cupy"}
+    assert "h5py" in loaded and not loaded & {"sklearn", "scipy", "matplotlib", "torch", "cupy"}

@@ -1,163 +1,279 @@
-"""Clusters of problems at one layer: what they hold, and which labels they follow."""
+"""`wtv cluster`: clusters of problems at one layer, what they hold and which labels they follow."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score
 
-from wtv.analysis.states import problem_states, sample_problems
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.states import DumpLike, one_layer, opened, sample_problems
 from wtv.errors import WtvError
 from wtv.geometry import clusters
 from wtv.geometry.clusters import NOISE, Clusters
 from wtv.geometry.sampling import require_spread
-from wtv.geometry.spaces import distance_matrix, transformed
-from wtv.kernels.backend import CPU, Backend
-from wtv.labels.joining import text_key
-from wtv.labels.load import Labels
-from wtv.labels.variables import Variable
-from wtv.store.reader import Dump
+from wtv.geometry.spaces import distance_matrix, principal_axes, transformed
+from wtv.io.files import PathLike
+from wtv.kernels.backend import CPU, Backend, Device, select_backend
+from wtv.labels.load import Labels, LabelSource, load_labels
+from wtv.labels.variables import Variable, as_variable
+from wtv.problems.keys import text_key
+from wtv.store.pooled import problem_pool, problem_states
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
 USUAL_COLUMNS = ("domain", "difficulty", "correct", "length")
 NO_GAPS = 0.25  # k-means reaches this silhouette by cutting one long cloud in half
+METHODS = {"kmeans": "k-means", "hdbscan": "HDBSCAN", "hierarchical": "Ward's tree"}
+MEASURES = {"ami": "adjusted mutual information", "variance_explained": "share of rank variance"}
 
 
 @dataclass(frozen=True)
-class Clustering:
+class ClusterOptions:
+    method: str = "kmeans"
+    k: int | None = None
+    min_size: int | None = None
+    distance: str = "euclidean"
+    sample: int = 3000
+    against: Sequence[str] = ()
+    typical: int = 3
+    seed: int = 0
+    backend: Backend = CPU
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise WtvError(
+                f"The method must be kmeans, hdbscan or hierarchical, not {self.method!r}."
+            )
+        if self.k is not None and self.k < 2:
+            raise WtvError(f"The number of clusters must be 2 or more, not {self.k}.")
+        if self.method == "kmeans" and self.distance == "geodesic":
+            raise WtvError("k-means has no geodesic form. Use --method hierarchical or hdbscan.")
+        if self.method == "hdbscan" and self.k:
+            raise WtvError("HDBSCAN finds the number of clusters itself. Use --min-size, not -k.")
+        if self.method != "hdbscan" and self.min_size:
+            raise WtvError("--min-size is for --method hdbscan. Use -k for the number of clusters.")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Clustering(Result):
+    """`table` has one row a cluster. It holds the three tables below, and what is true of all."""
+
+    contents: pd.DataFrame  # each cluster's size, each number's mean, each commonest class
+    agreement: pd.DataFrame  # one row a column and measure: 0 by chance and 1 at most
+    typical: pd.DataFrame  # the different problems nearest to each cluster's mean
+    members: pd.DataFrame  # each clustered problem's id and cluster
     layer: str
-    labels: Labels
+    variable: Variable  # the cluster of every problem of the dump
+    found: Clusters
     rows: np.ndarray  # the problems clustered
     points: np.ndarray  # (rows, width) in the space of the distance
-    found: Clusters
-    variables: list[Variable]  # what to compare with, for those rows
-
-    @property
-    def caption(self) -> str:
-        found = self.found
-        text = f"{len(self.rows):,} problems at layer {self.layer}: {found.count} clusters"
-        if noise := int((found.labels == NOISE).sum()):
-            text += f", {noise:,} problems in none"
-        if np.isfinite(found.silhouette):
-            text += f", silhouette {found.silhouette:.2f}"
-        if found.silhouette < NO_GAPS:
-            text += ". They are more like slices of one cloud than separate groups"
-        return text + "."
-
-    def members(self) -> pd.DataFrame:
-        ids = self.labels.problems.ids
-        return pd.DataFrame({"id": [ids[row] for row in self.rows], "cluster": self.found.labels})
+    compared: list[Variable]  # for those rows
 
     def summary(self) -> pd.DataFrame:
-        """One row a cluster: its size, each number's mean and each category's commonest class."""
-        records = []
-        for cluster in sorted(set(self.found.labels.tolist()), key=lambda c: (c == NOISE, c)):
-            inside = np.flatnonzero(self.found.labels == cluster)
-            record: dict[str, Any] = {"cluster": cluster, "size": len(inside)}
-            for variable in self.variables:
-                name = variable.name + "_label" * (variable.name in record)
-                part = variable.take(inside)
-                if part.numbers is not None:
-                    record[name] = pd.Series(part.numbers).mean()
-                else:
-                    top, count = next(iter(part.counts.items()), (None, np.nan))
-                    labelled = sum(map(bool, part.classes or []))
-                    record |= {name: top, f"{name}_share": count / max(labelled, 1)}
-            records.append(record)
-        return pd.DataFrame(records)
+        return self.contents
 
-    def typical(self, most: int = 3) -> pd.DataFrame:
-        """The different problems nearest to each cluster's mean."""
-        ids, texts = self.labels.problems.ids, self.labels.problems.texts
-        records = []
-        for cluster in range(self.found.count):
-            nearest: dict[str, int] = {}
-            for row in self.rows[clusters.most_typical(self.points, self.found.labels, cluster)]:
-                if len(nearest) < most:
-                    nearest.setdefault(text_key(texts[row]), row)
-            records += [(cluster, ids[row], texts[row]) for row in nearest.values()]
-        return pd.DataFrame(records, columns=["cluster", "id", "problem"])
+    def figure(self) -> "Figure":
+        from wtv.figures.clusters import cluster_figure  # matplotlib is slow to import
 
-    def agreement(self) -> pd.DataFrame:
-        """One row a column and measure. Each is 0 by chance and 1 at most. Noise is left out."""
-        records = []
-        inside = np.flatnonzero(self.found.labels != NOISE)
-        found = self.found.labels[inside]
-        for variable in (each.take(inside) for each in self.variables):
-            if variable.numbers is not None:
-                known = np.isfinite(variable.numbers)
-                value = clusters.rank_variance_explained(variable.numbers[known], found[known])
-                records.append((variable.name, "variance_explained", value, int(known.sum())))
-            elif len(variable.counts) > 1:
-                sets = variable.classes or []
-                names = [name for names in sets for name in names]
-                each, count = np.repeat(found, list(map(len, sets))), sum(map(bool, sets))
-                records.append(
-                    (variable.name, "ami", adjusted_mutual_info_score(names, each), count)
-                )
-                records.append((variable.name, "ari", adjusted_rand_score(names, each), count))
-        return pd.DataFrame(records, columns=["column", "measure", "agreement", "problems"])
-
-    def records(self, most: int) -> list[dict[str, Any]]:
-        """All three tables as one record a cluster. What holds for the whole is in each."""
-        typical, agreement = self.typical(most), self.agreement().to_dict("records")
-        whole = {"layer": self.layer, "silhouette": self.found.silhouette, "agreement": agreement}
-        records = self.summary().to_dict("records")
-        for record in records:
-            own = typical[typical["cluster"] == record["cluster"]]
-            record |= {"typical": own[["id", "problem"]].to_dict("records"), **whole}
-        return records
+        places = principal_axes(self.points, 2).scores
+        classes = next((each for each in self.compared if len(each.counts) > 1), None)
+        return cluster_figure(places, self.found, classes, self.layer)
 
 
-def cluster_layer(
-    dump: Dump,
-    labels: Labels,
-    layer: str,
-    pool: str,
+def cluster(
+    dump: DumpLike,
     *,
+    layer: str | int | None = None,
+    pool: str | None = None,
     method: str = "kmeans",
     k: int | None = None,
+    min_size: int | None = None,
     distance: str = "euclidean",
-    smallest: int | None = None,
-    against: tuple[str, ...] = (),
     sample: int = 3000,
+    labels: LabelSource | Sequence[LabelSource] = (),
+    against: str | Sequence[str] = (),
+    typical: int = 3,
+    plot: PathLike | None = None,
+    out: PathLike | None = None,
     seed: int = 0,
-    backend: Backend = CPU,
+    device: Device = "auto",
+    overwrite: bool = False,
 ) -> Clustering:
-    """k-means clusters every problem. HDBSCAN and the tree, being quadratic, cluster a sample."""
-    _check(method, k, distance, smallest)
-    names = [*map(labels.column, against), *(name for name in USUAL_COLUMNS if name in labels)]
-    rows = np.arange(len(dump))
-    rows = rows if method == "kmeans" else sample_problems(rows, sample, seed)
-    states = problem_states(dump, layer, pool, rows)
+    """Cluster the problems at one layer, and compare the clusters with labels.
+
+    k-means clusters every problem. HDBSCAN and the tree, being quadratic, cluster a sample.
+    """
+    outputs = Outputs(plot, out, overwrite)
+    options = ClusterOptions(
+        method=method,
+        k=k,
+        min_size=min_size,
+        distance=distance,
+        sample=sample,
+        against=[against] if isinstance(against, str) else against,
+        typical=typical,
+        seed=seed,
+        backend=select_backend(device),
+    )
+    with opened(dump) as dump:
+        layer, pool = one_layer(dump, layer), problem_pool(dump, pool)
+        known, rows = load_labels(dump, labels), np.arange(len(dump))
+        if method != "kmeans":
+            rows = sample_problems(rows, sample, seed)
+        states = problem_states(dump, layer, pool, rows)
+    result = cluster_states(layer, states, rows, known, options)
+    outputs.save(result.members, result.figure)
+    return result
+
+
+def cluster_states(
+    layer: str, states: np.ndarray, rows: np.ndarray, labels: Labels, options: ClusterOptions
+) -> Clustering:
+    """`states` are those of the problems `rows`."""
+    compared = [each.take(rows) for each in _compared(labels, options.against)]
     require_spread(states)
-    points = transformed(states, distance, backend)
-    if method == "kmeans":
-        if len(rows) > sample:
-            log.info(f"Silhouettes are of a sample of {sample:,} (--sample, --seed {seed}).")
-        found = clusters.k_means(points, k, sample, seed, backend)
-    else:
-        between = "geodesic" if distance == "geodesic" else "euclidean"
-        gaps = distance_matrix(points, between, backend=backend)
-        if method == "hdbscan":
-            found = clusters.hdbscan(gaps, smallest or max(5, len(rows) // 100))
-        else:
-            found = clusters.ward(gaps, k)
+    points = transformed(states, options.distance, options.backend)
+    found = _find(points, options)
+    contents, agreement = _contents(found, compared), _agreement(found, compared)
+    typical = _typical(found, points, rows, labels, options.typical)
+    nearest = [typical[typical["cluster"] == each] for each in contents["cluster"]]
+    table = contents.assign(
+        typical=[own[["id", "problem"]].to_dict("records") for own in nearest],
+        layer=layer,
+        silhouette=found.silhouette,
+        agreement=[agreement.to_dict("records")] * len(contents),
+    )
+    ids, of_all = labels.problems.ids, np.full(len(labels.table), NOISE)
+    of_all[rows] = found.labels
+    return Clustering(
+        table=table,
+        findings=_findings(layer, found, agreement, options),
+        contents=contents,
+        agreement=agreement,
+        typical=typical,
+        members=pd.DataFrame({"id": [ids[row] for row in rows], "cluster": found.labels}),
+        layer=layer,
+        variable=cluster_variable(f"cluster at layer {layer}", of_all),
+        found=found,
+        rows=rows,
+        points=points,
+        compared=compared,
+    )
+
+
+def cluster_variable(name: str, labels: np.ndarray) -> Variable:
+    return as_variable(name, [None if each == NOISE else each for each in labels], "category")
+
+
+def _compared(labels: Labels, against: Sequence[str]) -> list[Variable]:
+    names = [*map(labels.column, against), *(name for name in USUAL_COLUMNS if name in labels)]
     # As a number, the mean of `correct` is each cluster's accuracy.
     kinds = {name: "number" if labels.graded and name == "correct" else "auto" for name in names}
-    variables = [labels.variable(name, kind).take(rows) for name, kind in kinds.items()]
-    return Clustering(layer, labels, rows, points, found, variables)
+    return [labels.variable(name, kind) for name, kind in kinds.items()]
 
 
-def _check(method: str, k: int | None, distance: str, smallest: int | None) -> None:
-    if method not in ("kmeans", "hdbscan", "hierarchical"):
-        raise WtvError(f"The method must be kmeans, hdbscan or hierarchical, not {method!r}.")
-    if method == "kmeans" and distance == "geodesic":
-        raise WtvError("k-means has no geodesic form. Use --method hierarchical or hdbscan.")
-    if method == "hdbscan" and k:
-        raise WtvError("HDBSCAN finds the number of clusters itself. Use --min-size, not -k.")
-    if method != "hdbscan" and smallest:
-        raise WtvError("--min-size is for --method hdbscan. Use -k for the number of clusters.")
+def _find(points: np.ndarray, options: ClusterOptions) -> Clusters:
+    sample, seed = options.sample, options.seed
+    if options.method == "kmeans":
+        if len(points) > sample:
+            log.info(f"Silhouettes are of a sample of {sample:,} (--sample, --seed {seed}).")
+        return clusters.k_means(points, options.k, sample, seed, options.backend)
+    between = "geodesic" if options.distance == "geodesic" else "euclidean"
+    gaps = distance_matrix(points, between, backend=options.backend)
+    if options.method == "hdbscan":
+        return clusters.hdbscan(gaps, options.min_size or max(5, len(points) // 100))
+    return clusters.ward(gaps, options.k)
+
+
+def _contents(found: Clusters, compared: list[Variable]) -> pd.DataFrame:
+    records = []
+    for number in [*range(found.count), NOISE]:
+        inside = np.flatnonzero(found.labels == number)
+        if not len(inside):
+            continue
+        record: dict[str, Any] = {"cluster": number, "size": len(inside)}
+        for variable in compared:
+            name = f"{variable.name}_label" if variable.name in record else variable.name
+            part = variable.take(inside)
+            if part.classes is None:
+                record[name] = pd.Series(part.numbers).mean()
+            else:
+                top, count = next(iter(part.counts.items()), (None, np.nan))
+                labelled = sum(map(bool, part.classes))
+                record |= {name: top, f"{name}_share": count / max(labelled, 1)}
+        records.append(record)
+    return pd.DataFrame(records)
+
+
+def _typical(
+    found: Clusters, points: np.ndarray, rows: np.ndarray, labels: Labels, most: int
+) -> pd.DataFrame:
+    ids, texts, records = labels.problems.ids, labels.problems.texts, []
+    for number in range(found.count):
+        nearest: dict[str, int] = {}
+        for row in rows[clusters.most_typical(points, found.labels, number)]:
+            nearest.setdefault(text_key(texts[row]), row)
+            if len(nearest) == most:
+                break
+        records += [(number, ids[row], texts[row]) for row in nearest.values()]
+    return pd.DataFrame(records, columns=["cluster", "id", "problem"])
+
+
+def _agreement(found: Clusters, compared: list[Variable]) -> pd.DataFrame:
+    """Noise is left out."""
+    from sklearn import metrics  # it takes a second to import
+
+    inside, records = np.flatnonzero(found.labels != NOISE), []
+    numbers = found.labels[inside]
+    for variable in (each.take(inside) for each in compared):
+        if variable.classes is None:
+            values = np.asarray(variable.numbers)
+            known = np.isfinite(values)
+            share = clusters.rank_variance_explained(values[known], numbers[known])
+            records.append((variable.name, "variance_explained", share, int(known.sum())))
+        elif len(variable.counts) > 1:
+            names = [name for own in variable.classes for name in own]
+            repeated = np.repeat(numbers, [len(own) for own in variable.classes])
+            labelled = sum(map(bool, variable.classes))
+            information = metrics.adjusted_mutual_info_score(names, repeated)
+            rand_index = metrics.adjusted_rand_score(names, repeated)
+            records.append((variable.name, "ami", information, labelled))
+            records.append((variable.name, "ari", rand_index, labelled))
+    return pd.DataFrame(records, columns=["column", "measure", "agreement", "problems"])
+
+
+def _findings(
+    layer: str, found: Clusters, agreement: pd.DataFrame, options: ClusterOptions
+) -> list[str]:
+    main = (
+        f"At layer {layer}, {METHODS[options.method]} puts {len(found.labels):,} problems into "
+        f"{found.count} clusters"
+    )
+    if noise := np.count_nonzero(found.labels == NOISE):
+        main += f" and leaves {noise:,} in none"
+    if np.isfinite(found.silhouette):
+        main += f", with a silhouette of {found.silhouette:.2f}"
+    if found.silhouette < NO_GAPS:
+        main += ": they are more like slices of one cloud than separate groups"
+    findings = [f"{main}."]
+    measured = agreement[agreement["measure"].isin(list(MEASURES))].dropna()
+    if len(measured):
+        each = [
+            f"{row.agreement:.2f} with {row.column} ({MEASURES[row.measure]})"
+            for row in measured.sort_values("agreement", ascending=False).itertuples()
+        ]
+        findings.append(
+            f"Their agreement, which is 0 by chance and 1 at most, is {', '.join(each)}."
+        )
+    if found.searched:
+        sentence = f"That number has the best silhouette from 2 to {found.searched} clusters."
+        if found.count == found.searched == clusters.LAST_CEILING:
+            sentence += " The search ends there, so more may do better: try -k."
+        findings.append(sentence)
+    return findings

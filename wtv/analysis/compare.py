@@ -1,80 +1,152 @@
-"""Debiased CKA between the layers of one dump, or of two dumps joined by problem."""
+"""`wtv compare`: debiased CKA between the layers of one dump, or of two dumps."""
 
-import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.states import problem_pool, problem_states, sample_problems
-from wtv.errors import WtvError
+from wtv.analysis.pairing import paired_rows, shared_problems
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.states import DumpLike, opened, over_layers, sample_problems
 from wtv.geometry.cka import cka, signature
-from wtv.kernels.backend import CPU, Backend
-from wtv.labels.joining import text_key
-from wtv.layers import LayerSpec
+from wtv.io.files import PathLike
+from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.layers import LayerSpec, is_part
+from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SAMPLE = 2000
 
 
-def compare_layers(
-    dump: Dump,
-    other: Dump | None = None,
+@dataclass(frozen=True)
+class Side:
+    """The layers of one dump and pool, each as its signature."""
+
+    name: str
+    layers: Sequence[str]
+    signatures: Sequence[np.ndarray]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Similarity(Result):
+    """`table` has one row for each pair of layers, and `matrix` the same values as a square."""
+
+    matrix: pd.DataFrame
+
+    @classmethod
+    def of(cls, one: Side, other: Side, problems: int) -> "Similarity":
+        values = cka(one.signatures, other.signatures)
+        records = [
+            (one.layers[row], other.layers[column], value, problems)
+            for (row, column), value in np.ndenumerate(values)
+        ]
+        table = pd.DataFrame(records, columns=["layer", "other_layer", "cka", "problems"])
+        matrix = pd.DataFrame(values, index=list(one.layers), columns=list(other.layers))
+        if one is other:
+            findings = _within(matrix)
+            matrix = matrix.rename_axis(index="layer", columns="layer")
+        else:
+            findings = _between(table.dropna(), one.name, other.name)
+            matrix = matrix.rename_axis(index=one.name, columns=other.name)
+        limits = (
+            f"CKA is 1 for the same arrangement of the {problems:,} different problems, and 0 for "
+            "an unrelated one."
+        )
+        return cls(table, [*findings, limits], matrix)
+
+    def summary(self) -> pd.DataFrame:
+        return self.matrix.round(3).rename_axis(columns=None).reset_index(names="layer")
+
+    def figure(self) -> "Figure":
+        from wtv.figures.geometry import cka_figure  # matplotlib is slow to import
+
+        return cka_figure(self.matrix)
+
+
+def compare(
+    dump: DumpLike,
+    other: DumpLike | None = None,
     *,
     layers: LayerSpec = "all",
     other_layers: LayerSpec | None = None,
     pool: str | None = None,
     other_pool: str | None = None,
-    sample: int = 2000,
+    sample: int = SAMPLE,
+    plot: PathLike | None = None,
     seed: int = 0,
-    backend: Backend = CPU,
-) -> tuple[pd.DataFrame, int]:
-    """CKA with a row for each layer of `dump` and a column for each of `other`, and its n.
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> Similarity:
+    """Compare layers by debiased CKA, in one dump or between two that are joined by problem."""
+    outputs, backend = Outputs(plot, overwrite=overwrite), select_backend(device)
+    with opened(dump) as first, nullcontext(first) if other is None else opened(other) as second:
+        first_pool = problem_pool(first, pool)
+        second_pool = problem_pool(second, other_pool or pool)
+        first_layers = first.select_layers(layers)
+        second_layers = second.select_layers(layers if other_layers is None else other_layers)
+        first_rows, second_rows = compared_rows([first, second], sample, seed)
+        left = right = _side(first, first_layers, first_pool, first_rows, backend)
+        if (second, second_layers, second_pool) != (first, first_layers, first_pool):
+            right = _side(second, second_layers, second_pool, second_rows, backend)
+    result = Similarity.of(left, right, len(first_rows))
+    outputs.save(result.table, result.figure)
+    return result
+
+
+def compared_rows(dumps: Sequence[Dump], sample: int, seed: int) -> list[np.ndarray]:
+    """Each dump's rows of the same problems.
 
     A repeated problem counts once: its copies would agree in any two models, and bring back
     the bias that the estimator removes.
     """
-    second = dump if other is None else other
-    left_pool = problem_pool(dump, pool)
-    right_pool = problem_pool(second, other_pool or pool)
-    left = dump.select_layers(layers)
-    right = second.select_layers(layers if other_layers is None else other_layers)
-    pairs = _shared_problems(dump, second)
-    pairs = pairs[sample_problems(np.arange(len(pairs)), sample, seed)]
-    log.info(f"Comparing {left_pool} states with {right_pool} states of {len(pairs):,} problems.")
-
-    def signatures(source: Dump, names: list[str], pool: str, rows: np.ndarray) -> list[np.ndarray]:
-        return [signature(problem_states(source, name, pool, rows), backend) for name in names]
-
-    ours = theirs = signatures(dump, left, left_pool, pairs[:, 0])
-    if (second, right, right_pool) != (dump, left, left_pool):
-        theirs = signatures(second, right, right_pool, pairs[:, 1])
-    return pd.DataFrame(cka(ours, theirs), index=left, columns=right), len(pairs)
+    rows = paired_rows(shared_problems(dumps), most=1)
+    chosen = sample_problems(np.arange(len(rows[0])), sample, seed)
+    return [own[chosen] for own in rows]
 
 
-def as_records(matrix: pd.DataFrame, problems: int) -> pd.DataFrame:
-    records = [
-        (layer, other, value, problems)
-        for layer, row in matrix.iterrows()
-        for other, value in row.items()
+def _side(dump: Dump, layers: list[str], pool: str, rows: np.ndarray, backend: Backend) -> Side:
+    def measure(layer: str) -> np.ndarray:
+        return signature(problem_states(dump, layer, pool, rows), backend)
+
+    signatures = over_layers(measure, dump, layers, len(rows), backend)
+    return Side(f"{dump.path.name} ({pool})", layers, signatures)
+
+
+def _within(matrix: pd.DataFrame) -> list[str]:
+    varying = [layer for layer in matrix.index if np.isfinite(matrix.at[layer, layer])]
+    # A block's parts are no steps on the way from one layer to the next.
+    layers = [layer for layer in varying if not is_part(layer)] or varying
+    steps = {pair: matrix.at[pair] for pair in zip(layers, layers[1:], strict=False)}
+    if not steps:
+        return ["There are no two layers with varying states to compare."]
+    before, after = min(steps, key=steps.__getitem__)
+    if len(steps) == 1:
+        return [f"Layers {before} and {after} have a CKA of {steps[before, after]:.2f}."]
+    return [
+        f"The arrangement of the problems changes most from layer {before} to layer {after}, with "
+        f"a CKA of {steps[before, after]:.2f}. The median from one layer to the next is "
+        f"{np.median(list(steps.values())):.2f}."
     ]
-    return pd.DataFrame(records, columns=["layer", "other_layer", "cka", "problems"])
 
 
-def _shared_problems(dump: Dump, other: Dump) -> np.ndarray:
-    """(shared, 2): the first row, in each dump, of each text that both have."""
-    ours, theirs = _first_rows(dump), _first_rows(other)
-    pairs = [(row, theirs[text]) for text, row in ours.items() if text in theirs]
-    if not pairs:
-        raise WtvError(f"{dump.path} and {other.path} share no problem, by its text.")
-    for source, rows in ((dump, ours), (other, theirs)):
-        if len(rows) > len(pairs):
-            left = len(rows) - len(pairs)
-            log.warning(f"{left:,} problems are only in {source.path}, and are left out.")
-    return np.array(pairs)
-
-
-def _first_rows(dump: Dump) -> dict[str, int]:
-    rows: dict[str, int] = {}
-    for row, text in enumerate(dump.problem_set.texts):
-        rows.setdefault(text_key(text), row)
-    return rows
+def _between(table: pd.DataFrame, name: str, other_name: str) -> list[str]:
+    if table.empty:
+        return ["There are no two layers with varying states to compare."]
+    best = table.loc[table["cka"].idxmax()]
+    findings = [
+        f"Layer {best['layer']} of {name} and layer {best['other_layer']} of {other_name} are the "
+        f"most alike, with a CKA of {best['cka']:.2f}."
+    ]
+    closest = table.groupby("layer", sort=False)["cka"].max()
+    if len(closest) > 1:
+        findings.append(
+            f"Layer {closest.idxmin()} of {name} has the poorest match: "
+            f"{closest.min():.2f} at best."
+        )
+    return findings

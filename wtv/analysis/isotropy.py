@@ -1,33 +1,42 @@
-"""The measures of Cai et al. 2021 for each layer of a dump."""
+"""`wtv isotropy`: the measures of Cai et al. 2021 for each layer of a dump."""
 
-import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import (
+    DumpLike,
+    opened,
+    over_layers,
     problem_inputs,
-    problem_pool,
-    problem_states,
+    states_at,
     token_inputs,
-    token_states,
 )
-from wtv.geometry.clusters import WEAK_SILHOUETTE, Clusters, k_means
+from wtv.analysis.wording import span_by_layer
+from wtv.errors import WtvError
+from wtv.geometry.clusters import Clusters, k_means
 from wtv.geometry.cosines import cluster_cosines, type_cosines
 from wtv.geometry.intrinsic import intrinsic_dimension
 from wtv.geometry.sampling import TooLittleData, sample_rows
 from wtv.geometry.spaces import principal_axes
-from wtv.kernels.backend import CPU, Backend
+from wtv.io.files import PathLike
+from wtv.kernels.backend import CPU, Backend, Device, select_backend
 from wtv.layers import LayerSpec
 from wtv.problems.tokens import TEMPLATE
-from wtv.progress import progress
+from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-DRAWN_POINTS = 8000
+DRAWN_POINTS, FITTED_POINTS = 8000, 20_000
+# As in the paper: up to 15 clusters are tried, and under this silhouette there is one.
+MOST_CLUSTERS, WEAK_SILHOUETTE = 15, 0.1
 
 
 @dataclass(frozen=True)
@@ -37,17 +46,20 @@ class Cloud:
     rows: np.ndarray  # (n,) of dump.tokens, or of dump.problems
     points: np.ndarray  # (n, width)
     types: np.ndarray  # (n,)
-    inputs: np.ndarray  # (n,) equal for points computed from the same input
     sink_rows: np.ndarray
     sinks: np.ndarray  # (sinks, width)
 
+    @classmethod
+    def pooled(cls, rows: np.ndarray, points: np.ndarray) -> "Cloud":
+        return cls(rows, points, rows, rows[:0], points[:0])
+
 
 @dataclass(frozen=True)
-class Isotropy:
+class Measures:
     """The settings of the measures. `rows` bounds the points read, `sample` the quadratic steps."""
 
     dump: Dump
-    pool: str | None = None
+    pool: str
     rows: int = 100_000
     sample: int = 2000
     neighbours: int = 100
@@ -56,84 +68,69 @@ class Isotropy:
     seed: int = 0
     backend: Backend = CPU
 
-    @property
-    def chosen_pool(self) -> str:
-        if "tokens" in self.dump.pools and self.pool in (None, "tokens"):
-            return "tokens"
-        if self.pool == "tokens":
-            self.dump.array(self.dump.layers[0], "tokens")  # refuses, and says how to get them
-        return problem_pool(self.dump, self.pool)
+    @cached_property
+    def chosen_rows(self) -> np.ndarray:
+        if self.pool != "tokens":
+            return sample_rows(len(self.dump), self.rows, self.seed)
+        offered = np.flatnonzero((self.dump.roles != TEMPLATE) | self.keep_template)
+        return offered[sample_rows(len(offered), self.rows, self.seed)]
 
-    def table(self, layers: LayerSpec = "all", *, clustered: bool = True) -> pd.DataFrame:
-        """One row a layer. Without `clustered` it lacks what needs k-means, the slowest step."""
-        names, records = self.dump.select_layers(layers), []
-        with progress(len(names), "layers") as advance:
-            for name in names:
-                records.append({"layer": name, **self._measures(self.cloud(name), clustered)})
-                advance(1)
-        table = pd.DataFrame(records)
-        unit = "token states" if self.chosen_pool == "tokens" else f"{self.chosen_pool} states"
-        log.info(
-            f"Up to {table['points'].max():,} {unit} a layer (--rows). Silhouettes and dimensions "
-            f"are taken at up to {self.sample:,} of them (--sample, --seed {self.seed})."
-        )
-        return table
+    @cached_property
+    def _inputs(self) -> np.ndarray:
+        """Equal for rows whose states were computed from the same input."""
+        if self.pool == "tokens":
+            return token_inputs(self.dump)
+        return problem_inputs(self.dump, self.pool)
 
     def cloud(self, layer: str) -> Cloud:
-        dump, pool = self.dump, self.chosen_pool
-        if pool != "tokens":
-            rows = sample_rows(len(dump), self.rows, self.seed)
-            points = problem_states(dump, layer, pool, rows)
-            return Cloud(rows, points, rows, problem_inputs(dump, pool)[rows], rows[:0], points[:0])
-        flags = dump.sinks(layer)
-        pooled = np.flatnonzero((dump.roles != TEMPLATE) | self.keep_template)
-        rows = pooled[sample_rows(len(pooled), self.rows, self.seed)]
-        sink_rows = rows[flags[rows]]
-        rows = rows if self.keep_sinks else rows[~flags[rows]]
+        rows = self.chosen_rows
+        if self.pool != "tokens":
+            return Cloud.pooled(rows, states_at(self.dump, layer, self.pool, rows))
+        is_sink = self.dump.sinks(layer)[rows]
+        sink_rows = rows[is_sink]
+        if not self.keep_sinks:
+            rows = rows[~is_sink]
         if len(rows) < 2:
             raise TooLittleData(f"Layer {layer} has under two tokens that are not sinks.")
-        inputs = token_inputs(dump, bool(dump.attrs.get("causal")))[rows]
-        points, sinks = token_states(dump, layer, rows, sink_rows)
-        return Cloud(rows, points, dump.ids[rows], inputs, sink_rows, sinks)
+        points, sinks = (states_at(self.dump, layer, "tokens", own) for own in (rows, sink_rows))
+        return Cloud(rows, points, self.dump.ids[rows], sink_rows, sinks)
 
     def clusters(self, cloud: Cloud) -> Clusters:
         """k-means at the best silhouette, or one cluster if even that is weak."""
         try:
             return k_means(
-                cloud.points, None, self.sample, self.seed, self.backend, WEAK_SILHOUETTE
+                cloud.points,
+                sample=self.sample,
+                seed=self.seed,
+                backend=self.backend,
+                most=MOST_CLUSTERS,
+                weakest=WEAK_SILHOUETTE,
             )
         except TooLittleData:
             return Clusters(np.zeros(len(cloud.rows), int), np.nan)
 
-    def _measures(self, cloud: Cloud, clustered: bool) -> dict[str, Any]:
+    def record(self, layer: str, cloud: Cloud, found: Clusters | None) -> dict[str, Any]:
+        """One row of the table. Without the clusters `found`, it lacks what needs them."""
         points, types = cloud.points, cloud.types
         cosines = {
             "": type_cosines(points, types),
             "_centred": type_cosines(points, types, centre=True),
         }
-        record: dict[str, Any] = {}
-        if clustered:
-            found = self.clusters(cloud)
-            record = {"clusters": found.count, "silhouette": found.silhouette}
-            cosines["_clustered"] = (
-                cluster_cosines(points, types, found.labels)
-                if found.count > 1
-                else cosines["_centred"]
-            )
+        if found and found.count > 1:
+            cosines["_clustered"] = cluster_cosines(points, types, found.labels)
+        elif found:
+            cosines["_clustered"] = cosines["_centred"]
         dimension = intrinsic_dimension(
-            points, self.neighbours, self.sample, self.seed, self.backend, cloud.inputs
+            points, self.neighbours, self.sample, self.seed, self.backend, self._inputs[cloud.rows]
         )
-        return {
-            "pool": self.chosen_pool,
-            "points": len(points),
-            **{f"inter_cosine{kind}": each.inter for kind, each in cosines.items()},
-            **{f"intra_cosine{kind}": each.intra for kind, each in cosines.items()},
-            **record,
-            "lid": dimension.lid,
-            "twonn": dimension.twonn,
-            "duplicates": len(points) - dimension.distinct,
-            **(_about_sinks(cloud) if self.chosen_pool == "tokens" else {}),
-        }
+        record: dict[str, Any] = {"layer": layer, "pool": self.pool, "points": len(points)}
+        record |= {f"inter_cosine{kind}": each.inter for kind, each in cosines.items()}
+        record |= {f"intra_cosine{kind}": each.intra for kind, each in cosines.items()}
+        if found:
+            record |= {"clusters": found.count, "silhouette": found.silhouette}
+        record |= {"lid": dimension.lid, "twonn": dimension.twonn}
+        record["duplicates"] = len(points) - dimension.distinct
+        return record | _about_sinks(cloud) if self.pool == "tokens" else record
 
     def view(self, layer: str) -> pd.DataFrame:
         """Points on the first three principal axes, with their cluster, position and frequency.
@@ -141,7 +138,8 @@ class Isotropy:
         The axes are those of the measured points. Sinks are placed on them, and flagged.
         """
         cloud = self.cloud(layer)
-        axes = principal_axes(cloud.points[sample_rows(len(cloud.rows), 20_000, self.seed)], 3)
+        fitted = sample_rows(len(cloud.rows), FITTED_POINTS, self.seed)
+        axes = principal_axes(cloud.points[fitted], 3, self.backend)
         shown = sample_rows(len(cloud.rows), DRAWN_POINTS, self.seed)
         shown = shown[~np.isin(cloud.rows[shown], cloud.sink_rows)]
         sinks = sample_rows(len(cloud.sinks), DRAWN_POINTS // 8, self.seed)
@@ -149,16 +147,133 @@ class Isotropy:
         view = pd.DataFrame(places, columns=["x", "y", "z"])
         view["sink"] = np.arange(len(view)) >= len(shown)
         view["cluster"] = np.r_[self.clusters(cloud).labels[shown], np.full(len(sinks), -1)]
-        if self.chosen_pool == "tokens":
+        if self.pool == "tokens":
             tokens = self.dump.tokens.iloc[np.r_[cloud.rows[shown], cloud.sink_rows[sinks]]]
             view["position"] = tokens["position"].to_numpy()
             view["frequency"] = np.bincount(self.dump.ids)[tokens["id"]]
         return view
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class Isotropy(Result):
+    """`table` has one row a layer."""
+
+    @classmethod
+    def of(cls, records: Sequence[dict[str, Any]], measures: Measures) -> "Isotropy":
+        table = pd.DataFrame(records)
+        return cls(table, _findings(table, measures))
+
+    def summary(self) -> pd.DataFrame:
+        return self.table.drop(columns="pool").dropna(axis=1, how="all")
+
+    def figure(self) -> "Figure":
+        from wtv.figures.geometry import isotropy_figure  # matplotlib is slow to import
+
+        return isotropy_figure(self.table)
+
+
+def isotropy(
+    dump: DumpLike,
+    *,
+    layers: LayerSpec = "all",
+    pool: str | None = None,
+    rows: int = 100_000,
+    sample: int = 2000,
+    neighbours: int = 100,
+    keep_sinks: bool = False,
+    keep_template: bool = False,
+    plot: PathLike | None = None,
+    view: PathLike | None = None,
+    colour: str | Sequence[str] = (),
+    seed: int = 0,
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> Isotropy:
+    """Measure cones, clusters and intrinsic dimension by layer. Sinks are counted apart."""
+    outputs, views = Outputs(plot, overwrite=overwrite), Outputs(view, overwrite=overwrite)
+    if colour and not view:
+        raise WtvError("--colour is for the 3-D view. Name its file with --view FILE.")
+    with opened(dump) as source:
+        measures = Measures(
+            source,
+            _chosen_pool(source, pool),
+            rows=rows,
+            sample=sample,
+            neighbours=neighbours,
+            keep_sinks=keep_sinks,
+            keep_template=keep_template,
+            seed=seed,
+            backend=select_backend(device),
+        )
+        names, columns = source.select_layers(layers), _view_columns(colour, measures.pool)
+
+        def measure(layer: str) -> dict[str, Any]:
+            cloud = measures.cloud(layer)
+            return measures.record(layer, cloud, measures.clusters(cloud))
+
+        records = over_layers(measure, source, names, len(measures.chosen_rows), measures.backend)
+        result = Isotropy.of(records, measures)
+        outputs.save(result.table, result.figure)
+        views.save(result.table, lambda: _view_figure(measures, names[-1], columns))
+    return result
+
+
+def _chosen_pool(dump: Dump, pool: str | None) -> str:
+    if pool is None and "tokens" in dump.pools:
+        return "tokens"
+    if pool and pool.lower() == "tokens":
+        dump.array(dump.layers[0], "tokens")  # refuses, and says how to get them
+        return "tokens"
+    return problem_pool(dump, pool)
+
+
+def _view_columns(colour: str | Sequence[str], pool: str) -> list[str]:
+    usable = ["cluster", "position", "frequency"] if pool == "tokens" else ["cluster"]
+    wanted = [colour] if isinstance(colour, str) else list(dict.fromkeys(colour))
+    if set(wanted) - set(usable):
+        raise WtvError(
+            "A view is coloured by cluster, position or frequency, and only tokens have the last "
+            "two. Extract with --pool tokens."
+        )
+    return wanted or usable
+
+
+def _view_figure(measures: Measures, layer: str, columns: list[str]) -> "Figure":
+    from wtv.figures.scatter import view_figure  # matplotlib is slow to import
+
+    return view_figure(measures.view(layer), layer, columns)
+
+
 def _about_sinks(cloud: Cloud) -> dict[str, Any]:
     """How many sinks there are, and their median length over that of the measured points."""
     if not len(cloud.sinks):
         return {"sinks": 0, "sink_norm": np.nan}
-    sink, usual = (np.median(np.einsum("ij,ij->i", x, x)) for x in (cloud.sinks, cloud.points))
+    sink, usual = (np.median(np.vecdot(each, each)) for each in (cloud.sinks, cloud.points))
     return {"sinks": len(cloud.sinks), "sink_norm": float(np.sqrt(sink / usual))}
+
+
+def _findings(table: pd.DataFrame, measures: Measures) -> list[str]:
+    between = "token types" if measures.pool == "tokens" else "problems"
+    findings = []
+    if cosines := span_by_layer(table, "inter_cosine", ".2f"):
+        sentence = f"The mean cosine between two {between} is {cosines}."
+        if table["inter_cosine_centred"].notna().any():
+            largest = table["inter_cosine_centred"].abs().max()
+            sentence += f" Once the mean is taken off, it is within {largest:.3f} of 0."
+        findings.append(sentence)
+    if dimensions := span_by_layer(table, "lid", ".1f"):
+        findings.append(
+            f"The local intrinsic dimension is {dimensions}. It rises with the number of points, "
+            "so compare it only at an equal number."
+        )
+    if "clusters" in table:
+        findings.append(
+            f"{(table['clusters'] > 1).sum()} of {len(table)} layers have clusters with a "
+            f"silhouette of {WEAK_SILHOUETTE} or more."
+        )
+    unit = "token" if measures.pool == "tokens" else measures.pool
+    points = table["points"].max()
+    limits = f"A layer has up to {points:,} {unit} states."
+    if points > measures.sample:
+        limits += f" Silhouettes and dimensions are taken at {measures.sample:,} of them."
+    return [*findings, limits]

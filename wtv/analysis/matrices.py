@@ -1,20 +1,26 @@
 """A dump or a .npy file as one streamed matrix a layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
+from wtv.analysis.states import DumpLike, opened, pool_offsets, problem_inputs, token_inputs
 from wtv.errors import WtvError, listing
-from wtv.io.files import PathLike
+from wtv.geometry.sampling import distinct_rows, shadow_of
+from wtv.kernels.backend import CPU
+from wtv.kernels.products import decode
 from wtv.kernels.rows import Rows, as_rows, check_shape, float_type
 from wtv.layers import LayerSpec, split_spec
-from wtv.problems.tokens import ROLE_NAMES
+from wtv.problems.tokens import RESPONSE, ROLE_NAMES
 from wtv.store.reader import Dump
 
 DEFAULT_ROLES = "problem,response"
+ROLES = (*ROLE_NAMES, "reasoning", "final")  # the last two are the parts of a response
+MOST_COMPARED = 100_000  # rows that are searched for copies by their values
 
 
 class NpyMatrix:
@@ -38,16 +44,19 @@ class NpyMatrix:
 class Matrices:
     """The rows to analyse. A .npy file has the one layer "0", and no pool."""
 
-    def __init__(self, source: Dump | NpyMatrix, pool: str | None, roles: str) -> None:
+    def __init__(
+        self, source: Dump | NpyMatrix, pool: str | None, roles: str | Sequence[str]
+    ) -> None:
         self.source, self.pool, self.roles = source, pool and pool.lower(), split_spec(roles)
-        if not self.roles or not set(self.roles) <= set(ROLE_NAMES):
-            raise WtvError(f"--roles takes some of {listing(ROLE_NAMES)}, not {roles!r}.")
+        if not self.roles or not set(self.roles) <= set(ROLES):
+            raise WtvError(f"--roles takes some of {listing(ROLES)}, not {roles!r}.")
         if isinstance(source, Dump):
             preferred = [name for name in ("tokens", "mean") if name in source.pools]
             self.pool = self.pool or (preferred or source.pools)[0]
+            source.array(source.layers[0], self.pool)  # refuses a pool that is not there
         elif pool:
             raise WtvError(f"{source.path} is a plain matrix, and has no pools. Leave out --pool.")
-        if self.pool != "tokens" and roles != DEFAULT_ROLES:
+        if self.tokens is None and self.roles != split_spec(DEFAULT_ROLES):
             raise WtvError("--roles chooses among token states. Use it with --pool tokens.")
 
     @property
@@ -64,53 +73,89 @@ class Matrices:
         return ["0"]
 
     @cached_property
-    def index(self) -> np.ndarray | None:
-        """The stored rows that are in use. None is all."""
-        if self.pool != "tokens":
+    def tokens(self) -> np.ndarray | None:
+        """For each stored row, its token among the dump's. None for one vector a problem."""
+        if self.pool == "tokens":
+            return np.arange(len(self.dump.ids))
+        if self.pool is None or not self.dump.is_marked(self.pool):
             return None
-        keep = np.isin(np.arange(len(ROLE_NAMES)), [ROLE_NAMES.index(r) for r in self.roles])
-        keep = keep[self.dump.roles]
-        return None if keep.all() else np.flatnonzero(keep)
+        places = self.dump.places(self.pool)
+        return self.dump.offsets[places["problem"]] + places["position"].to_numpy()
 
-    def problems(self, rows: Rows) -> np.ndarray:
-        """(len(rows),): the position of the problem that each row belongs to."""
-        if self.pool != "tokens":
-            return rows.stored
-        return np.searchsorted(self.dump.offsets, rows.stored, side="right") - 1
+    @cached_property
+    def stored(self) -> np.ndarray:
+        """The stored rows that are in use."""
+        if isinstance(self.source, NpyMatrix):
+            return np.arange(self.source.shape[0])
+        if self.tokens is None:
+            return np.arange(len(self.source))
+        has_role = np.any([self._has_role(role) for role in self.roles], axis=0)
+        return np.flatnonzero(has_role[self.tokens])
+
+    def _has_role(self, role: str) -> np.ndarray:
+        if role == "reasoning":
+            return self.dump.is_reasoning
+        if role == "final":
+            return (self.dump.roles == RESPONSE) & ~self.dump.is_reasoning
+        return self.dump.roles == ROLE_NAMES.index(role)
+
+    def problems(self, stored: np.ndarray) -> np.ndarray:
+        """The position of the problem that each of these stored rows belongs to."""
+        if self.tokens is None:
+            return stored
+        return np.searchsorted(pool_offsets(self.dump, str(self.pool)), stored, side="right") - 1
 
     def rows(self, layer: str, index: np.ndarray | None = None) -> Rows:
         """One layer's rows in use, or its stored rows `index`. Tokens come with their sinks."""
         if isinstance(self.source, NpyMatrix):
             return as_rows(self.source, str(self.source.path))
-        array, index = (
-            self.dump.array(layer, str(self.pool)),
-            self.index if index is None else index,
-        )
-        sinks = self.dump.sinks(layer) if self.pool == "tokens" else None
-        sinks = sinks if sinks is None or index is None else sinks[index]
+        array = self.dump.array(layer, str(self.pool))
+        index = self.stored if index is None else index
+        sinks = self.dump.sinks(layer)[index] if self.pool == "tokens" else None
         return Rows(array, array.raw_dtype, f"layer {layer} of {self.dump.path}", index, sinks)
 
-    def describe(self, rows: Rows) -> str:
+    @cached_property
+    def _inputs(self) -> np.ndarray | None:
+        """For each stored row, a number from 0, equal where the model saw the same tokens."""
+        dump = self.source
+        if not isinstance(dump, Dump) or not len(dump.ids) or "imported_from" in dump.attrs:
+            return None
+        if self.tokens is None:
+            hashes = problem_inputs(dump, str(self.pool))
+        else:
+            hashes = token_inputs(dump)[self.tokens]
+        return pd.factorize(hashes)[0]
+
+    def distinct(self, rows: Rows) -> int:
+        """How many of the rows are different: by their input, or else by their values."""
+        if self._inputs is not None:
+            return np.count_nonzero(np.bincount(self._inputs[rows.stored]))
+        if not 1 < len(rows) <= MOST_COMPARED:
+            return len(rows)
+        blocks = CPU.blocks(rows, rows.block_rows)
+        shadow = np.concatenate([shadow_of(decode(np, block)) for block in blocks])
+        # What is not finite is refused, with its row, once the rows are measured.
+        return len(distinct_rows(shadow)) if np.isfinite(shadow).all() else len(rows)
+
+    def describe(self) -> str:
         """What the rows are, for a note."""
-        kinds = {None: "rows", "tokens": "token states"}
-        what = (
-            f"{len(rows):,} {kinds.get(self.pool, f'{self.pool} states')} of width {rows.width:,}"
-        )
-        if self.index is None:
-            return what
-        others = rows.source.shape[0] - len(self.index)
-        return f"{what}, without {others:,} tokens of other roles than {' and '.join(self.roles)}"
+        if isinstance(self.source, NpyMatrix):
+            return "{:,} rows of width {:,}".format(*self.source.shape)
+        count, width = self.dump.array(self.dump.layers[0], str(self.pool)).shape
+        kind = "token" if self.pool == "tokens" else self.pool
+        what = f"{len(self.stored):,} {kind} states of width {width:,}"
+        if others := count - len(self.stored):
+            what += f", without {others:,} tokens of other roles than {' and '.join(self.roles)}"
+        return what
 
 
 @contextmanager
 def open_matrices(
-    source: PathLike | Dump, pool: str | None = None, roles: str = DEFAULT_ROLES
+    source: DumpLike, pool: str | None = None, roles: str | Sequence[str] = DEFAULT_ROLES
 ) -> Iterator[Matrices]:
     """Without `pool`: the token states where the dump has them, else `mean`."""
-    if isinstance(source, Dump):
-        yield Matrices(source, pool, roles)
-    elif Path(source).suffix.lower() == ".npy":
+    if not isinstance(source, Dump) and Path(source).suffix.lower() == ".npy":
         yield Matrices(NpyMatrix(Path(source)), pool, roles)
     else:
-        with Dump(source) as dump:
+        with opened(source) as dump:
             yield Matrices(dump, pool, roles)

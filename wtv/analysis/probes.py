@@ -1,162 +1,111 @@
-"""A linear probe for each layer, beside what the words, the length and chance give."""
+"""`wtv probe`: a linear probe for each layer, beside what the words, the length and chance give."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
-import pandas as pd
-from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
-
-from wtv.analysis.states import problem_states, sample_problems
-from wtv.errors import WtvError, listing
-from wtv.geometry.probes import Probe
-from wtv.geometry.sampling import TooLittleData
-from wtv.geometry.scores import CLASS_METRICS, NUMBER_METRICS
-from wtv.kernels.backend import CPU, Backend
-from wtv.labels.families import families
-from wtv.labels.load import Labels
-from wtv.labels.variables import Variable
-from wtv.progress import progress
+from wtv.analysis.pairing import dump_names, matching_layer
+from wtv.analysis.probe_results import Curve, Point, Probes, probe_result
+from wtv.analysis.probing import ProbeOptions, Probing, Source, prepare, read_layer, rows_needed
+from wtv.analysis.result import Outputs
+from wtv.analysis.states import DumpLike, all_opened, over_layers, states_at
+from wtv.analysis.targets import is_correctness
+from wtv.errors import WtvError
+from wtv.geometry.features import tf_idf as tf_idf
+from wtv.io.files import PathLike
+from wtv.kernels.backend import Device, select_backend
+from wtv.labels.load import LabelSource, load_labels
+from wtv.layers import LayerSpec
+from wtv.store.pooled import chosen_pool
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)
 
-MOST_CLASSES = 100
-# Words, LaTeX commands, numbers and each other sign, so that `\angle` and `!` count as words.
-TOKEN = r"[\u3040-\u9fff]|\\?[^\W\d_]+|\d+|\S"
 
-
-@dataclass(frozen=True)
-class Target:
-    """The rows that a probe can use, their classes or values, and what was left out."""
-
-    name: str
-    rows: np.ndarray
-    truth: np.ndarray
-    classes: list[str]  # empty for a number
-    left_out: list[str]
-
-
-@dataclass(frozen=True)
-class Probes:
-    target: str
-    table: pd.DataFrame  # one row a layer
-    caption: str
-
-
-def probe_layers(
-    dump: Dump,
-    labels: Labels,
-    target: str,
-    layers: Sequence[str],
-    pool: str,
+def probe(
+    dump: DumpLike | Sequence[DumpLike],
     *,
+    target: str,
     kind: str = "auto",
     metric: str | None = None,
-    group: Sequence[str] = (),
+    layers: LayerSpec = "all",
+    pool: str | None = None,
+    labels: LabelSource | Sequence[LabelSource] = (),
+    group: str | Sequence[str] = (),
+    split_wordings: bool = False,
     folds: int = 5,
     sample: int = 5000,
+    plot: PathLike | None = None,
     seed: int = 0,
-    backend: Backend = CPU,
+    device: Device = "auto",
+    overwrite: bool = False,
 ) -> Probes:
-    if kind == "auto" and metric:
-        kind = "number" if metric in NUMBER_METRICS else "category"
-    chosen = _target(labels.variable(target, kind), folds, sample, seed)
-    metric = _metric(chosen, metric)
-    groups = families(labels, chosen.rows, group, 2 * folds)
-    caption = (
-        f"{len(groups):,} problems in {len(np.unique(groups)):,} families of copies and variants, "
-        f"{folds} folds, {pool} states."
+    """Predict the column `target` from each layer, on held-out problems, beside its baselines.
+
+    `kind` is the command's --as. With a list of dumps, each is compared with the first on the
+    problems that all share.
+    """
+    outputs = Outputs(plot, overwrite=overwrite)
+    if folds < 2:
+        raise WtvError(f"A probe needs 2 folds or more, not {folds}.")
+    options = ProbeOptions(
+        kind=kind,
+        metric=metric,
+        group=[group] if isinstance(group, str) else group,
+        split_wordings=split_wordings,
+        folds=folds,
+        sample=sample,
+        seed=seed,
+        backend=select_backend(device),
     )
-    if chosen.left_out:
-        caption += f" Left out: {'; '.join(chosen.left_out)}."
-    log.info(f"Probing {chosen.name} ({metric}). {caption}")
-    probe = Probe(chosen.truth, groups, metric, folds, seed, backend)
-    texts, lengths = labels.behind(pool)
-    words = probe.score(tf_idf([texts[row] for row in chosen.rows]))
-    length = probe.score(np.log1p(lengths[chosen.rows])[:, None] ** [1, 2])
-    records = []
-    with progress(len(layers), "layers") as advance:
-        for layer in layers:
-            score = probe.score(problem_states(dump, layer, pool, chosen.rows))
-            gain = score - words
-            records.append(
-                {
-                    "layer": layer,
-                    "metric": metric,
-                    "n": len(groups),
-                    "score": score.value,
-                    **dict(zip(("low", "high"), score.interval, strict=True)),
-                    "text_baseline": words.value,
-                    "difference": gain.value,
-                    **dict(zip(("difference_low", "difference_high"), gain.interval, strict=True)),
-                    "length_baseline": length.value,
-                    "shuffled": score.shuffled,
-                    "chance": _chance(chosen, metric),
-                }
-            )
-            advance(1)
-    return Probes(chosen.name, pd.DataFrame(records), caption)
+    with all_opened(dump) as dumps:
+        names, chosen = dump_names(dumps), [each.select_layers(layers) for each in dumps]
+        pool = chosen_pool(dumps[0], pool)
+        sources = [
+            Source(each, load_labels(each, own), chosen_pool(each, pool))
+            for each, own in zip(dumps, _labels_of_each(labels, names, target), strict=True)
+        ]
+        probings = prepare(sources, target, options)
+        curves = list(map(_curve, names, sources, chosen, probings))
+        for number in range(1, len(curves)):
+            curves[number] = _with_partners(curves[number], dumps[number], curves[0], dumps[0])
+    result = probe_result(curves, options)
+    outputs.save(result.table, result.figure)
+    return result
 
 
-def tf_idf(texts: Sequence[str]) -> Callable[[np.ndarray, np.ndarray], tuple[Any, Any]]:
-    """Features for `Probe.score`. The vocabulary and its weights come from the training rows."""
-    counts = CountVectorizer(token_pattern=TOKEN).fit_transform(texts)
-
-    def split(train: np.ndarray, test: np.ndarray) -> tuple[Any, Any]:
-        known = counts[:, np.unique(counts[train].indices)]
-        weights = TfidfTransformer(sublinear_tf=True).fit(known[train])
-        return weights.transform(known[train]), weights.transform(known[test])
-
-    return split
-
-
-def _target(variable: Variable, folds: int, sample: int, seed: int) -> Target:
-    name, left_out = variable.name, []
-    if variable.numbers is not None:
-        known = np.flatnonzero(np.isfinite(variable.numbers))
-        if missing := len(variable.numbers) - len(known):
-            left_out.append(f"{missing:,} with no value")
-        rows = sample_problems(known, sample, seed)
-        if len(np.unique(variable.numbers[rows])) < 2:
-            raise TooLittleData(f"{name} has under two different values: nothing to predict.")
-        return Target(name, rows, variable.numbers[rows], [], left_out)
-    sets = variable.classes or []
-    sizes = np.array([len(names) for names in sets])
-    for what, count in (("no value", (sizes == 0).sum()), ("several", (sizes > 1).sum())):
-        if count:
-            left_out.append(f"{count:,} with {what}")
-    rows = sample_problems(np.flatnonzero(sizes == 1), sample, seed)
-    counts = Counter(sets[row][0] for row in rows)
-    classes = sorted(each for each, count in counts.items() if count >= folds)
-    if len(classes) < 2:
-        found = listing((f"{each[:30]} ({n})" for each, n in counts.most_common()), 5) or "none"
-        raise TooLittleData(
-            f"A probe needs two classes of {name} with {folds} problems each, and has: {found}."
+def _labels_of_each(
+    labels: LabelSource | Sequence[LabelSource], names: list[str], target: str
+) -> list[LabelSource | Sequence[LabelSource]]:
+    """Each model has verdicts of its own. Any other label serves all dumps."""
+    sources = labels if isinstance(labels, list | tuple) else [labels]
+    if len(names) == 1 or not sources or not is_correctness(target):
+        return [labels] * len(names)
+    if len(sources) != len(names):
+        raise WtvError(
+            f"Each model has its own `{target}`: give --labels once for each of the {len(names)} "
+            "dumps, in their order. To predict one model's verdicts from all, repeat its file."
         )
-    if len(classes) > MOST_CLASSES:
-        raise WtvError(f"{name} has {len(classes):,} classes. A probe takes up to {MOST_CLASSES}.")
-    if rare := [each[:30] for each in counts if each not in classes]:
-        left_out.append(f"classes with under {folds} problems ({listing(rare, 5)})")
-    rows = np.array([row for row in rows if counts[sets[row][0]] >= folds])
-    return Target(
-        name, rows, np.searchsorted(classes, [sets[r][0] for r in rows]), classes, left_out
-    )
+    return list(sources)
 
 
-def _metric(target: Target, metric: str | None) -> str:
-    usual = CLASS_METRICS if target.classes else NUMBER_METRICS
-    allowed = tuple(name for name in usual if name != "auroc" or len(target.classes) == 2)
-    if metric not in (None, *allowed):
-        raise WtvError(f"{metric} does not fit {target.name}. Use --metric {listing(allowed)}.")
-    return metric or allowed[0]
+def _curve(name: str, source: Source, layers: list[str], probings: list[Probing]) -> Curve:
+    rows, backend = rows_needed(probings), probings[0].probe.backend
+
+    def points_of(layer: str) -> list[Point]:
+        readings = read_layer(probings, states_at(source.dump, layer, source.pool, rows), rows)
+        return [Point(layer, *pair) for pair in zip(probings, readings, strict=True)]
+
+    log.info(f"Probing {probings[0].target.name} in {name}.")
+    found = over_layers(points_of, source.dump, layers, len(rows), backend)
+    return Curve(name, source.pool, [point for points in found for point in points])
 
 
-def _chance(target: Target, metric: str) -> float:
-    """The best score of a guess that ignores the problem."""
-    if metric == "accuracy":
-        return float(np.bincount(target.truth).max() / len(target.truth))
-    return 1 / len(target.classes) if target.classes else 0.0
+def _with_partners(curve: Curve, dump: Dump, first: Curve, first_dump: Dump) -> Curve:
+    by_place = {(point.layer, point.probing.share): point for point in first.points}
+    layers = [point.layer for point in first.points]
+    partners = []
+    for point in curve.points:
+        layer = matching_layer(dump, point.layer, first_dump, layers)
+        partners.append(by_place.get((layer, point.probing.share)) if layer else None)
+    return replace(curve, partners=partners)

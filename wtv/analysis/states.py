@@ -1,28 +1,57 @@
-"""The vectors that an analysis works on: which pool, which layer, which rows."""
+"""The vectors that an analysis works on: which dump, pool, layer and rows."""
 
 import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from wtv.errors import WtvError
 from wtv.geometry.sampling import sample_rows
-from wtv.problems.tokens import PROBLEM, RESPONSE
+from wtv.io.files import PathLike
+from wtv.kernels.backend import Backend
+from wtv.kernels.parallel import Advance, for_each, threads_for
+from wtv.problems.tokens import RESPONSE, ranges
+from wtv.progress import progress
+from wtv.store.pooled import problem_pool as problem_pool
+from wtv.store.pooled import problem_states as problem_states
 from wtv.store.reader import Dump
 from wtv.store.whole import blocks_of
 
 log = logging.getLogger(__name__)
 
+DumpLike: TypeAlias = PathLike | Dump
+Found = TypeVar("Found")
 
-def problem_pool(dump: Dump, pool: str | None = None) -> str:
-    """A pool with one vector a problem: the one asked for, else `mean`, else the dump's first."""
-    if pool == "tokens":
-        raise WtvError("This needs one vector a problem. Choose --pool mean or --pool last.")
-    if pool is None:
-        pool = "mean" if {"mean", "tokens"} & set(dump.pools) else dump.pools[0]
-    if pool != "mean" or "tokens" not in dump.pools:
-        dump.array(dump.layers[0], pool)  # refuses a pool that is not there
-    return pool
+MEMORY = 3 << 30  # for all layers that are analysed at once
+COPIES = 8  # an analysis holds at most about so many copies of its states
+
+
+@contextmanager
+def opened(dump: DumpLike) -> Iterator[Dump]:
+    """The dump at a path, for the length of the block. One that is open already stays open."""
+    if isinstance(dump, Dump):
+        yield dump
+    else:
+        with Dump(dump) as own:
+            yield own
+
+
+def one_or_several(dumps: DumpLike | Sequence[DumpLike]) -> list[DumpLike]:
+    if isinstance(dumps, str | os.PathLike | Dump):
+        return [dumps]
+    if not dumps:
+        raise WtvError("Name at least one dump.")
+    return list(dumps)
+
+
+@contextmanager
+def all_opened(dumps: DumpLike | Sequence[DumpLike]) -> Iterator[list[Dump]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(opened(dump)) for dump in one_or_several(dumps)]
 
 
 def middle_layer(layers: list[str]) -> str:
@@ -41,53 +70,79 @@ def sample_problems(rows: np.ndarray, most: int, seed: int) -> np.ndarray:
     return rows[sample_rows(len(rows), most, seed)]
 
 
-def problem_states(dump: Dump, layer: str, pool: str, rows: np.ndarray) -> np.ndarray:
-    """(rows, width) float32. A dump without `mean` gets it from its token states."""
-    if pool in dump.pools:
-        return dump.states(layer, pool, rows)
-    means = []
-    for row in rows:
-        states = dump.states(layer, "tokens", [row])
-        roles = dump.roles[dump.token_rows([row])]
-        own = (roles == PROBLEM) & ~dump.sinks(layer, [row])
-        means.append(states[own].mean(axis=0) if own.any() else states[roles != RESPONSE][-1])
-    return np.array(means)
+def over_layers(
+    measure: Callable[[str], Found], dump: Dump, layers: Sequence[str], rows: int, backend: Backend
+) -> list[Found]:
+    """`measure` for each layer, with progress, and on a CPU with a layer for each core.
+
+    `rows` is how many states the measure holds, which limits the layers in memory at once.
+    """
+    width = max(dump.array(layer, dump.pools[0]).shape[1] for layer in layers)
+    threads = threads_for(len(layers), COPIES * 4 * rows * width, backend, MEMORY)
+
+    def job(layer: str, advance: Advance) -> Found:
+        found = measure(layer)
+        advance(1)
+        return found
+
+    with progress(len(layers), "layers") as advance:
+        return for_each(job, layers, threads, advance)
 
 
-def token_states(dump: Dump, layer: str, *row_sets: np.ndarray) -> list[np.ndarray]:
-    """(rows, width) float32 for each set of ascending rows of `dump.tokens`, in one pass."""
-    array = dump.array(layer, "tokens")
-    problems = np.unique(np.searchsorted(dump.offsets, np.concatenate(row_sets), "right") - 1)
-    outs = [np.empty((len(rows), array.shape[1]), np.float32) for rows in row_sets]
+def pool_offsets(dump: Dump, pool: str) -> np.ndarray:
+    """(problems + 1,): problem i has the rows `offsets[i]:offsets[i + 1]` of the pool's states."""
+    if pool == "tokens":
+        return dump.offsets
+    problems = np.arange(len(dump) + 1)
+    if dump.is_marked(pool):
+        return np.searchsorted(dump.places(pool)["problem"].to_numpy(), problems)
+    return problems
+
+
+def states_at(dump: Dump, layer: str, pool: str, rows: np.ndarray) -> np.ndarray:
+    """(rows, width) float32, for rising rows of any pool. Only their problems are read."""
+    if pool != "tokens" and not dump.is_marked(pool):
+        return problem_states(dump, layer, pool, rows)
+    array, offsets = dump.array(layer, pool), pool_offsets(dump, pool)
+    problems = np.unique(np.searchsorted(offsets, rows, "right") - 1)
+    states = np.empty((len(rows), array.shape[1]), np.float32)
     for block in blocks_of(problems, array.nbytes * len(problems) // len(dump)):
-        states, held = dump.states(layer, "tokens", block), dump.token_rows(block)
-        for rows, out in zip(row_sets, outs, strict=True):
-            start, stop = np.searchsorted(rows, [held[0], held[-1] + 1])
-            out[start:stop] = states[np.searchsorted(held, rows[start:stop])]
-    return outs
+        held = ranges(offsets[block], np.diff(offsets)[block])
+        start, stop = np.searchsorted(rows, [held[0], held[-1] + 1])
+        wanted = np.searchsorted(held, rows[start:stop])
+        states[start:stop] = dump.states(layer, pool, block)[wanted]
+    return states
 
 
-def token_inputs(dump: Dump, causal: bool) -> np.ndarray:
+def some_of(states: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The states at rising `positions`, without a copy if those are all of them."""
+    return states if len(positions) == len(states) else states[positions]
+
+
+def token_inputs(dump: Dump) -> np.ndarray:
     """(tokens,): equal for tokens whose states the model computed from the same input.
 
     Such states are duplicates even where batching in bfloat16 has moved them by a few percent.
     """
     sums, lengths = _running_hash(dump, True), np.diff(dump.offsets)
     prefixes = sums[1:] - np.repeat(sums[dump.offsets[:-1]], lengths)
+    if dump.attrs.get("causal"):
+        return prefixes
     whole = pd.util.hash_array(np.diff(sums[dump.offsets]))
-    return prefixes if causal else prefixes + np.repeat(whole, lengths)
+    return prefixes + np.repeat(whole, lengths)
 
 
 def problem_inputs(dump: Dump, pool: str) -> np.ndarray:
     """(problems,): equal for problems whose pooled states come from the same tokens."""
     if not len(dump.ids):  # imported vectors: only their values can tell
         return np.arange(len(dump))
-    counted = pool.startswith("response") | (dump.roles != RESPONSE)
+    counted = True if pool.startswith("response") else dump.roles != RESPONSE
     return np.diff(_running_hash(dump, counted)[dump.offsets])
 
 
 def _running_hash(dump: Dump, counted: np.ndarray | bool) -> np.ndarray:
     """(tokens + 1,): sums, modulo 2⁶⁴, of a hash of each counted token and its position."""
     positions = np.arange(len(dump.ids)) - np.repeat(dump.offsets[:-1], np.diff(dump.offsets))
-    hashes = pd.util.hash_array((dump.ids.astype(np.int64) << 32) + positions + 1) * counted
+    id_and_position = (dump.ids.astype(np.int64) << 32) + positions + 1
+    hashes = np.where(counted, pd.util.hash_array(id_and_position), 0)
     return np.concatenate([np.zeros(1, np.uint64), np.cumsum(hashes, dtype=np.uint64)])

@@ -1,57 +1,111 @@
-"""Components and loops of the problems' cloud, by layer."""
+"""`wtv topology`: components and loops of the problems' cloud, by layer."""
 
-import logging
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.states import problem_inputs, problem_states, sample_problems
-from wtv.geometry.sampling import TooLittleData, first_of_each
-from wtv.geometry.topology import Homology, persistence
-from wtv.kernels.backend import CPU, Backend
-from wtv.progress import progress
-from wtv.store.reader import Dump
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.states import (
+    DumpLike,
+    middle_layer,
+    opened,
+    over_layers,
+    problem_inputs,
+    sample_problems,
+)
+from wtv.errors import listing
+from wtv.geometry.sampling import TooLittleData, attempt, first_of_each
+from wtv.geometry.topology import CLEARLY_LONGER, Homology, persistence
+from wtv.io.files import PathLike
+from wtv.kernels.backend import Device, select_backend
+from wtv.layers import LayerSpec
+from wtv.store.pooled import problem_pool, problem_states
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FEATURES = ("gap", "loop")  # of the dimensions 0 and 1
 
 
-def topology_layers(
-    dump: Dump,
-    layers: Sequence[str],
-    pool: str,
+@dataclass(frozen=True, repr=False, eq=False)
+class Topology(Result):
+    """`table` has one row a layer and dimension, and `bars` the bars behind each."""
+
+    bars: dict[str, list[Homology]]
+
+    def figure(self) -> "Figure":
+        from wtv.figures.geometry import topology_figure  # matplotlib is slow to import
+
+        return topology_figure(self.table, self.bars)
+
+
+def topology(
+    dump: DumpLike,
     *,
+    layers: LayerSpec | None = None,
+    pool: str | None = None,
     distance: str = "euclidean",
     nulls: int = 19,
     sample: int = 400,
+    plot: PathLike | None = None,
     seed: int = 0,
-    backend: Backend = CPU,
-) -> tuple[pd.DataFrame, dict[str, list[Homology]]]:
-    """One row a layer and dimension, and the bars behind each."""
-    rows = sample_problems(first_of_each(problem_inputs(dump, pool)), sample, seed)
-    records, found = [], {}
-    with progress(len(layers), "layers") as advance:
-        for layer in layers:
-            points = problem_states(dump, layer, pool, rows)
-            try:
-                found[layer], count = persistence(points, distance, nulls, seed, backend)
-            except TooLittleData as error:
-                if not found and layer == layers[-1]:
-                    raise
-                log.warning(f"Layer {layer} is left out. {error}")
-            records += [
-                {
-                    "layer": layer,
-                    "pool": pool,
-                    "points": count,
-                    "dimension": dimension,
-                    "bars": len(homology.bars),
-                    "long_bars": homology.long,
-                    "longest": homology.longest,
-                    "null_longest": float(np.median(homology.null_longest)),
-                    "p_value": homology.p_value,
-                }
-                for dimension, homology in enumerate(found.get(layer, []))
-            ]
-            advance(1)
-    return pd.DataFrame(records), found
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> Topology:
+    """Look for gaps and loops that Gaussian clouds of the same covariance lack."""
+    outputs, backend = Outputs(plot, overwrite=overwrite), select_backend(device)
+    with opened(dump) as source:
+        names = source.select_layers(middle_layer(source.layers) if layers is None else layers)
+        chosen = problem_pool(source, pool)
+        rows = sample_problems(first_of_each(problem_inputs(source, chosen)), sample, seed)
+
+        def measure(layer: str) -> tuple[list[Homology], int] | TooLittleData:
+            points = problem_states(source, layer, chosen, rows)
+            return attempt(persistence, points, distance, nulls, seed, backend)
+
+        found = over_layers(measure, source, names, len(rows), backend)
+    bars, records, left_out = {}, [], []
+    for layer, each in zip(names, found, strict=True):
+        if isinstance(each, TooLittleData):
+            left_out.append(f"Layer {layer} is left out. {each}")
+            continue
+        bars[layer], points = each
+        about = {"layer": layer, "pool": chosen, "points": points}
+        records += [about | _record(*pair) for pair in enumerate(bars[layer])]
+    if not bars:
+        raise TooLittleData(str(found[-1]))
+    table = pd.DataFrame(records)
+    result = Topology(table, [*_findings(table, nulls), *left_out], bars)
+    outputs.save(table, result.figure)
+    return result
+
+
+def _record(dimension: int, homology: Homology) -> dict[str, Any]:
+    return {
+        "dimension": dimension,
+        "bars": len(homology.bars),
+        "long_bars": homology.long,
+        "longest": homology.longest,
+        "null_longest": float(np.median(homology.null_longest)),
+        "p_value": homology.p_value,
+    }
+
+
+def _findings(table: pd.DataFrame, nulls: int) -> list[str]:
+    findings = []
+    for dimension in (1, 0):
+        rows, feature = table[table["dimension"] == dimension], FEATURES[dimension]
+        long = rows[rows["long_bars"] > 0]
+        if long.empty:
+            findings.append(f"There is no long {feature} at layer {listing(rows['layer'])}.")
+        else:
+            counts = listing(f"{row.long_bars} at layer {row.layer}" for row in long.itertuples())
+            findings.append(f"There are long {feature}s: {counts}.")
+    limits = (
+        f"A bar is long at {CLEARLY_LONGER} times the longest in any of {nulls} Gaussian clouds "
+        f"with the covariance of the {table['points'].max():,} problems. One far outlier is "
+        "enough for a long gap."
+    )
+    return [*findings, limits]

@@ -1,25 +1,24 @@
 """`wtv cluster`."""
 
-import logging
 from typing import Any
 
 import click
 
+import wtv
 from wtv.cli import geometry_options as shared
-from wtv.cli.common import command, emit, json_option
+from wtv.cli.common import command, emit, json_option, show
 
-log = logging.getLogger(__name__)
+SHOWN_CHARACTERS = 100  # of a typical problem
 
 
 @command()
-@shared.dump_argument
+@shared.one_dump
 @shared.layer_option
 @shared.pool_option
 @click.option("--method", type=shared.choice("kmeans", "hdbscan", "hierarchical"), default="kmeans")
 @shared.k_option
 @click.option(
     "--min-size",
-    "smallest",
     type=click.IntRange(2),
     help="HDBSCAN's smallest cluster.  [default: 1% of the problems, at least 5]",
 )
@@ -32,48 +31,21 @@ log = logging.getLogger(__name__)
 @click.option("--out", metavar="FILE", help="Save each problem's cluster; it serves as --labels.")
 @shared.run_options
 @json_option
-def cluster(
-    path: str,
-    layer: str | None,
-    pool: str | None,
-    labels: tuple[str, ...],
-    typical: int,
-    plot: str | None,
-    out: str | None,
-    device: str,
-    overwrite: bool,
-    as_json: bool,
-    **settings: Any,
-) -> None:
+def cluster(as_json: bool, **options: Any) -> None:
     """Cluster the problems, and compare the clusters with labels.
 
     Prints each cluster, the agreement with domain, difficulty and length (0 by chance, 1 at
     most), and the most typical problems. HDBSCAN's noise is cluster -1.
     """
-    from wtv.analysis.clusters import cluster_layer
-    from wtv.analysis.states import one_layer, problem_pool
-    from wtv.figures.geometry import cluster_figure
-    from wtv.figures.style import save_figure, short
-    from wtv.io.export import write_table
-    from wtv.kernels.backend import select_backend
-    from wtv.labels.load import load_labels
-    from wtv.store.reader import Dump
-
-    shared.check_outputs(overwrite, plot, table=out)
-    with Dump(path) as dump:
-        layer, pool = one_layer(dump, layer), problem_pool(dump, pool)
-        known, backend = load_labels(dump, labels), select_backend(device)
-        found = cluster_layer(dump, known, layer, pool, backend=backend, **settings)
-    log.info(found.caption)
-    if as_json:
-        emit(found.records(typical), as_json)
-    else:
-        nearest = found.typical(typical)
-        nearest["problem"] = [short(text, 100) for text in nearest["problem"]]
-        for table in (found.summary(), found.agreement(), nearest):
-            emit(table, as_json)
+    result = wtv.cluster(**options)
+    show(result, as_json)
+    if not as_json:
+        beginnings = [_beginning(text) for text in result.typical["problem"]]
+        for table in (result.agreement, result.typical.assign(problem=beginnings)):
             click.echo()
-    if out:
-        write_table(found.members(), out, overwrite)
-    if plot:
-        save_figure(cluster_figure(found), plot, overwrite)
+            emit(table, as_json)
+
+
+def _beginning(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= SHOWN_CHARACTERS else line[: SHOWN_CHARACTERS - 1] + "…"

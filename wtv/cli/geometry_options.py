@@ -18,6 +18,8 @@ def sample_option(default: int | None, help: str) -> Decorator:
 
 
 dump_argument = click.argument("path", metavar="DUMP")
+one_dump = click.argument("dump")
+several_dumps = click.argument("dump", nargs=-1, required=True)
 layer_option = click.option("--layer", help="One layer.  [default: the middle one]")
 layers_option = click.option(
     "--layers", "--layer", default="all", help="As in embed,0,5-8,-1,final."

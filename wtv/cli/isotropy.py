@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
+import wtv
 from wtv.cli import geometry_options as shared
-from wtv.cli.common import command, emit, json_option
-from wtv.errors import WtvError
+from wtv.cli.common import command, json_option, show
 
 
 @command()
-@shared.dump_argument
+@shared.one_dump
 @shared.layers_option
 @click.option("--pool", callback=shared.lower, help="[default: tokens if they are there, or mean]")
 @click.option("--rows", type=click.IntRange(10), default=100_000, help="Most points read a layer.")
@@ -29,43 +29,9 @@ from wtv.errors import WtvError
 )
 @shared.run_options
 @json_option
-def isotropy(
-    path: str,
-    layers: str,
-    plot: str | None,
-    view: str | None,
-    colour: tuple[str, ...],
-    device: str,
-    overwrite: bool,
-    as_json: bool,
-    **settings: Any,
-) -> None:
+def isotropy(as_json: bool, **options: Any) -> None:
     """Measure cones, clusters and intrinsic dimension by layer.
 
     The measures are those of Cai et al. 2021, with TwoNN beside them. Sinks are counted apart.
     """
-    from wtv.analysis.isotropy import Isotropy
-    from wtv.figures.geometry import isotropy_figure
-    from wtv.figures.scatter import view_figure
-    from wtv.figures.style import save_figure
-    from wtv.kernels.backend import select_backend
-    from wtv.store.reader import Dump
-
-    shared.check_outputs(overwrite, plot, view)
-    if colour and not view:
-        raise WtvError("--colour is for the 3-D view. Name its file with --view FILE.")
-    with Dump(path) as dump:
-        measures = Isotropy(dump, backend=select_backend(device), **settings)
-        usable = ["cluster"] + ["position", "frequency"] * (measures.chosen_pool == "tokens")
-        if set(colour) - set(usable):
-            raise WtvError(
-                "Only tokens have a position or a frequency. Extract with --pool tokens."
-            )
-        table = measures.table(layers)
-        emit(table, as_json)
-        if plot:
-            save_figure(isotropy_figure(table), plot, overwrite)
-        if view:
-            layer = table["layer"].iloc[-1]
-            columns = list(dict.fromkeys(colour)) or usable
-            save_figure(view_figure(measures.view(layer), layer, columns), view, overwrite)
+    show(wtv.isotropy(**options), as_json)

@@ -1,18 +1,17 @@
 """`wtv map`."""
 
-import logging
+from dataclasses import replace
 from typing import Any
 
 import click
 
+import wtv
 from wtv.cli import geometry_options as shared
-from wtv.cli.common import command, emit, json_option
-
-log = logging.getLogger(__name__)
+from wtv.cli.common import command, json_option, show
 
 
 @command("map")
-@shared.dump_argument
+@shared.one_dump
 @shared.layer_option
 @shared.pool_option
 @shared.map_method_option
@@ -38,53 +37,14 @@ log = logging.getLogger(__name__)
 @click.option("--quality", is_flag=True, help="Print the map's quality, not its coordinates.")
 @shared.run_options
 @json_option
-def map_command(
-    path: str,
-    layer: str | None,
-    pool: str | None,
-    directions: str | None,
-    labels: tuple[str, ...],
-    colour: str | None,
-    plot: str | None,
-    out: str | None,
-    quality: bool,
-    device: str,
-    overwrite: bool,
-    as_json: bool,
-    **settings: Any,
-) -> None:
+def map_command(as_json: bool, **options: Any) -> None:
     """Place the problems in two or three dimensions.
 
     Each map says how well it keeps neighbours and how much each axis follows length. With
-    --plot or --out, and without --json, only that is printed.
+    --plot or --out, and without --json, only that is printed. With --pool steps, a solution is a
+    path.
     """
-    from wtv.analysis.maps import MapOptions, map_layer
-    from wtv.analysis.states import one_layer, problem_pool
-    from wtv.figures.scatter import map_figure
-    from wtv.figures.style import save_figure
-    from wtv.io.export import write_table
-    from wtv.kernels.backend import select_backend
-    from wtv.labels.load import load_labels
-    from wtv.store.directions import load_directions
-    from wtv.store.reader import Dump
-
-    shared.check_outputs(overwrite, plot, table=out)
-    options = MapOptions(**settings)
-    saved = load_directions(directions) if directions else None
-    if options.distance == "causal":
-        layer = layer or "final"
-    with Dump(path) as dump:
-        layer, pool = one_layer(dump, layer), problem_pool(dump, pool)
-        known = load_labels(dump, [*labels, directions] if directions else labels)
-        variable = known.variable(colour or known.usual_colour)
-        rows, backend = options.rows(dump), select_backend(device)
-        drawn = map_layer(dump, known, layer, pool, rows, options, backend, saved)
-    log.info(f"{drawn.title}. {drawn.caption}.\n" + "\n".join(drawn.axis_labels))
-    table = drawn.table(known)
-    if colour:
-        table[variable.name + "_label" * (variable.name in table)] = variable.take(rows).values
-    emit([drawn.quality] if quality or ((plot or out) and not as_json) else table, as_json)
-    if out:
-        write_table(table, out, overwrite)
-    if plot:
-        save_figure(map_figure(drawn, variable), plot, overwrite)
+    result = wtv.map(**options)
+    if (options["plot"] or options["out"]) and not as_json:
+        result = replace(result, table=result.quality)
+    show(result, as_json)

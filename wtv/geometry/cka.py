@@ -12,7 +12,7 @@ from wtv.geometry.sampling import TooLittleData, is_constant
 from wtv.kernels.backend import CPU, Backend
 
 FEWEST_POINTS = 5
-STRETCH = 1 << 16
+STRETCH = 1 << 14
 
 
 def signature(points: np.ndarray, backend: Backend = CPU) -> np.ndarray:
@@ -26,9 +26,8 @@ def signature(points: np.ndarray, backend: Backend = CPU) -> np.ndarray:
     if is_constant(points):
         return np.full(n * (n - 1) // 2, np.nan, np.float32)
     xp = backend.xp
-    centred = backend.asarray(points, np.float64)
-    centred = centred - centred.mean(axis=0)
-    gram = centred @ centred.T
+    centred = backend.asarray(points - points.mean(axis=0))
+    gram = (centred @ centred.T).astype(np.float64)
     xp.fill_diagonal(gram, 0)
     means = gram.sum(axis=0) / (n - 2)
     means -= means.sum() / (2 * (n - 1))

@@ -4,18 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
-from scipy.stats import rankdata
-from sklearn.cluster import HDBSCAN, KMeans
-from sklearn.metrics import silhouette_score
+from scipy import sparse
 
+from wtv.geometry import kmeans
 from wtv.geometry.sampling import TooLittleData, distinct_rows, sample_rows
+from wtv.geometry.scores import ranks
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.neighbours import distances
 
-MOST_CLUSTERS = 15
-WEAK_SILHOUETTE = 0.1  # under it Cai et al. 2021 count one cluster
+FIRST_CEILING, LAST_CEILING = 15, 240  # of the search for the number of clusters
+STARTS = 10
 NOISE = -1
 
 
@@ -24,6 +22,7 @@ class Clusters:
     labels: np.ndarray  # (n,) 0 is the largest cluster; NOISE is in none
     silhouette: float
     tree: np.ndarray | None = None  # SciPy's linkage matrix
+    searched: int | None = None  # the largest number of clusters tried, if there was a search
 
     @property
     def count(self) -> int:
@@ -36,42 +35,53 @@ def k_means(
     sample: int = 3000,
     seed: int = 0,
     backend: Backend = CPU,
+    *,
+    most: int = LAST_CEILING,
     weakest: float = -1,
 ) -> Clusters:
-    """Cluster all points. Without `k`, the best silhouette on a sample chooses it from 2 to 15.
+    """Cluster all points. Without `k`, the best silhouette on a sample chooses it, up to `most`.
 
     If even the best is under `weakest`, there is one cluster.
     """
     rows = sample_rows(len(points), sample, seed)
-    mean = points[rows].mean(axis=0, dtype=np.float64).astype(points.dtype)
-    some = points[rows] - mean
+    some = points[rows]
     gaps = distances(some, backend)
-    sizes = _sizes(k, len(distinct_rows(some)), len(some))
-    size = k or _best(
-        sizes, lambda n: KMeans(n, n_init=1, random_state=seed).fit_predict(some), gaps
-    )
-    model = KMeans(size, n_init=10, random_state=seed).fit(some)
-    if (strength := silhouette(gaps, model.labels_)) < weakest:
-        return Clusters(np.zeros(len(points), int), strength)
-    if len(rows) < len(points):  # the sample's centres, refined on all the points
-        model = KMeans(size, init=model.cluster_centers_, n_init=1, copy_x=False).fit(points - mean)
-    return Clusters(_by_size(model.labels_), silhouette(gaps, model.labels_[rows]))
+    squares = gaps**2
+    possible, searched = _most_possible(k, len(distinct_rows(some)), len(some)), None
+    if k is None:
+        k, searched = _best_size(
+            lambda size: kmeans.from_distances(squares, size, 1, seed), gaps, min(possible, most)
+        )
+    labels = kmeans.from_distances(squares, k, STARTS, seed)
+    if (strength := silhouette(gaps, labels)) < weakest:
+        return Clusters(np.zeros(len(points), int), strength, searched=searched)
+    if len(rows) < len(points):
+        labels = kmeans.extended(points, rows, labels, backend)
+    return Clusters(_by_size(labels), silhouette(gaps, labels[rows]), searched=searched)
 
 
 def ward(gaps: np.ndarray, k: int | None = None) -> Clusters:
     """Ward's tree of the distances `gaps` (n, n), cut at `k` or at the best silhouette."""
+    from scipy.cluster import hierarchy  # slow to import, and k-means does without it
+    from scipy.spatial.distance import squareform
+
     tree = hierarchy.linkage(squareform(gaps, checks=False), "ward")
     distinct = 1 + int((tree[:, 2] > 1e-6 * tree[-1, 2]).sum())
 
     def cut(size: int) -> np.ndarray:
         return hierarchy.fcluster(tree, size, "maxclust")
 
-    labels = _by_size(cut(_best(_sizes(k, distinct, len(gaps)), cut, gaps)))
-    return Clusters(labels, silhouette(gaps, labels), tree)
+    possible, searched = _most_possible(k, distinct, len(gaps)), None
+    if k is None:
+        k, searched = _best_size(cut, gaps, min(possible, LAST_CEILING))
+    labels = _by_size(cut(k))
+    return Clusters(labels, silhouette(gaps, labels), tree, searched)
 
 
 def hdbscan(gaps: np.ndarray, smallest: int) -> Clusters:
     """Dense groups of at least `smallest` points, from the distances `gaps` (n, n)."""
+    from sklearn.cluster import HDBSCAN  # slow to import, and k-means does without it
+
     if len(gaps) < 2 * smallest:
         raise TooLittleData(f"{len(gaps)} problems cannot form two clusters of {smallest}.")
     model = HDBSCAN(smallest, min_samples=min(smallest, 5), metric="precomputed", copy=True)
@@ -81,24 +91,44 @@ def hdbscan(gaps: np.ndarray, smallest: int) -> Clusters:
 
 def silhouette(gaps: np.ndarray, labels: np.ndarray) -> float:
     """The mean silhouette of the points that are in a cluster."""
-    inside = labels != NOISE
-    if not 1 < len(np.unique(labels[inside])) < inside.sum():
+    rows = np.flatnonzero(labels != NOISE)
+    _, codes, sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
+    if not 1 < len(sizes) < len(rows):
         return np.nan
-    gaps = gaps if inside.all() else gaps[np.ix_(inside, inside)]
-    return float(silhouette_score(gaps, labels[inside], metric="precomputed"))
+    members = sparse.csr_array((np.ones(len(rows)), (codes, rows)), shape=(len(sizes), len(gaps)))
+    sums, own = (members @ gaps)[:, rows], (codes, np.arange(len(rows)))
+    within = sums[own] / np.maximum(sizes[codes] - 1, 1)
+    sums[own] = np.inf
+    between = (sums / sizes[:, None]).min(axis=0)
+    each = (between - within) / np.maximum(within, between).clip(min=1e-300)
+    return float(np.where(sizes[codes] > 1, each, 0).mean())
 
 
-def _sizes(k: int | None, distinct: int, count: int) -> range:
+def _most_possible(k: int | None, distinct: int, count: int) -> int:
+    """The most clusters that these points can form. Refuses a `k` beyond it."""
     most = min(distinct, count - 1)
     if (k or 2) > most:
         raise TooLittleData(
             f"{count:,} problems with {distinct:,} different states cannot form {k or 2} clusters."
         )
-    return range(k, k + 1) if k else range(2, min(MOST_CLUSTERS, most) + 1)
+    return most
 
 
-def _best(sizes: range, cut: Callable[[int], np.ndarray], gaps: np.ndarray) -> int:
-    return max(sizes, key=lambda size: np.nan_to_num(silhouette(gaps, cut(size)), nan=-1))
+def _best_size(cut: Callable[[int], np.ndarray], gaps: np.ndarray, most: int) -> tuple[int, int]:
+    """The number of clusters with the best silhouette, and the largest number that was tried.
+
+    The ceiling doubles while the best lies in the top third: one start's silhouette is too
+    uneven for the best to lie at the very edge whenever more clusters would do better.
+    """
+    strengths: dict[int, float] = {}
+    ceiling = min(FIRST_CEILING, most)
+    while True:
+        for size in range(len(strengths) + 2, ceiling + 1):
+            strengths[size] = np.nan_to_num(silhouette(gaps, cut(size)), nan=-1)
+        best = max(strengths, key=strengths.__getitem__)
+        if ceiling == most or 3 * best <= 2 * ceiling:
+            return best, ceiling
+        ceiling = min(2 * ceiling, most)
 
 
 def _by_size(labels: np.ndarray) -> np.ndarray:
@@ -112,8 +142,9 @@ def _by_size(labels: np.ndarray) -> np.ndarray:
 def most_typical(points: np.ndarray, labels: np.ndarray, cluster: int) -> np.ndarray:
     """A cluster's rows, by their distance from its mean."""
     rows = np.flatnonzero(labels == cluster)
-    offsets = points[rows] - points[rows].mean(axis=0, dtype=np.float64)
-    return rows[np.argsort(np.linalg.norm(offsets, axis=1), kind="stable")]
+    offsets = points[rows]
+    offsets -= offsets.mean(axis=0)
+    return rows[np.argsort(np.vecdot(offsets, offsets), kind="stable")]
 
 
 def rank_variance_explained(values: np.ndarray, labels: np.ndarray) -> float:
@@ -121,9 +152,9 @@ def rank_variance_explained(values: np.ndarray, labels: np.ndarray) -> float:
 
     This is Kelley's epsilon squared: about 0 for unrelated clusters, however many there are.
     """
-    ranks = rankdata(values)
+    ranked = ranks(values)
     _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    if len(counts) >= len(ranks) or np.ptp(ranks) == 0:
+    if len(counts) >= len(ranked) or np.ptp(ranked) == 0:
         return np.nan
-    within = ranks - (np.bincount(codes, ranks) / counts)[codes]
-    return float(1 - within @ within / (len(ranks) - len(counts)) / ranks.var(ddof=1))
+    within = ranked - (np.bincount(codes, ranked) / counts)[codes]
+    return float(1 - within @ within / (len(ranked) - len(counts)) / ranked.var(ddof=1))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-BLOCK_ROWS = 8192
+BLOCK_VALUES = 1 << 20  # a block stays in the cache
 
 
 @dataclass(frozen=True)
@@ -27,29 +27,39 @@ def type_cosines(
     """Cosines of `rows` (default: all) of `points` (n, width), whose types are `types` (n,)."""
     rows = np.arange(len(points)) if rows is None else rows
     rows = rows[np.argsort(types[rows], kind="stable")]  # a block then touches few types
-    codes = np.unique(types[rows], return_inverse=True)[1]
-    parts = [slice(start, start + BLOCK_ROWS) for start in range(0, len(rows), BLOCK_ROWS)]
+    _, codes, occurrences = np.unique(types[rows], return_inverse=True, return_counts=True)
+    size = max(1, BLOCK_VALUES // points.shape[1])
+    parts = [slice(start, start + size) for start in range(0, len(rows), size)]
     origin = np.zeros(points.shape[1])
     for part in parts if centre else []:
         origin += points[rows[part]].sum(axis=0, dtype=np.float64) / len(rows)
-    sums, counts = np.zeros((codes[-1] + 1, points.shape[1])), np.zeros(codes[-1] + 1)
+    # Types that occur once need no sum of their own: they share the last one.
+    is_repeated = occurrences > 1
+    slots = np.where(is_repeated, np.cumsum(is_repeated) - 1, is_repeated.sum())[codes]
+    sums = np.zeros((is_repeated.sum() + 1, points.shape[1]))
+    counts = np.zeros(len(sums))
     for part in parts:
-        block = points[rows[part]] - origin
-        lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
+        block = points[rows[part]]
+        block -= origin.astype(block.dtype)
+        lengths = np.sqrt(np.vecdot(block, block))
         pointed = lengths > 1e-6 * np.linalg.norm(origin)  # a point at the origin has no direction
         weights = np.divide(1, lengths, out=np.zeros_like(lengths), where=pointed)
-        first, local = codes[part][0], codes[part] - codes[part][0]
-        span = slice(first, first + local[-1] + 1)
-        sums[span] += sparse.csr_array((weights, (local, np.arange(len(block))))) @ block
-        counts[span] += np.bincount(local, pointed)
-    return _from_sums(sums[counts > 0], counts[counts > 0])
+        touched, local = np.unique(slots[part], return_inverse=True)
+        sums[touched] += sparse.csr_array((weights, (local, np.arange(len(block))))) @ block
+        counts[touched] += np.bincount(local, pointed)
+    present = np.flatnonzero(counts[:-1])
+    return _from_sums(sums[present], counts[present], sums[-1], counts[-1])
 
 
-def _from_sums(sums: np.ndarray, counts: np.ndarray) -> Cosines:
-    squares = np.einsum("ij,ij->i", sums, sums)
-    total = (1 / counts) @ sums
-    pairs = len(counts) * (len(counts) - 1)
-    inter = (total @ total - (squares / counts**2).sum()) / pairs if pairs else np.nan
+def _from_sums(
+    sums: np.ndarray, counts: np.ndarray, sum_of_singles: np.ndarray, singles: float
+) -> Cosines:
+    """From each repeated type's sum of unit vectors, and the sum of all other types' together."""
+    squares = np.vecdot(sums, sums)
+    total = (1 / counts) @ sums + sum_of_singles
+    types = len(counts) + singles
+    with_itself = (squares / counts**2).sum() + singles
+    inter = (total @ total - with_itself) / (types * (types - 1)) if types > 1 else np.nan
     n, within = counts[counts > 1], squares[counts > 1]
     intra = np.mean((within - n) / (n * (n - 1))) if len(n) else np.nan
     return Cosines(float(inter), float(intra))

@@ -4,8 +4,6 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
-from sklearn.manifold import TSNE
 
 from wtv.errors import WtvError, require
 from wtv.geometry.sampling import TooLittleData, require_spread, sample_rows
@@ -52,39 +50,69 @@ def make_map(
         coordinates = np.pad(space, ((0, 0), (0, dimensions)))[:, :dimensions]
     elif method == "pca" and distance != "geodesic":
         axes = principal_axes(space, dimensions, backend)
-        coordinates, shares = axes.project(space), axes.shares
+        coordinates, shares = axes.scores, axes.shares
     elif method in ("pca", "isomap"):
         coordinates = isomap(space, dimensions, neighbours).embedding_
     else:
-        paths = distance_matrix(space, distance, neighbours) if distance == "geodesic" else None
-        coordinates = _by_neighbours(space, paths, method, dimensions, neighbours, seed)
+        k = min(6 * neighbours + 1 if method == "tsne" else neighbours - 1, len(space) - 1)
+        graph = _neighbour_graph(space, k, distance, neighbours, backend)
+        start = principal_axes(space, dimensions, backend).scores
+        coordinates = _tsne(graph, start, seed) if method == "tsne" else _umap(graph, start, seed)
+    coordinates = coordinates.astype(np.float64)
     return Map(coordinates, shares, *faithfulness(space, coordinates, seed, backend))
 
 
-def _by_neighbours(
-    space: np.ndarray,
-    paths: np.ndarray | None,
-    method: str,
-    dimensions: int,
-    neighbours: int,
-    seed: int,
-) -> np.ndarray:
-    data = space - space.mean(axis=0, dtype=np.float64) if paths is None else paths
-    common = {
-        "n_components": dimensions,
-        "metric": "euclidean" if paths is None else "precomputed",
-        "random_state": seed,
-    }
-    if method == "tsne":
-        start = principal_axes(space, dimensions).project(space)
-        perplexity = min(2 * neighbours, (len(space) - 1) / 3)
-        model = TSNE(perplexity=perplexity, init=1e-4 * start / start[:, 0].std(), **common)
-        return model.fit_transform(data)
+@dataclass(frozen=True)
+class _Graph:
+    """Each point itself and then its k nearest: both (n, 1 + k)."""
+
+    rows: np.ndarray
+    gaps: np.ndarray
+
+
+def _neighbour_graph(
+    space: np.ndarray, k: int, distance: str, neighbours: int, backend: Backend
+) -> _Graph:
+    """Found by the kernels, which is exact and faster than t-SNE's and UMAP's own searches."""
+    if distance == "geodesic":
+        paths = distance_matrix(space, distance, neighbours)
+        np.fill_diagonal(paths, np.inf)
+        rows = paths.argsort(axis=1)[:, :k]
+        gaps = np.take_along_axis(paths, rows, axis=1)
+    else:
+        gaps, rows = nearest(space, k, backend=backend)
+    return _Graph(np.c_[np.arange(len(space)), rows], np.c_[np.zeros(len(space)), gaps])
+
+
+def _tsne(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
+    from scipy.sparse import csr_array  # both are slow to import, and PCA does without them
+    from sklearn.manifold import TSNE
+
+    count, each = graph.rows.shape
+    matrix = csr_array((graph.gaps.ravel(), graph.rows.ravel(), each * np.arange(count + 1)))
+    model = TSNE(
+        start.shape[1],
+        perplexity=(each - 2) / 3,  # scikit-learn reads three times as many neighbours, and one
+        init=1e-4 * start / start[:, 0].std(),
+        metric="precomputed",
+        random_state=seed,
+    )
+    return model.fit_transform(matrix)
+
+
+def _umap(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
+    """`start` only places the parts of a graph that falls apart."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about TensorFlow and inverse maps, which are not used
-        umap = require("umap", "geometry")
-        model = umap.UMAP(n_neighbors=min(neighbours, len(space) - 1), n_jobs=1, **common)
-        return model.fit_transform(data)
+        model = require("umap", "geometry").UMAP(
+            n_components=start.shape[1],
+            n_neighbors=graph.rows.shape[1],
+            precomputed_knn=(graph.rows.astype(np.int32), graph.gaps.astype(np.float32)),
+            force_approximation_algorithm=True,  # or a small graph would be ignored
+            n_jobs=1,
+            random_state=seed,
+        )
+        return model.fit_transform(start)
 
 
 def faithfulness(
@@ -102,10 +130,3 @@ def faithfulness(
     ranks = neighbour_ranks(points, queries, shown, backend)
     excess = np.maximum(ranks - k, 0).mean()
     return float((ranks <= k).mean()), float(1 - 2 * excess / (2 * n - 3 * k - 1))
-
-
-def rank_correlation(one: np.ndarray, other: np.ndarray) -> float:
-    """Spearman's, or NaN where one side is constant."""
-    if np.ptp(one) == 0 or np.ptp(other) == 0:
-        return np.nan
-    return float(np.corrcoef(rankdata(one), rankdata(other))[0, 1])

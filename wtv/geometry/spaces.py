@@ -2,9 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from sklearn.manifold import Isomap
 
 from wtv.errors import WtvError
 from wtv.kernels.backend import CPU, Backend
@@ -13,6 +13,7 @@ from wtv.kernels.svd import NEGLIGIBLE, pca
 
 DISTANCES = ("euclidean", "cosine", "whitened", "geodesic")
 WHITENED_COMPONENTS = 50
+LARGEST_RESIDUAL, MORE_STEPS = 1e-3, 16
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,23 @@ class Axes:
     mean: np.ndarray  # (width,)
     directions: np.ndarray  # (width, k)
     shares: np.ndarray  # (k,) of the total variance
+    scores: np.ndarray  # (n, k): the cloud's own points along the axes
 
     def project(self, points: np.ndarray) -> np.ndarray:
         return (points - self.mean) @ self.directions
 
 
 def principal_axes(points: np.ndarray, k: int, backend: Backend = CPU) -> Axes:
-    """Exact PCA, padded to `k` axes, so that a flat or tiny cloud still has a map."""
-    found = pca(points, min(k, *points.shape), method="exact", device=backend)
+    """PCA, padded to `k` axes, so that a flat or tiny cloud still has a map."""
+    rank = min(k, *points.shape)
+    found = pca(points, rank, device=backend)
+    if found.method == "randomized" and found.residual > LARGEST_RESIDUAL:  # a flat spectrum
+        found = pca(points, rank, steps=MORE_STEPS, device=backend)
     real = found.shares > NEGLIGIBLE**2 * found.shares[0]
     missing = (0, k - int(real.sum()))
     directions = np.pad(found.Vt[real].T, ((0, 0), missing))
-    return Axes(found.mean, directions, np.pad(found.shares[real], missing))
+    scores = np.pad(found.scores[:, real], ((0, 0), missing)).astype(np.float64)
+    return Axes(found.mean, directions, np.pad(found.shares[real], missing), scores)
 
 
 def transformed(points: np.ndarray, distance: str, backend: Backend = CPU) -> np.ndarray:
@@ -45,19 +51,21 @@ def transformed(points: np.ndarray, distance: str, backend: Backend = CPU) -> np
     if distance not in DISTANCES:
         raise WtvError(f"The distance must be one of {', '.join(DISTANCES)}, not {distance!r}.")
     if distance == "cosine":
-        lengths = np.linalg.norm(points.astype(np.float64), axis=1, keepdims=True)
+        lengths = np.sqrt(np.vecdot(points, points))[:, None]
         return points / np.where(lengths > 0, lengths, 1)
     if distance == "whitened":
         # Whitened in all directions, n points in n dimensions or more are equally far apart.
         count = min(WHITENED_COMPONENTS, max(3, len(points) // 5))
         axes = principal_axes(points, count, backend)
-        scores = axes.project(points)[:, axes.shares > 0]
+        scores = axes.scores[:, axes.shares > 0]
         return scores / scores.std(axis=0, ddof=1)
     return points
 
 
-def isomap(points: np.ndarray, dimensions: int, neighbours: int) -> Isomap:
+def isomap(points: np.ndarray, dimensions: int, neighbours: int) -> Any:
     """A fitted Isomap. Parts of the neighbour graph are joined at their closest points."""
+    from sklearn.manifold import Isomap  # slow to import, and PCA does without it
+
     model = Isomap(
         n_neighbors=min(neighbours, len(points) - 1), n_components=dimensions, eigen_solver="dense"
     )

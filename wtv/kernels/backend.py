@@ -16,6 +16,8 @@ from wtv.kernels.rows import Array, Rows, read_ahead
 log = logging.getLogger(__name__)
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+NO_DRIVER = f"there is no NVIDIA driver ({DRIVER} does not load)"
+LARGE_EIGENPROBLEM = 3000  # from this side on, float32 saves more than SciPy's import costs
 
 
 class Backend:
@@ -36,6 +38,16 @@ class Backend:
     def products(self, precise: bool) -> Products:
         """Block arithmetic for one job: in float64 if `precise`, else at float32 accuracy."""
         return Products(self.xp, np.float64 if precise else np.float32)
+
+    def eigenvalues(self, symmetric: Array, precise: bool) -> np.ndarray:
+        """Rising, in float64. Unless `precise`, their running sums are only right to `doubt`."""
+        if precise or len(symmetric) < LARGE_EIGENPROBLEM:
+            return np.linalg.eigvalsh(symmetric)
+        from scipy.linalg import eigvalsh  # NumPy computes in float64 whatever it is given
+
+        single = symmetric.astype(np.float32).T
+        values = eigvalsh(single, overwrite_a=True, check_finite=False, driver="evd")
+        return values.astype(np.float64)
 
     def streams(self, rows: Rows) -> bool:
         """Whether each pass over `rows` must fetch them again."""
@@ -96,7 +108,7 @@ def probe_cuda() -> Backend | str:
     try:
         ctypes.CDLL(DRIVER)  # asked first, since importing CuPy takes a quarter of a second
     except OSError:
-        return f"there is no NVIDIA driver ({DRIVER} does not load)"
+        return NO_DRIVER
     from wtv.kernels.gpu import CudaBackend
 
     try:
@@ -108,7 +120,7 @@ def probe_cuda() -> Backend | str:
 
 
 def select_backend(device: Device = "auto") -> Backend:
-    """The back end for "auto", "cpu" or "cuda". "auto" logs its choice; a Backend passes as is."""
+    """The back end for "auto", "cpu" or "cuda". A Backend passes as it is."""
     if isinstance(device, Backend):
         return device
     if device not in ("auto", "cpu", "cuda"):
@@ -120,5 +132,6 @@ def select_backend(device: Device = "auto") -> Backend:
         return found
     if device == "cuda":
         raise WtvError(f"Cannot compute on CUDA: {found}. Use --device cpu, or see `wtv doctor`.")
-    log.info("Computing on the CPU: %s.", found)
+    if found != NO_DRIVER:  # a GPU that stays idle is worth a line; a machine without one is not
+        log.info("Computing on the CPU: %s.", found)
     return CPU

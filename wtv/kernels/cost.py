@@ -19,7 +19,10 @@ def check_method(method: str) -> str:
 def sketch_is_cheaper(rows: Rows, backend: Backend, size: int, steps: int) -> bool:
     """Whether 1 + `steps` passes with `size` columns beat the covariance or the Gram matrix."""
     values, side = len(rows) * rows.width, min(len(rows), rows.width)
-    exact = values * side * (2 if len(rows) < rows.width else 1) + EIGEN * side**3
+    products = values * side
+    if len(rows) < rows.width:  # the Gram matrix is float64
+        products *= 2
+    exact = products + EIGEN * side**3
     read = rows.dtype.itemsize * backend.flops_per_byte_read if backend.streams(rows) else 0
     sketch = (1 + steps) * values * (THIN * size + read) + EIGEN * (size * steps) ** 3
     return exact > max(sketch, TRIFLE)

@@ -29,7 +29,9 @@ def _tiles(count: int, size: int) -> int:
 
 class CudaBackend(Backend):
     name = "cuda"
-    doubt = 2.0**-16  # the bound on the product of two low parts, which is left out
+    # Leaving out the product of two low parts costs up to 2^-16, and tensor cores round their sums
+    # toward zero. Together they gave 1.4e-5 on an H100; this is eight times as much.
+    doubt = 2.0**-13
     flops_per_byte_read = 20_000.0
 
     def __init__(self, cupy: Any) -> None:
@@ -58,6 +60,9 @@ class CudaBackend(Backend):
 
     def products(self, precise: bool) -> Products:
         return GpuFloat64(self.xp, np.float64) if precise else TensorCores(self)
+
+    def eigenvalues(self, symmetric: Array, precise: bool) -> np.ndarray:
+        return self.to_host(self.xp.linalg.eigvalsh(symmetric))
 
     def streams(self, rows: Rows) -> bool:
         return not rows.on_gpu
@@ -189,7 +194,8 @@ class TensorCores(Products):
             )
         return out
 
-    def _accumulate(self, total: Array, partial: Array, layers: int) -> None:
+    def accumulate(self, total: Array, partial: Array, layers: int) -> None:
+        """Add each of the `layers` stacked in the float32 `partial` to the float64 `total`."""
         rows, width = total.shape
         grid = (_tiles(rows, 4), _tiles(width, THREADS))
         layout = (partial.shape[1], layers, partial.size // layers)
@@ -198,7 +204,7 @@ class TensorCores(Products):
     def add_scatter(self, total: Array, block: Block) -> None:
         # H'H + H'L + L'H is the symmetric part of H'H + 2 H'L: two products, not three.
         high, low = block.values
-        self._accumulate(total, self._product([(2.0, high.T, low), (1.0, high.T, high)]), 1)
+        self.accumulate(total, self._product([(2.0, high.T, low), (1.0, high.T, high)]), 1)
 
     def finish_scatter(self, total: Array, squares: Array) -> Array:
         # Tensor cores round sums toward zero, and L'L was left out. Both shrink the diagonal,
@@ -220,4 +226,4 @@ class TensorCores(Products):
 
     def add_transposed(self, total: Array, block: Block, image: Array) -> None:
         both = self.split(image).T
-        self._accumulate(total, self._product([(1.0, both, p) for p in reversed(block.values)]), 2)
+        self.accumulate(total, self._product([(1.0, both, p) for p in reversed(block.values)]), 2)

@@ -13,7 +13,7 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels.backend import Backend, Device, select_backend
-from wtv.kernels.parallel import Advance, for_each, ignore, threads_for
+from wtv.kernels.parallel import Advance, footprint, for_each, ignore, threads_for
 from wtv.kernels.products import Products, decode
 from wtv.kernels.rows import Array, Rows, as_rows
 
@@ -114,10 +114,10 @@ def moments(
     if diagonal:  # only a product repays a block that outgrows the cache
         size = min(size, backend.products(precise).product_rows(rows.width))
     rows = rows if rows.has_sinks else replace(rows, sinks=None)
-    threads = threads_for(len(rows) // (BLOCKS_PER_CORE * size), rows, backend)
+    threads = threads_for(len(rows) // (BLOCKS_PER_CORE * size), footprint(rows), backend)
     runs = rows.split(threads) if threads > 1 else [rows]
     start = partial(Accumulator, backend, rows.width, precise, diagonal)
-    passes = for_each(partial(_one_pass, backend, start, size), runs, backend, advance)
+    passes = for_each(partial(_one_pass, backend, start, size), runs, threads, advance)
     kinds = [[part for part in kind if part] for kind in zip(*passes, strict=True)]
     with np.errstate(all="ignore"):
         others, *sinks = (reduce(Moments.merge, kind) for kind in kinds if kind)

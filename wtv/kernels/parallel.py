@@ -14,7 +14,8 @@ from threadpoolctl import ThreadpoolController
 from wtv.kernels.backend import Backend
 from wtv.kernels.rows import Rows
 
-R = TypeVar("R")
+Item = TypeVar("Item")
+Found = TypeVar("Found")
 Advance = Callable[[int], None]
 
 MEMORY = 1 << 30  # for all threads; a larger job is nearly all products, which the BLAS spreads
@@ -25,9 +26,9 @@ def ignore(count: int) -> None:
     """Progress that nobody watches."""
 
 
-def threads_for(jobs: int, largest: Rows, backend: Backend) -> int:
+def threads_for(jobs: int, bytes_each: int, backend: Backend, memory: int = MEMORY) -> int:
     """How many of `jobs` to run at once. 1 leaves all cores to the BLAS."""
-    most = min(jobs, MEMORY // _footprint(largest))
+    most = min(jobs, memory // max(bytes_each, 1))
     if backend.name != "cpu" or most < 2:
         return 1
     cores = min((pool["num_threads"] for pool in _blas().info()), default=1)
@@ -35,8 +36,8 @@ def threads_for(jobs: int, largest: Rows, backend: Backend) -> int:
     return threads if 2 * threads >= cores or threads >= ENOUGH_THREADS else 1
 
 
-def _footprint(rows: Rows) -> int:
-    """Bytes that a thread holds at most: three blocks and five square matrices."""
+def footprint(rows: Rows) -> int:
+    """Bytes that the spectrum of `rows` takes at most: three blocks and five square matrices."""
     return rows.width * (12 * min(len(rows), rows.block_rows) + 40 * min(len(rows), rows.width))
 
 
@@ -45,19 +46,11 @@ def _blas() -> Any:
 
 
 def for_each(
-    job: Callable[[Rows, Advance], R], matrices: Sequence[Rows], backend: Backend, advance: Advance
-) -> list[R]:
-    """`job` for each matrix, in order."""
-    threads = threads_for(len(matrices), max(matrices, key=_footprint), backend)
+    job: Callable[[Item, Advance], Found], items: Sequence[Item], threads: int, advance: Advance
+) -> list[Found]:
+    """`job` for each item, in order."""
     if threads == 1:
-        return [job(rows, advance) for rows in matrices]
-    with _blas().limit(limits=1):
-        return _in_threads(job, matrices, threads, advance)
-
-
-def _in_threads(
-    job: Callable[[Rows, Advance], R], matrices: Sequence[Rows], threads: int, advance: Advance
-) -> list[R]:
+        return [job(item, advance) for item in items]
     lock, stop = Lock(), Event()
 
     def step(count: int) -> None:
@@ -66,8 +59,8 @@ def _in_threads(
         with lock:
             advance(count)
 
-    with ThreadPoolExecutor(threads) as pool:
+    with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
         try:
-            return list(pool.map(lambda rows: job(rows, step), matrices))
+            return list(pool.map(lambda item: job(item, step), items))
         finally:
             stop.set()

@@ -32,8 +32,10 @@ class Operator:
         large = float(mean @ mean) >= OFFSET_LIMIT * survey.trace / survey.count
         self._shift = mean.astype(self.products.dtype) if large else None
         self._step: Array = None
-        if large or centre:
-            self._step = (self._shift if large else 0.0) - mean * float(centre)
+        if large:
+            self._step = self._shift - mean if centre else self._shift.astype(np.float64)
+        elif centre:
+            self._step = -mean
 
     def __call__(self, basis: Array, image: Array = None) -> Array:
         """X'X Q in one pass, for float64 Q (width, k). X Q goes into `image` if that is given."""

@@ -13,7 +13,8 @@ from wtv.kernels import gram
 from wtv.kernels.backend import Backend, Device, select_backend
 from wtv.kernels.cost import check_method, sketch_is_cheaper
 from wtv.kernels.moments import moments, need_two_rows
-from wtv.kernels.parallel import Advance, for_each, ignore
+from wtv.kernels.parallel import Advance, footprint, for_each, ignore, threads_for
+from wtv.kernels.products import decode
 from wtv.kernels.randomized import OVERSAMPLE, Operator, leading, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows
 
@@ -68,11 +69,14 @@ def measure(
         advance(len(rows))
         return spectra
 
-    found = for_each(spectra_of, matrices, backend, advance)
+    threads = threads_for(len(matrices), max(map(footprint, matrices)), backend)
+    found = for_each(spectra_of, matrices, threads, advance)
     low, high = (_count(found, targets + side * backend.doubt, backend) for side in (-1, 1))
     for i, spectra in enumerate(found):
         if spectra[0].exact and not spectra[0].precise and low[i] != high[i]:
-            log.info("A share of %s is within rounding of eps: again in float64.", matrices[i].name)
+            log.debug(
+                "A share of %s is within rounding of eps: again in float64.", matrices[i].name
+            )
             found[i] = _exact(matrices[i], backend, True, ignore)
     return [
         [replace(spectrum, dimensions=each) for spectrum, each in zip(*pair, strict=True)]
@@ -88,7 +92,7 @@ def _count(
     shares = np.zeros((len(flat), max(len(spectrum.shares) for spectrum in flat)))
     for row, spectrum in zip(shares, flat, strict=True):
         row[: len(spectrum.shares)] = spectrum.shares
-    wanted = np.array([targets * bool(spectrum.variance) for spectrum in flat])
+    wanted = np.array([targets if each.variance else np.zeros_like(targets) for each in flat])
     counts = iter(backend.count_components(shares, wanted).tolist())
     return [[tuple(next(counts)) for _ in spectra] for spectra in found]
 
@@ -113,7 +117,7 @@ def _exact(rows: Rows, backend: Backend, precise: bool, advance: Advance) -> lis
 
 
 def _spectrum(scatter: Array, count: int, precise: bool, backend: Backend) -> Spectrum:
-    values = backend.to_host(backend.xp.linalg.eigvalsh(scatter))[::-1]
+    values = backend.eigenvalues(scatter, precise)[::-1]
     values = values[: max(count - 1, 1)].clip(min=0)  # the rest are zero but for rounding
     trace = float(values.sum())
     return Spectrum(count, values / (trace or 1.0), trace / max(count - 1, 1), precise=precise)
@@ -149,7 +153,30 @@ def effective_dimension(
     """
     single = np.ndim(eps) == 0
     wanted = check_eps(np.atleast_1d(eps).tolist())
-    dimensions = measure([as_rows(X)], wanted, select_backend(device), method, seed)[0][
-        0
-    ].dimensions
-    return dimensions[0] if single else list(dimensions)
+    [[spectrum, *_]] = measure([as_rows(X)], wanted, select_backend(device), method, seed)
+    return spectrum.dimensions[0] if single else list(spectrum.dimensions)
+
+
+def influence_of_rows(
+    rows: Rows, spectrum: Spectrum, dimensions: Sequence[int], backend: Backend, seed: int = 0
+) -> np.ndarray:
+    """(rows, dimensions): by about how much each row raises each of these values of d(eps).
+
+    A row raises it if the leading d components hold less of that row than of all rows. The
+    components come from a short sketch, which is enough for an interval.
+    """
+    rank = max(dimensions)
+    if rank == 0:
+        return np.zeros((len(rows), len(dimensions)))
+    rows, xp = replace(rows, sinks=None), backend.xp
+    (survey,) = moments(rows, backend, diagonal=True)
+    start = backend.sketch(rows.width, 0, sketch_size(rank, OVERSAMPLE, rows.width), seed)
+    _, vectors = leading(Operator(rows, backend, survey, centre=True), start, rank, steps=2)
+    last = np.array(dimensions) - 1
+    held, whole = [], []
+    for raw in backend.blocks(rows, rows.block_rows):
+        centred = decode(xp, raw) - survey.mean
+        held.append(backend.to_host(xp.cumsum((centred @ vectors) ** 2, axis=1))[:, last])
+        whole.append(backend.to_host(xp.einsum("ij,ij->i", centred, centred))[:, None])
+    inside, total = np.concatenate(held) / survey.trace, np.concatenate(whole) / survey.trace
+    return (total * inside.sum(axis=0) - inside) / spectrum.shares[last]

@@ -77,8 +77,9 @@ def decompose(
         vectors = leading(operator, backend.sketch(rows.width, 0, size, seed), k, steps)[1]
     *factors, residual = _triplets(operator, vectors)
     offset = 0.0 if centre else survey.count * float(survey.mean @ survey.mean)
+    origin = survey.mean if centre else backend.xp.zeros(rows.width)
     dtype = np.float64 if rows.dtype == np.float64 else np.float32
-    arrays = [*(factor.astype(dtype, copy=False) for factor in factors), survey.mean * centre]
+    arrays = [*(factor.astype(dtype, copy=False) for factor in factors), origin]
     U, S, Vt, mean = arrays if rows.on_gpu else map(backend.to_host, arrays)
     return Decomposition(U, S, Vt, mean, survey.trace + offset, residual, method)
 
@@ -118,6 +119,7 @@ def _triplets(operator: Operator, vectors: Array) -> tuple[Array, Array, Array, 
     vectors, product = vectors @ turn, product @ turn
     sound = S[0] * NEGLIGIBLE < S
     errors = xp.linalg.norm(product - vectors * S**2, axis=0)[sound] / S[sound] ** 2
+    # The one place that fixes a component's sign, for `wtv pca`, every map and the report.
     signs = xp.sign(vectors[abs(vectors).argmax(axis=0), xp.arange(len(S))])
     U *= signs.astype(U.dtype)
     Vt = xp.ascontiguousarray((vectors * signs).T)
@@ -153,4 +155,5 @@ def randomized_svd(X: Any, k: int, *, return_residual: bool = False, **options: 
     ("auto", "cpu" or "cuda"). `return_residual` adds the largest |X'u - s v| / s.
     """
     found = decompose(X, k, centre=False, **options)
-    return (found.U, found.S, found.Vt, found.residual)[: 4 if return_residual else 3]
+    factors = (found.U, found.S, found.Vt)
+    return (*factors, found.residual) if return_residual else factors

@@ -1,6 +1,5 @@
 """Which problems are copies or variants of one another, and so must share a fold."""
 
-import logging
 import re
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -8,11 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from wtv.labels.joining import id_key, text_key
 from wtv.labels.load import Labels
+from wtv.problems.keys import id_key, text_key
 from wtv.problems.names import role_of, same
-
-log = logging.getLogger(__name__)
 
 FEWEST_WORDS = 4  # "Compute 2+2" and "Compute 7!" share a word, not a wording
 _WORD = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]|[^\W\d_]+")  # in CJK scripts, each sign
@@ -21,28 +18,24 @@ Link = tuple[int, Hashable]
 
 
 def families(
-    labels: Labels, rows: np.ndarray, group: Sequence[str] = (), fewest: int = 0
+    labels: Labels, rows: np.ndarray, group: Sequence[str] = (), wordings: bool = True
 ) -> np.ndarray:
     """(rows,): one number for problems that are linked, directly or through others.
 
-    Links are the same text, the same original, the same value in a column of `group`, and the
-    same wording: one `template`, or the same words around other numbers. Wordings are given up
-    if they leave under `fewest` families.
+    Links are the same text, the same original and the same value in a column of `group`. With
+    `wordings`, so are one `template` and the same words around other numbers.
     """
-    stated = list(_stated_links(labels, group))
-    wordings: list[Link] = [(row, _wording(text)) for row, text in enumerate(labels.problems.texts)]
-    if "template" in labels and labels.table["template"].map(id_key).nunique() >= fewest:
-        wordings += enumerate(map(id_key, labels.table["template"]))
-    found = _components(stated + [link for link in wordings if link[1]])[rows]
-    if len(np.unique(found)) < fewest:
-        plain = _components(stated)[rows]
-        if len(np.unique(plain)) >= fewest:
-            log.warning(
-                f"Numbers aside, the problems have only {len(np.unique(found))} wordings: too few "
-                "to hold any out. The scores are for new numbers in known wordings."
-            )
-            return plain
-    return found
+    links = list(_stated_links(labels, group))
+    if wordings:
+        links += [link for link in _wording_links(labels) if link[1]]
+    return _components(links, len(labels.table))[rows]
+
+
+def _wording_links(labels: Labels) -> Iterator[Link]:
+    yield from enumerate(map(_wording, labels.problems.texts))
+    # One value for all, such as the name of a prompt's template, says nothing of the wording.
+    if "template" in labels and labels.table["template"].map(id_key).nunique() > 1:
+        yield from enumerate(map(id_key, labels.table["template"]))
 
 
 def _wording(text: str) -> tuple[str, ...]:
@@ -67,10 +60,9 @@ def _stated_links(labels: Labels, group: Sequence[str]) -> Iterator[Link]:
             yield from ((row, ("group", name, each)) for each in names)
 
 
-def _components(links: list[Link]) -> np.ndarray:
+def _components(links: list[Link], size: int) -> np.ndarray:
     """Join each row to the first row with the same key."""
     first: dict[Hashable, int] = {}
     edges = np.array([(row, first.setdefault(key, row)) for row, key in links])
-    size = edges.max() + 1
     graph = sparse.csr_array((np.ones(len(edges)), edges.T), shape=(size, size))
     return connected_components(graph, directed=False)[1]

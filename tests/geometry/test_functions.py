@@ -1,0 +1,89 @@
+"""Each analysis as a function, and all of them together."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from planted import planted, save
+
+import wtv
+from wtv.analysis.survey import SurveyOptions, survey
+from wtv.labels.load import load_labels
+
+CALLS = {
+    "probe": {"target": "domain"},
+    "dim": {"eps": 0.9},
+    "pca": {"k": 3},
+    "map": {"colour": "domain"},
+    "cluster": {},
+    "isotropy": {},
+    "topology": {"sample": 30, "nulls": 2},
+    "compare": {},
+}
+
+
+@pytest.fixture(scope="module")
+def dump(tmp_path_factory):
+    rows, states = planted(60)
+    noise = np.random.default_rng(1).normal(size=(4, 60, 12)).astype(np.float32)
+    parts = {"1.attn": noise[0], "1.mlp": noise[1], "2.attn": noise[2], "2.mlp": noise[3]}
+    order = ["0", "1.attn", "1.mlp", "1", "2.attn", "2.mlp", "2"]
+    layers = {name: (states | parts)[name] for name in order}
+    return save(tmp_path_factory.mktemp("functions") / "d.h5", rows, layers)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_functions_table_and_findings_are_the_commands(cli, dump, name):
+    options = CALLS[name]
+    flags = [word for key, value in options.items() for word in (f"--{key}", value)]
+    printed = cli(name, dump, *["-k" if word == "--k" else word for word in flags], "--json")
+    with wtv.open(dump) as opened:
+        found = getattr(wtv, name)(opened, **options)
+        assert opened.states("0", "mean").shape == (60, 12)  # it is still open
+    pd.testing.assert_frame_equal(pd.DataFrame(json.loads(printed.stdout)), found.table, False)
+    assert found.findings and all(finding in printed.stderr for finding in found.findings)
+    assert found.findings[0] in repr(found) and found.figure().axes
+
+
+def test_a_blocks_parts_get_curves_of_their_own(dump):
+    figure = wtv.probe(dump, target="domain").figure()
+    layers = [[tick.get_text() for tick in axes.get_xticklabels()] for axes in figure.axes[::2]]
+    assert layers == [["0", "1", "2"], ["1.attn", "2.attn"], ["1.mlp", "2.mlp"]]
+    assert wtv.map(dump, layer="1.mlp").drawn.layer == "1.mlp"
+
+
+def test_labels_may_be_a_data_frame(dump):
+    labels = pd.DataFrame({"id": [f"p{n}" for n in range(60)], "first": np.arange(60) % 3 == 0})
+    assert wtv.probe(dump, labels=labels, target="first", layers=1).table["score"][0] == 1
+    assert len(wtv.dim(dump, labels=labels, by="first", layers=1).table) == 2
+    assert "first" in wtv.map(dump, labels=labels, colour="first").table
+
+
+def test_findings_claim_a_lead_only_where_there_is_one(dump):
+    found = wtv.probe(dump, target="domain").findings
+    assert "best at layer 1: its accuracy is 1.000" in found[0] and "at 1 of 7 layers" in found[1]
+    assert "not shown to beat" in wtv.probe(dump, target="domain", layers="0,2").findings[1]
+
+
+def test_the_survey_gives_what_each_function_gives(dump):
+    with wtv.open(dump) as opened:
+        options = SurveyOptions(opened.layers, "1", "mean", targets=["domain", "difficulty", "id"])
+        found = survey(opened, load_labels(opened), options)
+    for ours, alone in [
+        (found.dimension, wtv.dim(dump)),
+        (found.similarity, wtv.compare(dump)),
+        (found.clusters, wtv.cluster(dump)),
+        (found.probes["domain"], wtv.probe(dump, target="domain")),
+        (found.probes["difficulty"], wtv.probe(dump, target="difficulty")),
+    ]:
+        pd.testing.assert_frame_equal(ours.table, alone.table)
+        assert ours.findings == alone.findings
+    table = found.isotropy.table
+    pd.testing.assert_frame_equal(table, wtv.isotropy(dump).table[table.columns])
+    assert "two classes of id" in str(found.probes["id"])
+    for drawn in found.maps:
+        scores = wtv.pca(dump, k=2, layer=drawn.layer).scores[["pc1", "pc2"]]
+        places = wtv.map(dump, layer=drawn.layer).table[["x", "y"]]
+        np.testing.assert_array_equal(drawn.map.coordinates, places)
+        np.testing.assert_allclose(scores, places, atol=1e-4)

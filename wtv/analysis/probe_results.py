@@ -1,0 +1,249 @@
+"""A probe's readings as a table, as sentences and as a figure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from wtv.analysis.probing import ProbeOptions, Probing, Reading
+from wtv.analysis.result import Result
+from wtv.geometry.probes import Score, joint_margin
+from wtv.geometry.scores import METRIC_NAMES
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BASELINES = {
+    "text": "TF-IDF of the text",
+    "length": "the length",
+    "position": "the position in the response",
+    "difficulty": "the difficulty",
+}
+ONLY_IN_FULL = (
+    "n",
+    "first_layer",
+    "within_problems",
+    "within_text_baseline",
+    "within_length_baseline",
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Probes(Result):
+    """`table` has one row a layer, and for a marked pool one for each share of the response."""
+
+    target: str
+
+    def summary(self) -> pd.DataFrame:
+        """Each interval stands beside its score, and what never changes is in the findings."""
+        table = self.table.copy()
+        for name in ("score", "difference", "within", "change"):
+            if name in table:
+                low, high = (table.pop(end) for end in _interval_names(name))
+                table[name] = list(map(_with_interval, table[name], low, high))
+        steady = [name for name in ("metric", "chance") if table[name].nunique() == 1]
+        hidden = [name for name in (*ONLY_IN_FULL, *steady) if name in table]
+        return table.drop(columns=hidden).round(3)
+
+    def figure(self) -> "Figure":
+        from wtv.figures.probes import probe_figure  # matplotlib is slow to import
+
+        return probe_figure(self.table, self.target)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One row of the table: one probing's reading of one layer."""
+
+    layer: str
+    probing: Probing
+    reading: Reading
+
+    @property
+    def place(self) -> str:
+        if self.probing.share is None:
+            return f"layer {self.layer}"
+        return f"layer {self.layer}, by {self.probing.share:.0%} of the response"
+
+    @property
+    def strongest_baseline(self) -> str:
+        baselines = self.probing.baselines
+        return max(baselines, key=lambda name: baselines[name].score.value)
+
+    @property
+    def lead(self) -> Score:
+        return self.reading.score - self.probing.baselines[self.strongest_baseline].score
+
+    def record(self) -> dict[str, Any]:
+        probing, score, metric = self.probing, self.reading.score, self.probing.probe.metric
+        text = probing.baselines["text"]
+        record: dict[str, Any] = {"layer": self.layer}
+        if probing.share is not None:
+            record["share"] = probing.share
+        record |= {"metric": metric, "n": len(probing.state_rows), **_columns("score", score)}
+        record["text_baseline"] = text.score.value
+        record |= _columns("difference", score - text.score)
+        for name, baseline in probing.baselines.items():
+            record[f"{name}_baseline"] = baseline.score.value
+        record |= {"shuffled": score.shuffled, "chance": probing.target.chance(metric)}
+        if self.reading.within:
+            record |= _columns("within", self.reading.within)
+            record["within_problems"] = len(probing.mixed)
+            for name in ("text", "length"):
+                if within := probing.baselines[name].within:
+                    record[f"within_{name}_baseline"] = within.value
+        return record
+
+
+@dataclass(frozen=True)
+class Curve:
+    """All points of one dump."""
+
+    name: str
+    pool: str
+    points: list[Point]
+    partners: Sequence[Point | None] = ()  # for each point, the first dump's that it is set against
+
+    @property
+    def best(self) -> Point:
+        return max(self.points, key=lambda point: point.reading.score.value)
+
+    @property
+    def pairs(self) -> list[tuple[Point, Point]]:
+        pairs = zip(self.points, self.partners, strict=False)
+        return [(point, partner) for point, partner in pairs if partner]
+
+
+def probe_result(curves: Sequence[Curve], options: ProbeOptions) -> Probes:
+    first, target = curves[0], curves[0].best.probing.target
+    if len(curves) == 1:
+        table = pd.DataFrame([point.record() for point in first.points])
+        findings = _findings(first)
+    else:
+        table = pd.DataFrame([record for curve in curves for record in _paired_records(curve)])
+        findings = [_comparison(curve, first) for curve in curves[1:]]
+        findings += [f"{curve.name}: {each}" for curve in curves for each in _findings(curve)]
+    return Probes(table, [*findings, *_conditions(first, options)], target.name)
+
+
+def _interval_names(name: str) -> tuple[str, str]:
+    return ("low", "high") if name == "score" else (f"{name}_low", f"{name}_high")
+
+
+def _columns(name: str, score: Score) -> dict[str, float]:
+    return {name: score.value, **dict(zip(_interval_names(name), score.interval, strict=True))}
+
+
+def _with_interval(value: float, low: float, high: float) -> str | None:
+    return f"{value:.3f} ({low:.3f} to {high:.3f})" if pd.notna(value) else None
+
+
+def _stated(score: Score) -> str:
+    low, high = score.interval
+    return f"{score.value:.3f} (95% interval {low:.3f} to {high:.3f})"
+
+
+def _paired_records(curve: Curve) -> list[dict[str, Any]]:
+    records = [{"dump": curve.name, **point.record()} for point in curve.points]
+    for record, point, partner in zip(records, curve.points, curve.partners, strict=False):
+        if partner:
+            record["first_layer"] = partner.layer
+            record |= _columns("change", point.reading.score - partner.reading.score)
+    return records
+
+
+def _findings(curve: Curve) -> list[str]:
+    best = curve.best
+    probing, metric = best.probing, best.probing.probe.metric
+    scores = {name: baseline.score.value for name, baseline in probing.baselines.items()}
+    text = BASELINES["text"] if probing.share is None else f"{BASELINES['text']} so far"
+    where = f"at {best.place}" if len(curve.points) == 1 else f"best at {best.place}"
+    main = (
+        f"A linear probe reads {probing.target.name} {where}: its {METRIC_NAMES[metric]} is "
+        f"{_stated(best.reading.score)}, against {scores.pop('text'):.3f} for {text}."
+    )
+    others = ", ".join(f"{value:.3f} from {BASELINES[name]}" for name, value in scores.items())
+    controls = (
+        f"The same probe scores {others}, and {best.reading.score.shuffled:.3f} on shuffled "
+        f"labels. Chance is {probing.target.chance(metric):.3f}."
+    )
+    return [main, _lead(curve.points), controls, *_within(curve)]
+
+
+def _lead(points: Sequence[Point]) -> str:
+    """Whether the states beat every baseline, by an interval that holds for all points at once."""
+    leads = [point.lead for point in points]
+    margin = joint_margin(leads)
+    lead, point = max(zip(leads, points, strict=True), key=lambda pair: pair[0].value)
+    figures = (
+        f"{lead.value:+.3f} ± {margin:.3f} against {BASELINES[point.strongest_baseline]}, "
+        f"at {point.place}"
+    )
+    ahead = sum(each.value > margin for each in leads)
+    verdict = "beat" if ahead else "are not shown to beat"
+    if len(points) == 1:
+        return f"The states {verdict} the strongest baseline: the difference is {figures}."
+    unit = _unit(points)
+    count = f"{ahead} of {len(points)}" if ahead else f"any of {len(points)}"
+    return (
+        f"The states {verdict} the strongest baseline at {count} {unit}, by a 95% interval that "
+        f"holds for all {unit} at once. At best the difference is {figures}."
+    )
+
+
+def _unit(points: Sequence[Point]) -> str:
+    return "layers" if points[0].probing.share is None else "places"
+
+
+def _within(curve: Curve) -> list[str]:
+    """At the best layer overall: picking it by this score would flatter this score."""
+    best = curve.best
+    within, text = best.reading.within, best.probing.baselines["text"].within
+    if not within or not text:
+        return []
+    sentence = (
+        f"Among the samples of one problem, the AUROC at {best.place} is {_stated(within)}, "
+        f"against {text.value:.3f} for the text, over {len(best.probing.mixed):,} problems with "
+        "samples of both classes."
+    )
+    if best.probing.share is None and not curve.pool.startswith("response"):
+        sentence += (
+            f" The pool {curve.pool} does not see the response, so it cannot tell samples apart: "
+            "--pool response_mean does."
+        )
+    return [sentence]
+
+
+def _comparison(curve: Curve, first: Curve) -> str:
+    if not curve.pairs:
+        return f"{curve.name} and {first.name} have no layers at the same depth to compare."
+    points = [point for point, _ in curve.pairs]
+    changes = [point.reading.score - partner.reading.score for point, partner in curve.pairs]
+    margin = joint_margin(changes)
+    change, point = max(zip(changes, points, strict=True), key=lambda pair: abs(pair[0].value))
+    higher = sum(each.value > margin for each in changes)
+    lower = sum(each.value < -margin for each in changes)
+    return (
+        f"On the same problems and folds, {curve.name} scores higher than {first.name} at {higher} "
+        f"and lower at {lower} of {len(points)} {_unit(points)}, by a 95% interval that holds for "
+        f"all at once. The largest change is {change.value:+.3f} ± {margin:.3f}, at {point.place}."
+    )
+
+
+def _conditions(curve: Curve, options: ProbeOptions) -> list[str]:
+    probing = curve.points[-1].probing
+    rows = "responses" if probing.mixed or probing.share else "problems"
+    sentence = (
+        f"{len(probing.state_rows):,} {rows} in {len(np.unique(probing.probe.groups)):,} families "
+        f"of copies and variants were held out in {options.folds} folds, with {curve.pool} states."
+    )
+    if probing.target.left_out:
+        sentence += f" Left out: {'; '.join(probing.target.left_out)}."
+    if options.split_wordings:
+        return [
+            sentence,
+            "Wordings were not held out: the scores are for new numbers in known wordings.",
+        ]
+    return [sentence]

@@ -1,0 +1,147 @@
+"""All analyses of the report, with each layer read once and one pass for all its probes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from wtv.analysis import compare
+from wtv.analysis.clusters import Clustering, ClusterOptions, cluster_states
+from wtv.analysis.dimension import Dimensions, dim
+from wtv.analysis.isotropy import Cloud, Isotropy, Measures
+from wtv.analysis.maps import Dots, LayerMap, MapOptions, MapQuality
+from wtv.analysis.probe_results import Curve, Point, Probes, probe_result
+from wtv.analysis.probing import ProbeOptions, Probing, Reading, Source, prepare, read_layer
+from wtv.analysis.states import over_layers, some_of
+from wtv.geometry.cka import signature
+from wtv.geometry.sampling import TooLittleData, attempt
+from wtv.kernels.backend import CPU, Backend
+from wtv.labels.load import Labels
+from wtv.store.pooled import problem_states
+from wtv.store.reader import Dump
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SurveyOptions:
+    layers: Sequence[str]
+    layer: str  # the one to cluster
+    pool: str
+    map: MapOptions = field(default_factory=MapOptions)
+    k: int | None = None
+    targets: Sequence[str] = ()
+    seed: int = 0
+    backend: Backend = CPU
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Each analysis's result, the same as its own function gives, or else the reason for none."""
+
+    maps: list[LayerMap]  # of the layers that have one
+    map_quality: MapQuality | TooLittleData
+    dimension: Dimensions | TooLittleData
+    isotropy: Isotropy
+    similarity: compare.Similarity | TooLittleData | None  # None for one layer
+    clusters: Clustering | TooLittleData
+    probes: dict[str, Probes | TooLittleData]
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """What is kept of one layer."""
+
+    map: LayerMap | TooLittleData
+    isotropy: dict[str, Any]
+    signature: np.ndarray | TooLittleData | None
+    clusters: Clustering | TooLittleData | None
+    readings: dict[str, Reading]
+
+
+class _Surveyor:
+    """All that is the same for every layer."""
+
+    def __init__(self, dump: Dump, labels: Labels, options: SurveyOptions) -> None:
+        self.dump, self.labels, self.options = dump, labels, options
+        seed, backend = options.seed, options.backend
+        self.dots = Dots.choose(dump, labels, options.pool, options.map)
+        self.measures = Measures(dump, options.pool, seed=seed, backend=backend)
+        [self.compared] = compare.compared_rows([dump], compare.SAMPLE, seed)
+        self.cluster_options = ClusterOptions(k=options.k, seed=seed, backend=backend)
+        self.probe_options = ProbeOptions(seed=seed, backend=backend)
+        self.probings: dict[str, Probing] = {}
+        self.unprobed: dict[str, TooLittleData] = {}
+        for target in options.targets:
+            try:
+                sources = [Source(dump, labels, options.pool)]
+                [[self.probings[target]]] = prepare(sources, target, self.probe_options)
+            except TooLittleData as reason:
+                self.unprobed[target] = reason
+
+    def measure(self, layer: str) -> _Measured:
+        options, everyone = self.options, np.arange(len(self.dump))
+        states = problem_states(self.dump, layer, options.pool, everyone)
+        shown = some_of(states, self.dots.rows)
+        drawn = attempt(LayerMap.of, layer, shown, self.dots, options.map, options.backend)
+        rows = self.measures.chosen_rows
+        isotropy = self.measures.record(layer, Cloud.pooled(rows, some_of(states, rows)), None)
+        signed = clusters = None
+        if len(options.layers) > 1:
+            signed = attempt(signature, some_of(states, self.compared), options.backend)
+        if layer == options.layer:
+            clusters = attempt(
+                cluster_states, layer, states, everyone, self.labels, self.cluster_options
+            )
+        probings = list(self.probings.values())
+        readings = read_layer(probings, states, everyone) if probings else []
+        by_target = dict(zip(self.probings, readings, strict=True))
+        return _Measured(drawn, isotropy, signed, clusters, by_target)
+
+    def similarity(self, found: list[_Measured]) -> compare.Similarity | TooLittleData | None:
+        signatures = [each.signature for each in found if isinstance(each.signature, np.ndarray)]
+        if not isinstance(found[0].signature, np.ndarray):
+            return found[0].signature
+        side = compare.Side(self.dump.path.name, self.options.layers, signatures)
+        return compare.Similarity.of(side, side, len(self.compared))
+
+    def probes(self, target: str, found: list[_Measured]) -> Probes | TooLittleData:
+        if target in self.unprobed:
+            return self.unprobed[target]
+        points = [
+            Point(layer, self.probings[target], each.readings[target])
+            for layer, each in zip(self.options.layers, found, strict=True)
+        ]
+        curve = Curve(self.dump.path.stem, self.options.pool, points)
+        return probe_result([curve], self.probe_options)
+
+
+def survey(dump: Dump, labels: Labels, options: SurveyOptions) -> Survey:
+    surveyor = _Surveyor(dump, labels, options)
+    log.info("Mapping, measuring and probing each layer.")
+    found = over_layers(surveyor.measure, dump, options.layers, len(dump), options.backend)
+    maps = [each.map for each in found if isinstance(each.map, LayerMap)]
+    clusters = found[list(options.layers).index(options.layer)].clusters
+    assert clusters is not None
+    return Survey(
+        maps=maps,
+        map_quality=MapQuality.of(maps) if maps else TooLittleData(str(found[-1].map)),
+        dimension=attempt(_dimension, dump, options),
+        isotropy=Isotropy.of([each.isotropy for each in found], surveyor.measures),
+        similarity=surveyor.similarity(found),
+        clusters=clusters,
+        probes={target: surveyor.probes(target, found) for target in options.targets},
+    )
+
+
+def _dimension(dump: Dump, options: SurveyOptions) -> Dimensions:
+    """A pass of its own, since a wide layer's eigenvalues are fastest on all cores together."""
+    if len(dump) < 2:
+        raise TooLittleData("One problem has no spread.")
+    pool = options.pool if options.pool in dump.pools else "tokens"
+    found = dim(dump, layers=options.layers, pool=pool, seed=options.seed, device=options.backend)
+    if not found.table["dim"].any():
+        raise TooLittleData("All problems have the same state at every layer.")
+    return found

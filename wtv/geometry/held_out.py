@@ -1,0 +1,209 @@
+"""Each row's prediction by a ridge probe that never saw its fold.
+
+Scaling, weights and penalty all come from the other folds. A small probe factors each fold's
+matrix (ridge.py). A large one iterates (lanczos.py), so that one pass over the features serves
+every fold, penalty, shuffle and target.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from wtv.geometry.features import Features
+from wtv.geometry.lanczos import Lanczos
+from wtv.geometry.ridge import PENALTIES, ridge_predictions
+from wtv.kernels.backend import Backend
+from wtv.kernels.rows import Array
+
+Split = Callable[[np.ndarray, np.ndarray], tuple[Any, Any]]
+
+FALLING = PENALTIES[::-1]
+PARTS = 5  # of the folds, for the choice of the penalty
+TOLERANCE = 3e-3  # of the residual
+NO_GAIN = 1e-3  # of the targets' variance
+# A signal along small components shows only after the large ones have raised the error. So a
+# search goes on until the probe plainly overfits: its error on its own rows is under this share
+# of that on others. Shuffled labels have no such signal, and may stop from this penalty on.
+OVERFITTED, SHUFFLED_STOP = 0.55, 100.0
+USUAL_STEPS = 100  # where factoring costs less than this many steps, it is preferred
+MOST_BYTES = 1 << 30  # of one search's vectors
+
+
+@dataclass(frozen=True)
+class Design:
+    """What one probe predicts, and how its m rows are held out."""
+
+    rows: np.ndarray  # (m,) of the features
+    folds: np.ndarray  # (m,) from 0
+    groups: np.ndarray  # (m,) rows of one group share a fold
+    targets: np.ndarray  # (m, tasks, outputs): the labels, then their shuffles
+
+
+def by_factoring(split: Split, design: Design, backend: Backend) -> np.ndarray:
+    """Predictions in the shape of the targets, without the intercept."""
+    predictions = np.empty(design.targets.shape)
+    for fold in np.unique(design.folds):
+        train, test = design.folds != fold, design.folds == fold
+        seen, unseen = split(design.rows[train], design.rows[test])
+        targets, groups = design.targets[train], design.groups[train]
+        predictions[test] = ridge_predictions(seen, targets, groups, unseen, backend)
+    return predictions
+
+
+def held_out_predictions(
+    features: Features, designs: Sequence[Design], backend: Backend
+) -> list[np.ndarray]:
+    """For each design, predictions in the shape of its targets, without the intercept."""
+    steps = [affordable_steps(features, design) for design in designs]
+    iterated = by_iterating(features, designs, [n if n >= USUAL_STEPS else 0 for n in steps])
+    return [
+        by_factoring(features.split, design, backend) if found is None else found
+        for design, found in zip(designs, iterated, strict=True)
+    ]
+
+
+def by_iterating(
+    features: Features, designs: Sequence[Design], most_steps: Sequence[int]
+) -> list[np.ndarray | None]:
+    """Each design's predictions, or None if its steps did not suffice."""
+    searches: list[list[Search]] = [[] for _ in designs]
+    for own, design, steps in zip(searches, designs, most_steps, strict=True):
+        if steps:
+            fits = Fits(features, design)
+            own += [Search(fits, task, steps) for task in range(design.targets.shape[1])]
+    _iterate(features, [search for own in searches for search in own])
+    return [
+        np.stack([search.result() for search in own], axis=1)
+        if own and all(search.has_ended for search in own)
+        else None
+        for own in searches
+    ]
+
+
+def affordable_steps(features: Features, design: Design) -> int:
+    """How many steps take as long as factoring would, and fit in memory."""
+    folds = len(np.unique(design.folds))
+    if folds < PARTS - 1:  # two folds held out would leave too little to train on
+        return 0
+    side = min(len(design.rows) * (folds - 1) // folds, features.shape[1])
+    vectors = (folds + PARTS * (PARTS - 1) // 2) * design.targets.shape[2]
+    # In flops of a float32 product. Reading the features costs as much as 60 vectors do.
+    factoring = 30 * folds * side**3
+    step = 4 * features.entries * (vectors + 60)
+    return min(factoring // max(step, 1), MOST_BYTES // (4 * vectors * features.shape[0]))
+
+
+class Fits:
+    """The fits of one design: one without each fold, then one without each pair of parts.
+
+    A part is a fold, or several where there are over five. The fit without the parts a and b is
+    tested on b to choose a's penalty, and on a to choose b's.
+    """
+
+    def __init__(self, features: Features, design: Design) -> None:
+        self.design, self.backend = design, features.backend
+        names, self.folds = np.unique(design.folds, return_inverse=True)
+        self.parts = self.folds % PARTS
+        self.pairs = list(combinations(range(self.parts.max() + 1), 2))
+        self.first_pair = len(names)
+        flags = [self.folds != fold for fold in range(len(names))]
+        flags += [~np.isin(self.parts, pair) for pair in self.pairs]
+        self.training = np.zeros((len(flags), features.shape[0]), bool)
+        self.training[:, design.rows] = flags
+        scaling = features.scaling(self.training)
+        self.row_scales = self.backend.asarray(scaling.rows[:, None], np.float32)
+        self.column_weights = self.backend.asarray(scaling.columns[:, None] ** 2, np.float32)
+        # Penalties are multiples of the mean eigenvalue of a fit without one fold.
+        size = len(design.rows) * (len(names) - 1) / len(names)
+        ranks = np.count_nonzero(scaling.columns, axis=1).clip(1, size - 1)
+        mean_eigenvalues = np.maximum(size * scaling.variance / ranks, 1e-6)
+        self.penalties = mean_eigenvalues[:, None] * FALLING
+
+    def serving(self, part: int) -> list[tuple[int, int]]:
+        """The fits that choose this part's penalty, each with the part that it is tested on."""
+        pairs = enumerate(self.pairs, self.first_pair)
+        return [(fit, b if a == part else a) for fit, (a, b) in pairs if part in (a, b)]
+
+
+class Search:
+    """One task's way down the penalties, until a smaller one gains nothing for any part."""
+
+    def __init__(self, fits: Fits, task: int, most_steps: int) -> None:
+        self.fits, self.most_steps = fits, most_steps
+        self._targets = fits.design.targets[:, task]
+        self._is_shuffled = task > 0
+        everywhere = np.zeros((self._targets.shape[1], fits.training.shape[1]))
+        everywhere[:, fits.design.rows] = self._targets.T
+        self.lanczos = Lanczos(everywhere, fits.training, fits.penalties, fits.backend)
+        self._predictions: list[np.ndarray] = []  # for each penalty so far: (m, outputs)
+        # For each part: its errors so far on the other parts, as shares of their variance.
+        self._errors: list[list[float]] = [[] for _ in range(fits.parts.max() + 1)]
+        # A part that has settled looks no further, or the others' labels would move its choice.
+        self._unsettled = set(range(len(self._errors)))
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._unsettled
+
+    @property
+    def goes_on(self) -> bool:
+        return not self.has_ended and self.lanczos.steps < self.most_steps
+
+    def advance(self, product: Array) -> None:
+        self.lanczos.advance(product)
+        while not self.has_ended and self.lanczos.has_converged(len(self._predictions), TOLERANCE):
+            self._try_next_penalty()
+
+    def _try_next_penalty(self) -> None:
+        fits, targets, penalty = self.fits, self._targets, len(self._predictions)
+        predictions = self.lanczos.predictions(penalty)[:, :, fits.design.rows].transpose(0, 2, 1)
+        self._predictions.append(predictions[fits.folds, np.arange(len(targets))])
+        on_own_rows = self.lanczos.training_errors(penalty) / fits.training.sum(axis=1)
+        for part in sorted(self._unsettled):
+            others = targets[fits.parts != part]
+            variance = max(others.var(axis=0).sum(), 1e-12)
+            held_out, own = 0.0, []
+            for fit, tested in fits.serving(part):
+                intercept = targets[fits.training[fit, fits.design.rows]].mean(axis=0)
+                rows = fits.parts == tested
+                held_out += ((predictions[fit, rows] + intercept - targets[rows]) ** 2).sum()
+                own.append(on_own_rows[fit])
+            self._errors[part].append(held_out / len(others) / variance)
+            if self._may_stop(self._errors[part], float(np.mean(own)) / variance):
+                self._unsettled.remove(part)
+
+    def _may_stop(self, errors: list[float], training_error: float) -> bool:
+        if len(errors) == len(FALLING) or errors[-1] < NO_GAIN:
+            return True
+        if len(errors) < 2 or errors[-1] < errors[-2] - NO_GAIN:
+            return False
+        if self._is_shuffled:
+            return FALLING[len(errors) - 1] <= SHUFFLED_STOP
+        return training_error < OVERFITTED * errors[-1]
+
+    def result(self) -> np.ndarray:
+        """(m, outputs): each row's prediction under the penalty that its part chose."""
+        best = np.array([np.argmin(errors) for errors in self._errors])
+        return np.stack(self._predictions)[best[self.fits.parts], np.arange(len(self._targets))]
+
+
+def _iterate(features: Features, searches: list[Search]) -> None:
+    """Advance all searches together: two products with the features make a step of each."""
+    xp = features.backend.xp
+
+    def times(stacks: list[Array], matrix: Array) -> list[Array]:
+        flat = [stack.reshape(-1, stack.shape[2]) for stack in stacks]
+        product = xp.ascontiguousarray(xp.concatenate(flat) @ matrix)
+        parts = xp.split(product, np.cumsum([len(each) for each in flat])[:-1].tolist())
+        return [p.reshape(*s.shape[:2], -1) for p, s in zip(parts, stacks, strict=True)]
+
+    while searches := [search for search in searches if search.goes_on]:
+        vectors = [search.lanczos.vector * search.fits.row_scales for search in searches]
+        sums = times(vectors, features.matrix)
+        for search, own in zip(searches, sums, strict=True):
+            own *= search.fits.column_weights
+        for search, product in zip(searches, times(sums, features.matrix.T), strict=True):
+            search.advance(product * search.fits.row_scales)
