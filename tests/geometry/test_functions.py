@@ -41,7 +41,8 @@ def test_a_functions_table_and_findings_are_the_commands(cli, dump, name):
     with wtv.open(dump) as opened:
         found = getattr(wtv, name)(opened, **options)
         assert opened.states("0", "mean").shape == (60, 12)  # it is still open
-    pd.testing.assert_frame_equal(pd.DataFrame(json.loads(printed.stdout)), found.table, False)
+    with_none = found.table.astype(object).where(found.table.notna(), None)
+    assert json.loads(printed.stdout) == with_none.to_dict("records")
     assert found.findings and all(finding in printed.stderr for finding in found.findings)
     assert found.findings[0] in repr(found) and found.figure().axes
 

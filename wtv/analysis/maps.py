@@ -14,7 +14,6 @@ from wtv.analysis.states import (
     DumpLike,
     one_layer,
     opened,
-    pool_offsets,
     sample_problems,
     states_at,
 )
@@ -72,7 +71,7 @@ class Dots:
         if not dump.is_marked(pool):
             rows = options.rows(dump)
             return cls(pool, rows, rows, labels.behind(pool)[1][rows])
-        offsets = pool_offsets(dump, pool)
+        offsets = dump.row_offsets(pool)
         counts = np.diff(offsets)
         present = np.flatnonzero(counts)
         most = QUADRATIC_SAMPLE if is_quadratic(options.method, options.distance) else MOST_STEPS

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.states import DumpLike, opened, pool_offsets, problem_inputs, token_inputs
+from wtv.analysis.states import DumpLike, opened, problem_inputs, token_inputs
 from wtv.errors import WtvError, listing
 from wtv.geometry.sampling import distinct_rows, shadow_of
 from wtv.kernels.backend import CPU
@@ -103,7 +103,7 @@ class Matrices:
         """The position of the problem that each of these stored rows belongs to."""
         if self.tokens is None:
             return stored
-        return np.searchsorted(pool_offsets(self.dump, str(self.pool)), stored, side="right") - 1
+        return np.searchsorted(self.dump.row_offsets(str(self.pool)), stored, side="right") - 1
 
     def rows(self, layer: str, index: np.ndarray | None = None) -> Rows:
         """One layer's rows in use, or its stored rows `index`. Tokens come with their sinks."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from wtv.analysis.pairing import UNSHARED, in_all, shared_problems
-from wtv.analysis.states import pool_offsets, some_of
+from wtv.analysis.states import some_of
 from wtv.analysis.targets import Target, has_value, is_correctness, target_of
 from wtv.analysis.texts import texts_seen, words_so_far
 from wtv.geometry.features import Features, Standardised, TfIdf, tf_idf
@@ -103,7 +103,7 @@ def prepare(sources: Sequence[Source], column: str, options: ProbeOptions) -> li
 
 
 def _has_states(source: Source) -> np.ndarray:
-    return np.diff(pool_offsets(source.dump, source.pool)) > 0
+    return np.diff(source.dump.row_offsets(source.pool)) > 0
 
 
 def _links(
@@ -166,7 +166,7 @@ def _probings(source: Source, target: Target, probe: Probe) -> list[Probing]:
 def _along_response(source: Source, target: Target, probe: Probe) -> list[Probing]:
     """At each share, each response's latest row so far. Half of the responses must have one."""
     places = source.dump.places(source.pool)
-    offsets = pool_offsets(source.dump, source.pool)
+    offsets = source.dump.row_offsets(source.pool)
     first, end = offsets[target.rows], offsets[target.rows + 1]
     shares = SHARES[-1:] if source.pool == "answer" else SHARES
     latest, lengths = [], []

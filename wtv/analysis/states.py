@@ -89,21 +89,11 @@ def over_layers(
         return for_each(job, layers, threads, advance)
 
 
-def pool_offsets(dump: Dump, pool: str) -> np.ndarray:
-    """(problems + 1,): problem i has the rows `offsets[i]:offsets[i + 1]` of the pool's states."""
-    if pool == "tokens":
-        return dump.offsets
-    problems = np.arange(len(dump) + 1)
-    if dump.is_marked(pool):
-        return np.searchsorted(dump.places(pool)["problem"].to_numpy(), problems)
-    return problems
-
-
 def states_at(dump: Dump, layer: str, pool: str, rows: np.ndarray) -> np.ndarray:
     """(rows, width) float32, for rising rows of any pool. Only their problems are read."""
     if pool != "tokens" and not dump.is_marked(pool):
         return problem_states(dump, layer, pool, rows)
-    array, offsets = dump.array(layer, pool), pool_offsets(dump, pool)
+    array, offsets = dump.array(layer, pool), dump.row_offsets(pool)
     problems = np.unique(np.searchsorted(offsets, rows, "right") - 1)
     states = np.empty((len(rows), array.shape[1]), np.float32)
     for block in blocks_of(problems, array.nbytes * len(problems) // len(dump)):

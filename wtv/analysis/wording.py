@@ -13,5 +13,5 @@ def span_by_layer(table: pd.DataFrame, column: str, style: str) -> str:
     if known["layer"].nunique() == 1:
         return f"{least} at layer {low['layer']}"
     if least == greatest:
-        return f"{least} at all {known['layer'].nunique()} layers"
+        return f"{least} at every layer"
     return f"between {least} (layer {low['layer']}) and {greatest} (layer {high['layer']})"

@@ -53,7 +53,14 @@ def k_means(
             lambda size: kmeans.from_distances(squares, size, 1, seed), gaps, min(possible, most)
         )
     labels = kmeans.from_distances(squares, k, STARTS, seed)
-    if (strength := silhouette(gaps, labels)) < weakest:
+    strength = silhouette(gaps, labels)
+    # The search's single starts may have needed spare clusters to find all groups.
+    for size in range(k - 1, 1, -1) if searched else ():
+        fewer = kmeans.from_distances(squares, size, STARTS, seed)
+        if not silhouette(gaps, fewer) > strength:
+            break
+        labels, strength = fewer, silhouette(gaps, fewer)
+    if strength < weakest:
         return Clusters(np.zeros(len(points), int), strength, searched=searched)
     if len(rows) < len(points):
         labels = kmeans.extended(points, rows, labels, backend)
