@@ -4,8 +4,8 @@ import tiny
 
 import wtv
 
-
-PROBLEMS = [f"What is {n} + {7**n}?" for n in range(6)]
+# No two begin alike, so that each costs its own length in a batch.
+PROBLEMS = [f"{n} + {7**n} is what?" for n in range(6)]
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(folder):
-    return wtv.load_model(folder, device="cpu")
+    return wtv.load_model(folder, device="cpu", head=False)
 
 
 @pytest.fixture

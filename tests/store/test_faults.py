@@ -26,6 +26,17 @@ def whole(extract, tmp_path):
     return tmp_path / "whole.h5"
 
 
+def commit_each_batch(monkeypatch):
+    write = writer.Writer.write
+
+    def write_and_commit(self, *rows):
+        write(self, *rows)
+        self.commit()
+
+    monkeypatch.setattr(writer.Writer, "write", write_and_commit)
+    monkeypatch.setattr(writer, "COMMIT_SECONDS", 1000)
+
+
 def failing(code):
     def call(*_):
         raise OSError(code, os.strerror(code))
@@ -36,7 +47,7 @@ def failing(code):
 @pytest.mark.parametrize("pack", [True, False])
 def test_a_kill_before_each_write(pack, extract, out, whole, tmp_path, same, monkeypatch):
     """A kill leaves the files as they are at that moment, so a copy then is a killed run."""
-    monkeypatch.setattr(writer, "COMMIT_SECONDS", 0)
+    commit_each_batch(monkeypatch)
     killed = []
 
     def after_a_copy(call):
@@ -193,7 +204,7 @@ def test_a_disk_that_fills_mid_run(extract, out, whole, same, monkeypatch):
     calls, pwrite, full = count(), os.pwrite, failing(errno.ENOSPC)
     threads = threading.active_count()
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "COMMIT_SECONDS", 0)
+        commit_each_batch(patch)
         patch.setattr(os, "pwrite", lambda *a: (pwrite if next(calls) < 9 else full)(*a))
         with pytest.raises(wtv.WtvError, match="No space left.*resume"):
             extract()

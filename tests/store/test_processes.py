@@ -19,6 +19,8 @@ from wtv.store.create import Layout
 from wtv.store.reader import Dump
 from wtv.store.writer import Writer
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 # The command itself, with each batch slowed down so that the run is surely caught midway.
 SLOW = """
@@ -26,14 +28,14 @@ import time
 from wtv.cli.extract import extract
 from wtv.jobs import extraction
 real = extraction.capture
-extraction.capture = lambda *args: time.sleep(0.2) or real(*args)
+extraction.capture = lambda *args, **more: time.sleep(0.2) or real(*args, **more)
 extract()
 """
 
 
 @pytest.fixture
 def arguments(folder, tmp_path, out):
-    lines = (f"What is {n} + {7 ** (n % 9)}?\n" for n in range(400))
+    lines = (f"{n} + {7 ** (n % 9)} is what?\n" for n in range(400))
     (tmp_path / "in.txt").write_text("".join(lines))
     options = ["--pool", "mean,tokens", "--batch-tokens", "50", "--device", "cpu", "--json"]
     return [tmp_path / "in.txt", "--model", folder, "--out", out, *options]
@@ -57,7 +59,7 @@ def started(*command, **variables):
 
 
 def wait_for_rows(folder, pattern):
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 120
     while time.monotonic() < deadline:
         for path in folder.glob(pattern):
             with Dump(path, partial=True) as dump:
@@ -81,13 +83,9 @@ def test_signals_leave_a_resumable_dump(arguments, out, whole, same, cli):
         assert same(out, whole)
 
 
-@pytest.mark.parametrize("name", ["torchrun", "accelerate"])
-def test_two_workers_under_a_launcher(name, arguments, out, whole, same, port):
-    options = {
-        "torchrun": "--standalone --local-addr=127.0.0.1 --nproc-per-node=2",
-        "accelerate": f"launch --multi_gpu --num_processes=2 --main_process_port={port}",
-    }
-    launcher = [BIN / name, *options[name].split()]
+def test_two_workers_under_accelerate(arguments, out, whole, same, port):
+    options = ["--multi_gpu", "--num_processes=2", f"--main_process_port={port}"]
+    launcher = [BIN / "accelerate", "launch", *options]
     with started(*launcher, BIN / "wtv-extract", *arguments) as process:
         printed, errors = process.communicate(timeout=240)
     assert process.returncode == 0, errors
@@ -96,6 +94,18 @@ def test_two_workers_under_a_launcher(name, arguments, out, whole, same, port):
     assert abs(first["tokens"] - second["tokens"]) < 30
     assert same(out, whole)
     assert [path.name for path in out.parent.glob("out.h5*")] == ["out.h5"]
+
+
+def test_workers_under_torchrun_use_gloo_where_torch_is_built_with_mpi(arguments, out, whole, same):
+    with_mpi = "import torch\ntorch.distributed.is_mpi_available = lambda: True\n"
+    script = out.with_name("with_mpi.py")
+    script.write_text(with_mpi + "from wtv.cli.extract import extract\nextract()\n")
+    launcher = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    with started(*launcher, script, *arguments) as process:
+        printed, errors = process.communicate(timeout=240)
+    assert process.returncode == 0, errors
+    assert [record["worker"] for record in json.loads(printed)] == [0, 1]
+    assert same(out, whole)
 
 
 def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, same, port):

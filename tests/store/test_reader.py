@@ -42,7 +42,7 @@ def test_any_range_and_any_choice_of_problems(written):
             rows = [row for n in chosen for row in range(offsets[n], offsets[n + 1])]
             assert np.array_equal(dump.states(0, "tokens", chosen), STATES[rows])
             assert np.array_equal(dump.states("0", problems=chosen), STATES[chosen])
-        assert dump.tokens.iloc[5].tolist() == [2, 1, 1, "t1", "problem"]
+        assert dump.tokens.iloc[5].tolist() == [2, 1, 1, "t1", "problem", False]
 
 
 def test_the_format_page_is_enough_to_read_and_check(written):
@@ -65,7 +65,7 @@ def test_messages(written, tmp_path):
     with pytest.raises(wtv.WtvError, match="closed"):
         dump.states("0")
     with h5py.File(written, "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     h5py.File(tmp_path / "other.h5", "w").close()
     for path, message in [(written, "Upgrade"), (tmp_path / "other.h5", "not a wtv dump")]:
         with pytest.raises(wtv.WtvError, match=message):

@@ -59,8 +59,8 @@ def extract(
     `input` is a file, a DataFrame or a list; `model` a hub name, a folder or a loaded
     model. The keywords are the options of `wtv-extract`.
 
-    Returns one record a worker, with `problems`, `tokens`, `seconds` and `path`. Of several
-    workers under torchrun, only the first gets the records.
+    Returns one record a worker, with `problems`, `tokens`, `seconds`, `path` and `blocks`. Of
+    several workers under torchrun, only the first gets the records.
     """
     _require_positive(limit=limit, window=window, max_tokens=max_tokens, gpus=gpus)
     _require_positive(batch_tokens=batch_tokens, max_characters=max_characters)
@@ -75,9 +75,7 @@ def extract(
     if window:  # --limit then counts windows
         problems = read_problems(input, column=column)
     else:
-        problems = read_problems(
-            input, column=column, limit=limit, shuffle=shuffle
-        )
+        problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
 
     if base_url is not None:
         from wtv.jobs.embed import embed  # the openai client is optional, and slow to import

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -62,16 +62,17 @@ def _run_share(
     if len(own) and writer is None:
         shard = resume.create_shard(plan.request.out, plan.layout, own)
     shown = progress(int(lengths[undone].sum()), "tokens") if writer else nullcontext(_unseen)
-    start, path = time.perf_counter(), None
+    start = time.perf_counter()
+    way: Mapping[str, str | None] = {"path": None, "blocks": None}
     with shown as advance, workers.together(advance) as count:
         if shard:
             with Writer(shard) as target:
-                path = _fill(plan, own, target, np.arange(len(own)), count, workers.check)
+                way = _fill(plan, own, target, np.arange(len(own)), count, workers.check)
         elif writer and len(own):
-            path = _fill(plan, own, writer, own, count, workers.check)
+            way = _fill(plan, own, writer, own, count, workers.check)
         seconds = time.perf_counter() - start
     sizes = {"problems": len(own), "tokens": int(lengths[own].sum())}
-    record = {"worker": workers.rank, **sizes, "seconds": seconds, "path": path}
+    record = {"worker": workers.rank, **sizes, "seconds": seconds, **way}
     return record, shard.name if shard else None
 
 
@@ -106,8 +107,8 @@ def _fill(
     places: np.ndarray,
     count: Callable[[int], None],
     check: Callable[[], None],
-) -> str:
-    """Run `problems` (ascending) and write each at its place. Returns the name of the path."""
+) -> dict[str, str]:
+    """Run `problems` (ascending) and write each at its place. Returns the way that they ran."""
     model, options, tokens = plan.model, plan.request.options, plan.layout.tokens
     # Compiled blocks would be compiled anew for the hooks of every batch.
     compiles = False if any(map(is_part, plan.layers)) else options.compile
@@ -132,7 +133,7 @@ def _fill(
     ):
         log.info(
             f"Running {batches.path.name} batches of up to {batches.budget:,} tokens "
-            f"on {model.device}, in {plan.layout.attrs['dtype']}."
+            f"through {batches.blocks} blocks on {model.device}, in {plan.layout.attrs['dtype']}."
         )
         job = partial(capture, model, options.pools, added_to_final=added_to_final)
         for captured in batches.map(job, problems, plan.layout.problem_bytes):
@@ -140,7 +141,7 @@ def _fill(
             del captured  # or its buffers would last through the next batch
             check()
     writer.commit()
-    return batches.path.name
+    return {"path": batches.path.name, "blocks": batches.blocks}
 
 
 def _steered(plan: Plan) -> tuple[AbstractContextManager[None], np.ndarray | None]:

@@ -92,9 +92,11 @@ def join(reasoning: str, final: str, markers: Markers, prompt: str, finished: bo
 
     `prompt` is the rendered prompt. An answer that was cut off while reasoning is not `finished`.
     """
-    opening = "" if left_open(prompt) else markers.begin + markers.inside
-    if markers.inside:  # some servers strip this blank space, and some keep it
-        reasoning = reasoning.lstrip("\n")
+    opening = ""
+    if not left_open(prompt):
+        opening = markers.begin + markers.inside
+        if markers.inside:  # some servers strip this blank space, and some keep it
+            reasoning = reasoning.lstrip("\n")
     if not finished:
         return opening + reasoning
     if markers.inside:
