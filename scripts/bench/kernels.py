@@ -1,6 +1,6 @@
 """d(0.8) and 50 components on the CPU, beside scikit-learn and torch in the same run.
 
-python -m scripts.bench.kernels [--rows 200000] [--wide 6000 8192] [--only tall|wide]
+python -m scripts.bench.kernels [--rows 200000] [--wide 6000 8192] [--only dim|tall|wide]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import time
 import numpy as np
 import scipy.fft
 import torch
-from sklearn.decomposition import PCA, IncrementalPCA
+from sklearn.decomposition import PCA
 from sklearn.utils.extmath import randomized_svd
 
 import wtv
@@ -53,8 +53,8 @@ def dimension(matrix, values):
 
     jobs = {
         "wtv": lambda: wtv.effective_dimension(matrix, device="cpu"),
+        "PCA's default, covariance_eigh": lambda: PCA(0.8).fit(matrix).n_components_,
         "PCA(svd_solver='full')": lambda: PCA(0.8, svd_solver="full").fit(matrix).n_components_,
-        "IncrementalPCA": lambda: count(IncrementalPCA().fit(matrix).explained_variance_ratio_),
     }
     truth = count(values**2 / (values**2).sum())
     return compare("d(0.8)", matrix, jobs, lambda found: f"{found} (true: {truth})")
@@ -82,13 +82,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--wide", type=int, nargs=2, default=(6000, 8192))
-    parser.add_argument("--only", choices=["tall", "wide"])
+    parser.add_argument("--only", choices=["dim", "tall", "wide"])
     options, records = parser.parse_args(), []
     torch.manual_seed(0)
-    if options.only != "wide":
-        tall = planted(options.rows, 768)
-        records += [*dimension(*tall), *components(*tall)]
-    if options.only != "tall":
+    if options.only in (None, "dim"):
+        records += dimension(*planted(options.rows, 768))
+    if options.only in (None, "tall"):
+        records += components(*planted(options.rows, 768))
+    if options.only in (None, "wide"):
         records += components(*planted(*options.wide))
     emit(records, as_json=False)
 

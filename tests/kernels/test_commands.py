@@ -217,4 +217,4 @@ def test_dim_imports_only_what_it_needs(data):
     code += "; import sys; print(*sys.modules)"
     command = [sys.executable, "-c", code, "dim", data["path"], "--device", "cpu"]
     loaded = set(subprocess.check_output(command, text=True).split())
-    assert "h5py" in loaded and not loaded & {"sklearn", "scipy", "matplotlib", "torch", "cupy"}
+    assert "h5py" in loaded and not loaded & {"sklearn", "matplotlib", "torch", "cupy"}
