@@ -17,6 +17,10 @@ from wtv.cli.common import (
 )
 from wtv.cli.running import POSITIVE, answering_options, generation_options, resumable, same_command
 
+top_k_option = click.option(
+    "--top-k", type=click.IntRange(0), help="Sample from this many tokens; 0 keeps them all."
+)
+
 
 @command()
 @click.argument("input")
@@ -28,9 +32,7 @@ from wtv.cli.running import POSITIVE, answering_options, generation_options, res
 @answering_options
 @seed_option
 @click.option("--top-p", type=float, help="Sample from this share of the probability.")
-@click.option(
-    "--top-k", type=click.IntRange(0), help="Sample from this many tokens; 0 keeps them all."
-)
+@top_k_option
 @prompt_options
 @template_args_option
 @input_options

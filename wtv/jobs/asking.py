@@ -44,7 +44,7 @@ def will_think(tokenizer: Any, prompt: Prompt) -> bool:
 
 def thinking_defaults(checkpoint: "Checkpoint") -> Sampling:
     """The sampling settings that a thinking model's makers ship with it, and room to finish."""
-    own = getattr(checkpoint, "generation_settings", {})
+    own = checkpoint.generation_settings
     # To transformers, sampling without a temperature means a temperature of 1.
     temperature = own.get("temperature", 1.0 if own.get("do_sample") else None)
     return Sampling(

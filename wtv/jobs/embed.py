@@ -14,6 +14,7 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError, listing
 from wtv.io.identity import Identity, digest
 from wtv.io.lock import Lock
+from wtv.jobs.sequences import answered, flag_cut
 from wtv.layers import split_spec
 from wtv.options import EndpointOptions
 from wtv.problems.fields import is_missing
@@ -55,7 +56,7 @@ def embed(
     identity = identity.with_settings(input=table_digest(problems.table), pools=", ".join(texts))
     identity = identity.with_settings(tokens=digest(texts))
     record = {"problems": 0, "tokens": 0, "seconds": 0.0, "path": "endpoint"}
-    with Lock(out):
+    with Lock(out) as lock:
         if out.exists() and not overwrite:
             _require_same(out, identity)
             log.info(f"{out} is finished already.")
@@ -72,9 +73,9 @@ def embed(
         if cut.any():
             log.warning(f"The server has embedded only the beginning of row {_numbers(cut)}.")
         if max_characters or cut.any():
-            problems = _flagged(problems, shortened | cut)
+            problems = flag_cut(problems, shortened | cut)
         attrs = {"embeddings": json.dumps(identity.parts), "prompt_template": template}
-        write_dump(out, problems, states, model=model, attrs=attrs, overwrite=True)
+        write_dump(out, problems, states, model=model, attrs=attrs, overwrite=True, lock=lock)
     counts = {"problems": len(problems), "tokens": bought.tokens_bought}
     return [record | counts | {"seconds": time.perf_counter() - start}]
 
@@ -83,20 +84,15 @@ def _texts(
     problems: Problems, pool: str | Sequence[str] | None, style: PromptStyle
 ) -> tuple[Problems, Texts]:
     """The rows to store, and each pool's text for each of them."""
-    responses = problems.column("response")
-    possible = POOLS if responses is not None else POOLS[:1]
+    has_responses = "response" in problems.roles
+    possible = POOLS if has_responses else POOLS[:1]
     pools = possible if pool is None else split_spec(pool)
     if not pools or not set(pools) <= set(possible):
         raise WtvError(
             f"An endpoint gives one vector a text. Here --pool takes {listing(possible)}."
         )
-    if responses is not None:
-        answered = np.array([isinstance(cell, str) or not is_missing(cell) for cell in responses])
-        if not answered.all():
-            log.warning(
-                f"Left out, having no response: row {listing(np.flatnonzero(~answered) + 1)}."
-            )
-        problems = problems.take(np.flatnonzero(answered))
+    if has_responses:
+        problems = answered(problems)
     texts = {"mean": [style.before + text + style.after for text in problems.texts]}
     if "response_mean" in pools:
         cells = problems.table[problems.roles["response"]].tolist()
@@ -130,14 +126,6 @@ def _rows_where(texts: Texts, holds: Callable[[str], bool]) -> np.ndarray:
 
 def _numbers(rows: np.ndarray) -> str:
     return listing(np.flatnonzero(rows) + 1)
-
-
-def _flagged(problems: Problems, cut: np.ndarray) -> Problems:
-    name = "truncated"
-    while name in problems.table:
-        name += "_"
-    table = problems.table.assign(**{name: cut})
-    return replace(problems, table=table, roles=problems.roles | {"truncated": name})
 
 
 def _require_same(out: Path, identity: Identity) -> None:

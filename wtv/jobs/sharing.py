@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from wtv.errors import WtvError
-from wtv.jobs.workers import Workers, launch
+from wtv.jobs.workers import WorkerLost, Workers, launch
 from wtv.progress import progress
 
 Item = TypeVar("Item")
@@ -56,7 +56,7 @@ def share_out(
     `store` what all have finished, a few times a second, so the model never waits for the disk.
     After an error or Ctrl-C, what has been finished is still stored.
     """
-    todo = workers.gather(todo)[0]
+    todo = workers.from_first(todo)
     if not todo:
         return
     own = list(todo[workers.rank :: workers.count])
@@ -98,13 +98,13 @@ class _Relay(Generic[Made]):
             own = [self.finished.popleft() for _ in range(len(self.finished))]
             try:
                 reports = self._workers.gather((own, has_ended, has_failed))
-            except WtvError:  # a worker has died
+            except WorkerLost:
                 self._keep(own)
                 raise
             results, ends, failures = zip(*reports, strict=True)
             self._keep([made for part in results for made in part])
             if any(failures):
-                raise WtvError(
+                raise WorkerLost(
                     "Another worker has stopped; its own log says why. What was finished is "
                     "safe: the same command resumes, with any number of workers."
                 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wtv.answers.read import problem_rows
-from wtv.engine.model.source import ModelLike
+from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, check_writable
@@ -80,16 +80,11 @@ def solve(
             raise WtvError("An endpoint takes the name of its model, not a loaded model.")
     else:
         _refuse({"--extra-body": extra_body, "--api-key-env": api_key_env}, "--base-url")
-    if samples < 1:
-        raise WtvError("--samples must be 1 or more.")
-    if samples > 1 and temperature == 0:
-        raise WtvError("At --temperature 0 all samples are the same. Raise it, or take one sample.")
     stops = [stop] if isinstance(stop, str) else list(stop)
-    if "" in stops:
-        raise WtvError("--stop needs a text. An empty one would end every answer at once.")
     sampling = Sampling(
         max_new_tokens, temperature, top_p, top_k, stops, reasoning_effort, extra_body or {}
     )
+    check_sampling(samples, sampling)
     options = ModelOptions(revision, device, dtype, trust_remote_code)
     steering = load_steering(steer, concept, alpha, random_direction)
     style = PromptStyle.from_options(prompt, system, template, template_args)
@@ -118,12 +113,23 @@ def solve(
         server = Server(EndpointOptions(base_url, api_key_env, concurrency, retries, timeout))
         return solve_at(server, str(model), run)
 
+    source = open_model(model, options)  # it hashes the weights while torch is imported
+
     # These import torch, which an endpoint does not need.
     from wtv.jobs.sharing import on_workers
     from wtv.jobs.solving.local import Local, solve_locally
 
-    local = Local(model, options, steering, batch_size, dump)
+    local = Local(source, steering, batch_size, dump)
     return on_workers(gpus, device, model, partial(solve_locally, run, local))
+
+
+def check_sampling(samples: int, sampling: Sampling) -> None:
+    if samples < 1:
+        raise WtvError("--samples must be 1 or more.")
+    if samples > 1 and sampling.temperature == 0:
+        raise WtvError("At --temperature 0 all samples are the same. Raise it, or take one sample.")
+    if "" in sampling.stop:
+        raise WtvError("--stop needs a text. An empty one would end every answer at once.")
 
 
 def instructed(

@@ -13,7 +13,7 @@ from wtv.answers.answer import Record
 from wtv.answers.sheet import AnswerSheet, Slot
 from wtv.engine import generate as engine
 from wtv.engine.model.checkpoint import Checkpoint
-from wtv.engine.model.source import ModelLike, ModelSource, open_model
+from wtv.engine.model.source import ModelSource
 from wtv.engine.text.encoding import check_context, encode
 from wtv.engine.text.prompts import TODAY, Prompt
 from wtv.errors import WtvError
@@ -26,7 +26,7 @@ from wtv.jobs.sharing import share_out
 from wtv.jobs.solving import states
 from wtv.jobs.solving.run import Run
 from wtv.jobs.workers import Workers
-from wtv.options import ModelOptions, Sampling
+from wtv.options import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,7 @@ HASH_DIGITS = 16
 class Local:
     """The options that only a local run has."""
 
-    model: ModelLike
-    options: ModelOptions
+    source: ModelSource
     steering: Steering | None
     batch_size: int | None
     states: Path | None
@@ -48,15 +47,15 @@ class Local:
 
 def solve_locally(run: Run, local: Local, workers: Workers) -> Record:
     """Every worker calls this. Only the first gets the counts."""
-    options = replace(local.options, device=workers.device(local.options.device))
-    source = open_model(local.model, options)
+    source = local.source
+    source.use_device(workers.device(source.options.device))
     with ExitStack() as stack:
         sheet = stack.enter_context(run.open_sheet()) if workers.rank == 0 else None
         if sheet and local.states and not run.overwrite:
             states.require_own_dump(local.states, sheet)
         # A template may print the date, and a resumed run keeps its first day.
-        day = workers.gather(sheet and sheet.recorded("day"))[0] or run.style.day
-        solver = _Solver(replace(run, style=replace(run.style, day=day)), local, source)
+        day = workers.from_first(sheet and sheet.recorded("day")) or run.style.day
+        solver = _Solver(replace(run, style=replace(run.style, day=day)), local)
         for rank, other in enumerate(workers.gather(solver.identity.parts)):
             if found := solver.identity.differences(other):
                 raise WtvError(f"Workers {rank} and {workers.rank} differ in {', '.join(found)}.")
@@ -76,10 +75,10 @@ def solve_locally(run: Run, local: Local, workers: Workers) -> Record:
 class _Solver:
     """A run with its prompts, its tokens and the settings that this model gets."""
 
-    def __init__(self, run: Run, local: Local, source: ModelSource) -> None:
-        self._local, self._source = local, source
+    def __init__(self, run: Run, local: Local) -> None:
+        self._local, self._source = local, local.source
         try:
-            checkpoint = source.checkpoint
+            checkpoint = local.source.checkpoint
         except WtvError as error:
             raise WtvError(f"{error}\nA model behind an API needs --base-url.") from error
         self._prompts = _prompts(run, checkpoint)
@@ -139,7 +138,7 @@ class _Solver:
     def _require_known_precision(self, sheet: AnswerSheet) -> None:
         """wtv 0.1 did not record what `auto` chose: float32 on a CPU, or else the checkpoint's."""
         saved = str(self._source.checkpoint.config.dtype or "float32").removeprefix("torch.")
-        is_certain = saved == "float32" or self._local.options.dtype != "auto"
+        is_certain = saved == "float32" or self._source.options.dtype != "auto"
         if not is_certain or self.identity.precision not in ("float32", saved):
             raise sheet.refusal(
                 "it does not record its precision. To go on in the same, give --dtype: it was "
@@ -195,8 +194,6 @@ def _ends_its_turn(checkpoint: Checkpoint) -> bool:
     """
     tokenizer = checkpoint.tokenizer
     template = str(tokenizer.chat_template or "")
-    ids = np.ravel(
-        getattr(checkpoint, "generation_settings", {}).get("eos_token_id") or []
-    ).tolist()
+    ids = np.ravel(checkpoint.generation_settings.get("eos_token_id") or []).tolist()
     ends = ["eos_token", tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(ids)]
     return any(end and end in template for end in ends)
