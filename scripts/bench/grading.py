@@ -16,19 +16,24 @@ from math_verify import parse, verify
 
 from wtv.answers.read import read_answers
 from wtv.cli.common import emit
-from wtv.grading.rules import TIME_LIMIT, Rules
+from wtv.grading.pool import TIME_LIMIT
+from wtv.grading.rules import Attempt, Rules
 
-Grader = Callable[[list[str], list[str]], list[bool | None]]
+Grader = Callable[[list[Attempt]], list[bool | None]]
 
 
-def by_rules(references: list[str], generations: list[str]) -> list[bool | None]:
+def by_rules(attempts: list[Attempt]) -> list[bool | None]:
     with Rules() as rules:
-        return [verdict.correct for verdict in rules.grade(references, generations)]
+        return [verdict.correct for verdict in rules.grade(attempts)]
 
 
-def by_math_verify(references: list[str], generations: list[str]) -> list[bool | None]:
-    golds = [text if "$" in text else f"${text}$" for text in references]
-    return [verify(parse(a), parse(b)) for a, b in zip(golds, generations, strict=True)]
+def by_math_verify(attempts: list[Attempt]) -> list[bool | None]:
+    verdicts = []
+    for attempt in attempts:
+        reference = attempt.reference or ""
+        gold = reference if "$" in reference else f"${reference}$"
+        verdicts.append(verify(parse(gold), parse(attempt.generation or "")))
+    return verdicts
 
 
 GRADERS: dict[str, Grader] = {"wtv": by_rules, "math-verify": by_math_verify}
@@ -38,10 +43,9 @@ def hardverify(path: str) -> None:
     """The rules were written with the odd lines (1, 3, ...) in view, and the even ones unseen."""
     records = []
     for column, kind in (("fn_output", "equivalent"), ("tn_output", "wrong")):
-        answers = read_answers(path, {"model_answer": column})
-        generations = [row["model_generation"] for row in answers.rows]
+        answers = read_answers(path, {"model_answer": column}).answers
         for name, grader in GRADERS.items():
-            verdicts = grader([text or "" for text in answers.references], generations)
+            verdicts = grader([answer.attempt for answer in answers])
             for lines, part in (
                 ("all", verdicts),
                 ("odd", verdicts[::2]),
@@ -54,15 +58,13 @@ def hardverify(path: str) -> None:
 
 
 def omni(path: str) -> None:
-    answers = read_answers(path)
-    stored = answers.verdicts()
-    assert stored, f"{path} holds no verdicts"
-    references = [text or "" for text in answers.references]
+    answers = read_answers(path).answers
+    stored = [answer.verdict for answer in answers]
     records = []
     for name, grader in GRADERS.items():
         start = time.perf_counter()
-        verdicts = grader(references, [row["model_generation"] for row in answers.rows])
-        agree = [a == b for a, b in zip(verdicts, stored[1], strict=True) if a is not None]
+        verdicts = grader([answer.attempt for answer in answers])
+        agree = [a == b for a, b in zip(verdicts, stored, strict=True) if a is not None]
         counts = {"decided": len(agree), "agree": sum(agree), "undecided": verdicts.count(None)}
         records.append({"grader": name, **counts, "seconds": time.perf_counter() - start})
     emit(records, as_json=False)
@@ -79,10 +81,10 @@ def tower() -> None:
                     peak = max(peak, child.memory_info().rss)
 
     with Rules() as rules:
-        rules.grade(["1/2"], ["2/4"])  # starts the worker
+        rules.grade([Attempt("1/2", "2/4")])  # starts the worker
         threading.Thread(target=watch).start()
         start = time.perf_counter()
-        (verdict,) = rules.grade(["7"], [r"\boxed{9^{9^{9^9}}}"])
+        (verdict,) = rules.grade([Attempt("7", r"\boxed{9^{9^{9^9}}}")])
         seconds = time.perf_counter() - start
         done.set()
     print(f"9^9^9^9: {verdict.reason} ({TIME_LIMIT:g} s) after {seconds:.2f} s, {peak >> 20} MiB")

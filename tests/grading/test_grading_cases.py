@@ -33,13 +33,12 @@ def wordings():
             problem = line[2:]
         elif line and not line.startswith("#"):
             verdict, reference, response = line.split(" | ")
+            text = re.sub(r"^\[(?!THINK)(.*)\]$", r"So $\\boxed{\1}$.", response)
             yield {
                 "kind": kind,
                 "problem": problem,
                 "answer": reference,
-                "model_generation": re.sub(
-                    r"^\[(?!THINK)(.*)\]$", r"So $\\boxed{\1}$.", response.removesuffix("…")
-                ),
+                "model_generation": text.removesuffix("…"),
                 "finish_reason": "length" if response.endswith("…") else "stop",
                 "want": "yes" in verdict,
                 "may_be_undecided": verdict.startswith("("),

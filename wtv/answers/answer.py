@@ -1,6 +1,5 @@
 """One answer of a model to a problem, and its outcome."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,7 +8,7 @@ from typing import Any
 
 from wtv.answers import columns
 from wtv.grading.final import Final, find_final
-from wtv.grading.rules import FAILED, Attempt, final_reference
+from wtv.grading.rules import FAILED, Attempt
 from wtv.problems.derive import unwrapped
 from wtv.problems.fields import answer_text, is_missing
 
@@ -149,9 +148,3 @@ def _kind_of_list(cell: Any) -> str:
     if not isinstance(cell, list):
         return ""
     return "texts" if any(isinstance(item, str) for item in cell) else "numbers"
-
-
-def boxable(reference: Any) -> str | None:
-    """A reference cell as the text that a model would put in its box."""
-    text = final_reference(answer_text(unwrapped(reference)) or "")
-    return re.sub(r"(?<!\\)\$|\\[()\[\]]", "", text).strip() or None

@@ -20,9 +20,6 @@ class Span:
     start: int
     end: int
 
-    def moved(self, offset: int) -> "Span":
-        return Span(self.text, self.start + offset, self.end + offset)
-
 
 def boxes(text: str) -> list[Span]:
     """Each \\boxed{...} in order. Boxes joined by only a comma, "and" or "or" are one answer.

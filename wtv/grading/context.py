@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from wtv.grading.choices import names_an_option, options_in
 
-_RATIO = re.compile(
-    r"ratio\b|ratios\b|proportion|\bodds\b|\bscale\b|verhältnis|rapport|razón|比", re.I
-)
+_RATIO = re.compile(r"\bratios?\b|proportion|\bodds\b|\bscale\b|verhältnis|rapport|razón|比", re.I)
 _TIME = re.compile(r"\b(?:time|when|clock|how long|hours?|minutes?|[ap]\.?m)\b", re.I)
 _ORDER = re.compile(r"\b(?:order|arrang|rank|sort|sequence|permut|matri|word|string)|顺序", re.I)
 

@@ -1,7 +1,7 @@
 """Where a response's own answer ends, and its final answer. Every step takes linear time."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wtv.engine.text import reasoning
@@ -19,12 +19,14 @@ _ASKS = (
 _HEADING = re.compile(
     rf"(?P<token>{_END_OF_TEXT})"
     rf"|^[ #*\[]{{0,8}}(?:{_ASKS}) ?#?(?P<number>\d{{1,4}})?[* ]{{0,3}}(?:[:：\]]|\.(?= )|$)"
+    r"|(?<=\. )(?-i:Q|Question):"
     r"|(?P<assistant>You are an? (?:AI|helpful) assistant)",
     re.I | re.M,
 )
-_REPLY_HEADING = (
-    r"^[ #*\[]{0,8}(?:answer|solution|response|assistant|(?-i:A)|答案?|解答?)\** ?(?:[:：\]]|$)"
-)
+# `Problem:` may also introduce a flaw in the work so far.
+_ALWAYS_ASKS = re.compile(r"\b(?:Q|Question|User|Human)\W*:")
+_REPLIES = r"answer|solution|response|assistant|(?-i:A)|答案?|解答?"
+_REPLY_HEADING = rf"^[ #*\[]{{0,8}}(?:{_REPLIES})\** ?(?:[:：\]]|$)"
 _POSES_A_PROBLEM = re.compile(
     rf"[?？]|{_REPLY_HEADING}"
     r"|(?-i:\b(?:Find|Compute|Calculate|Solve|Evaluate|Determine|Simplify|Prove)\b)",
@@ -71,7 +73,7 @@ def run_on_start(response: str, problem: str = "", prompt: Any = None) -> int | 
         following = text[heading.end() : heading.end() + LONGEST_PROBLEM]
         is_boundary = heading["token"] or heading["assistant"]
         if answered and answered.start() < before:
-            if is_boundary or _POSES_A_PROBLEM.search(following):
+            if is_boundary or _ALWAYS_ASKS.search(heading[0]) or _POSES_A_PROBLEM.search(following):
                 return start + len(text[:before].rstrip())
         elif is_boundary or has_own_headings:
             continue
@@ -121,18 +123,17 @@ def find_final(
     parts = reasoning.split(response, prompt)
     text, offset = parts.final, len(parts.reasoning)
     if tag := statements.tagged(text):
-        inside = _boxed(tag.text) or _as_final(statements.stated(tag.text))
-        return _moved(inside or Final(tag.text, 0), offset + tag.start) if tag.text else None
+        inside = _boxed(tag.text) or _said(tag.text) or Final(tag.text, 0)
+        return _moved(inside, offset + tag.start) if tag.text else None
     if found := boxes(text):
         is_aloud = bool(parts.reasoning) or isinstance(prompt, str)
         if cut_off and not _is_settled(text, found[-1], is_aloud):
             return None
-        return _moved(_boxed(text), offset)
+        return _moved(_with_earlier_rival(_boxed(text), text), offset)
     # "The answer is 12" at the token limit may have been on its way to 123.
     if cut_off or BOX.search(text.replace("\\boxed{}", "")):
         return None
-    said = statements.stated(text) or statements.bare(text) or statements.refusal(text)
-    return _moved(_as_final(said), offset)
+    return _moved(_with_earlier_rival(_said(text), text), offset)
 
 
 def answer_start(response: str, prompt: Any = None, cut_off: bool = False) -> int | None:
@@ -156,18 +157,30 @@ def _boxed(text: str) -> Final | None:
     last = found[-1]
     distinct = dict.fromkeys(box.text for box in found)
     all_boxes = ", ".join(distinct) if len(distinct) > 1 else None
-    return Final(last.text, last.start, _rival(text, found), all_boxes)
+    later = statements.stated(text[last.end :])
+    return Final(last.text, last.start, later.text if later else None, all_boxes)
 
 
-def _rival(text: str, found: list[Span]) -> str | None:
-    """An answer that is stated after the last box, or a box that an unheaded problem follows."""
-    if later := statements.stated(text[found[-1].end :]):
-        return later.text
-    if len(found) > 1:
-        between = text[found[0].end : found[1].start][:LONGEST_PROBLEM]
-        if _QUESTION.search(between) and not statements.DOUBT.search(between):
-            return found[0].text
-    return None
+def _said(text: str) -> Final | None:
+    span = statements.stated(text) or statements.bare(text) or statements.refusal(text)
+    if span is None:
+        return None
+    exclaimed = re.fullmatch(r"(\d+)!", span.text)  # or a factorial
+    return Final(span.text, span.start, exclaimed[1] if exclaimed else None)
+
+
+def _with_earlier_rival(final: Final | None, text: str) -> Final | None:
+    """A question between two answers may be a problem of the model's own, without a heading."""
+    first = _FIRM_ANSWER.search(text)
+    if final is None or final.rival or first is None:
+        return final
+    between = text[first.end() : final.start][:LONGEST_PROBLEM]
+    question = _QUESTION.search(between)
+    if question is None or statements.DOUBT.search(between):
+        return final
+    own = text[: first.end() + question.start()]
+    earlier = _boxed(own) or _said(own)
+    return replace(final, rival=earlier.text) if earlier else final
 
 
 def _is_settled(text: str, box: Span, is_aloud: bool) -> bool:
@@ -186,9 +199,5 @@ def _is_settled(text: str, box: Span, is_aloud: bool) -> bool:
     return repeats_itself and not statements.DOUBT.search(rest)
 
 
-def _as_final(span: Span | None) -> Final | None:
-    return Final(span.text, span.start) if span else None
-
-
 def _moved(final: Final | None, offset: int) -> Final | None:
-    return final and Final(final.text, final.start + offset, final.rival, final.all_boxes)
+    return replace(final, start=final.start + offset) if final else None
