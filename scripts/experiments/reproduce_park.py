@@ -9,15 +9,13 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
+import wtv
+from wtv.analysis.concept_results import EXPERIMENTS
 from wtv.cli.common import emit
-from wtv.engine.model.loading import load_model
 from wtv.figures.style import save_figure
 from wtv.jobs.concepts import ConceptRun
-from wtv.jobs.steer import sweep
 from wtv.problems.concepts import read_concepts
-from wtv.report.concepts import experiment_figure, steering_figure
 
 BETWEEN = [("male - female", "lower - upper"), ("verb - 3pSg", "verb - Ving")]
 TEXTS = [
@@ -35,18 +33,16 @@ def show(title, table):
 
 
 def paper(run):
-    study, table = run.study, run.table("direction").dropna()
+    results = {name: run.result(name, BETWEEN) for name in EXPERIMENTS}
+    table = results["direction"].table.dropna()
     positive = np.average(table["loo_positive"], weights=table["pairs"])
     means = table.filter(like="mean_abs").mean().to_dict()
     show("All concepts", [{"concepts": len(table), "loo_positive": positive} | means])
     show("The weakest directions", table.nsmallest(4, "loo_auroc").iloc[:, :5])
-    show("Measurement", run.table("measurement"))
-    pairs = run.table("independence").set_index(["concept", "other"])
+    show("Measurement", results["measurement"].table)
+    pairs = results["independence"].table.set_index(["concept", "other"])
     show("Independence", pairs.loc[[tuple(sorted(pair)) for pair in BETWEEN]].reset_index())
-    return {
-        name: experiment_figure(name, study, run.measurements, BETWEEN)
-        for name in ("direction", "orthogonality", "measurement", "independence")
-    }
+    return {name: result.figure() for name, result in results.items()}
 
 
 def main():
@@ -55,20 +51,27 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="gpt2")
     options = parser.parse_args()
-    model = load_model(options.model, head=True)
+    model = wtv.load_model(options.model)
     run = ConceptRun(model, read_concepts(options.pairs))
     figures = paper(run)
 
-    odds = {"target": ("king", "queen"), "off_target": ("king", "kings")}
-    records = sweep(model, run.directions, TEXTS, concept="male-female", max_new_tokens=0, **odds)
-    table = pd.DataFrame(records).groupby(["direction", "alpha"], as_index=False)
+    steered = wtv.steer(
+        options.pairs,
+        model=model,
+        concept="male-female",
+        text=TEXTS,
+        target=("king", "queen"),
+        off_target=("king", "kings"),
+        max_new_tokens=0,
+    )
+    table = steered.table.groupby(["direction", "alpha"], as_index=False)
     show("Steering, mean over the texts", table.mean(numeric_only=True))
-    for name, figure in (figures | {"steering": steering_figure(records)}).items():
+    for name, figure in (figures | {"steering": steered.figure()}).items():
         save_figure(figure, options.folder / f"concepts-{name}.png", overwrite=True)
 
     bundled = ConceptRun(model, read_concepts("bundled"))
-    show("The bundled concepts", bundled.table("direction").iloc[:, :5])
-    show("Their measurement", bundled.table("measurement"))
+    show("The bundled concepts", bundled.result("direction").table.iloc[:, :5])
+    show("Their measurement", bundled.result("measurement").table)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The commands on tiny random models, against the plain model changed by hand."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,6 @@ from planted import records, write_jsonl
 
 import wtv
 from wtv.engine.intervene import next_log_probabilities, steered
-from wtv.engine.model.loading import load_model
 from wtv.engine.unembedding import final_states
 from wtv.jobs.intervention import Steering
 from wtv.store.directions import load_directions
@@ -31,7 +31,7 @@ def ids_of(text):
 
 
 @pytest.fixture(scope="module")
-def work(tmp_path_factory, cli):
+def work(tmp_path_factory):
     """A model with a padded vocabulary. Only its digits are one token inside a sentence."""
     folder = tmp_path_factory.mktemp("steer")
     tiny.save_model(folder / "model", "llama", vocab_size=264)
@@ -49,8 +49,10 @@ def work(tmp_path_factory, cli):
     ]
     write_jsonl(folder / "problems.jsonl", rows)
     for name in ("model", "other"):
-        wtv.extract(folder / "problems.jsonl", model=folder / name, out=folder / f"{name}.h5")
-    cli("concepts", folder / "pairs", "--model", folder / "model", "--out", folder / "c.npz")
+        wtv.extract(
+            folder / "problems.jsonl", model=folder / name, out=folder / f"{name}.h5", device="cpu"
+        )
+    wtv.concepts(folder / "pairs", model=folder / "model", out=folder / "c.npz", device="cpu")
     return folder
 
 
@@ -73,7 +75,7 @@ def test_directions_leave_out_the_padding(cli, work):
 
 def test_measurement_reads_the_final_state_and_the_page_has_all_four(work, cli):
     texts, reference = ["a b", "x" * 30 + "yz", "c"], tiny.plain_model(work / "model")
-    found = final_states(load_model(work / "model", head=True), texts, most_tokens=10)
+    found = final_states(wtv.load_model(work / "model", device="cpu"), texts, most_tokens=10)
     wanted = [tiny.reference(reference, ids_of(text)[0, -10:])["final"][-1] for text in texts]
     assert tiny.relative(found, np.array(wanted)).max() < 1e-4
     options = ("--experiment", "measurement", "--report", work / "c.html", "--plot", work / "m.svg")
@@ -109,7 +111,7 @@ def test_steering_a_concept_is_the_papers_intervention(cli, work):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "bloom", "gemma2", "mamba"])
 def test_every_layer_moves_by_the_vector_and_strength_0_changes_no_bit(tmp_path, kind):
-    model = load_model(tiny.save_model(tmp_path, kind), head=True)
+    model = wtv.load_model(tiny.save_model(tmp_path, kind), device="cpu")
     ids, vector = ids_of(TEXT), np.random.default_rng(0).normal(size=32)
 
     def states():
@@ -127,6 +129,49 @@ def test_every_layer_moves_by_the_vector_and_strength_0_changes_no_bit(tmp_path,
             if layer != "final":
                 assert_allclose(states()[layer] - before[layer], np.tile(vector, (9, 1)), atol=1e-4)
     assert_array_equal(next_log_probabilities(model, ids[0]), log_p)
+
+
+def test_the_functions_give_what_the_commands_print(cli, work):
+    model = wtv.load_model(work / "model", device="cpu")
+    on_the_cpu = ("--model", work / "model", "--device", "cpu")
+    found = wtv.concepts(work / "pairs", model=model, experiment="orthogonality")
+    printed = records(cli, "concepts", work / "pairs", *on_the_cpu, "--experiment", "orthogonality")
+    assert found.table.to_dict("records") == printed
+    assert f"{abs(printed[0]['cosine_causal']):.3f} under the causal" in found.findings[0]
+    assert len(found.figure().axes) == 4
+
+    moved = wtv.steer(
+        work / "c.npz", model=model, concept="next", text=TEXT, alpha=2, target=("3", "7")
+    )
+    options = ("--concept", "next", "--text", TEXT, "--alpha", "0,2", "--target", 3, 7)
+    zero, *printed = records(cli, "steer", work / "c.npz", *on_the_cpu, *options)
+    assert moved.table.to_dict("records") == printed[::2]
+    own, random = (row["target_log_odds"] - zero["target_log_odds"] for row in printed[::2])
+    assert f"by {own:+.2f}, and a random direction by {random:+.2f}" in moved.findings[0]
+
+    with wtv.open(work / "model.h5") as dump:
+        projected = wtv.project(dump, directions=work / "c.npz", out=work / "projected.csv")
+        labels = pd.read_csv(work / "projected.csv")
+        wtv.steer(dump, model=model, by="next", labels=labels, layer=1, out=work / "high.npz")
+    printed = records(cli, "project", work / "model.h5", "--directions", work / "c.npz")
+    assert projected.table.to_dict("records") == printed
+    assert load_directions(work / "high.npz").names == ["next direction"]
+
+
+def test_a_state_that_is_scaled_before_the_head_is_steered_before_that(work):
+    model = wtv.load_model(work / "model", device="cpu")
+    head = model.module.lm_head
+    model.module.forward = lambda **inputs: SimpleNamespace(
+        logits=head(model.trunk(**inputs)[0] / 4)
+    )
+    ids, vector = ids_of(TEXT), np.random.default_rng(0).normal(size=32)
+    with torch.no_grad():
+        final = model.trunk(ids)[0][0, -1] + torch.tensor(vector, dtype=torch.float32)
+        expected = head(final / 4).log_softmax(0)
+    with steered(model, "final", vector):
+        assert_allclose(next_log_probabilities(model, ids[0]), expected, atol=1e-5)
+    with pytest.raises(wtv.WtvError, match="--layer 1"), steered(model, "1.mlp", vector):
+        pass
 
 
 def test_a_difference_of_means_beside_a_random_direction(cli, work):

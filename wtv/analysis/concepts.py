@@ -1,7 +1,6 @@
 """The experiments of Park, Choe and Veitch 2024 on one unembedding, as tables."""
 
 import logging
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -11,7 +10,7 @@ import pandas as pd
 
 from wtv.errors import WtvError, listing
 from wtv.geometry import concepts as geometry
-from wtv.geometry.concepts import CausalSpace, auroc, cosines
+from wtv.geometry.concepts import CausalSpace, Measurement, auroc, cosines
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.moments import covariance
 from wtv.kernels.products import decode
@@ -23,16 +22,6 @@ log = logging.getLogger(__name__)
 
 FEWEST_PAIRS = 5
 RANDOM_PAIRS = 100_000
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """Every concept's direction as a probe on one set of paired contexts."""
-
-    contexts: str
-    concept: str  # the one in which the two sides differ
-    unrelated: str | None  # the concept most nearly orthogonal to it
-    scores: tuple[np.ndarray, np.ndarray]  # for each side, (texts, concepts)
 
 
 def usable_pairs(
@@ -49,8 +38,9 @@ def usable_pairs(
         f"Using {used:,} of {total:,} pairs. Left out: {total - used:,} whose words are not two "
         "different single tokens."
     )
-    few = listing(f"{name} ({len(each)})" for name, each in usable.items() if len(each) < fewest)
-    if all(len(each) < fewest for each in usable.values()):
+    scarce = {name: len(each) for name, each in usable.items() if len(each) < fewest}
+    few = listing(f"{name} ({count})" for name, count in scarce.items())
+    if len(scarce) == len(usable):
         raise WtvError(
             f"No concept has {fewest} pairs whose words are one token each in this model: {few}. "
             "Add pairs of common words, or lower --min-pairs."
@@ -72,7 +62,9 @@ class ConceptStudy:
         seed: int = 0,
         backend: Backend = CPU,
     ) -> None:
-        self.gamma, self.given, self.seed = gamma, pairs, seed
+        self.gamma = gamma
+        self.given = pairs
+        self.seed = seed
         self.pairs = usable_pairs(pairs, token_of, fewest)
         self.names = [name for name, each in self.pairs.items() if len(each) >= fewest]
         # The inverse magnifies the smallest variances, which float32 products would blur.
@@ -81,7 +73,8 @@ class ConceptStudy:
         if lost := gamma.width - len(self.space.deviations):
             log.warning(f"The unembedding does not vary along {lost:,} axes, which are left out.")
         self.ids = {
-            n: np.array([[token_of[w] for w in p] for p in self.pairs[n]]) for n in self.names
+            name: np.array([(token_of[base], token_of[word]) for base, word in self.pairs[name]])
+            for name in self.names
         }
         self.differences = {name: self._differences(ids) for name, ids in self.ids.items()}
         self.probes = np.array(
@@ -94,8 +87,9 @@ class ConceptStudy:
         return rows[:, 1] - rows[:, 0]
 
     def directions(self, model: str, weights: str) -> Directions:
-        arrays = (self.probes, self.vectors, self.covariance)
-        return Directions(model, weights, "final", self.names, *arrays)
+        return Directions(
+            model, weights, "final", self.names, self.probes, self.vectors, self.covariance
+        )
 
     @cached_property
     def cosines(self) -> dict[str, pd.DataFrame]:
@@ -105,25 +99,29 @@ class ConceptStudy:
             "euclidean": self.probes,
             "random": geometry.random_metric(self.probes, self.seed),
         }
-        return {k: pd.DataFrame(cosines(v), self.names, self.names) for k, v in spaces.items()}
+        return {
+            metric: pd.DataFrame(cosines(vectors), self.names, self.names)
+            for metric, vectors in spaces.items()
+        }
 
     @cached_property
-    def token_scores(self) -> dict[str, np.ndarray]:
+    def token_scores(self) -> dict[str, pd.DataFrame]:
         """(tokens, concepts): the tokens' centred projections, under each inner product."""
         both = np.concatenate([self.vectors, geometry.unit(self.probes)]).T
         blocks = CPU.blocks(self.gamma, self.gamma.block_rows)
         scores = np.concatenate([decode(np, raw) @ both for raw in blocks])
-        return dict(
-            zip(("causal", "euclidean"), np.hsplit(scores - scores.mean(0), 2), strict=True)
-        )
+        causal, euclidean = np.hsplit(scores - scores.mean(0), 2)
+        return {
+            "causal": pd.DataFrame(causal, columns=self.names),
+            "euclidean": pd.DataFrame(euclidean, columns=self.names),
+        }
 
     def projections(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Those of random pairs of tokens, and the leave-one-out ones of the concept's pairs."""
-        scores = self.token_scores["causal"][:, self.names.index(name)]
+        scores = self.token_scores["causal"][name].to_numpy()
         one, other = np.random.default_rng(self.seed).choice(scores, (2, RANDOM_PAIRS))
-        return other - one, geometry.leave_one_out(
-            self.differences[name], self.ids[name], self.space
-        )
+        own = geometry.leave_one_out(self.differences[name], self.ids[name], self.space)
+        return other - one, own
 
     def direction_table(self) -> pd.DataFrame:
         """One row a concept, those with too few pairs included."""
@@ -142,21 +140,22 @@ class ConceptStudy:
     def _between(self, prefix: str, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
         if len(self.names) < 2:
             raise WtvError("This compares concepts, and only one is estimated. Give a folder.")
-        return pd.DataFrame(
-            {"concept": a, "other": b} | {f"{prefix}_{k}": t.at[a, b] for k, t in tables.items()}
-            for a, b in combinations(self.names, 2)
-        )
+        pairs = list(combinations(self.names, 2))
+        between = pd.DataFrame(pairs, columns=["concept", "other"])
+        for metric, table in tables.items():
+            between[f"{prefix}_{metric}"] = [table.at[pair] for pair in pairs]
+        return between
 
     def orthogonality_table(self) -> pd.DataFrame:
         return self._between("cosine", self.cosines)
 
     def independence_table(self) -> pd.DataFrame:
         """For each two concepts, the correlation of the tokens' projections on them."""
-        frames = {k: pd.DataFrame(v, columns=self.names) for k, v in self.token_scores.items()}
-        tables = {metric: frame.corr() for metric, frame in frames.items()}
+        tables = {metric: scores.corr() for metric, scores in self.token_scores.items()}
         # The causal correlation is the causal cosine by construction. That of the squares is
         # not, and shows a dependence that a linear correlation misses.
-        return self._between("correlation", tables | {"squares": (frames["causal"] ** 2).corr()})
+        tables["squares"] = (self.token_scores["causal"] ** 2).corr()
+        return self._between("correlation", tables)
 
     def measure(self, contexts: str, concept: str, sides: list[np.ndarray]) -> Measurement:
         """`sides` are the `final` states, (texts, width), of the contexts of the two values."""

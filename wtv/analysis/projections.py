@@ -1,46 +1,58 @@
-"""Directions and a dump: projections on them, their metric, and differences of means."""
+"""`wtv project`, the metric of concepts, and directions as differences of means."""
 
 import logging
 
 import numpy as np
+import pandas as pd
 
-from wtv.analysis.states import problem_pool, problem_states
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.states import DumpLike, opened
 from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import CausalSpace, unit
+from wtv.io.files import PathLike
+from wtv.labels.projections import check_dump, project_states, weights_of
 from wtv.labels.variables import Variable
 from wtv.problems.concepts import Pair
-from wtv.store.directions import Directions
+from wtv.store.directions import Directions, load_directions
+from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)
 
 FEWEST_PROBLEMS = 5  # on each side of a difference of means
-
-
-def _weights(dump: Dump) -> str | None:
-    return dump.attrs["identity"].get("weights")
-
-
-def check_dump(directions: Directions, dump: Dump, layer: str | int | None = None) -> None:
-    """Refuse a dump of another model, a dump without the directions' layer, and another layer."""
-    directions.check_model(f"{dump.path} ({dump.attrs['model']})", _weights(dump))
-    directions.check_layer(None if layer is None else dump.layer(layer))
-    if directions.layer not in dump.layers:
-        raise WtvError(
-            f"These directions hold at layer {directions.layer} only, which {dump.path} lacks. "
-            f"Extract with --layers {directions.layer}."
-        )
+ORDERED_CLASSES = (["false", "true"], ["0", "1"], ["easy", "hard"])
 
 
 def project(
-    directions: Directions, dump: Dump, pool: str | None = None, layer: str | None = None
-) -> dict[str, list[float]]:
-    """Each problem's projection on each direction, by the direction's name."""
-    check_dump(directions, dump, layer)
-    pool = problem_pool(dump, pool)
-    log.info(f"Projecting the {pool} states of layer {directions.layer}.")
-    states = problem_states(dump, directions.layer, pool, np.arange(len(dump)))
-    return dict(zip(directions.names, (directions.probes @ states.T).tolist(), strict=True))
+    dump: DumpLike,
+    *,
+    directions: PathLike,
+    layer: str | int | None = None,
+    pool: str | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+) -> Result:
+    """Each problem's projection on the directions that `concepts` or `steer` saved.
+
+    The table has the column `id`, and one for each direction. The file `out` has the problems'
+    texts too, so that it serves as labels.
+    """
+    outputs = Outputs(out=out, overwrite=overwrite)
+    saved = load_directions(directions)
+    with opened(dump) as source:
+        pool = problem_pool(source, pool)
+        table = pd.DataFrame(project_states(saved, source, pool, layer))
+        problems = source.problem_set
+    table.insert(0, "id", problems.ids, allow_duplicates=True)
+    finding = (
+        f"These are the projections of {len(table):,} problems' {pool} states at layer "
+        f"{saved.layer} on {listing(saved.names)}."
+    )
+    result = Result(table, [finding])
+    labels = table.copy()
+    labels.insert(1, "problem", problems.texts, allow_duplicates=True)
+    outputs.save(labels, result.figure)
+    return result
 
 
 def causal_space(directions: Directions | None, dump: Dump, layer: str) -> CausalSpace:
@@ -57,18 +69,20 @@ def difference_of_means(
     dump: Dump, variable: Variable, layer: str, pool: str | None, classes: Pair | None = None
 ) -> Directions:
     """The step from one group's mean state to the other's."""
-    weights, pool = _weights(dump), problem_pool(dump, pool)
+    weights = weights_of(dump)
     if weights is None:
         raise WtvError(f"{dump.path} does not record its weights. Make it with wtv-extract.")
-    sides = _thirds(variable) if variable.classes is None else _two_classes(variable, classes or ())
-    told = " to ".join(f"{name} ({len(rows):,} problems)" for name, rows in sides)
+    pool = problem_pool(dump, pool)
+    sides = _thirds(variable) if variable.classes is None else _two_classes(variable, classes)
+    contrast = " to ".join(f"{name} ({len(rows):,} problems)" for name, rows in sides)
     if min(len(rows) for _, rows in sides) < FEWEST_PROBLEMS:
-        raise WtvError(f"{variable.name}, {told}: each side needs {FEWEST_PROBLEMS} or more.")
-    start, end = (problem_states(dump, layer, pool, r).mean(0, np.float64) for _, r in sides)
+        raise WtvError(f"{variable.name}, {contrast}: each side needs {FEWEST_PROBLEMS} or more.")
+    start, end = (problem_states(dump, layer, pool, rows).mean(0, np.float64) for _, rows in sides)
     step = (end - start)[None]
-    if np.linalg.norm(step) <= 1e-6 * np.linalg.norm(start):
+    length = np.linalg.norm(step)
+    if length <= 1e-6 * np.linalg.norm(start):
         raise WtvError(f"Both groups have the same {pool} state at layer {layer}. Choose another.")
-    log.info(f"Layer {layer}, {pool} states: from {told}, a step of {np.linalg.norm(step):.3g}.")
+    log.info(f"Layer {layer}, {pool} states: from {contrast}, a step of {length:.3g}.")
     name = f"{variable.name} direction"
     return Directions(dump.attrs["model"], weights, layer, [name], unit(step), step)
 
@@ -78,20 +92,22 @@ def _thirds(variable: Variable) -> list[tuple[str, np.ndarray]]:
     numbers = np.asarray(variable.numbers)
     low, high = np.nanquantile(numbers, [1 / 3, 2 / 3], method="nearest")
     if low == high:  # most have one value: it joins neither side, unless it is an extreme
-        below, above = numbers[numbers < low], numbers[numbers > high]
-        low, high = below.max() if len(below) else low, above.min() if len(above) else high
+        usual = low
+        low = max(numbers[numbers < usual], default=usual)
+        high = min(numbers[numbers > usual], default=usual)
     return [
         (f"at most {low:g}", np.flatnonzero(numbers <= low)),
         (f"at least {high:g}", np.flatnonzero(numbers >= high)),
     ]
 
 
-def _two_classes(variable: Variable, wanted: tuple[str, ...]) -> list[tuple[str, np.ndarray]]:
+def _two_classes(variable: Variable, classes: Pair | None) -> list[tuple[str, np.ndarray]]:
     """A problem that is in both classes counts for neither."""
     present = sorted(variable.counts)
+    wanted = [str(name) for name in classes or ()]
+    if not wanted and present in ORDERED_CLASSES:
+        wanted = present
     known = {name.casefold(): name for name in present} | {name: name for name in present}
-    if not wanted and present in (["false", "true"], ["0", "1"], ["easy", "hard"]):
-        wanted = tuple(present)
     names = [known.get(name, known.get(name.casefold())) for name in wanted]
     if len(set(names) - {None}) != 2:
         raise WtvError(

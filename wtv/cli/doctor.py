@@ -1,12 +1,11 @@
 """`wtv doctor`."""
 
-from wtv.cli.common import command, emit, json_option
+import wtv
+from wtv.cli.common import command, json_option, show
 
 
 @command()
 @json_option
 def doctor(as_json: bool) -> None:
     """Show the versions, the extras, and whether a GPU works."""
-    from wtv.jobs.doctor import diagnose
-
-    emit(diagnose(), as_json)
+    show(wtv.doctor(), as_json)

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.head import find_head
 from wtv.engine.model.loading import Model
-from wtv.engine.unembedding import head_of
 from wtv.errors import WtvError
+from wtv.layers import block_of, is_part
 
 
 @contextmanager
 def steered(model: Model, layer: str, vector: np.ndarray) -> Iterator[None]:
-    """`vector` is (width,). `model` needs its head."""
-    module = head_of(model) if layer == "final" else _block(model, layer)
+    """`vector` is (width,). For the layer `final`, `model` needs its head.
+
+    A CUDA graph can replay the addition, since the vector is on the card after the first pass.
+    """
+    module, side = _place(model, layer)
     copies: dict[torch.device, Tensor] = {}
 
     def add(states: Tensor) -> Tensor:
@@ -35,7 +39,7 @@ def steered(model: Model, layer: str, vector: np.ndarray) -> Iterator[None]:
     def after(_: nn.Module, __: tuple, output: Any) -> Any:
         return add(output) if isinstance(output, Tensor) else (add(output[0]), *output[1:])
 
-    if layer in ("embed", "final"):
+    if side == "input":
         hook = module.register_forward_pre_hook(before, with_kwargs=True)
     else:
         hook = module.register_forward_hook(after)
@@ -43,11 +47,21 @@ def steered(model: Model, layer: str, vector: np.ndarray) -> Iterator[None]:
         yield
 
 
-def _block(model: Model, layer: str) -> nn.Module:
+def _place(model: Model, layer: str) -> tuple[nn.Module, Literal["input", "output"]]:
+    """The module whose input or output is the layer's state."""
+    if layer == "final":
+        head = find_head(model)
+        # Some models scale the state on its way into the head, so it is changed where it is made.
+        return (head.last_steps[-1], "output") if head.last_steps else (head.linear, "input")
+    if is_part(layer):
+        raise WtvError(
+            f"Steering adds to a block's output, not to a part such as {layer}. "
+            f"Take the direction at --layer {block_of(layer)}."
+        )
     blocks = model.anatomy.blocks
     if len(set(blocks)) != len(model.anatomy.layers) - 2:
         raise WtvError(f"{model.name} has no block of its own for each layer. Steer at `final`.")
-    return blocks[0 if layer == "embed" else int(layer)]
+    return (blocks[0], "input") if layer == "embed" else (blocks[int(layer)], "output")
 
 
 def next_log_probabilities(model: Model, ids: Sequence[int] | np.ndarray) -> np.ndarray:

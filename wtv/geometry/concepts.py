@@ -45,6 +45,16 @@ class CausalSpace:
         return point / self.deviations @ self.axes.T
 
 
+@dataclass(frozen=True)
+class Measurement:
+    """Every concept's direction as a probe on one set of paired contexts."""
+
+    contexts: str
+    concept: str  # the one in which the two sides differ
+    unrelated: str | None  # the concept most nearly orthogonal to it
+    scores: tuple[np.ndarray, np.ndarray]  # for each side, (texts, concepts)
+
+
 def unit(vectors: np.ndarray) -> np.ndarray:
     """Length 1 along the last axis. Zero stays zero."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
@@ -68,10 +78,12 @@ def leave_one_out(differences: np.ndarray, ids: np.ndarray, space: CausalSpace) 
     `ids` (pairs, 2) are the tokens. In a chain such as 1-2, 2-3, 3-4 a pair's neighbours hold
     its own words with the sign reversed, and would make any pair look wrong. They go out with it.
     """
-    points, size = space.whiten(differences), (len(ids), ids.max() + 1)
-    starts, ends = (csr_array((np.ones(len(ids)), (np.arange(len(ids)), i)), size) for i in ids.T)
+    points = space.whiten(differences)
+    ones, pairs, shape = np.ones(len(ids)), np.arange(len(ids)), (len(ids), ids.max() + 1)
+    starts, ends = (csr_array((ones, (pairs, tokens)), shape) for tokens in ids.T)
     chained = (starts @ ends.T + ends @ starts.T).sign()
-    return (points * unit(points.sum(axis=0) - points - chained @ points)).sum(axis=1)
+    others = points.sum(axis=0) - points - chained @ points
+    return (points * unit(others)).sum(axis=1)
 
 
 def random_metric(directions: np.ndarray, seed: int) -> np.ndarray:

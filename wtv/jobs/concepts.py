@@ -1,26 +1,83 @@
 """`wtv concepts`: from word pairs and a model to directions and the paper's experiments."""
 
 import logging
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
-from wtv.analysis.concepts import FEWEST_PAIRS, ConceptStudy, Measurement
+from wtv.analysis.concept_results import EXPERIMENTS, ConceptResult, concept_result
+from wtv.analysis.concepts import FEWEST_PAIRS, ConceptStudy
+from wtv.analysis.result import Outputs
 from wtv.engine.model.loading import Model
+from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.unembedding import final_states, unembedding, word_tokens
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
+from wtv.geometry.concepts import Measurement
 from wtv.geometry.sampling import sample_rows
+from wtv.io.files import PathLike, check_writable
 from wtv.kernels.backend import select_backend
 from wtv.kernels.rows import as_rows
-from wtv.problems.concepts import ConceptSet, Contexts
-from wtv.store.directions import Directions
+from wtv.options import ModelOptions
+from wtv.problems.concepts import ConceptSet, Contexts, Pair, find_concept, read_concepts
+from wtv.report.concepts import write_concept_page
+from wtv.store.directions import Directions, check_directions_path
 
 log = logging.getLogger(__name__)
 
 CONTEXTS = 200  # for each side
 CONTEXT_TOKENS = 128
+
+
+def concepts(
+    pairs: PathLike,
+    *,
+    model: ModelLike,
+    experiment: str = "direction",
+    report: PathLike | None = None,
+    contexts: PathLike | Sequence[PathLike] = (),
+    sample: int = CONTEXTS,
+    between: Sequence[Pair] = (),
+    min_pairs: int = FEWEST_PAIRS,
+    out: PathLike | None = None,
+    plot: PathLike | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> ConceptResult:
+    """Find concept directions from word pairs, and test them by one experiment.
+
+    `pairs` is a file, a folder or the name of a bundled set. `out` saves the directions, and
+    `report` a page with every experiment. `between` holds pairs of concepts to draw.
+    """
+    if experiment not in EXPERIMENTS:
+        raise WtvError(f"--experiment is one of {listing(EXPERIMENTS)}, not {experiment!r}.")
+    if min(sample, min_pairs) < 2:
+        raise WtvError("--sample and --min-pairs must be 2 or more.")
+    outputs = Outputs(plot=plot, overwrite=overwrite)
+    if out:
+        check_directions_path(out, overwrite)
+    if report:
+        check_writable(report, overwrite)
+    given = read_concepts(
+        pairs, [contexts] if isinstance(contexts, str | os.PathLike) else contexts
+    )
+    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code))
+
+    run = ConceptRun(source.load(), given, min_pairs, sample, seed)
+    result = run.result(experiment, between)
+    if out:
+        run.directions.save(out, overwrite)
+    outputs.save(result.table, result.figure)
+    if report:
+        results = [run.result(name, between) for name in run.possible_experiments()]
+        write_concept_page(report, run.model.name, results, overwrite)
+    return result
 
 
 @dataclass
@@ -63,19 +120,29 @@ class ConceptRun:
         return found
 
     def _states(self, contexts: Contexts) -> list[np.ndarray]:
-        distinct = [list(dict.fromkeys(texts)) for texts in contexts.sides]
-        first, second = (
-            [texts[n] for n in sample_rows(len(texts), self.sample, self.seed)]
-            for texts in distinct
-        )
-        used, total = len(first) + len(second), sum(map(len, distinct))
+        sides = []
+        total = 0
+        for texts in contexts.sides:
+            distinct = list(dict.fromkeys(texts))
+            sides.append([distinct[n] for n in sample_rows(len(distinct), self.sample, self.seed)])
+            total += len(distinct)
+        first, second = sides
+        used = len(first) + len(second)
         log.info(f"Running {used:,} of the {total:,} contexts of {contexts.name} (--sample).")
         return np.split(final_states(self.model, first + second, CONTEXT_TOKENS), [len(first)])
 
-    def table(self, experiment: str) -> pd.DataFrame:
-        """`experiment` is direction, orthogonality, measurement or independence."""
-        if experiment != "measurement":
-            return getattr(self.study, f"{experiment}_table")()
-        if not self.measurements:
-            raise WtvError("Measurement needs paired contexts of a concept. Give --contexts FILE.")
-        return self.study.measurement_table(self.measurements)
+    def possible_experiments(self) -> list[str]:
+        several = len(self.study.names) > 1
+        possible = {
+            "direction": True,
+            "orthogonality": several,
+            "measurement": bool(self.measurements),
+            "independence": several,
+        }
+        return [name for name in EXPERIMENTS if possible[name]]
+
+    def result(self, experiment: str, between: Sequence[Pair] = ()) -> ConceptResult:
+        names = self.study.names
+        pairs = [(find_concept(one, names), find_concept(other, names)) for one, other in between]
+        measurements = self.measurements if experiment == "measurement" else []
+        return concept_result(experiment, self.study, measurements, pairs)

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.projections import project
 from wtv.errors import WtvError, listing
 from wtv.io.export import plain
 from wtv.io.files import PathLike
 from wtv.labels import verdicts
 from wtv.labels.joining import match_rows
 from wtv.labels.numbers import is_mostly_numbers, read_numbers
+from wtv.labels.projections import project_states
 from wtv.labels.variables import Variable, as_variable
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
 from wtv.problems.keys import id_key, text_key
@@ -93,7 +93,7 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] | None 
         if isinstance(source, pd.DataFrame) or not is_directions(source):
             _join(columns, graded, problems, source)
             continue
-        for name, cells in project(load_directions(source), dump).items():
+        for name, cells in project_states(load_directions(source), dump).items():
             _add(columns, name, cells, Path(source).stem, problems)
     if "graded_by" in problems.table:
         _own_verdicts(columns, graded, problems, dump.path.stem)

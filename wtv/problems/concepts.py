@@ -55,8 +55,9 @@ def _key(name: str) -> list[str]:
 def find_concept(wanted: str | None, names: Iterable[str]) -> str:
     """The name that a user means: `male-female` finds "male - female". None is the only one."""
     names = list(names)
-    found = [n for n in names if wanted is None or _key(n) == _key(wanted)]
-    found = [wanted] if wanted in names else found
+    if wanted is not None and wanted in names:
+        return wanted
+    found = [name for name in names if wanted is None or _key(name) == _key(wanted)]
     if len(found) != 1:
         start = "Choose with --concept" if wanted is None else f"No concept is {wanted!r}. Choose"
         raise WtvError(f"{start} among: {listing(names, 60)}.")
@@ -76,8 +77,11 @@ def read_concepts(source: PathLike, contexts: Iterable[PathLike] = ()) -> Concep
         raise WtvError(f"{path} holds no file of word pairs ({', '.join(PAIR_FILES)}).")
     if twice := {name for name in names if names.count(name) > 1}:
         raise WtvError(f"{path} has several files for {listing(sorted(twice))}. Rename them.")
-    folders = [Path(each) for each in contexts] or [path] * path.is_dir()
-    texts = [each for f in folders for file in _files(f, (".jsonl",)) for each in _contexts(file)]
+    places = [Path(each) for each in contexts]
+    if not places and path.is_dir():
+        places = [path]
+    context_files = [file for place in places for file in _files(place, (".jsonl",))]
+    texts = [each for file in context_files for each in _contexts(file)]
     return ConceptSet(dict(zip(names, map(_pairs, files), strict=True)), texts)
 
 
@@ -85,7 +89,11 @@ def _files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in suffixes]
-    return [f for f in found if not any(p.startswith(".") for p in f.relative_to(path).parts)]
+    return [file for file in found if not _is_hidden(file.relative_to(path))]
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def _pairs(path: Path) -> list[Pair]:

@@ -1,7 +1,7 @@
 """Directions in a model's states, and the .npz file that keeps them."""
 
 import zipfile
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -59,12 +59,15 @@ def load_directions(path: PathLike) -> Directions:
         with np.load(path) as file:
             if file["format"] != FORMAT:
                 raise KeyError("format")
-            arrays = {
-                each.name: file[each.name] for each in fields(Directions) if each.name in file
-            }
-        return Directions(
-            **{k: v.tolist() if v.dtype.kind == "U" else v for k, v in arrays.items()}
-        )
+            return Directions(
+                model=str(file["model"]),
+                weights=str(file["weights"]),
+                layer=str(file["layer"]),
+                names=file["names"].tolist(),
+                probes=file["probes"],
+                vectors=file["vectors"],
+                covariance=file.get("covariance"),
+            )
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise WtvError(
             f"{path} is not a whole file of directions. `wtv concepts --out` and "

@@ -9,6 +9,7 @@ from torch import Tensor
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning.fallback import Unfit
+from wtv.engine.tuning.swap import without_cudnn_attention
 
 STEPS = 3
 # For the median step of the worst row. In bfloat16, rounding alone moves the logits of 30 blocks
@@ -38,7 +39,7 @@ class Trial:
             shared = rows[0][: length - 2] if rows else []
             rows.append(shared + row.tolist()[len(shared) :])
             ids = torch.tensor(rows[-1:], device=model.device)
-            with quiet():
+            with quiet(), without_cudnn_attention():
                 logits = model.module(input_ids=ids, use_cache=False).logits
             expected.append(logits[0, -STEPS:].float().cpu())
         tolerance = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])

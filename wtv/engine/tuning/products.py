@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from types import MethodType
 from typing import Any
 
 import psutil
@@ -36,10 +37,12 @@ def fast_products(model: Model, few_rows: bool = False) -> Iterator[None]:
     tiled = _worth_tiling(layers) if few_rows else set()
 
     def product_of(layer: Any) -> Callable[[Tensor], Tensor]:
-        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-        if layer in tiled:
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
-        return partial(_linear, layer, weight)
+        if layer not in tiled:  # blocks can share compiled code with a method, not with a partial
+            return MethodType(_linear, layer)
+        weight = _weight(layer).contiguous()
+        return partial(
+            _product, layer, torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+        )
 
     # transformers spells this one out in eight passes over the widest tensor.
     gelus = [module for module in modules if type(module) is NewGELUActivation]
@@ -47,7 +50,7 @@ def fast_products(model: Model, few_rows: bool = False) -> Iterator[None]:
     torch.empty(30 << 20, dtype=torch.uint8)
     with (
         forwards(layers, product_of),
-        forwards(gelus, lambda _: partial(functional.gelu, approximate="tanh")),
+        forwards(gelus, partial(MethodType, _gelu)),
     ):
         yield
 
@@ -68,7 +71,20 @@ def _worth_tiling(layers: list[Any]) -> set[nn.Module]:
     return {layer for layer, taken in zip(layers, sums, strict=True) if taken <= room}
 
 
-def _linear(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
+def _weight(layer: Any) -> Tensor:
+    """(outputs, inputs). GPT-2's layers hold theirs transposed."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    return _product(layer, _weight(layer), x)
+
+
+def _product(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
     if not x.numel():  # an expert that no token chose
         return type(layer).forward(layer, x)
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, layer.bias, "none", [], "")
+
+
+def _gelu(_: nn.Module, x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")

@@ -49,7 +49,6 @@ def _attend(
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
 ):
     """One program takes the GROUP queries of one key head through its share of a row's pages."""
-    # fmt: on
     head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length = tl.load(LENGTHS + row)
     first = 0
@@ -96,6 +95,7 @@ def _attend(
     tl.store(OUT + to[:, None] * WIDTH + column[None], out, _lines(real, WIDTH, ROOM))
     if SPLITS > 1:
         tl.store(LOG_WEIGHT + to, top + tl.log(total), real)
+# fmt: on
 
 
 @triton.jit
@@ -216,7 +216,7 @@ class KernelCache:
                 log_weights,
                 q.stride(0),
                 holdings.table.stride(0),
-                scoring.scale,
+                float(scoring.scale),
                 KEY_HEADS=key_heads,
                 GROUP=heads // key_heads,
                 GROUP_ROOM=_room(heads // key_heads),
@@ -231,7 +231,9 @@ class KernelCache:
                 **LAUNCH,
             )
             if splits > 1:
-                _join[(rows * heads,)](parts, log_weights, out, width, room, splits, num_warps=1, **LAUNCH)
+                _join[(rows * heads,)](
+                    parts, log_weights, out, width, room, splits, num_warps=1, **LAUNCH
+                )
         return out
 
 
