@@ -107,15 +107,6 @@ def _colour_bar(axes: Any, dots: Any, label: str, is_flat: bool) -> None:
 
 
 @styled
-def map_figure(drawn: Any, variable: Variable | None) -> Figure:
-    """Replaced by `wtv.figures.maps.map_figure`."""
-    places = drawn.map.coordinates
-    figure, (axes,) = new_figure(projection="3d" if places.shape[1] == 3 else None)
-    scatter(axes, places, variable, rows=drawn.rows)
-    return figure
-
-
-@styled
 def token_space(axes: Any, view: pd.DataFrame, column: str) -> None:
     """One 3-D panel of the points of `Isotropy.view` that are not sinks."""
     view = view[~view["sink"]]

@@ -3,14 +3,14 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
 
 from wtv.analysis.maps import MapOptions
-from wtv.analysis.states import middle_layer, problem_pool
+from wtv.analysis.states import DumpLike, middle_layer, opened
+from wtv.analysis.survey import Survey, SurveyOptions, survey
 from wtv.errors import WtvError, listing
 from wtv.geometry.maps import is_quadratic
 from wtv.geometry.sampling import TooLittleData
@@ -25,7 +25,7 @@ from wtv.report.origin import Origin
 from wtv.report.page import Explorer, write_page
 from wtv.report.section import Section
 from wtv.report.sections import accuracy_section, map_section, measure_sections
-from wtv.report.survey import Survey, SurveyOptions, survey
+from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ USUAL_TARGETS = ("domain", "difficulty", "correct")
 
 
 def write_report(
-    dump: PathLike | Dump,
+    dump: DumpLike,
     out: PathLike,
     *,
     labels: LabelSource | Sequence[LabelSource] = (),
@@ -65,26 +65,26 @@ def write_report(
     _check_outputs(out, coordinates, overwrite)
     if sample is None and not is_quadratic(method, distance):
         sample = MOST_DOTS
-    with nullcontext(dump) if isinstance(dump, Dump) else Dump(dump) as opened:
-        names = opened.select_layers(layers)
-        start = _first_layer(opened, names, layer)
-        known = load_labels(opened, labels)
+    with opened(dump) as dump:
+        names = dump.select_layers(layers)
+        start = _first_layer(dump, names, layer)
+        known = load_labels(dump, labels)
         colour = known.column(colour or known.usual_colour)
         targets = _columns(known, targets) or [name for name in USUAL_TARGETS if name in known]
         published = _published(known, [colour, *targets], show)
         options = SurveyOptions(
             layers=names,
             layer=start,
-            pool=problem_pool(opened, pool),
+            pool=problem_pool(dump, pool),
             map=MapOptions(method, distance, sample=sample, seed=seed),
             k=k,
             targets=targets,
             seed=seed,
             backend=select_backend(device),
         )
-        found = survey(opened, known, options)
+        found = survey(dump, known, options)
 
-        origin = Origin(opened, known, options.pool, names)
+        origin = Origin(dump, known, options.pool, names)
         sections = [accuracy_section(origin)] if known.graded else []
         sections += [*measure_sections(found, origin), *after]
         sections.append(origin.provenance(_settings(options, labels), published))
@@ -147,8 +147,7 @@ def _published(labels: Labels, used: list[str], show: str | Sequence[str]) -> li
 def _atlas(found: Survey, labels: Labels, published: list[str], colour: str) -> Atlas:
     variables, texts = variables_and_texts(labels, published, colour)
     if not isinstance(found.clusters, TooLittleData):
-        name = f"cluster at layer {found.clusters.layer}"
-        variables.append(replace(found.clusters.variable, name=name))
+        variables.append(found.clusters.variable)
     return Atlas(found.maps, labels, variables, texts)
 
 

@@ -14,7 +14,7 @@ from wtv.problems.fields import is_missing
 LONGEST_CLASS = 80  # a column whose usual cell is longer is text to read, not a colour
 DERIVED = ("domain", "subdomain", "difficulty", "correct", "verdict")
 # What `wtv solve` and `wtv grade` add to the columns of their input.
-OF_ANSWERS = ("model", "model_generation", "model_reasoning", "model_answer")
+OF_ANSWERS = ("model", "sample", "model_generation", "model_reasoning", "model_answer")
 # The page shows these roles as the problem itself, or as derived columns.
 SHOWN_OTHERWISE = ("id", "problem", "passage", "options", "domain", "difficulty")
 COORDINATES = ("id", "layer", "x", "y")
@@ -34,10 +34,11 @@ def published_columns(labels: Labels, asked_for: Sequence[str]) -> list[str]:
         carried.update(rows.columns)
 
     def is_published(name: str) -> bool:
-        if name in wanted:
-            return True
-        first = re.sub(r" \(.*\)$", "", name)  # a second file's `correct` is `correct (its name)`
-        return first in wanted or not {name, first, first.removeprefix("input_")} & carried
+        if name in wanted or name in carried:
+            return name in wanted
+        # A column that clashes with another is renamed, as `correct (its file)` or `input_correct`.
+        plain_name = re.sub(r" \(.*\)$", "", name)
+        return plain_name in wanted or plain_name.removeprefix("input_") not in carried
 
     return [name for name in labels.table.columns if is_published(name)]
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pandas as pd
 
+from wtv.analysis.accuracy import measure_accuracy
 from wtv.analysis.clusters import Clustering
 from wtv.analysis.result import Result
+from wtv.analysis.survey import Survey
 from wtv.geometry.sampling import TooLittleData
 from wtv.report.origin import Origin
 from wtv.report.section import Section, titled
-from wtv.report.survey import Survey, measure_accuracy
 
 LONGEST_PROBLEM = 600  # characters of a problem in a table; the map shows all of it
 
@@ -82,9 +83,7 @@ def map_section(found: Survey, start: str) -> Section:
     first = next((each for each in found.maps if each.layer == start), found.maps[0])
     mapped = {each.layer for each in found.maps}
     note = "" if start in mapped else f"Layer {start} has no map: its states do not vary enough."
-    return Section(
-        "Map", MAP, note=note, findings=[f"{first.title}: {first.caption}."], headline=False
-    )
+    return Section("Map", MAP, note=note, findings=first.findings, headline=False)
 
 
 def measure_sections(found: Survey, origin: Origin) -> list[Section]:

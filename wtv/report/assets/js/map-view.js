@@ -101,14 +101,19 @@ function rowInFocus() {
   return nearest;
 }
 
+// The samples of one problem share its id.
+const rowsWithId = (id) => (id === null ? [] : everyRow.filter((row) => mapData.ids[row] === id));
+
 function viewAsAddress() {
+  const id = view.chosen === null ? null : mapData.ids[view.chosen];
   const { k, x, y } = view.zoom;
   return {
     layer: view.layer.name,
     colour: view.column.name,
     only: view.only,
     search: view.query || null,
-    problem: view.chosen === null ? null : mapData.ids[view.chosen],
+    problem: id,
+    copy: Math.max(rowsWithId(id).indexOf(view.chosen), 0) || null,
     zoom: k === 1 ? null : [k, x, y].map((number) => Number(number.toFixed(6))).join("_"),
   };
 }
@@ -120,8 +125,7 @@ function takeViewFrom(parts) {
   view.column = named(mapData.columns, parts.get("colour")) ?? named(mapData.columns, mapData.colour);
   view.only = named(legendClasses(view.column), parts.get("only"))?.name ?? null;
   view.query = parts.get("search") ?? "";
-  const row = mapData.ids.indexOf(parts.get("problem"));
-  view.chosen = row < 0 ? null : row;
+  view.chosen = rowsWithId(parts.get("problem"))[Number(parts.get("copy"))] ?? null;
   const zoom = (parts.get("zoom") ?? "").split("_").map(Number);
   const isZoom = zoom.length === 3 && zoom.every(Number.isFinite);
   setZoom(...(isZoom ? zoom : [1, 0.5, 0.5]));
