@@ -3,21 +3,32 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXTRAS = {
-    "cuda12": ["cupy-cuda12x>=14"],
-    "cuda13": ["cupy-cuda13x>=14"],
-    "grading": ["math-verify>=0.9", "latex2sympy2_extended>=1.11", "openai>=2"],
+    # A CUDA build of torch brings the version of Triton that it needs.
+    "cuda12": ["cupy-cuda12x>=14", "triton"],
+    "cuda13": ["cupy-cuda13x>=14", "triton"],
+    "grading": ["math-verify>=0.9", "latex2sympy2_extended>=1.11", "sympy>=1.13", "openai>=2"],
     "geometry": ["umap-learn>=0.5.7", "ripser>=0.6"],
     "files": ["openpyxl>=3.1", "datasets>=5"],
+    "adapters": ["peft>=0.18"],
 }
-EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"]]
+EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"], *EXTRAS["adapters"]]
 # With these, the tests compile and emulate the CUDA kernels on a machine without a GPU.
-EXTRAS["nvrtc"] = [*EXTRAS["cuda13"], "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runtime>=13,<14"]
+EXTRAS["nvrtc"] = [
+    *EXTRAS["cuda13"],
+    "nvidia-cuda-nvrtc>=13,<14",
+    "nvidia-cuda-runtime>=13,<14",
+    "triton>=3.9",
+]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     "pytest>=8",
+    "pytest-xdist>=3.6",
     "fastapi",  # with uvicorn, for `transformers serve`
     "uvicorn",
-    "playwright>=1.50",
+    "selenium>=4.51",
+    "pillow",
+    "mistral-common>=1.13",
+    "gguf",
     "scikit-dimension>=0.3",
     "ruff>=0.17,<0.18",
     "mypy>=2.5,<2.6",
@@ -25,7 +36,7 @@ EXTRAS["dev"] = [
 
 setup(
     name="wtv",
-    version="0.1.0",
+    version="0.2.0",
     description="Hidden states of language models on math problems: extract, measure, grade, draw",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -35,6 +46,10 @@ setup(
     install_requires=[
         "torch>=2.11",
         "transformers>=5.17",
+        "tokenizers>=0.22",
+        "safetensors>=0.6",
+        "huggingface-hub>=1",
+        "joblib>=1.4",
         "accelerate>=1.15",
         "h5py>=3.12",
         "numpy>=2",

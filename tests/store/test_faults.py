@@ -3,14 +3,17 @@
 import errno
 import fcntl
 import os
+import resource
 import shutil
 import socket
 import threading
 import time
+from contextlib import contextmanager
 from itertools import count
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 
@@ -18,6 +21,7 @@ import wtv
 from wtv.io import lock
 from wtv.store import writer
 from wtv.store.reader import Dump
+from wtv.store.whole import store_scores
 
 
 @pytest.fixture
@@ -210,4 +214,45 @@ def test_a_disk_that_fills_mid_run(extract, out, whole, same, monkeypatch):
             extract()
     assert threading.active_count() == threads
     assert extract()["problems"] == 4
+    assert same(out, whole)
+
+
+def test_a_full_disk_while_the_tables_are_written_names_the_file(extract, out):
+    """A limit on the size of files fails a write inside HDF5, as a quota does."""
+    problems = [{"problem": "1+1", "solution": "long " * 100_000}]
+    with file_size_limit(100_000), pytest.raises(wtv.WtvError, match="no room for .*out.h5"):
+        extract(problems)
+    assert not list(out.parent.glob("out.h5*"))
+
+
+def test_scores_that_do_not_fit_leave_the_dump_whole(extract, out):
+    extract()
+    scores = pd.DataFrame({"note": ["long " * 10_000] * 6})
+    limit = file_size_limit(out.stat().st_size + 1000)
+    with limit, pytest.raises(wtv.WtvError, match="no room for the scores in .*out.h5"):
+        store_scores(out, scores)
+    store_scores(out, scores)
+    with wtv.open(out) as dump:
+        dump.verify()
+        assert dump.scores.equals(scores)
+
+
+@contextmanager
+def file_size_limit(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_large_batch_is_written_by_several_threads(extract, out, whole, same, monkeypatch):
+    names, pwrite = set(), os.pwrite
+    monkeypatch.setattr(writer, "THREADED_BYTES", 0)
+    monkeypatch.setattr(
+        os, "pwrite", lambda *a: names.add(threading.current_thread().name) or pwrite(*a)
+    )
+    extract()
+    assert any(name.startswith("wtv-writer_") for name in names)
     assert same(out, whole)

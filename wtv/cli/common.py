@@ -8,7 +8,10 @@ import gc
 import json
 import logging
 import math
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -30,6 +33,23 @@ class _Stderr(logging.Handler):
         click.echo(prefix + record.getMessage(), err=True)
 
 
+@cache
+def _avoid_full_collections() -> None:
+    """Importing torch or scikit-learn makes a million objects that live to the end.
+
+    Full collections over them, during the import and at exit, take seconds and free nothing.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(_leave_without_collecting)
+
+
+def _leave_without_collecting() -> None:
+    gc.freeze()
+    if "triton" in sys.modules:  # it would list its uncollected objects as leaks, in 30 lines
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 class Command(click.Command):
     """Sends the `wtv` loggers to stderr, and turns a user's error into a short message."""
 
@@ -37,10 +57,7 @@ class Command(click.Command):
         log, handler = logging.getLogger("wtv"), _Stderr()
         log.setLevel(logging.INFO)
         log.addHandler(handler)
-        # Importing torch or scikit-learn makes a million objects that live to the end. Full
-        # collections over them, during the import and at exit, take seconds and free nothing.
-        gc.set_threshold(*gc.get_threshold()[:2], 1000)
-        atexit.register(gc.freeze)
+        _avoid_full_collections()
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from wtv.answers.layouts import read_responses
 from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
@@ -75,7 +76,7 @@ def extract(
     if window:  # --limit then counts windows
         problems = read_problems(input, column=column)
     else:
-        problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
+        problems = read_responses(input, column=column, limit=limit, shuffle=shuffle)
 
     if base_url is not None:
         from wtv.jobs.embed import embed  # the openai client is optional, and slow to import
