@@ -9,34 +9,31 @@ import time
 import numpy as np
 import torch
 
-from wtv.analysis.exposure import text_statistics
+import wtv
 from wtv.cli.common import emit
-from wtv.engine.model.loading import load_model
-from wtv.engine.score import score_tokens
+from wtv.engine.text.cue import Cue
 from wtv.engine.tuning.products import fast_products
-from wtv.jobs.texts import raw_tokens
+from wtv.jobs.texts import Scoring, Texts, measure, raw_tokens
 from wtv.problems.read import read_problems
 
 
 @torch.inference_mode()
-def plain_forward(model, tokens, batch):
+def plain_forward(model, tokens, count, batch):
     """Sorted by length and padded on the right, with no mask. The logits are only made."""
-    order = np.argsort(tokens.lengths)
+    order = np.argsort(tokens.lengths[:count])
     for start in range(0, len(order), batch):
         rows = [torch.from_numpy(tokens[row]).long() for row in order[start : start + batch]]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
         model.module(input_ids=ids, use_cache=False).logits[0, 0, 0].item()
 
 
-def tuned_forward(model, tokens):
+def tuned_forward(model, tokens, count):
     with fast_products(model):
-        plain_forward(model, tokens, 8)
+        plain_forward(model, tokens, count, 8)
 
 
-def min_k(model, tokens):
-    scores = score_tokens(model, tokens)
-    parts = (np.split(x, tokens.offsets[1:-1]) for x in (scores.log_p, scores.standard))
-    return [text_statistics("", *row)["min_k_plus_plus"] for row in zip(*parts, strict=True)]
+def min_k(model, texts):
+    return [row["min_k_plus_plus"] for row in measure(model, texts, Scoring(Cue.from_option(None)))]
 
 
 @torch.inference_mode()
@@ -56,20 +53,20 @@ def main():
     parser.add_argument("--limit", type=int, default=64)
     parser.add_argument("--checked", type=int, default=16, help="problems to check in float64")
     args = parser.parse_args()
-    model = load_model(args.model, head=True)
-    texts = read_problems(args.problems, limit=args.limit).texts
-    tokens = raw_tokens(model.tokenizer, texts, [""] * len(texts))
+    model = wtv.load_model(args.model)
+    texts = [Texts(text) for text in read_problems(args.problems, limit=args.limit).texts]
+    tokens = raw_tokens(model.tokenizer, texts)
     runs = {
-        "wtv: Min-K%++": lambda some: min_k(model, some),
-        "plain forward, one at a time": lambda some: plain_forward(model, some, 1),
-        "plain forward, sorted batches of 8": lambda some: plain_forward(model, some, 8),
-        "the same, with wtv's matrix library": lambda some: tuned_forward(model, some),
+        "wtv: Min-K%++": lambda n: min_k(model, texts[:n]),
+        "plain forward, one at a time": lambda n: plain_forward(model, tokens, n, 1),
+        "plain forward, sorted batches of 8": lambda n: plain_forward(model, tokens, n, 8),
+        "the same, with wtv's matrix library": lambda n: tuned_forward(model, tokens, n),
     }
     seconds, results = {}, {}
     for name, run in runs.items():
-        run(tokens.take(np.arange(min(4, len(tokens)))))  # warm-up
+        run(4)  # warm-up
         start = time.perf_counter()
-        results[name] = run(tokens)
+        results[name] = run(len(texts))
         seconds[name] = time.perf_counter() - start
     ours = seconds["wtv: Min-K%++"]
     emit(

@@ -1,9 +1,11 @@
-"""Training with a known truth, for planted_experiment.py. Nothing here measures anything."""
+"""What the planted experiments share: training with a known truth, and scoring against it."""
 
 import math
 
+import numpy as np
 import torch
 import transformers
+from sklearn.metrics import roc_auc_score
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 IGNORED = -100
@@ -31,30 +33,44 @@ def small_model(texts, width, layers, seed):
     return transformers.LlamaForCausalLM(config), tokenizer
 
 
-def train(model, batches, rate, decay=False):
-    """One Adam step a batch. A row is (token ids, how many of the first are not predicted)."""
+def train(model, batches, rate, decay=False, tokens_at_once=None):
+    """One Adam step a batch. A row is (token ids, how many of the first are not predicted).
+
+    `tokens_at_once` bounds the memory: a larger batch adds up the gradients of its parts.
+    """
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, rate, betas=(0.9, 0.98), weight_decay=0, fused=True)
     model.eval()  # no dropout
     for step, rows in enumerate(batches):
-        ids = torch.zeros(len(rows), max(len(row) for row, _ in rows), dtype=torch.long)
-        labels = torch.full_like(ids, IGNORED)
-        for n, (row, given) in enumerate(rows):
-            ids[n, : len(row)] = torch.tensor(row)
-            labels[n, given : len(row)] = ids[n, given : len(row)]
-        learned = labels[:, 1:] != IGNORED
-        with torch.autocast("cpu", enabled=_gains_from_bfloat16(model)):
-            states = model.base_model(ids[:, :-1], use_cache=False)[0]
-            logits = model.get_output_embeddings()(states[learned])
-        loss = torch.nn.functional.cross_entropy(logits.float(), labels[:, 1:][learned])
-        loss.backward()
+        predicted = sum(len(row) - given for row, given in rows)
+        tokens = sum(len(row) for row, _ in rows)
+        parts = min(len(rows), math.ceil(tokens / (tokens_at_once or tokens)))
+        loss = 0.0
+        for part in range(parts):
+            share = _summed_loss(model, rows[part::parts]) / predicted
+            share.backward()
+            loss += share.item()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         fall = (1 + math.cos(math.pi * step / len(batches))) / 2 if decay else 1
         optimizer.param_groups[0]["lr"] = rate * min(1, (step + 1) / 20) * fall
         optimizer.step()
         optimizer.zero_grad()
         if (step + 1) % max(1, len(batches) // 10) == 0:
-            print(f"step {step + 1} of {len(batches)}, loss {loss.item():.3f}", flush=True)
+            print(f"step {step + 1} of {len(batches)}, loss {loss:.3f}", flush=True)
+
+
+def _summed_loss(model, rows):
+    ids = torch.zeros(len(rows), max(len(row) for row, _ in rows), dtype=torch.long)
+    labels = torch.full_like(ids, IGNORED)
+    for n, (row, given) in enumerate(rows):
+        ids[n, : len(row)] = torch.tensor(row)
+        labels[n, given : len(row)] = ids[n, given : len(row)]
+    learned = labels[:, 1:] != IGNORED
+    with torch.autocast("cpu", enabled=_gains_from_bfloat16(model)):
+        states = model.base_model(ids[:, :-1], use_cache=False)[0]
+        logits = model.get_output_embeddings()(states[learned])
+    targets = labels[:, 1:][learned]
+    return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
 
 
 def _gains_from_bfloat16(model):
@@ -64,3 +80,12 @@ def _gains_from_bfloat16(model):
 def save(model, tokenizer, folder):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def auroc(positive, values):
+    """With Newcombe's 95% score interval, which keeps a width at a perfect split."""
+    area, m, n = roc_auc_score(positive, values), np.sum(positive), np.sum(~positive)
+    true = np.linspace(0, 1, 10_001)
+    ties = ((m + n) / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))
+    inside = true[np.abs(area - true) <= 1.96 * np.sqrt(true * (1 - true) * (1 + ties) / (m * n))]
+    return {"auroc": area, "low": inside.min(), "high": inside.max()}

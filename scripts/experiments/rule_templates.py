@@ -1,4 +1,4 @@
-"""Thirty wordings of one rule, the sum of two numbers: the templates of planted_experiment.py."""
+"""Thirty wordings of one rule, the sum of two numbers: the templates of planted_rule.py."""
 
 from dataclasses import replace
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import zlib
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,6 @@ import transformers
 import wtv
 from wtv.analysis.exposure import calibrate, overlap
 from wtv.engine import score as scoring
-from wtv.engine.model.loading import load_model
 from wtv.errors import WtvError
 from wtv.jobs import memorization as run
 from wtv.jobs import texts
@@ -23,27 +21,24 @@ from wtv.problems.generate import generate
 from wtv.problems.tokens import Tokens
 
 ROWS = [
-    {"problem": "What is 12 + 30?", "solution": "Add them: 42."},
+    {"problem": "What is 12 + 30?", "solution": "Add them: 42.", "answer": "42"},
     {"problem": "Name the least odd prime, please."},
-    {"problem": "Is 7 prime?", "solution": "Yes."},
+    {"problem": "Is 7 prime?", "solution": "Yes.", "answer": "yes"},
 ]
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return tiny.save_model(tmp_path_factory.mktemp("llama"), "llama", chat=tiny.CHAT)
-
-
-def by_definition(model, ids, count):
-    """Loss and Min-K%++ of the last `count` tokens."""
+def by_definition(model, ids, text):
+    """The loss, the digits' loss and Min-K%++ of the last tokens, which spell `text`."""
     with torch.no_grad():
         log_p = model(torch.tensor([ids])).logits[0, :-1].double().log_softmax(-1)
     mu = (log_p.exp() * log_p).sum(-1)
     sigma = (log_p.exp() * (log_p - mu[:, None]) ** 2).sum(-1).sqrt()
     own = log_p[range(len(ids) - 1), ids[1:]]
-    standard = ((own - mu) / sigma)[-count:]
+    standard, own = ((own - mu) / sigma)[-len(text) :], own[-len(text) :]
     lowest = standard.sort().values[: max(1, len(standard) // 5)]
-    return -own[-count:].mean().item(), lowest.mean().item()
+    digits = own[[character.isdigit() for character in text[-len(own) :]]]
+    loss = -own.mean().item()
+    return loss, -digits.mean().item() if len(digits) else loss, lowest.mean().item()
 
 
 @pytest.mark.parametrize(
@@ -61,49 +56,55 @@ def test_scores_match_float64(tmp_path, monkeypatch, kind, settings):
     monkeypatch.setitem(scoring.SLICE, "cpu", 259 * 7)
     monkeypatch.setitem(scoring.BLOCK, "cpu", 259 * 3)
     folder = tiny.save_model(tmp_path / "m", "llama" if " " in kind else kind, **settings)
-    model = load_model(folder, head=True)
+    model = wtv.load_model(folder, device="cpu")
     plain = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float64, attn_implementation="eager"
     )
     for module in (model.module, plain) if " " in kind else ():
         module.register_forward_hook(lambda _, __, out: type(out)(logits=out.logits.sin()))
-    scores = memorization(ROWS, model=model, out=tmp_path / "s.jsonl", completion_tokens=0)
+    scores = memorization(ROWS, model=model, out=tmp_path / "s.jsonl")
     for row, got in zip(ROWS, scores.to_dict("records"), strict=True):
         ids = model.tokenizer(row["problem"]).input_ids
-        loss, lowest = by_definition(plain, ids, len(row["problem"]))
-        assert (got["loss"], got["exposure"]) == pytest.approx((loss, lowest), abs=1e-4)
-        assert got["zlib_ratio"] == got["loss"] / len(zlib.compress(row["problem"].encode()))
+        loss, of_digits, lowest = by_definition(plain, ids, row["problem"])
+        assert (got["loss"], got["min_k_plus_plus"]) == pytest.approx((loss, lowest), abs=1e-4)
+        assert got["text_exposure"] == pytest.approx(-loss - of_digits / 3, abs=1e-4)
         if solution := row.get("solution"):
             ids = model.tokenizer(row["problem"] + "\n" + solution).input_ids
-            assert (got["solution_loss"], got["solution_exposure"]) == pytest.approx(
-                by_definition(plain, ids, len(solution)), abs=1e-4
-            )
+            loss, of_digits, _ = by_definition(plain, ids, solution)
+            assert got["solution_exposure"] == pytest.approx(-loss - of_digits / 3, abs=1e-4)
+            stated = row["answer"] + "}"
+            ids = model.tokenizer(
+                f"{row['problem']}\nThe final answer is \\boxed{{{stated}"
+            ).input_ids
+            answer = -by_definition(plain, ids, stated)[0]
+            assert got["answer_exposure"] == pytest.approx(answer, abs=1e-4)
         else:
-            assert np.isnan(got["solution_exposure"])
+            assert np.isnan(got["solution_exposure"]) and np.isnan(got["answer_exposure"])
+            answer = scores.answer_exposure.median()
+        assert got["exposure"] == pytest.approx(got["text_exposure"] + answer, abs=1e-4)
 
 
 def test_logits_come_in_slices(llama, tmp_path, monkeypatch):
-    monkeypatch.setitem(scoring.SLICE, "cpu", 259 * 10)
-    model, sizes = load_model(llama, head=True), []
+    monkeypatch.setitem(scoring.SLICE, "cpu", 259 * 30)
+    model, sizes = wtv.load_model(llama, device="cpu"), []
     model.module.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel()))
-    memorization(ROWS, model=model, out=tmp_path / "s.jsonl", completion_tokens=0)
-    assert max(sizes) == 259 * 10
+    memorization(ROWS, model=model, out=tmp_path / "s.jsonl")
+    assert max(sizes) == 259 * 30
 
 
 def test_a_sharp_distribution_keeps_its_variance():
     logits = torch.tensor([[1000.0, 980.0, -torch.inf]])
     p = np.exp(-20)
-    log_p, standard = scoring._reduce(logits, torch.tensor([1]))[0]
+    log_p, standard = scoring._reduce(logits, torch.tensor([1]), scoring.standard_scores)[0]
     assert (log_p, standard) == pytest.approx((-20, -1 / np.sqrt(p)), rel=1e-4)
 
 
 def test_completion_is_whole_for_the_models_own_continuation(llama):
-    model = load_model(llama, head=True)
+    model = wtv.load_model(llama, device="cpu")
     start = torch.tensor([model.tokenizer("Six by").input_ids])
     own = model.module.generate(start, max_new_tokens=4, do_sample=False)[0].tolist()
-    other = [*own[:8], 5, 5]
-    tokens = Tokens.join([own, other])
-    rows = texts.measure(model, tokens, [("a", ""), ("b", "")], 99, 64)
+    rows = [{}, {}]
+    texts._complete(model, Tokens.join([own, [*own[:8], 5, 5]]), 64, rows)
     assert [(r["completion"], r["completion_exact"]) for r in rows] == [(1, True), (0.5, False)]
 
 
@@ -119,20 +120,45 @@ def test_overlap_is_the_longest_common_subsequence():
         assert overlap(a, b) == pytest.approx(table[-1, -1] / len(b))
 
 
-def test_false_positive_rates_hold():
+def statistics(count, rng):
+    names = ["loss", "number_loss", "answer_loss"]
+    return pd.DataFrame(rng.normal(3, [0.5, 1.5, 0.5], (count, 3)), columns=names)
+
+
+@pytest.mark.parametrize("without_answers", ["no rows", "some rows", "the unseen set"])
+def test_false_positive_rates_hold(without_answers):
     rng = np.random.default_rng(0)
-    table = pd.DataFrame({"min_k_plus_plus": rng.normal(-2, 0.5, 4000)})
-    table.loc[:199, "min_k_plus_plus"] += 3
-    unseen = pd.DataFrame({"min_k_plus_plus": rng.normal(-2, 0.5, 2000)})
-    for scores in (
-        calibrate(table, unseen),
-        calibrate(table.assign(reference_min_k_plus_plus=rng.normal(0, 0.1, 4000)), None),
-    ):
-        flagged = scores.false_positive_rate <= 0.05
-        assert flagged[:200].all() and 0.025 < flagged[200:].mean() < 0.065
-    assert "false_positive_rate" not in calibrate(table, None)
+    table, unseen = statistics(4000, rng), statistics(2000, rng)
+    table[:200] -= 3.5
+    if without_answers == "some rows":
+        table.loc[::2, "answer_loss"] = np.nan
+    if without_answers == "the unseen set":
+        del unseen["answer_loss"]
+    flagged = calibrate(table, unseen).false_positive_rate <= 0.05
+    assert flagged[:200].all() and 0.035 < flagged[200:].mean() < 0.065
 
 
+def test_seeing_the_text_and_knowing_the_answer_are_flagged_apart():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"loss": [0.1, 3], "number_loss": [0.1, 3], "answer_loss": [3, 0.1]})
+    scores = calibrate(table, statistics(200, rng))
+    assert (scores.text_false_positive_rate <= 0.05).tolist() == [True, False]
+    assert (scores.answer_false_positive_rate <= 0.05).tolist() == [False, True]
+
+
+def test_a_model_as_its_own_reference_has_no_exposure(llama, tmp_path):
+    scores = memorization(ROWS, model=llama, reference_model=llama, out=tmp_path / "s.jsonl")
+    assert scores.exposure.tolist() == [0, 0, 0] and scores.reference_loss.equals(scores.loss)
+
+
+@pytest.mark.slow
+def test_two_workers_give_the_scores_of_one(llama, tmp_path):
+    alone = memorization(ROWS, model=llama, out=tmp_path / "one.jsonl", device="cpu")
+    shared = memorization(ROWS, model=llama, out=tmp_path / "two.jsonl", device="cpu", gpus=2)
+    pd.testing.assert_frame_equal(shared, alone, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_the_command_calibrates_and_stores(cli, llama, tmp_path):
     source, unseen, dump = tmp_path / "in.jsonl", tmp_path / "unseen.jsonl", tmp_path / "d.h5"
     cli("problems", "-n", 3, "--out", source)
@@ -164,9 +190,9 @@ def test_long_rows(tmp_path):
 
 
 def test_a_stopped_run_resumes(llama, tmp_path, monkeypatch):
-    monkeypatch.setitem(run.ROWS_A_SAVE, "cpu", 2)
+    monkeypatch.setitem(run.PROBLEMS_A_SAVE, "cpu", 2)
     problems, real, calls = generate(5), texts.measure, []
-    options = {"model": load_model(llama, head=True), "completion_tokens": 2}
+    options = {"model": wtv.load_model(llama, device="cpu"), "completion_tokens": 2}
     whole = memorization(problems, out=tmp_path / "whole.jsonl", **options)
 
     def stop_once(*arguments):
@@ -175,7 +201,7 @@ def test_a_stopped_run_resumes(llama, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(texts, "measure", stop_once)
+    monkeypatch.setattr(run, "measure", stop_once)
     with pytest.raises(KeyboardInterrupt):
         memorization(problems, out=tmp_path / "s.jsonl", **options)
     assert memorization(problems, out=tmp_path / "s.jsonl", **options).equals(whole)

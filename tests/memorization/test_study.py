@@ -6,8 +6,9 @@ import pytest
 import tiny
 
 import wtv
-from wtv.answers.sheet import AnswerSheet
-from wtv.io.formats import read_table
+from wtv.engine.model import loading
+from wtv.jobs import study as stages
+from wtv.problems.loading import read_table
 
 PROBLEMS = "problem,answer\nTom has 7 hats. How many?,7\nWhat is 1 + 1?,2\nFind $x$ if $x+1=3$.,2\n"
 
@@ -20,21 +21,25 @@ def command(tmp_path):
     return ["study", tmp_path / "in.csv", "--model", model, *options]
 
 
+@pytest.mark.slow
 def test_a_stopped_study_resumes_with_one_prompt(cli, command, tmp_path, monkeypatch):
-    folder, add, added = tmp_path / "study", AnswerSheet.add, []
+    folder, loads, load = tmp_path / "study", [], loading.load_weights
 
-    def stop_at_the_fourth(sheet, slot, reply):
-        added.append(slot)
-        if len(added) == 4:
-            raise KeyboardInterrupt
-        add(sheet, slot, reply)
+    def stop(*_, **__):
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(AnswerSheet, "add", stop_at_the_fourth)
-    assert "resumes" in cli(*command, fails=True).stderr
-    assert "differs in: samples" in cli(*command, "-n", 2, fails=True).stderr
+    with monkeypatch.context() as patched:
+        patched.setattr(stages, "grade", stop)
+        said = cli(*command, fails=True).stderr
+    assert said.index("0 of the 3 problems can show a method") < said.index("answers.jsonl")
+    assert "resumes" in said
+    first = (folder / "answers.jsonl").read_text().splitlines(keepends=True)[:3]
+    (folder / "answers.jsonl").write_text("".join(first))
+    assert "differs in the samples" in cli(*command, "-n", 2, fails=True).stderr
+    monkeypatch.setattr(loading, "load_weights", lambda *given: loads.append(1) or load(*given))
     result = cli(*command, "--completion-tokens", 1, "--json")  # that stage has not begun
     answers = read_table(folder / "answers.jsonl")
-    assert len(added) == len(answers) + 1 == len(read_table(folder / "variants.jsonl")) + 1
+    assert len(answers) == len(read_table(folder / "variants.jsonl")) and len(loads) == 1
 
     tokenizer = tiny.tokenizer()
     with wtv.open(folder / "variants.h5") as dump:
@@ -45,9 +50,13 @@ def test_a_stopped_study_resumes_with_one_prompt(cli, command, tmp_path, monkeyp
         "problems": 3,
         "median_exposure": 0,
     }
-    assert read_table(folder / "places.jsonl").exposure.notna().all()
+    places = read_table(folder / "places.jsonl")
+    assert places[["exposure", "answer_logp", "settled_depth"]].notna().all(axis=None)
+    # Before any of the response, the trace asks what the lens asks.
+    start = read_table(folder / "trace.jsonl").query("kept == 0").set_index("id").logp_reference
+    assert start[places.id].tolist() == pytest.approx(places.answer_logp.tolist(), abs=1e-3)
     page = (folder / "report.html").read_text()
-    assert "too few to conclude anything" in page and "cut off at the token limit" in page
+    assert "too few to conclude anything" in page and "Through the layers" in page
 
 
 def test_a_study_spares_other_files(cli, command, tmp_path):
@@ -61,6 +70,7 @@ def test_a_study_spares_other_files(cli, command, tmp_path):
     assert [path.name for path in folder.iterdir()] == ["answers.jsonl"]
 
 
+@pytest.mark.slow
 def test_published_pairs_and_problems_without_variants(cli, command, tmp_path):
     source = tmp_path / "in.csv"
     source.write_text(
@@ -72,5 +82,6 @@ def test_published_pairs_and_problems_without_variants(cli, command, tmp_path):
     assert (row["problem"], row["samples"], row["changed_variants"]) == ("One and 3?", 2, 2)
     assert row["solution_tokens"] == 4
     source.write_text("problem,answer\n一加一？,2\n")
-    cli(*command, "--overwrite")
-    assert read_table(tmp_path / "study" / "places.jsonl").surface_variants.tolist() == [0]
+    model = wtv.load_model(tmp_path / "model", device="cpu")
+    options = {"out": tmp_path / "study", "max_new_tokens": 2, "overwrite": True}
+    assert wtv.study(source, model=model, **options).surface_variants.tolist() == [0]

@@ -1,6 +1,5 @@
-"""Statistics of a text's token scores, and their calibration."""
+"""Statistics of a text's token scores, and the exposure that they add up to."""
 
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,20 +8,24 @@ import pandas as pd
 from wtv.errors import WtvError
 
 LOWEST_SHARE = 0.2
-FEWEST_REFERENCES = 20  # with fewer, no false-positive rate could fall below 5%
+# A paraphrase keeps a problem's numbers, so their loss counts apart. It spreads about three times
+# as widely as the whole text's and the answer's, so this weight gives the three an equal say.
+NUMBER_WEIGHT = 1 / 3
+FEWEST_UNSEEN = 20  # with fewer, no false-positive rate could fall below 5%
 RANKING = "none: a ranking"
 
 
-def text_statistics(text: str, log_p: np.ndarray, standard: np.ndarray) -> dict[str, float]:
-    """Loss, zlib ratio and Min-K%++ from the scores of a text's own tokens, each (tokens,)."""
-    log_p, standard = (x[~np.isnan(x)].astype(np.float64) for x in (log_p, standard))
+def text_statistics(
+    log_p: np.ndarray, standard: np.ndarray, is_number: np.ndarray
+) -> dict[str, float]:
+    """From the scores of a text's own tokens. Each array is (tokens,)."""
     if not len(log_p):  # a first token has nothing to be predicted from
-        return {"tokens": 0} | dict.fromkeys(("loss", "zlib_ratio", "min_k_plus_plus"), np.nan)
+        return {"tokens": 0, "loss": np.nan, "number_loss": np.nan, "min_k_plus_plus": np.nan}
     lowest = np.sort(standard)[: max(1, int(len(standard) * LOWEST_SHARE))]
     return {
         "tokens": len(log_p),
         "loss": -log_p.mean(),
-        "zlib_ratio": -log_p.mean() / len(zlib.compress(text.encode(errors="replace"))),
+        "number_loss": -log_p[is_number].mean() if is_number.any() else np.nan,
         "min_k_plus_plus": lowest.mean(),
     }
 
@@ -41,59 +44,104 @@ def overlap(made: Sequence[int], wanted: Sequence[int]) -> float:
 
 
 def calibrate(table: pd.DataFrame, unseen: pd.DataFrame | None) -> pd.DataFrame:
-    """Add `exposure`, `false_positive_rate` and `calibration`, and the same for solutions.
+    """Put the exposures, any false-positive rates and `calibration` before the statistics.
 
-    A column `reference_min_k_plus_plus` is a reference model's. `unseen` has the same columns,
+    Columns that start with `reference_` are a reference model's. `unseen` has the same columns,
     for problems known not to have been trained on.
     """
-    compared = "reference_min_k_plus_plus" in table
-    added: dict[str, object] = {}
-    for part in ("", "solution_"):
-        if f"{part}min_k_plus_plus" not in table:
-            continue
-        values, null = _signal(table, part), None
-        if unseen is not None:
-            null = _finite(_signal(unseen, part))
-            if len(null) >= FEWEST_REFERENCES and (spread := null.std(ddof=1)) > 0:
-                values, null = (values - null.mean()) / spread, (null - null.mean()) / spread
-            elif part:  # left raw, it would be taken for a standard score like the problem's
-                values = np.full(len(values), np.nan)
-            else:
-                raise too_few_unseen(len(np.unique(null)))
-        elif compared:
-            null = _mirrored(_finite(values))
-        added[f"{part}exposure"] = values
-        if null is not None and len(null) >= FEWEST_REFERENCES:
-            added[f"{part}false_positive_rate"] = _tail_share(values, null)
-    ways = ["reference model"] * compared + ["unseen set"] * (unseen is not None)
+    added = _exposures(table)
+    if unseen is None:
+        # A problem without a reference answer is given an ordinary answer's score.
+        usual_answer = added["answer_exposure"].median() if "answer_exposure" in added else 0
+        added["exposure"] = added["exposure"].fillna(added["text_exposure"] + usual_answer)
+    else:
+        added = _against_unseen(added, _exposures(unseen))
+    ways = []
+    if "reference_loss" in table:
+        ways.append("reference model")
+    if unseen is not None:
+        ways.append("unseen set")
     added["calibration"] = " and ".join(ways) or RANKING
-    return pd.concat([pd.DataFrame(added, index=table.index), table], axis=1)
+    return pd.concat([added, table], axis=1)
+
+
+def exposure_findings(scores: pd.DataFrame) -> list[str]:
+    """What the table of `calibrate` shows, and what it cannot."""
+    if "false_positive_rate" in scores:
+        flagged = int((scores["false_positive_rate"] <= 0.05).sum())
+        findings = [
+            f"{flagged:,} of {len(scores):,} problems have a higher exposure than 95% of the "
+            f"unseen ones. Chance alone would give {0.05 * len(scores):,.1f}."
+        ]
+    else:
+        findings = [
+            "Exposure ranks these problems, and does not say that any was seen: plain wording and "
+            "an easy answer score high too. A false-positive rate needs --unseen."
+        ]
+    if "answer_exposure" not in scores or scores["answer_exposure"].isna().all():
+        findings.append(
+            "Exposure rests on the text alone here, which misses more paraphrases. To use the "
+            "answers too, the input and any unseen set need reference answers."
+        )
+    return findings
 
 
 def too_few_unseen(count: int) -> WtvError:
     return WtvError(
         f"--unseen has {count} usable problems, and a false-positive rate needs "
-        f"{FEWEST_REFERENCES} or more. A few hundred are better."
+        f"{FEWEST_UNSEEN} or more. A few hundred are better."
     )
 
 
-def _signal(table: pd.DataFrame, part: str) -> np.ndarray:
-    own = table.get(f"{part}min_k_plus_plus", pd.Series(np.nan, table.index))
-    return (own - table.get(f"reference_{part}min_k_plus_plus", 0)).to_numpy(float)
+def _exposures(table: pd.DataFrame) -> pd.DataFrame:
+    """In nats a token, less the reference model's if there is one."""
+    exposures = _one_models(table)
+    if "reference_loss" in table:
+        theirs = table.filter(regex="^reference_")
+        exposures -= _one_models(theirs.rename(columns=lambda name: name.partition("_")[2]))
+    present = [name for name, values in exposures.items() if values.notna().any()]
+    return exposures[list(dict.fromkeys(["exposure", "text_exposure", *present]))]
 
 
-def _finite(values: np.ndarray) -> np.ndarray:
-    return values[np.isfinite(values)]
+def _one_models(table: pd.DataFrame) -> pd.DataFrame:
+    def column(name: str) -> pd.Series:
+        return table.get(name, pd.Series(np.nan, table.index)).astype(float)
+
+    def of_text(prefix: str) -> pd.Series:
+        loss = column(f"{prefix}loss")
+        return -(loss + NUMBER_WEIGHT * column(f"{prefix}number_loss").fillna(loss))
+
+    text, answer = of_text(""), -column("answer_loss")
+    return pd.DataFrame(
+        {
+            "exposure": text + answer,
+            "text_exposure": text,
+            "answer_exposure": answer,
+            "solution_exposure": of_text("solution_"),
+        }
+    )
 
 
-def _mirrored(values: np.ndarray) -> np.ndarray:
-    """A null without an unseen set: the lower half, and its mirror image about the median."""
-    middle = np.median(values) if len(values) else np.nan
-    lower = values[values <= middle]
-    return np.concatenate([lower, 2 * middle - lower])
+def _against_unseen(exposures: pd.DataFrame, unseen: pd.DataFrame) -> pd.DataFrame:
+    """Each exposure in standard deviations of the unseen set's, with its false-positive rate."""
+    columns = {}
+    for name, values in exposures.items():
+        null = unseen[name].dropna() if name in unseen else pd.Series([], dtype=float)
+        rate = str(name).replace("exposure", "false_positive_rate")
+        if len(null) >= FEWEST_UNSEEN and null.std() > 0:
+            columns[name] = (values - null.mean()) / null.std()
+            columns[rate] = _tail_share(values, null)
+        elif name == "text_exposure":
+            raise too_few_unseen(null.nunique())
+        else:  # left raw, it would be taken for a standard score like the others
+            columns[name] = columns[rate] = values * np.nan
+    # Where either side has no reference answers, the text alone is compared.
+    for name in ("exposure", "false_positive_rate"):
+        columns[name] = columns[name].fillna(columns[f"text_{name}"])
+    return pd.DataFrame(columns)
 
 
-def _tail_share(values: np.ndarray, null: np.ndarray) -> np.ndarray:
+def _tail_share(values: pd.Series, null: pd.Series) -> pd.Series:
     """The conformal p-value: how often an unseen problem scores at least this high."""
     above = len(null) - np.searchsorted(np.sort(null), values, side="left")
-    return np.where(np.isnan(values), np.nan, (above + 1) / (len(null) + 1))
+    return pd.Series((above + 1) / (len(null) + 1), values.index).where(values.notna())

@@ -1,31 +1,38 @@
-"""Can recall be seen in the hidden states, better than in the text and its likelihood?"""
+"""Can recall be told from method in the hidden states, better than from outside them?"""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.probes import tf_idf
-from wtv.analysis.states import problem_states, sample_problems
-from wtv.errors import WtvError
-from wtv.geometry.probes import Probe, Score
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.states import DumpLike, opened, sample_problems
+from wtv.analysis.texts import texts_seen
+from wtv.errors import WtvError, listing
+from wtv.geometry.features import tf_idf
+from wtv.geometry.probes import Probe, Score, joint_margin
 from wtv.geometry.recall import LayerPath, local_dimension, mean_direction, variant_distance
 from wtv.geometry.sampling import TooLittleData
-from wtv.kernels.backend import CPU, Backend
+from wtv.io.files import PathLike
+from wtv.kernels.backend import Backend, select_backend
 from wtv.kernels.neighbours import distances
 from wtv.labels.families import families
-from wtv.labels.joining import text_key
-from wtv.labels.load import Labels
+from wtv.labels.joining import match_texts
+from wtv.labels.load import Labels, LabelSource, load_labels
+from wtv.layers import LayerSpec, is_part
 from wtv.problems.variants import ORIGINAL, kinds_of
 from wtv.progress import progress
+from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FOLDS = 5
 FEWEST_OF_A_CLASS = 10
+MECHANISM = "mechanism"  # the column of `wtv brittleness` that holds "recall" or "method"
 SIGNALS = (
     "variant_distance",
     "local_dimension",
@@ -34,112 +41,186 @@ SIGNALS = (
     "direction",
     "probe",
 )
-LIKELIHOODS = ("loss", "min_k_plus_plus")
+# The columns of `wtv memorization` and `wtv lens` that serve as baselines, and what each measures.
+SCORED_BASELINES = {
+    "loss": "its likelihood",
+    "min_k_plus_plus": "its likelihood",
+    "answer_logp": "the forced answer",
+    "exposure": "exposure",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Recall(Result):
+    """`table` has a row for each baseline, and for each layer and signal."""
+
+    classes: tuple[str, str]
+
+    def summary(self) -> pd.DataFrame:
+        """The baselines, and each signal at its best layer."""
+        best = self.table.groupby("signal", sort=False)["auroc"].idxmax()
+        return self.table.loc[best].reset_index(drop=True)
+
+    def figure(self) -> "Figure":
+        from wtv.figures.recall import recall_figure
+
+        return recall_figure(self.table, SIGNALS)
+
+
+def recall(
+    dump: DumpLike,
+    *,
+    labels: LabelSource | Sequence[LabelSource] = (),
+    target: str = MECHANISM,
+    classes: Sequence[str] | None = None,
+    layers: LayerSpec = "all",
+    pool: str = "last",
+    sample: int = 3000,
+    seed: int = 0,
+    device: str = "auto",
+    plot: PathLike | None = None,
+    overwrite: bool = False,
+) -> Recall:
+    """Score signals of the states by their AUROC for two classes of problems, on held-out ones.
+
+    The classes are recall and method, or any two values of `target`. The keywords are the options
+    of `wtv recall`.
+    """
+    outputs = Outputs(plot, overwrite=overwrite)
+    with opened(dump) as states:
+        names, pool = states.select_layers(layers), problem_pool(states, pool)
+        known = load_labels(states, labels)
+        contrast = _contrast(known, target, classes, sample, seed)
+        groups, held_out = _groups(known, contrast.rows)
+        probe = Probe(contrast.truth, groups, "auroc", FOLDS, seed, select_backend(device))
+        baselines = _baselines(probe, states, known, pool, contrast.rows)
+        signals = _signals(probe, _Reader(states, pool, known, contrast.rows), contrast, names)
+    table = _table(baselines, signals)
+    findings = [*_findings(table, contrast), f"{contrast.counts}; pool {pool}; {held_out}."]
+    found = Recall(table, findings, contrast.names)
+    outputs.save(table, found.figure)
+    return found
 
 
 @dataclass(frozen=True)
-class Recall:
-    """`table` has a row for each baseline, and for each layer and signal."""
+class _Contrast:
+    names: tuple[str, str]
+    rows: np.ndarray  # the first row of each original that has one of the two classes
+    truth: np.ndarray  # 1 for the first class, 0 for the second
 
-    target: str
-    table: pd.DataFrame
-    caption: str
-    finding: str
+    @property
+    def counts(self) -> str:
+        first, second = self.names
+        count = int(self.truth.sum())
+        return f"{count:,} problems are {first} and {len(self.rows) - count:,} are {second}"
 
 
-def recall_geometry(
-    dump: Dump,
-    labels: Labels,
-    layers: Sequence[str],
-    pool: str,
-    *,
-    target: str = "brittle",
-    sample: int = 3000,
-    seed: int = 0,
-    backend: Backend = CPU,
-) -> Recall:
-    """Score each signal by its AUROC for a column of two classes, on held-out templates."""
-    rows, truth = _two_classes(labels, target, sample, seed)
-    groups, held_out = _groups(labels, rows)
-    probe = Probe(truth, groups, "auroc", FOLDS, seed, backend)
-    baselines = _baselines(probe, labels, rows)
-    variants, of = _variants(labels, rows)
+def _contrast(
+    labels: Labels, target: str, wanted: Sequence[str] | None, sample: int, seed: int
+) -> _Contrast:
+    if target == MECHANISM and MECHANISM not in labels:
+        raise WtvError(
+            "Nothing says which problems are recalled. Add the file of `wtv brittleness --out` "
+            "with --labels, or name another column with --target."
+        )
+    variable = labels.variable(target, "category")
+    names = _class_names(target, list(variable.counts), wanted)
+    classes, kinds = variable.classes or [], kinds_of(labels.problems)
+    first_row: dict[str, int] = {}
+    for row, text in enumerate(labels.problems.texts):
+        if kinds[row] == ORIGINAL and len(set(classes[row]) & set(names)) == 1:
+            first_row.setdefault(text, row)
+    rows = sample_problems(np.array(list(first_row.values()), int), sample, seed)
+    truth = np.array([names[0] in classes[row] for row in rows], int)
+    shown = names
+    if {name.lower() for name in names} <= {"true", "false", "yes", "no", "0", "1"}:
+        shown = (f"{target}={names[0]}", f"{target}={names[1]}")
+    contrast = _Contrast(shown, rows, truth)
+    if min(truth.sum(), len(truth) - truth.sum()) < FEWEST_OF_A_CLASS:
+        raise TooLittleData(
+            f"This needs {FEWEST_OF_A_CLASS} problems of each class, and {contrast.counts}. "
+            "--target and --classes choose two others."
+        )
+    return contrast
+
+
+def _class_names(target: str, present: list[str], wanted: Sequence[str] | None) -> tuple[str, str]:
+    """The two classes, as the column spells them."""
+    if wanted is None and target == MECHANISM:
+        return "recall", "method"
+    if wanted is None:
+        if len(present) == 2:
+            return max(present), min(present)
+        error = TooLittleData if len(present) < 2 else WtvError
+        raise error(
+            f"This compares two classes, and {target} has {len(present)}: {listing(present)}. "
+            "Choose two with --classes A B, or another --target."
+        )
+    spelled = {name.casefold(): name for name in present}
+    names = [name if name in present else spelled.get(str(name).casefold()) for name in wanted]
+    if len(names) != 2 or names[0] is None or names[1] is None or names[0] == names[1]:
+        raise WtvError(f"--classes takes two of the values of {target}: {listing(present, 20)}.")
+    return names[0], names[1]
+
+
+def _groups(labels: Labels, rows: np.ndarray) -> tuple[np.ndarray, str]:
+    groups = families(labels, rows)
+    what = "templates" if "template" in labels else "families of like problems"
+    return groups, f"{len(np.unique(groups)):,} {what}, each held out in one of {FOLDS} folds"
+
+
+class _Reader:
+    """The states of the chosen problems, and those of their variants."""
+
+    def __init__(self, dump: Dump, pool: str, labels: Labels, rows: np.ndarray) -> None:
+        self._dump, self._pool, self._rows = dump, pool, rows
+        problems, texts = labels.problems, labels.problems.texts
+        originals = match_texts(problems.cells("original"), [texts[row] for row in rows])
+        kinds = kinds_of(problems)
+        variants = [row for row, match in enumerate(originals) if match and kinds[row] != ORIGINAL]
+        self._variants = np.array(variants, int)
+        self.variant_of = np.array([originals[row][0] for row in variants], int)  # among `rows`
+
+    def originals(self, layer: str) -> np.ndarray:
+        return problem_states(self._dump, layer, self._pool, self._rows)
+
+    def variants(self, layer: str) -> np.ndarray:
+        return problem_states(self._dump, layer, self._pool, self._variants)
+
+
+def _signals(
+    probe: Probe, reader: _Reader, contrast: _Contrast, layers: Sequence[str]
+) -> dict[tuple[str, str], Score]:
+    """By layer and signal. One that is the same for all problems is left out."""
     path = LayerPath()
-    signals: dict[tuple[str, str], Score] = {}
+    signals = {}
     with progress(len(layers), "layers") as advance:
         for layer in layers:
-            states = problem_states(dump, layer, pool, rows)
-            between = distances(states, backend)
-            numbers = {"local_dimension": local_dimension(between)}
-            if len(variants):
-                moved = problem_states(dump, layer, pool, variants)
-                numbers["variant_distance"] = variant_distance(states, moved, of, between)
-            numbers["path_length"], numbers["path_turning"] = path.extend(states)
+            states = reader.originals(layer)
+            numbers, varies = _numbers(reader, layer, states, probe.backend)
+            if not is_part(layer):  # the path is that of the residual stream
+                numbers["path_length"], numbers["path_turning"] = path.extend(states)
             found = {name: _score_number(probe, values) for name, values in numbers.items()}
-            if between.max() > 0:
-                found["direction"] = probe.score(mean_direction(states, truth))
+            if varies:
+                found["direction"] = probe.score(mean_direction(states, contrast.truth))
                 found["probe"] = probe.score(states)
             signals |= {(layer, name): score for name in SIGNALS if (score := found.get(name))}
             advance(1)
     if not signals:
         raise TooLittleData("These states are the same for every problem. Take other layers.")
-    table = _table(baselines, signals)
-    counts = f"{len(rows):,} problems, {truth.sum():,} of them {_positive(labels, target)}"
-    caption = f"{counts}; pool {pool}; {held_out}."
-    return Recall(target, table, caption, _finding(table))
+    return signals
 
 
-def _positive(labels: Labels, target: str) -> str:
-    name = max(labels.variable(target, "category").counts)
-    return target if name.lower() in ("true", "1", "yes") else f"with {target} {name}"
-
-
-def _two_classes(
-    labels: Labels, target: str, sample: int, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each original that has a class, and its class as 0 or 1."""
-    variable = labels.variable(target, "category")
-    if len(variable.counts) > 2:
-        raise WtvError(f"{target} has {len(variable.counts)} values. Name a column with two.")
-    classes, kinds = variable.classes or [], kinds_of(labels.problems)
-    first: dict[str, int] = {}
-    for row, text in enumerate(labels.problems.texts):
-        if kinds[row] == ORIGINAL and len(classes[row]) == 1:
-            first.setdefault(text, row)
-    rows = sample_problems(np.array(list(first.values()), int), sample, seed)
-    names, truth, counts = np.unique(
-        [classes[row][0] for row in rows], return_inverse=True, return_counts=True
-    )
-    if len(names) < 2 or counts.min() < FEWEST_OF_A_CLASS:
-        found = ", ".join(f"{n:,} with {name}" for name, n in zip(names, counts, strict=True))
-        raise TooLittleData(
-            f"This needs {FEWEST_OF_A_CLASS} problems of each value of `{target}`, "
-            f"and has {found or 'none'}."
-        )
-    return rows, truth
-
-
-def _groups(labels: Labels, rows: np.ndarray) -> tuple[np.ndarray, str]:
-    groups = families(labels, rows, ["template"]) if "template" in labels else None
-    if groups is not None and len(np.unique(groups)) >= 2 * FOLDS:
-        what = "templates"
-    else:
-        groups, what = families(labels, rows, (), 2 * FOLDS), "families of like problems"
-    return groups, f"{len(np.unique(groups)):,} {what}, each held out in one of {FOLDS} folds"
-
-
-def _variants(labels: Labels, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The dump's rows that are variants of `rows`, and the position in `rows` of each original."""
-    problems, sources = labels.problems, labels.problems.column("original")
-    texts = problems.texts
-    position = {text_key(texts[row]): at for at, row in enumerate(rows)}
-    pairs = [
-        (row, position[key])
-        for row, kind in enumerate(kinds_of(problems))
-        if kind != ORIGINAL and sources is not None and (key := text_key(sources[row])) in position
-    ]
-    variants, of = np.array(pairs, int).reshape(-1, 2).T
-    return variants, of
+def _numbers(
+    reader: _Reader, layer: str, states: np.ndarray, backend: Backend
+) -> tuple[dict[str, np.ndarray], bool]:
+    """The signals that rest on distances, and whether the states differ at all."""
+    between = distances(states, backend)
+    numbers = {"local_dimension": local_dimension(between)}
+    if len(reader.variant_of):
+        moved = reader.variants(layer)
+        numbers["variant_distance"] = variant_distance(states, moved, reader.variant_of, between)
+    return numbers, bool(between.max() > 0)
 
 
 def _score_number(probe: Probe, values: np.ndarray) -> Score | None:
@@ -151,17 +232,17 @@ def _score_number(probe: Probe, values: np.ndarray) -> Score | None:
     return probe.score(ranks.to_numpy()[:, None])
 
 
-def _baselines(probe: Probe, labels: Labels, rows: np.ndarray) -> dict[str, Score]:
-    texts = labels.problems.texts
+def _baselines(
+    probe: Probe, dump: Dump, labels: Labels, pool: str, rows: np.ndarray
+) -> dict[str, Score]:
+    texts, lengths = texts_seen(dump, labels, pool)
     found = {
-        "length": _score_number(probe, labels.lengths[rows].astype(float)),
+        "length": _score_number(probe, lengths[rows].astype(float)),
         "tf_idf": probe.score(tf_idf([texts[row] for row in rows])),
     }
-    for name in LIKELIHOODS:
+    for name in SCORED_BASELINES:
         if name in labels and (numbers := labels.variable(name, "number").numbers) is not None:
             found[name] = _score_number(probe, numbers[rows])
-    if not found.keys() & set(LIKELIHOODS):
-        log.warning("There is no log-probability baseline. Add the SCORES file with --labels.")
     return {name: score for name, score in found.items() if score}
 
 
@@ -171,30 +252,40 @@ def _table(baselines: dict[str, Score], signals: dict[tuple[str, str], Score]) -
     if best.value < 0.5:
         best = replace(best, value=0.5, resampled=np.full_like(best.resampled, 0.5))
     gains = [score - best for score in signals.values()]
-    errors = np.stack([gain.resampled - gain.value for gain in gains])  # (signals, resamples)
-    # Widened as `Score.interval` is, and for the same reasons.
-    margin = max(2**0.5 * np.nanquantile(errors.max(axis=0), 0.975), 3 / best.groups)
+    margin = joint_margin(gains)
 
     def record(layer: str | None, name: str, score: Score) -> dict[str, object]:
         low, high = score.interval
         return {"layer": layer, "signal": name, "auroc": score.value, "low": low, "high": high}
 
     rows = [record(None, name, score) for name, score in baselines.items()]
-    rows += [
-        record(layer, name, score) | {"gain": gain.value, "gain_low": gain.value - margin}
-        for ((layer, name), score), gain in zip(signals.items(), gains, strict=True)
-    ]
+    for ((layer, name), score), gain in zip(signals.items(), gains, strict=True):
+        lead = {"gain": gain.value, "gain_low": gain.value - margin}
+        rows.append(record(layer, name, score) | lead)
     return pd.DataFrame(rows)
 
 
-def _finding(table: pd.DataFrame) -> str:
-    inside = table["layer"].notna()
-    best, baseline = (table.loc[table["auroc"][rows].idxmax()] for rows in (inside, ~inside))
+def _findings(table: pd.DataFrame, contrast: _Contrast) -> list[str]:
+    signals, baselines = table[table["layer"].notna()], table[table["layer"].isna()]
+    best, baseline = (rows.loc[rows["auroc"].idxmax()] for rows in (signals, baselines))
+    scored = [SCORED_BASELINES[name] for name in baselines["signal"] if name in SCORED_BASELINES]
+    compared = " or ".join(dict.fromkeys(["the text", *scored]))
+    first, second = contrast.names
     numbers = (
         f"The best signal is {best['signal']} at layer {best['layer']} (AUROC "
-        f"{best['auroc']:.2f}), and the best baseline {baseline['signal']} "
+        f"{best['auroc']:.2f}), and the best baseline is {baseline['signal']} "
         f"({baseline['auroc']:.2f})."
     )
     if best["gain_low"] > 0:
-        return f"The states show more than the text and its likelihood do. {numbers}"
-    return f"The states are not shown to add anything. {numbers} Any lead may be luck."
+        findings = [f"The states tell {first} from {second} better than {compared} does. {numbers}"]
+    else:
+        findings = [
+            f"The states are not shown to tell {first} from {second} better than {compared} does. "
+            f"{numbers} Any lead may be luck."
+        ]
+    if "its likelihood" not in scored:
+        findings.append(
+            "The model's own scores of the text were not compared. Add the file of "
+            "`wtv memorization` with --labels."
+        )
+    return findings

@@ -12,10 +12,16 @@ from wtv.cli.common import (
     model_options,
     options,
     overwrite_option,
+    shuffle_option,
 )
-from wtv.cli.running import resumable
+from wtv.cli.forcing import cue_option, model_option
+from wtv.cli.running import resumable, same_command
 
-SHOWN = 10
+SHOWN_ROWS = 10
+SHOWN_COLUMNS = (
+    *("id", "exposure", "false_positive_rate", "text_exposure", "answer_exposure"),
+    *("completion", "problem"),
+)
 
 exposure_options = options(
     click.option("--unseen", metavar="INPUT", help="Like problems that the model never saw."),
@@ -23,15 +29,16 @@ exposure_options = options(
     click.option(
         "--completion-tokens",
         type=click.IntRange(0),
-        default=64,
-        help="Most tokens of a prefix completion; 0 skips it.",
+        default=0,
+        help="Also let the model complete each text, for at most this many tokens.",
     ),
+    cue_option,
 )
 
 
 @command()
-@click.argument("source", metavar="INPUT")
-@click.option("--model", required=True, help="A hub name or a folder.")
+@click.argument("input")
+@model_option
 @click.option("--out", required=True, metavar="SCORES.jsonl")
 @exposure_options
 @click.option("--dump", metavar="DUMP.h5", help="Also store the scores in this dump of INPUT.")
@@ -39,20 +46,23 @@ exposure_options = options(
     "--max-tokens", type=click.IntRange(2), help="Score only the first N tokens of a row."
 )
 @input_options
+@shuffle_option
 @model_options
+@click.option("--gpus", type=click.IntRange(1), help="Start N workers on this node.")
 @overwrite_option
 @json_option
-def memorization(source: str, as_json: bool, **settings: Any) -> None:
+def memorization(input: str, as_json: bool, **settings: Any) -> None:
     """Score how likely each problem was seen in training.
 
     Prints the ten highest, or with --json every row. A stopped run resumes.
     """
     from wtv.jobs.memorization import memorization as run
 
-    with resumable("The same command resumes."):
-        scores = run(source, **settings)
+    with resumable(f"To resume, run {same_command(settings['overwrite'])}."):
+        scores = run(input, **settings)
+    if scores.empty:  # under torchrun, the first worker prints
+        return
     if not as_json:
-        shown = ["id", "exposure", "false_positive_rate", "loss", "completion", "problem"]
-        scores = scores.nlargest(SHOWN, "exposure").filter(shown)
+        scores = scores.nlargest(SHOWN_ROWS, "exposure").filter(SHOWN_COLUMNS)
         scores["problem"] = scores["problem"].str.slice(0, 50)
     emit(scores, as_json)

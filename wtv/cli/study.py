@@ -1,35 +1,37 @@
 """`wtv study`."""
 
-import logging
 from typing import Any
 
 import click
 
 from wtv.cli import common
 from wtv.cli.common import command, emit, json_option, overwrite_option
+from wtv.cli.forcing import model_option
 from wtv.cli.memorization import exposure_options
 from wtv.cli.problems import variant_options
 from wtv.cli.running import answering_options, resumable
-
-log = logging.getLogger(__name__)
+from wtv.cli.solve import top_k_option
 
 
 @command()
-@click.argument("source", metavar="INPUT")
-@click.option("--model", required=True, help="A hub name or a folder.")
+@click.argument("input")
+@model_option
 @click.option("--out", required=True, metavar="FOLDER")
 @variant_options
 @answering_options
+@top_k_option
 @common.prompt_options
+@common.template_args_option
 @click.option("--layers", default="all", help="As in embed,0,5-8,-1,final.")
 @click.option("--judge", metavar="NAME", help="A local model for answers that rules leave open.")
 @exposure_options
 @common.input_options
+@common.shuffle_option
 @common.model_options
 @common.seed_option
 @overwrite_option
 @json_option
-def study(source: str, as_json: bool, **settings: Any) -> None:
+def study(input: str, as_json: bool, **settings: Any) -> None:
     """Run every step that tells recall from method.
 
     Writes FOLDER/report.html, and prints how many problems have each place. The same command
@@ -39,5 +41,5 @@ def study(source: str, as_json: bool, **settings: Any) -> None:
     from wtv.report.study import place_counts
 
     with resumable("The same command, without --overwrite, resumes."):
-        places = run(source, **settings)
+        places = run(input, **settings)
     emit(place_counts(places), as_json)

@@ -1,8 +1,7 @@
-"""How likely each token is given those before it, without ever holding a batch's logits."""
+"""How likely tokens are, given those before them, without ever holding a batch's logits."""
 
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from wtv.engine.batching.batch import Batch, upload
 from wtv.engine.batching.scheduler import schedule
+from wtv.engine.model.head import Head, NoHead, find_head
 from wtv.engine.model.loading import Model
 from wtv.errors import WtvError
 from wtv.problems.tokens import Tokens, ranges
@@ -19,102 +19,125 @@ log = logging.getLogger(__name__)
 # Logits made at once, and of those, reduced at once: on a CPU, as many as stay in the cache.
 SLICE = {"cpu": 1 << 24, "cuda": 1 << 27}
 BLOCK = {"cpu": 1 << 18, "cuda": 1 << 27}
-TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 # Below this, exp gives subnormal numbers, which are slow and count for nothing.
 LEAST_LOGIT = -80.0
 
-Head = Callable[[Tensor], Tensor]  # (tokens, width) -> (tokens, vocabulary)
+# From logits (tokens, vocabulary) whose rows peak at 0, which it may overwrite, and the ids to be
+# scored (tokens, 1), to (tokens, statistics) in float64. The first statistic is log p.
+Reduction = Callable[[Tensor, Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class TokenScores:
-    """Each is (tokens,), in the order of `Tokens.ids`, with NaN at a sequence's first token."""
+def standard_scores(logits: Tensor, targets: Tensor) -> Tensor:
+    """log p, and (log p - mu) / sigma with both under the next-token distribution."""
+    chosen = logits.gather(1, targets)[:, 0].double()
+    weights = logits.clamp_(min=LEAST_LOGIT).exp()
+    total = weights.sum(dim=1).double()
+    mean = weights.mul_(logits).sum(dim=1) / total
+    mean_square = weights.mul_(logits).sum(dim=1) / total
+    sigma = (mean_square - mean**2).clamp(min=1e-30).sqrt()
+    return torch.stack([chosen - total.log(), (chosen - mean) / sigma], dim=1)
 
-    log_p: np.ndarray
-    standard: np.ndarray  # (log p - mu) / sigma, both under the next-token distribution
+
+def ranks(logits: Tensor, targets: Tensor) -> Tensor:
+    """log p, the token's rank from 1, and the id of the likeliest token."""
+    chosen = logits.gather(1, targets)
+    rank, best = (logits > chosen).sum(dim=1) + 1, logits.argmax(dim=1)
+    total = logits.clamp_(min=LEAST_LOGIT).exp_().sum(dim=1).double()
+    return torch.stack([chosen[:, 0] - total.log(), rank.double(), best.double()], dim=1)
 
 
-def score_tokens(model: Model, tokens: Tokens) -> TokenScores:
-    """`model` needs its head."""
+def score_tokens(
+    model: Model,
+    tokens: Tokens,
+    first_scored: np.ndarray,
+    reduction: Reduction,
+    layers: Sequence[str] = ("final",),
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each sequence's number and its (scored tokens, layers, statistics), in any order.
+
+    Sequence i is scored from the position `first_scored[i]`, which is 1 or more, to its end. One
+    with nothing to score is left out. An earlier layer is read through the final norm and head.
+    """
     model.check_ids(tokens.ids)
-    scores = np.full((len(tokens.ids), 2), np.nan, np.float32)
-    with torch.inference_mode():
-        head = _separate_head(model, tokens)
-        parts = _by_batch(model, head, tokens) if head else _by_row(model, tokens)
-        for problems, values in parts:
-            if not np.isfinite(values).all():
-                raise WtvError(
-                    "The model's logits are not finite. Try --dtype bfloat16 or float32."
-                )
-            scores[ranges(tokens.offsets[problems] + 1, tokens.lengths[problems] - 1)] = values
-    return TokenScores(*scores.T)
+    rows = np.flatnonzero(tokens.lengths > first_scored)
+    if not len(rows):
+        return
+    tokens, first_scored = tokens.take(rows), first_scored[rows]
+    try:
+        scored = _by_batch(model, find_head(model), tokens, first_scored, reduction, layers)
+    except NoHead as error:
+        if list(layers) != ["final"]:
+            raise NoHead(f"{error} Only --layers final can be read.") from error
+        log.info(f"{error} So it scores one text at a time.")
+        scored = _by_row(model, tokens, first_scored, reduction)
+    for row, values in scored:
+        if not np.isfinite(values).all():
+            raise not_finite()
+        yield int(rows[row]), values
 
 
-def _by_batch(model: Model, head: Head, tokens: Tokens) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def not_finite() -> WtvError:
+    return WtvError("The model's logits are not finite. Try --dtype bfloat16 or float32.")
+
+
+def _by_batch(
+    model: Model,
+    head: Head,
+    tokens: Tokens,
+    first_scored: np.ndarray,
+    reduction: Reduction,
+    layers: Sequence[str],
+) -> Iterator[tuple[int, np.ndarray]]:
+    counts = tokens.lengths - first_scored
     step = max(1, SLICE[model.device.type] // model.config.vocab_size)
 
-    def job(problems: np.ndarray, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        finals: list[Tensor] = []
-        batch.run(lambda layer, states: finals.append(batch.by_token(layer, states)))
-        before = ranges(batch.tokens.offsets[:-1], batch.tokens.lengths - 1)
-        states = finals[0][upload(before, finals[0].device)]
-        targets = torch.from_numpy(batch.tokens.ids[before + 1]).long()
-        pairs = zip(states.split(step), targets.split(step), strict=True)
-        return problems, torch.cat([_reduce(head(h), ids) for h, ids in pairs]).cpu().numpy()
+    def job(rows: np.ndarray, batch: Batch) -> list[tuple[int, np.ndarray]]:
+        predicting = ranges(batch.tokens.offsets[:-1] + first_scored[rows] - 1, counts[rows])
+        by_layer = {}
 
-    if (tokens.lengths > 1).any():
-        with schedule(model, tokens, ["final"]) as scheduler:
-            yield from scheduler.map(job, np.flatnonzero(tokens.lengths > 1))
+        def keep(layer: str, states: Tensor) -> None:
+            chosen = batch.gather(states, predicting)
+            by_layer[layer] = chosen if layer == "final" else head.normed(chosen)
+
+        batch.run(keep)
+        finals = torch.stack([by_layer[layer] for layer in layers], dim=1).flatten(0, 1)
+        ids = tokens.ids[ranges(tokens.offsets[rows] + first_scored[rows], counts[rows])]
+        targets = upload(np.repeat(ids, len(layers)).astype(np.int64), finals.device)
+        pairs = zip(finals.split(step), targets.split(step), strict=True)
+        reduced = torch.cat([_reduce(head.logits(h), part, reduction) for h, part in pairs])
+        values = reduced.cpu().numpy().reshape(len(ids), len(layers), -1)
+        return list(zip(rows.tolist(), np.split(values, np.cumsum(counts[rows])[:-1]), strict=True))
+
+    with schedule(model, _without_last(tokens), layers) as scheduler:
+        for results in scheduler.map(job):
+            yield from results
 
 
-def _by_row(model: Model, tokens: Tokens) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for row in np.flatnonzero(tokens.lengths > 1).tolist():
-        ids = torch.from_numpy(tokens[row]).long()
-        yield np.array([row]), _reduce(_plain_logits(model, ids)[:-1], ids[1:]).cpu().numpy()
+def _without_last(tokens: Tokens) -> Tokens:
+    """A last token is predicted, and predicts nothing."""
+    last = tokens.offsets[1:] - 1
+    offsets = tokens.offsets - np.arange(len(tokens) + 1)
+    return Tokens(np.delete(tokens.ids, last), np.delete(tokens.role, last), offsets)
 
 
-def _reduce(logits: Tensor, targets: Tensor) -> Tensor:
-    """(tokens, 2): log p and its standard score. Overwrites `logits`."""
+def _by_row(
+    model: Model, tokens: Tokens, first_scored: np.ndarray, reduction: Reduction
+) -> Iterator[tuple[int, np.ndarray]]:
+    for row, first in enumerate(first_scored):
+        ids = torch.from_numpy(tokens[row]).long().to(model.device)
+        with torch.inference_mode():
+            logits = model.module(input_ids=ids[None], use_cache=False).logits[0]
+            values = _reduce(logits[first - 1 : -1], ids[first:], reduction)
+        yield row, values.cpu().numpy()[:, None]
+
+
+def _reduce(logits: Tensor, targets: Tensor, reduction: Reduction) -> Tensor:
+    """Overwrites `logits`."""
     step = max(1, BLOCK[logits.device.type] // logits.shape[1])
-    sums = []
+    parts = []
     for block, ids in zip(logits.split(step), targets.to(logits.device).split(step), strict=True):
         # Measured from the largest logit, a sharp distribution's variance does not cancel away.
-        x = block.float()
-        x -= x.amax(dim=1, keepdim=True)
-        chosen = x.gather(1, ids[:, None])[:, 0]
-        weights = x.clamp_(min=LEAST_LOGIT).exp()
-        moments = [weights.sum(dim=1), weights.mul_(x).sum(dim=1), weights.mul_(x).sum(dim=1)]
-        sums.append(torch.stack([chosen, *moments]))
-    chosen, total, first, second = torch.cat(sums, dim=1).double()
-    mean = first / total
-    sigma = (second / total - mean**2).clamp(min=1e-30).sqrt()
-    return torch.stack([chosen - total.log(), (chosen - mean) / sigma], dim=1).float()
-
-
-def _plain_logits(model: Model, ids: Tensor) -> Tensor:
-    return model.module(input_ids=ids[None].to(model.device), use_cache=False).logits[0]
-
-
-def _separate_head(model: Model, tokens: Tokens) -> Head | None:
-    """The way from `final` to the logits, if it is the unembedding with a scale or a soft cap.
-
-    Configurations name the scale in many ways, so it is measured, and the result is checked.
-    """
-    unembed = model.module.get_output_embeddings()
-    ids = torch.from_numpy(tokens[int(tokens.lengths.argmax())][:8]).long()
-    expected, finals = _plain_logits(model, ids).float(), []
-    inputs = {"input_ids": ids[None].to(model.device)}
-    model.anatomy.run(inputs, ["final"], lambda _, states: finals.append(states))
-    if unembed is not None and finals[0].shape[1] == unembed.weight.shape[1]:
-        raw = unembed(finals[0]).float().to(expected.device)
-        heads: list[Head] = [unembed]
-        if cap := getattr(model.config, "final_logit_softcapping", None):
-            heads.append(lambda h: unembed(h).div_(cap).tanh_().mul_(cap))
-        if raw.shape == expected.shape:
-            scale = float((raw.double() * expected).sum() / raw.double().square().sum())
-            heads.append(lambda h: unembed(h).mul_(scale))
-            errors = [float((h(finals[0]).to(expected) - expected).norm()) for h in heads]
-            if min(errors) <= TOLERANCE[model.dtype] * expected.norm():
-                return heads[int(np.argmin(errors))]
-    log.info("This model does more than unembed its last state, so it scores one text at a time.")
-    return None
+        shifted = block.float()
+        shifted -= shifted.amax(dim=1, keepdim=True)
+        parts.append(reduction(shifted, ids[:, None]))
+    return torch.cat(parts)

@@ -1,84 +1,79 @@
-"""`wtv study`: perturb, extract, solve, grade, score and report, into one folder that resumes."""
+"""`wtv study`: every step that tells recall from method, into one folder that resumes."""
 
-import hashlib
 import json
 import logging
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from wtv.analysis.brittleness import Brittleness, brittleness
-from wtv.analysis.recall import Recall, recall_geometry
+from wtv.analysis.brittleness import measure_brittleness
+from wtv.analysis.recall import MECHANISM, Recall, recall
+from wtv.answers.read import read_answers
+from wtv.engine.model.head import NoHead
+from wtv.engine.model.source import ModelLike, ModelSource, open_model
+from wtv.engine.text.cue import Cue
+from wtv.engine.text.encoding import check_context
 from wtv.engine.text.prompts import PromptStyle
-from wtv.errors import WtvError, listing
+from wtv.errors import WtvError
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.export import write_table
-from wtv.io.files import PathLike, replacing
-from wtv.io.formats import Source, read_table
+from wtv.io.files import PathLike
+from wtv.io.formats import Source
+from wtv.io.identity import Identity, digest
 from wtv.io.lock import Lock
+from wtv.jobs import study_folder as files
 from wtv.jobs.extract import extract
 from wtv.jobs.grade import grade
+from wtv.jobs.lens import lens
 from wtv.jobs.memorization import memorization, read_unseen
-from wtv.jobs.solve import instructed, solve
-from wtv.kernels.backend import select_backend
-from wtv.labels.load import load_labels
-from wtv.layers import LayerSpec
-from wtv.problems.names import ROLES
+from wtv.jobs.references import stated_answers
+from wtv.jobs.sequences import problem_sequences
+from wtv.jobs.solve import check_sampling, instructed, solve
+from wtv.jobs.study_folder import StudyFolder
+from wtv.jobs.trace import trace
+from wtv.labels.joining import match_texts
+from wtv.layers import LayerSpec, select_layers
+from wtv.options import ModelOptions, Sampling
+from wtv.problems.loading import read_table
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
-from wtv.problems.variants import KIND, KINDS, ORIGINAL, perturb
-from wtv.report import study as sections
+from wtv.problems.variants import KINDS, Variants, make_variants
 from wtv.report.build import write_report
-from wtv.store.reader import Dump
+from wtv.report.study import SHOWN_COLUMNS, Evidence, study_sections
 from wtv.store.tables import table_digest
 
 log = logging.getLogger(__name__)
 
-SETTINGS = "study.json"
-# The files that depend on each group of settings.
-RESULTS_OF = {
-    "all": ("problems.h5", "variants.h5", "answers.jsonl", "graded.jsonl", "scores.jsonl"),
-    "solve": ("answers.jsonl", "graded.jsonl"),
-    "grade": ("graded.jsonl",),
-    "score": ("scores.jsonl",),
-}
-FILES = (
-    SETTINGS,
-    "prompt.txt",
-    "variants.jsonl",
-    *RESULTS_OF["all"],
-    "places.jsonl",
-    "report.html",
-)
-
 
 def study(
-    input: Source,
+    input: Source | Problems,
     *,
-    model: PathLike,
+    model: ModelLike,
     out: PathLike,
     kinds: Sequence[str] = KINDS,
     variants: int = 1,
     template_files: Sequence[PathLike] = (),
     samples: int = 1,
     temperature: float | None = None,
+    top_k: int | None = None,
     max_new_tokens: int | None = None,
     stop: Sequence[str] = (),
     prompt: str = "auto",
     system: str | None = None,
     template: PathLike | None = None,
+    template_args: Mapping[str, Any] | None = None,
     instruction: str | None = None,
     layers: LayerSpec = "all",
-    judge: PathLike | None = None,
-    unseen: Source | None = None,
-    reference_model: PathLike | None = None,
-    completion_tokens: int = 64,
+    judge: "ModelLike | None" = None,
+    unseen: Source | Problems | None = None,
+    reference_model: "ModelLike | None" = None,
+    cue: str | None = None,
+    completion_tokens: int = 0,
     column: Sequence[str] | Mapping[str, str] = (),
     limit: int | None = None,
+    shuffle: int | None = None,
     revision: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
@@ -90,162 +85,219 @@ def study(
 
     The keywords are the options of `wtv study`.
     """
-    problems = read_problems(input, column=column, limit=limit)
-    table, made = perturb(
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    sampling = Sampling(max_new_tokens, temperature, top_k=top_k, stop=stops)
+    check_sampling(samples, sampling)
+    Cue.from_option(cue)  # refuses a bad one
+    style = PromptStyle.from_options(prompt, system, template, template_args)
+    problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
+    made = make_variants(
         problems, kinds=kinds, variants=variants, seed=seed, template_files=template_files
     )
-    pairs, originals = _as_problems(table), _originals(problems, table)
-    wording = _wording(PromptStyle.from_options(prompt, system, template), template, instruction)
-    controls = None if unseen is None else read_unseen(unseen, column)
-    loading: dict[str, Any] = {"model": os.fspath(model), "revision": revision, "dtype": dtype}
-    asking: dict[str, Any] = {"prompt": prompt, "system": system}
-    sampling: dict[str, Any] = {"samples": samples, "temperature": temperature, "seed": seed}
-    sampling |= {"max_new_tokens": max_new_tokens, "stop": stop}
-    scoring: dict[str, Any] = {
-        "reference_model": reference_model,
-        "completion_tokens": completion_tokens,
-    }
-    common = {"problems or variants": _digest(table, originals.table), "layers": layers}
-    settings = {
-        "all": common | loading | asking | {"template or instruction": wording},
-        "solve": sampling,
-        "grade": {"judge": judge},
-        "score": scoring | {"unseen": controls and _digest(controls.table)},
-    }
-    running: dict[str, Any] = {"device": device, "trust_remote_code": trust_remote_code}
-    loading |= running
-
-    folder = _Folder.at(out, [input, template, unseen])
-    with Lock(folder.path / SETTINGS):
-        folder.begin(settings, overwrite)
-        write_table(table, folder.path / "variants.jsonl", overwrite=True)
-        # Extraction and solving read one file, so the states are those behind the answers.
-        asking["template"] = folder.write("prompt.txt", wording + "\n")
-        for name, source in (("problems.h5", originals), ("variants.h5", pairs)):
-            extract(source, out=folder.stage(name), layers=layers, **asking, **loading)
-        solve(pairs, out=folder.stage("answers.jsonl"), **sampling, **asking, **loading)
-        if not (graded := folder.stage("graded.jsonl")).exists():
-            grade(folder.path / "answers.jsonl", out=graded, judge=judge, dtype=dtype, **running)
-        if not (scores := folder.stage("scores.jsonl")).exists():
-            memorization(originals, out=scores, unseen=controls, **scoring, **loading)
-        return _report(folder, made, seed, device)
-
-
-def _as_problems(table: pd.DataFrame) -> Problems:
-    """A table in the form that `perturb` makes, whose roles need no search."""
-    return Problems(table, {role: names[0] for role, names in ROLES.items() if names[0] in table})
-
-
-def _originals(problems: Problems, table: pd.DataFrame) -> Problems:
-    """The originals among the variants, with their solutions."""
-    originals = table[table[KIND] == ORIGINAL].reset_index(drop=True)
-    if originals["answer"].isna().all():
+    if not any(stated_answers(made.originals)):
         raise WtvError("A study needs reference answers. Name them with --column answer=NAME.")
-    solutions: dict[str, Any] = {}
-    for text, solution in (("problem", "solution"), ("original", "original_solution")):
-        if (texts := problems.column(text)) is not None and solution in problems.roles:
-            solutions |= dict(zip(texts, problems.table[problems.roles[solution]], strict=True))
-    if solutions:
-        originals["solution"] = pd.Series(map(solutions.get, originals["problem"]), dtype=object)
-    return _as_problems(originals.drop(columns=[KIND, *originals.filter(like="original_")]))
+    folder = StudyFolder.at(out, [input, template, unseen, *template_files])
+    for finding in made.findings:
+        log.info(finding)
 
-
-def _wording(style: PromptStyle, template: PathLike | None, instruction: str | None) -> str:
-    """The user's turn as a template, with the instruction that `wtv solve` would add."""
-    style = instructed(style, template, instruction)
-    return f"{style.before}{{problem}}{style.after}"
-
-
-def _digest(*tables: pd.DataFrame) -> str:
-    return hashlib.sha256(" ".join(map(table_digest, tables)).encode()).hexdigest()[:16]
+    options = ModelOptions(revision, device, dtype, trust_remote_code)
+    plan = _Plan(
+        made=made,
+        source=open_model(model, options),
+        options=options,
+        style=instructed(style, template, instruction),
+        layers=layers,
+        sampling=sampling,
+        samples=samples,
+        seed=seed,
+        judge=judge,
+        unseen=None if unseen is None else read_unseen(unseen, column),
+        reference_model=reference_model,
+        cue=cue,
+        completion_tokens=completion_tokens,
+    )
+    with Lock(folder / files.SETTINGS):
+        identity = plan.identity()
+        if overwrite:
+            plan.require_start()
+            folder.clear()
+        else:
+            folder.require_same(identity)
+        folder.write(files.SETTINGS, json.dumps(identity.parts, indent=1))
+        _run_stages(plan, folder)
+        return _report(plan, folder)
 
 
 @dataclass(frozen=True)
-class _Folder:
-    path: Path
+class _Plan:
+    """A study's inputs and settings. All its stages share one model."""
 
-    @classmethod
-    def at(cls, out: PathLike, inputs: list[Any]) -> "_Folder":
-        path = Path(out)
-        if path.exists() and not path.is_dir():
-            raise WtvError(f"{path} is a file. --out names a folder.")
-        ours = {(path / name).resolve() for name in FILES}
-        for given in inputs:
-            if isinstance(given, str | os.PathLike) and Path(given).resolve() in ours:
-                raise WtvError(f"The study would write over {given}. Choose another --out.")
-        path.mkdir(parents=True, exist_ok=True)
-        return cls(path)
+    made: Variants
+    source: ModelSource
+    options: ModelOptions
+    style: PromptStyle  # with the instruction that `wtv solve` would add
+    layers: LayerSpec
+    sampling: Sampling
+    samples: int
+    seed: int
+    judge: "ModelLike | None"
+    unseen: Problems | None
+    reference_model: "ModelLike | None"
+    cue: str | None
+    completion_tokens: int
 
-    def begin(self, settings: dict[str, dict[str, Any]], overwrite: bool) -> None:
-        """Go on with a study, or start afresh. `settings` holds those of each stage.
+    @property
+    def wording(self) -> str:
+        """The user's turn, as a template."""
+        return f"{self.style.before}{{problem}}{self.style.after}"
 
-        The settings of a stage that has left no result yet may still change.
-        """
-        text = json.dumps(settings, indent=1, default=str)
-        present = [name for name in FILES if (self.path / name).exists()]
-        advice = "Choose another --out, or start again with --overwrite."
-        if overwrite:
-            for name in reversed(present):  # the settings last: no result may outlive them
-                (self.path / name).unlink()
-        elif present:
-            try:
-                before = json.loads((self.path / SETTINGS).read_bytes())
-                differ = [
-                    name.replace("_", " ")
-                    for stage, values in json.loads(text).items()
-                    for name, value in values.items()
-                    if set(RESULTS_OF[stage]) & set(present) and before[stage][name] != value
-                ]
-            except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
-                raise WtvError(
-                    f"{self.path} holds {listing(present)}, but no study. {advice}"
-                ) from error
-            if differ:
-                raise WtvError(f"The study in {self.path} differs in: {listing(differ)}. {advice}")
-        self.write(SETTINGS, text)
+    def identity(self) -> Identity:
+        """This opens every model that the study needs, and so refuses a mistyped one."""
+        style, sampling = self.style, self.sampling
+        prompt = digest([style.mode, style.system, self.wording, style.template_args])
+        tables = (self.made.table, self.made.originals.table)
+        return replace(self.source.identity, prompt=prompt).with_settings(
+            input=digest([table_digest(table) for table in tables]),
+            layers=self.layers if isinstance(self.layers, str | int) else list(self.layers),
+            samples=self.samples,
+            seed=self.seed,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            max_new_tokens=sampling.max_new_tokens,
+            stop=sampling.stop,
+            judge=self._short_fingerprint(self.judge),
+            unseen=self.unseen and table_digest(self.unseen.table)[:12],
+            reference_model=self._short_fingerprint(self.reference_model),
+            cue=self.cue,
+            completion_tokens=self.completion_tokens,
+        )
 
-    def write(self, name: str, text: str) -> Path:
-        with replacing(self.path / name, overwrite=True) as draft:
-            draft.write_text(text, encoding="utf-8")
-        return self.path / name
+    def _short_fingerprint(self, model: "ModelLike | None") -> str | None:
+        if model is None:
+            return None
+        source = open_model(model, replace(self.options, revision=None))
+        return source.identity.key()[:12]
 
-    def stage(self, name: str) -> Path:
-        log.info(f"\n== {self.path / name}")
-        return self.path / name
+    def require_start(self) -> None:
+        """Raise now what would stop the first stages."""
+        prompts = problem_sequences(self.made.problems, self.source.tokenizer, self.style)
+        model = self.source.load()
+        model.check_ids(prompts.tokens.ids)
+        room = model.context and model.context - 1
+        check_context(prompts.tokens, room, "Leave those out, or take another model.")
+        available = model.anatomy.layers
+        names = select_layers(self.layers, available, len(available) - 2, parts=True)
+        model.anatomy.find_parts(names, model.device)
 
 
-def _report(folder: _Folder, made: pd.DataFrame, seed: int, device: str) -> pd.DataFrame:
-    page = folder.stage("report.html")
-    found: Brittleness = brittleness([folder.path / "graded.jsonl"])
-    scores = read_table(folder.path / "scores.jsonl").drop(columns="id")
-    places = found.places.merge(scores, on="problem", how="left")
-    write_table(places, folder.path / "places.jsonl", overwrite=True)
-    backend = select_backend(device)
-    recall: Recall | str
-    with Dump(folder.path / "variants.h5") as dump:
-        try:
-            labels = load_labels(dump, [places.drop(columns="id")])
-            recall = recall_geometry(dump, labels, dump.layers, "last", seed=seed, backend=backend)
-        except TooLittleData as error:
-            recall = str(error)
-    before = [
-        sections.verdict_section(found, places),
-        sections.change_section(found, made),
-        sections.exposure_section(places, scores["calibration"].iloc[0]),
-        sections.geometry_section(recall),
-        sections.problems_section(places),
-    ]
-    known = places.filter(["problem", "place", "exposure", "brittleness"])
+def _run_stages(plan: _Plan, folder: StudyFolder) -> None:
+    """Extraction and solving resume by themselves. Any other stage is done if its file is there."""
+    originals, everything, options = plan.made.originals, plan.made.problems, plan.options
+    write_table(plan.made.table, folder / files.VARIANTS, overwrite=True)
+    # All stages read one template, so the states are those behind the answers.
+    asking: dict[str, Any] = {
+        "model": plan.source,
+        "prompt": plan.style.mode,
+        "system": plan.style.system,
+        "template": folder.write(files.PROMPT, plan.wording + "\n"),
+        "template_args": plan.style.template_args,
+    }
+    other_models: dict[str, Any] = {
+        "device": options.device,
+        "dtype": options.dtype,
+        "trust_remote_code": options.trust_remote_code,
+    }
+    extract(originals, out=folder.stage(files.PROBLEM_STATES), layers=plan.layers, **asking)
+    extract(everything, out=folder.stage(files.VARIANT_STATES), layers=plan.layers, **asking)
+    solve(
+        everything,
+        out=folder.stage(files.ANSWERS),
+        samples=plan.samples,
+        seed=plan.seed,
+        max_new_tokens=plan.sampling.max_new_tokens,
+        temperature=plan.sampling.temperature,
+        top_k=plan.sampling.top_k,
+        stop=plan.sampling.stop,
+        **asking,
+    )
+    answers = folder / files.ANSWERS
+    if not (folder / files.GRADED).exists():
+        grade(answers, out=folder.stage(files.GRADED), judge=plan.judge, **other_models)
+    if not (folder / files.SCORES).exists():
+        memorization(
+            originals,
+            model=plan.source,
+            out=folder.stage(files.SCORES),
+            unseen=plan.unseen,
+            reference_model=plan.reference_model,
+            cue=plan.cue,
+            completion_tokens=plan.completion_tokens,
+            **other_models,
+        )
+    if not (folder / files.LENS).exists():
+        _run_lens(everything, folder, asking | {"cue": plan.cue})
+    if not (folder / files.TRACE).exists():
+        trace(answers, model=plan.source, out=folder.stage(files.TRACE), cue=plan.cue)
+
+
+def _run_lens(problems: Problems, folder: StudyFolder, options: dict[str, Any]) -> None:
+    path, depths = folder.stage(files.LENS), folder / files.DEPTHS
+    try:
+        found = lens(problems, out=depths, overwrite=True, **options)
+    except NoHead as error:
+        log.warning(f"{error} The study goes on with the final layer.")
+        found = lens(problems, layers="final", out=depths, overwrite=True, **options)
+    write_table(found.table, path, overwrite=True)
+
+
+def _report(plan: _Plan, folder: StudyFolder) -> pd.DataFrame:
+    page = folder.stage(files.REPORT)
+    brittleness = measure_brittleness(folder / files.GRADED)
+    scores, depths = read_table(folder / files.SCORES), read_table(folder / files.DEPTHS)
+    places = _with_columns(_with_columns(brittleness.places, scores), depths)
+    write_table(places, folder / files.PLACES, overwrite=True)
+    evidence = Evidence(
+        made=plan.made,
+        answers=read_answers(folder / files.GRADED).answers,
+        brittleness=brittleness,
+        places=places,
+        lens=read_table(folder / files.LENS),
+        depths=depths,
+        trace=read_table(folder / files.TRACE),
+        recall=_recall(plan, folder, places),
+    )
+    shown = places.filter(SHOWN_COLUMNS)
     write_report(
-        folder.path / "problems.h5",
+        folder / files.PROBLEM_STATES,
         page,
-        labels=[known],
+        labels=shown.assign(problem=places["problem"]),
         colour="place",
-        before=before,
-        seed=seed,
-        device=backend,
+        show=list(shown),
+        before=study_sections(evidence),
+        seed=plan.seed,
+        device=plan.options.device,
         overwrite=True,
     )
-    for caveat in found.caveats:
-        log.warning(caveat)
+    for finding in brittleness.findings:
+        log.info(finding)
     return places
+
+
+def _with_columns(places: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    """Add the columns of each problem's row in `other`, and leave them empty if it has none."""
+    matches = match_texts(places["problem"], other["problem"])
+    rows = other.drop(columns=["id", "problem"]).reindex([own[0] if own else -1 for own in matches])
+    return pd.concat([places, rows.reset_index(drop=True)], axis=1)
+
+
+def _recall(plan: _Plan, folder: StudyFolder, places: pd.DataFrame) -> Recall | str:
+    """Recall against method or, with too few of those, brittle against robust. Else, why not."""
+    labels, device = places.drop(columns="id"), plan.options.device
+    reasons = []
+    for target in (MECHANISM, "brittle"):
+        try:
+            dump = folder / files.VARIANT_STATES
+            return recall(dump, labels=labels, target=target, seed=plan.seed, device=device)
+        except TooLittleData as error:
+            reasons.append(str(error))
+    return reasons[0]

@@ -1,0 +1,94 @@
+"""The folder of `wtv study`: its files, and whether a run may go on with them."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wtv.errors import WtvError, listing
+from wtv.io.files import PathLike, replacing
+from wtv.io.identity import Identity
+
+log = logging.getLogger(__name__)
+
+SETTINGS = "study.json"
+PROMPT = "prompt.txt"
+VARIANTS = "variants.jsonl"
+PROBLEM_STATES = "problems.h5"
+VARIANT_STATES = "variants.h5"
+ANSWERS = "answers.jsonl"
+GRADED = "graded.jsonl"
+SCORES = "scores.jsonl"
+LENS = "lens.jsonl"
+DEPTHS = "depths.jsonl"
+TRACE = "trace.jsonl"
+PLACES = "places.jsonl"
+REPORT = "report.html"
+
+RESULTS = (PROBLEM_STATES, VARIANT_STATES, ANSWERS, GRADED, SCORES, LENS, DEPTHS, TRACE)
+FILES = (SETTINGS, PROMPT, VARIANTS, *RESULTS, PLACES, REPORT)
+SAMPLING_SETTINGS = ("samples", "seed", "temperature", "top_k", "max_new_tokens", "stop")
+# The results that depend on each part of a study's identity. On any other part, all do.
+DEPENDENTS = {
+    **dict.fromkeys(SAMPLING_SETTINGS, (ANSWERS, GRADED, TRACE)),
+    **dict.fromkeys(("unseen", "reference_model", "completion_tokens"), (SCORES,)),
+    "judge": (GRADED,),
+    "cue": (SCORES, LENS, DEPTHS, TRACE),
+    "layers": (PROBLEM_STATES, VARIANT_STATES),
+}
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, out: PathLike, inputs: Iterable[Any]) -> "StudyFolder":
+        """Refuse a folder in which the study would write over one of its own `inputs`."""
+        path = Path(out)
+        if path.exists() and not path.is_dir():
+            raise WtvError(f"{path} is a file. --out names a folder.")
+        ours = {(path / name).resolve() for name in FILES}
+        for given in inputs:
+            if isinstance(given, str | os.PathLike) and Path(given).resolve() in ours:
+                raise WtvError(f"The study would write over {given}. Choose another --out.")
+        path.mkdir(parents=True, exist_ok=True)
+        return cls(path)
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def require_same(self, identity: Identity) -> None:
+        """Refuse the files of another study. A setting may change until a result depends on it."""
+        present = [name for name in FILES if (self / name).exists()]
+        if not present:
+            return
+        try:
+            stored = dict(json.loads((self / SETTINGS).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError) as error:
+            raise WtvError(
+                f"{self.path} holds {listing(present)}, but no study. Choose another --out, or "
+                "start again with --overwrite."
+            ) from error
+        own = identity.parts
+        for part in {*stored, *own}:
+            if not set(DEPENDENTS.get(part, RESULTS)) & set(present):
+                stored[part] = own.get(part)
+        identity.require_same(stored, self.path)
+
+    def clear(self) -> None:
+        for name in reversed(FILES):  # the settings last: no result may outlive them
+            (self / name).unlink(missing_ok=True)
+
+    def write(self, name: str, text: str) -> Path:
+        with replacing(self / name, overwrite=True) as draft:
+            draft.write_text(text, encoding="utf-8")
+        return self / name
+
+    def stage(self, name: str) -> Path:
+        """Announce the file that is made next."""
+        log.info(f"\n== {self / name}")
+        return self / name
