@@ -138,6 +138,14 @@ def test_a_dump_of_a_graded_file_needs_no_labels(load):
     assert cells(labels, "verdict") == ["undecided"] * 4 and len(labels.graded["d"]) == 4
 
 
+def test_a_dump_of_several_models_names_each(load):
+    models, right = ["a", "b", "b", "a"], [True, False, True, False]
+    rows = pd.DataFrame(ROWS).assign(model=models, response="4", is_correct=right)
+    labels = load(rows=rows)
+    assert cells(labels, "correct") == right
+    assert labels.graded["b"]["problem"].tolist() == ["Three?", "Four?"]
+
+
 def test_bare_verdicts_get_the_domain_from_the_dump(load):
     (rows,) = load(pd.DataFrame({"id": [2, 0], "Correct": ["yes", "no"]})).graded.values()
     assert rows["domain"].tolist() == [[], ["Algebra", "Geometry"]]
@@ -149,7 +157,7 @@ def test_bare_verdicts_get_the_domain_from_the_dump(load):
 def test_other_graders_files_serve(load, shared, name, right):
     from wtv.answers.read import read_answers
 
-    texts = [row["problem"] for row in read_answers(shared / "answers" / name).rows]
+    texts = [answer.problem for answer in read_answers(shared / "answers" / name).answers]
     assert (
         load(shared / "answers" / name, rows=texts).variable("verdict").counts["correct"] == right
     )

@@ -338,3 +338,7 @@ def test_keys_are_assigned_before_a_limit_and_survive_export(tmp_path):
     assert again.name == "a.csv"
     with pytest.raises(WtvError, match="Give --limit too"):
         read_problems(["One?"], shuffle=0)
+
+
+def test_generations_that_are_all_empty_are_still_the_response():
+    assert "response" in read_problems([{"problem": "One?", "model_generation": ""}]).roles

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from wtv.answers.columns import PLANNED_PROBLEMS, PLANNED_SAMPLES
 from wtv.errors import WtvError, listing
 from wtv.io.export import plain
 from wtv.io.files import PathLike
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 LabelSource: TypeAlias = PathLike | pd.DataFrame
 Columns = dict[str, list[Any]]
 Graded = dict[str, tuple[pd.DataFrame, list[list[int]]]]  # a run's rows, and each problem's
+_POSITION = "\0position"  # a column name that no input has
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] | None 
             continue
         for name, cells in project_states(load_directions(source), dump).items():
             _add(columns, name, cells, Path(source).stem, problems)
-    if "graded_by" in problems.table:
+    if not graded:
         _own_verdicts(columns, graded, problems, dump.path.stem)
     _derive(columns, problems)
     lengths = _lengths(dump, PROBLEM, problems.texts)
@@ -121,10 +123,17 @@ def _lengths(dump: Dump, role: int, texts: list[str]) -> np.ndarray:
 
 def _own_verdicts(columns: Columns, graded: Graded, problems: Problems, name: str) -> None:
     """A dump that was extracted from a graded file has its verdicts with it."""
-    if "correct" in problems.table and not graded:
-        rows = problems.table.assign(correct=verdicts.as_verdicts(columns["correct"], name))
-        graded[name] = rows, [[row] for row in range(len(rows))]
-        columns |= verdicts.correctness(rows["correct"].tolist(), graded[name][1])
+    own = verdicts.own_verdicts(problems.table)
+    if own is None:
+        return
+    count = len(problems)
+    columns |= verdicts.correctness(own.tolist(), [[row] for row in range(count)])
+    # The dump may hold any part of its run, so the run's plan says nothing about it.
+    table = problems.table.drop(columns=[PLANNED_PROBLEMS, PLANNED_SAMPLES], errors="ignore")
+    table = table.assign(correct=own.to_numpy(), **{_POSITION: range(count)})
+    for run, rows in verdicts.runs(table, name):
+        row_of = {position: [row] for row, position in enumerate(rows[_POSITION])}
+        graded[run] = rows.drop(columns=_POSITION), [row_of.get(at, []) for at in range(count)]
 
 
 def _join(columns: Columns, graded: Graded, problems: Problems, source: LabelSource) -> None:

@@ -31,7 +31,10 @@ def read_raw(source: Source, names: Iterable[str] = (), limit: int | None = None
 
 def read_table(source: Source) -> pd.DataFrame:
     """Every column of a source. No role is needed; problems and answers stay as typed."""
-    raw = read_raw(source)
+    return as_table(read_raw(source))
+
+
+def as_table(raw: RawTable) -> pd.DataFrame:
     return as_frame(raw, texts=[name for name in raw.columns if role_of(name) in TEXT_ROLES])
 
 

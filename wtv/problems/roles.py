@@ -91,7 +91,8 @@ def _by_name(
     """The columns that can play a role, in the documented order."""
     for known in ROLES[role]:
         names = [n for n in columns if same(n.rpartition(".")[2] if nested else n, known)]
-        names = [name for name in names if _usable(role, columns[name])]
+        if known != "model_generation":  # that one is the response even where all are empty
+            names = [name for name in names if _usable(role, columns[name])]
         if not nested and any(columns[name] != columns[names[0]] for name in names[1:]):
             raise WtvError(
                 f"{raw.source} has the columns {listing(names)}, and each could be the {role}. "
