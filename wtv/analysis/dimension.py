@@ -4,17 +4,18 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from wtv.analysis.dimension_results import ROWS_PER_DIMENSION, Dimensions, findings_of
 from wtv.analysis.matrices import DEFAULT_ROLES, Matrices, open_matrices
 from wtv.analysis.pairing import dump_names, matching_layer, paired_rows, shared_problems
-from wtv.analysis.result import Outputs, Result
+from wtv.analysis.result import Outputs
 from wtv.analysis.states import DumpLike, one_or_several
-from wtv.analysis.wording import span_by_layer
-from wtv.errors import WtvError, listing
+from wtv.errors import WtvError
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Backend, Device, select_backend
 from wtv.kernels.rows import Rows
@@ -25,33 +26,31 @@ from wtv.labels.variables import Variable
 from wtv.layers import LayerSpec
 from wtv.progress import progress
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 log = logging.getLogger(__name__)
 
-ROWS_PER_DIMENSION = 10  # with fewer, d(eps) is still rising with the number of rows
-HEADINGS = {
-    "first_share": "pc1_share",
-    "first_share_without_sinks": "pc1_no_sinks",
-    "participation_ratio": "participation",
-    "participation_ratio_without_sinks": "part_no_sinks",
-}
+
+@dataclass(frozen=True, eq=False)
+class _Side:
+    """One dump or .npy file, and its stored rows in use. All sides have equally many."""
+
+    source: Matrices
+    stored: np.ndarray
+    name: str | None = None  # where there are several
+    links: np.ndarray | None = None  # then, for each of its problems, that of the first dump
 
 
 @dataclass(frozen=True)
 class _Matrix:
     """The rows of one spectrum: a layer of a dump, or one group's part of it."""
 
-    source: Matrices
-    name: str | None  # of the dump, where there are several
+    side: _Side
     layer: str
     group: str | None
     rows: Rows
     distinct: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Measured:
     matrix: _Matrix
     whole: Spectrum
@@ -60,31 +59,6 @@ class _Measured:
     @property
     def main(self) -> Spectrum:
         return self.without_sinks or self.whole
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Dimensions(Result):
-    """`table` has one row for each dump, layer, group and eps."""
-
-    spectra: list[np.ndarray]  # for each row: the components' shares of the variance, without sinks
-    groups: Variable | None  # the column of --by
-
-    def summary(self) -> pd.DataFrame:
-        """With shorter headings, and no column that has nothing to say."""
-        table = self.table.assign(eps=self.table["eps"].map(str))  # in all its digits
-        is_idle = {
-            "pool": table["pool"].isna().all(),
-            "distinct_rows": (table["distinct_rows"] == table["rows"]).all(),
-            "capped": not table["capped"].any(),
-            "exact": table["exact"].all(),
-        }
-        hidden = [name for name, idle in is_idle.items() if idle]
-        return table.drop(columns=hidden).rename(columns=HEADINGS)
-
-    def figure(self) -> "Figure":
-        from wtv.figures.dimension import dimension_figure  # matplotlib is slow to import
-
-        return dimension_figure(self.table, self.spectra, self.groups)
 
 
 def dim(
@@ -120,45 +94,49 @@ def dim(
             pool = sources[0].pool
         log.info(f"Using {sources[0].describe()}.")
         variable = load_labels(sources[0].dump, labels).variable(by) if by else None
-        matrices = _matrices(sources, layers, variable, group_rows, seed)
+        matrices = _matrices(_sides(sources), layers, variable, group_rows, seed)
         found = _measure(matrices, shares, backend, method, seed)
         records = [_record(each, shares, at) for each in found for at in range(len(shares))]
         table = _with_whole_numbers(pd.DataFrame(records))
         if len(sources) > 1:
             table = table.join(_changes(found, backend, seed))
     spectra = [each.main.shares for each in found for _ in shares]
-    result = Dimensions(table, _findings(table, matrices[0].rows.width), spectra, variable)
+    result = Dimensions(table, findings_of(table, matrices[0].rows.width), spectra, variable)
     outputs.save(table, result.figure)
     return result
 
 
+def _sides(sources: list[Matrices]) -> list[_Side]:
+    if len(sources) == 1:
+        return [_Side(sources[0], sources[0].stored)]
+    dumps = [source.dump for source in sources]
+    links = shared_problems(dumps)
+    problem_of_row = [
+        link[source.problems(source.stored)] for source, link in zip(sources, links, strict=True)
+    ]
+    each = zip(sources, paired_rows(problem_of_row), dump_names(dumps), links, strict=True)
+    return [_Side(source, source.stored[rows], name, link) for source, rows, name, link in each]
+
+
 def _matrices(
-    sources: list[Matrices],
+    sides: list[_Side],
     layers: LayerSpec,
     variable: Variable | None,
     group_rows: int | None,
     seed: int,
 ) -> list[_Matrix]:
-    """A matrix for each dump, layer and group. All dumps' have equally many rows."""
-    stored = [source.stored for source in sources]
-    names: Sequence[str | None] = [None]
-    if len(sources) > 1:
-        dumps = [source.dump for source in sources]
-        names, links = dump_names(dumps), shared_problems(dumps)
-        owners = [
-            link[each.problems(each.stored)] for each, link in zip(sources, links, strict=True)
-        ]
-        stored = [own[paired] for own, paired in zip(stored, paired_rows(owners), strict=True)]
+    """A matrix for each side, layer and group."""
     groups: dict[Any, Any] = {None: slice(None)}
     if variable is not None:
-        groups = equal_groups(members(variable), sources[0].problems(stored[0]), group_rows, seed)
+        problem_of_row = sides[0].source.problems(sides[0].stored)
+        groups = equal_groups(members(variable), problem_of_row, group_rows, seed)
     matrices = []
-    for source, name, own in zip(sources, names, stored, strict=True):
-        chosen = {group: np.sort(own[positions]) for group, positions in groups.items()}
-        for layer in source.layers(layers):
+    for side in sides:
+        chosen = {group: np.sort(side.stored[positions]) for group, positions in groups.items()}
+        for layer in side.source.layers(layers):
             for group, index in chosen.items():
-                rows = source.rows(layer, index)
-                matrices.append(_Matrix(source, name, layer, group, rows, source.distinct(rows)))
+                rows = side.source.rows(layer, index)
+                matrices.append(_Matrix(side, layer, group, rows, side.source.distinct(rows)))
     return matrices
 
 
@@ -178,10 +156,10 @@ def _measure(
 
 def _record(found: _Measured, shares: list[float], at: int) -> dict[str, Any]:
     matrix, whole, rest = found.matrix, found.whole, found.without_sinks
-    place = {"dump": matrix.name, "layer": matrix.layer, "group": matrix.group}
+    place = {"dump": matrix.side.name, "layer": matrix.layer, "group": matrix.group}
     record: dict[str, Any] = {key: value for key, value in place.items() if value is not None}
-    record |= {"pool": matrix.source.pool, "rows": whole.count, "eps": shares[at]}
-    is_tokens, without = matrix.source.pool == "tokens", _measures(rest, at)
+    record |= {"pool": matrix.side.source.pool, "rows": whole.count, "eps": shares[at]}
+    is_tokens, without = matrix.side.source.pool == "tokens", _measures(rest, at)
     for name, value in _measures(whole, at).items():
         record[name] = value
         if is_tokens:
@@ -219,116 +197,41 @@ def _changes(found: list[_Measured], backend: Backend, seed: int) -> pd.DataFram
     The interval is the delta method's, over problems: a problem that raises d(eps) in both dumps
     adds nothing to it. It is 1 wider on each side, since d(eps) is a whole number.
     """
-    first = found[0].matrix.source
-    firsts = {(m.matrix.layer, m.matrix.group): m for m in found if m.matrix.source is first}
-    layers = [layer for layer, _ in firsts]
-    sources = list(dict.fromkeys(each.matrix.source for each in found))
-    links = dict(
-        zip(sources, shared_problems([each.dump for each in sources], warn=False), strict=True)
-    )
-    influences: dict[int, np.ndarray] = {}
-
-    def influence(each: _Measured) -> np.ndarray:
-        """(the first dump's problems, eps)."""
-        if id(each) not in influences:
-            source, rows = each.matrix.source, each.matrix.rows
-            rows = rows.where(~rows.sinks) if rows.has_sinks else rows
-            of_rows = influence_of_rows(rows, each.main, each.main.dimensions, backend, seed)
-            influences[id(each)] = np.zeros((len(first.dump), of_rows.shape[1]))
-            np.add.at(influences[id(each)], links[source][source.problems(rows.stored)], of_rows)
-        return influences[id(each)]
-
-    records: list[dict[str, Any]] = []
+    firsts = [each for each in found if each.matrix.side is found[0].matrix.side]
+    problems = len(found[0].matrix.side.source.dump)
+    influence = cache(lambda each: _influence(each, problems, backend, seed))
+    records: list[tuple[Any, ...]] = []
     with progress(len(found), "intervals") as advance:
         for each in found:
-            matrix, partner = each.matrix, None
-            if matrix.source is not first:
-                layer = matching_layer(matrix.source.dump, matrix.layer, first.dump, layers)
-                partner = firsts.get((layer, matrix.group)) if layer else None
-            if partner is None:
-                records += [{}] * len(each.main.dimensions)
-            else:
+            if partner := _partner(each, firsts):
+                changes = np.subtract(each.main.dimensions, partner.main.dimensions)
                 errors = np.linalg.norm(influence(each) - influence(partner), axis=0)
-                records += _change_records(each, partner, errors)
+                for change, margin in zip(changes, 1 + np.round(1.96 * errors), strict=True):
+                    records.append((partner.matrix.layer, change, change - margin, change + margin))
+            else:
+                records += [(None, None, None, None)] * len(each.main.dimensions)
             advance(1)
     columns = ["first_layer", "change", "change_low", "change_high"]
     return pd.DataFrame(records, columns=columns).astype(dict.fromkeys(columns[1:], "Int64"))
 
 
-def _change_records(own: _Measured, first: _Measured, errors: np.ndarray) -> list[dict[str, Any]]:
-    changes = np.subtract(own.main.dimensions, first.main.dimensions).tolist()
-    margins = (1 + np.round(1.96 * errors)).astype(int).tolist()
-    return [
-        {
-            "first_layer": first.matrix.layer,
-            "change": change,
-            "change_low": change - margin,
-            "change_high": change + margin,
-        }
-        for change, margin in zip(changes, margins, strict=True)
-    ]
+def _partner(found: _Measured, firsts: list[_Measured]) -> _Measured | None:
+    """The first dump's spectrum of the same group, at the same depth."""
+    if found in firsts:
+        return None
+    own = found.matrix
+    by_layer = {each.matrix.layer: each for each in firsts if each.matrix.group == own.group}
+    first_dump = firsts[0].matrix.side.source.dump
+    layer = matching_layer(own.side.source.dump, own.layer, first_dump, list(by_layer))
+    return by_layer[layer] if layer else None
 
 
-def _findings(table: pd.DataFrame, width: int) -> list[str]:
-    eps = table["eps"].iloc[0]
-    part = table[table["eps"] == eps]
-    column = "dim_without_sinks" if "dim_without_sinks" in table else "dim"
-    name = f"d({eps:g})"
-    findings = _comparisons(part, name) if "change" in table else []
-    subjects = [key for key in ("dump", "group") if key in table]
-    meaning = f"the number of principal components that hold {100 * eps:g}% of the variance"
-    if subjects:
-        spans = [
-            f"{_span(own, column)} for {', '.join(key)}"
-            for key, own in part.groupby(subjects, sort=False)
-        ]
-        main = f"At {part['rows'].iloc[0]:,} rows each, {name}, {meaning}, is {'; '.join(spans)}."
-    else:
-        rows = f"{part['rows'].iloc[0]:,} states of width {width:,}"
-        main = f"Over {rows}, {name}, {meaning}, is {_span(part, column)}."
-    findings.append(main)
-    if column != "dim" and part["sinks"].any():
-        findings.append(f"That is without the sinks. With them, {name} is {_span(part, 'dim')}.")
-    return findings + _limits(table)
-
-
-def _span(table: pd.DataFrame, column: str) -> str:
-    """Constant layers have a sentence of their own."""
-    return span_by_layer(table[table[column].fillna(0) > 0], column, "d") or "0"
-
-
-def _comparisons(table: pd.DataFrame, name: str) -> list[str]:
-    first, findings = table["dump"].iloc[0], []
-    for dump, own in table[table["dump"] != first].groupby("dump", sort=False):
-        own = own.dropna(subset="change")
-        if own.empty:
-            findings.append(f"{dump} and {first} have no layers at the same depth to compare.")
-            continue
-        largest = own.loc[own["change"].abs().idxmax()]
-        unit = "layers and groups" if "group" in own else "layers"
-        findings.append(
-            f"On the same problems, {name} is higher in {dump} than in {first} at "
-            f"{(own['change_low'] > 0).sum()} and lower at {(own['change_high'] < 0).sum()} of "
-            f"{len(own)} {unit}, each by its own 95% interval. The largest change is "
-            f"{largest['change']:+d} ({largest['change_low']:+d} to {largest['change_high']:+d}), "
-            f"at layer {largest['layer']}."
-        )
-    return findings
-
-
-def _limits(table: pd.DataFrame) -> list[str]:
-    limits = []
-    if len(constant := table.loc[table["dim"] == 0, "layer"].unique()):
-        limits.append(f"Dimension 0 means that all rows are equal: layer {listing(constant)}.")
-    capped = table[table["capped"] & (table["dim"] > 0)]
-    if len(capped):
-        rows, distinct = capped["rows"].iloc[0], capped["distinct_rows"].iloc[0]
-        counted = f"{rows:,} rows" if distinct == rows else f"the {distinct:,} different rows"
-        limits.append(
-            f"The number of rows caps the result: {counted} span at most {distinct - 1:,} "
-            f"dimensions, and d(eps) keeps rising until there are about {ROWS_PER_DIMENSION} rows "
-            "for each. Compare it only at an equal number of rows."
-        )
-    if not table["exact"].all():
-        limits.append("A sketch was used, so d(eps) is an upper bound.")
-    return limits
+def _influence(found: _Measured, problems: int, backend: Backend, seed: int) -> np.ndarray:
+    """(the first dump's problems, eps): by how much each problem raises d(eps)."""
+    side, rows = found.matrix.side, found.matrix.rows
+    if rows.has_sinks:
+        rows = rows.where(~rows.sinks)
+    of_rows = influence_of_rows(rows, found.main, found.main.dimensions, backend, seed)
+    of_problems = np.zeros((problems, of_rows.shape[1]))
+    np.add.at(of_problems, np.asarray(side.links)[side.source.problems(rows.stored)], of_rows)
+    return of_problems

@@ -14,6 +14,7 @@ from wtv.analysis.states import (
     opened,
     over_layers,
     problem_inputs,
+    some_of,
     states_at,
     token_inputs,
 )
@@ -87,13 +88,12 @@ class Measures:
         if self.pool != "tokens":
             return Cloud.pooled(rows, states_at(self.dump, layer, self.pool, rows))
         is_sink = self.dump.sinks(layer)[rows]
-        sink_rows = rows[is_sink]
-        if not self.keep_sinks:
-            rows = rows[~is_sink]
-        if len(rows) < 2:
+        states = states_at(self.dump, layer, "tokens", rows)
+        kept = np.flatnonzero(~is_sink | self.keep_sinks)
+        if len(kept) < 2:
             raise TooLittleData(f"Layer {layer} has under two tokens that are not sinks.")
-        points, sinks = (states_at(self.dump, layer, "tokens", own) for own in (rows, sink_rows))
-        return Cloud(rows, points, self.dump.ids[rows], sink_rows, sinks)
+        points, types = some_of(states, kept), self.dump.ids[rows[kept]]
+        return Cloud(rows[kept], points, types, rows[is_sink], states[is_sink])
 
     def clusters(self, cloud: Cloud) -> Clusters:
         """k-means at the best silhouette, or one cluster if even that is weak."""

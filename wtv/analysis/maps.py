@@ -23,7 +23,6 @@ from wtv.geometry.scores import rank_correlation
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Backend, Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
-from wtv.labels.variables import Variable
 from wtv.problems.tokens import ranges
 from wtv.store.directions import load_directions
 from wtv.store.pooled import chosen_pool
@@ -209,7 +208,8 @@ class MapResult(Result):
     """`table` holds the coordinates or, with `quality=True`, the map's quality."""
 
     drawn: LayerMap
-    variable: Variable  # the colours, with a value for every problem of the dump
+    labels: Labels
+    colour: str  # the column that colours the figure
 
     @property
     def quality(self) -> pd.DataFrame:
@@ -221,7 +221,7 @@ class MapResult(Result):
         drawn = self.drawn
         return map_figure(
             drawn.map.coordinates,
-            self.variable,
+            self.labels.variable(self.colour),
             title=f"{drawn.title}\n{drawn.caption}",
             axis_labels=drawn.axis_labels,
             rows=drawn.rows,
@@ -290,7 +290,7 @@ def map(
     with opened(dump) as dump:
         layer, pool = one_layer(dump, layer), chosen_pool(dump, pool)
         known = load_labels(dump, [*sources, directions] if directions else sources)
-        variable = known.variable(colour or known.usual_colour)
+        column = known.column(colour or known.usual_colour)
         dots = Dots.choose(dump, known, pool, options)
         states = states_at(dump, layer, pool, dots.rows)
         if distance == "causal":
@@ -299,9 +299,9 @@ def map(
     drawn = LayerMap.of(layer, states, dots, options, backend)
     coordinates = drawn.table(known)
     if colour:
-        name = f"{variable.name}_label" if variable.name in coordinates else variable.name
-        coordinates[name] = variable.take(drawn.rows).values
+        name = f"{column}_label" if column in coordinates else column
+        coordinates[name] = known.variable(column).take(drawn.rows).values
     table = pd.DataFrame([drawn.quality]) if quality else coordinates
-    result = MapResult(table, drawn.findings, drawn, variable)
+    result = MapResult(table, drawn.findings, drawn, known, column)
     outputs.save(coordinates, result.figure)
     return result

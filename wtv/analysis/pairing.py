@@ -24,7 +24,7 @@ def dump_names(dumps: Sequence[Dump]) -> list[str]:
     raise WtvError(f"A dump is named twice: {listing(names)}.")
 
 
-def shared_problems(dumps: Sequence[Dump], warn: bool = True) -> list[np.ndarray]:
+def shared_problems(dumps: Sequence[Dump]) -> list[np.ndarray]:
     """For each dump, (problems,): the first dump's first row with that text, or UNSHARED.
 
     A problem is shared only if every dump has it.
@@ -38,8 +38,7 @@ def shared_problems(dumps: Sequence[Dump], warn: bool = True) -> list[np.ndarray
         raise WtvError(f"{listing(dump.path for dump in dumps)} share no problem, by its text.")
     where = "only in" if len(dumps) == 2 else "not in every dump, but in"
     for dump, link in zip(dumps, links, strict=True):
-        left = np.count_nonzero(link == UNSHARED)
-        if left and warn:
+        if left := np.count_nonzero(link == UNSHARED):
             log.warning(f"{left:,} problems are {where} {dump.path}, and are left out.")
     return links
 

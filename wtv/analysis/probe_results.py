@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.probing import ProbeOptions, Probing, Reading
+from wtv.analysis.probing import ProbeOptions, Probing, Reading, Source
 from wtv.analysis.result import Result
 from wtv.geometry.probes import Score, joint_margin
 from wtv.geometry.scores import METRIC_NAMES
@@ -102,7 +102,7 @@ class Curve:
     """All points of one dump."""
 
     name: str
-    pool: str
+    source: Source
     points: list[Point]
     partners: Sequence[Point | None] = ()  # for each point, the first dump's that it is set against
 
@@ -208,11 +208,6 @@ def _within(curve: Curve) -> list[str]:
         f"against {text.value:.3f} for the text, over {len(best.probing.mixed):,} problems with "
         "samples of both classes."
     )
-    if best.probing.share is None and not curve.pool.startswith("response"):
-        sentence += (
-            f" The pool {curve.pool} does not see the response, so it cannot tell samples apart: "
-            "--pool response_mean does."
-        )
     return [sentence]
 
 
@@ -233,17 +228,22 @@ def _comparison(curve: Curve, first: Curve) -> str:
 
 
 def _conditions(curve: Curve, options: ProbeOptions) -> list[str]:
-    probing = curve.points[-1].probing
-    rows = "responses" if probing.mixed or probing.share else "problems"
-    sentence = (
-        f"{len(probing.state_rows):,} {rows} in {len(np.unique(probing.probe.groups)):,} families "
-        f"of copies and variants were held out in {options.folds} folds, with {curve.pool} states."
-    )
+    probing, dump, pool = curve.points[-1].probing, curve.source.dump, curve.source.pool
+    has_responses = "response_mean" in dump.pools or dump.is_marked(pool)
+    rows = f"{len(probing.state_rows):,} {'responses' if has_responses else 'problems'}"
+    conditions = [
+        f"{rows} in {len(np.unique(probing.probe.groups)):,} families of copies and variants were "
+        f"held out in {options.folds} folds, with {pool} states."
+    ]
     if probing.target.left_out:
-        sentence += f" Left out: {'; '.join(probing.target.left_out)}."
+        conditions[0] += f" Left out: {'; '.join(probing.target.left_out)}."
+    if has_responses and not (pool.startswith("response") or dump.is_marked(pool)):
+        conditions.append(
+            "These states have seen the prompt alone, so they cannot tell a problem's samples "
+            "apart. For the states of the responses, choose --pool response_mean."
+        )
     if options.split_wordings:
-        return [
-            sentence,
-            "Wordings were not held out: the scores are for new numbers in known wordings.",
-        ]
-    return [sentence]
+        conditions.append(
+            "Wordings were not held out: the scores are for new numbers in known wordings."
+        )
+    return conditions

@@ -98,7 +98,7 @@ def _curve(name: str, source: Source, layers: list[str], probings: list[Probing]
 
     log.info(f"Probing {probings[0].target.name} in {name}.")
     found = over_layers(points_of, source.dump, layers, len(rows), backend)
-    return Curve(name, source.pool, [point for points in found for point in points])
+    return Curve(name, source, [point for points in found for point in points])
 
 
 def _with_partners(curve: Curve, dump: Dump, first: Curve, first_dump: Dump) -> Curve:

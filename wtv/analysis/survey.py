@@ -9,7 +9,8 @@ import numpy as np
 
 from wtv.analysis import compare
 from wtv.analysis.clusters import Clustering, ClusterOptions, cluster_states
-from wtv.analysis.dimension import Dimensions, dim
+from wtv.analysis.dimension import dim
+from wtv.analysis.dimension_results import Dimensions
 from wtv.analysis.isotropy import Cloud, Isotropy, Measures
 from wtv.analysis.maps import Dots, LayerMap, MapOptions, MapQuality
 from wtv.analysis.probe_results import Curve, Point, Probes, probe_result
@@ -72,12 +73,12 @@ class _Surveyor:
         [self.compared] = compare.compared_rows([dump], compare.SAMPLE, seed)
         self.cluster_options = ClusterOptions(k=options.k, seed=seed, backend=backend)
         self.probe_options = ProbeOptions(seed=seed, backend=backend)
+        self.source = Source(dump, labels, options.pool)
         self.probings: dict[str, Probing] = {}
         self.unprobed: dict[str, TooLittleData] = {}
         for target in options.targets:
             try:
-                sources = [Source(dump, labels, options.pool)]
-                [[self.probings[target]]] = prepare(sources, target, self.probe_options)
+                [[self.probings[target]]] = prepare([self.source], target, self.probe_options)
             except TooLittleData as reason:
                 self.unprobed[target] = reason
 
@@ -114,7 +115,7 @@ class _Surveyor:
             Point(layer, self.probings[target], each.readings[target])
             for layer, each in zip(self.options.layers, found, strict=True)
         ]
-        curve = Curve(self.dump.path.stem, self.options.pool, points)
+        curve = Curve(self.dump.path.stem, self.source, points)
         return probe_result([curve], self.probe_options)
 
 

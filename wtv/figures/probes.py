@@ -33,7 +33,9 @@ def probe_figure(table: pd.DataFrame, target: str) -> Figure:
     """Scores on the left. On the right, a paired difference or all layers along the response."""
     sites = by_site(table)
     figure, panels = new_figure(len(sites), 2, (5, 3.6))
-    draw = _dumps if "dump" in table else _along_response if _is_curve(table) else _layers
+    draw = _along_response if _is_curve(table) else _layers
+    if "dump" in table:
+        draw = _dumps
     metric, legend = METRIC_NAMES[table["metric"].iloc[0]], {}
     for (site, rows), left, right in zip(sites.items(), panels[::2], panels[1::2], strict=True):
         legend |= draw(left, right, rows, metric)

@@ -25,9 +25,10 @@ PARTS = 5  # of the folds, for the choice of the penalty
 TOLERANCE = 3e-3  # of the residual
 NO_GAIN = 1e-3  # of the targets' variance
 # A signal along small components shows only after the large ones have raised the error. So a
-# search goes on until the probe plainly overfits: its error on its own rows is under this share
-# of that on others. Shuffled labels have no such signal, and may stop from this penalty on.
-OVERFITTED, SHUFFLED_STOP = 0.55, 100.0
+# search goes on until the probe plainly overfits, by either of these two signs.
+OVERFITTED = 0.55  # its error on its own rows is under this share of that on others
+RISEN = 0.15  # its error is above the least so far by this share of the variance
+SHUFFLED_STOP = 100.0  # shuffled labels have no such signal, and may stop from this penalty on
 USUAL_STEPS = 100  # where factoring costs less than this many steps, it is preferred
 MOST_BYTES = 1 << 30  # of one search's vectors
 
@@ -182,7 +183,7 @@ class Search:
             return False
         if self._is_shuffled:
             return FALLING[len(errors) - 1] <= SHUFFLED_STOP
-        return training_error < OVERFITTED * errors[-1]
+        return training_error < OVERFITTED * errors[-1] or errors[-1] > min(errors) + RISEN
 
     def result(self) -> np.ndarray:
         """(m, outputs): each row's prediction under the penalty that its part chose."""

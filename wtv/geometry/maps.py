@@ -1,11 +1,11 @@
 """Points in two or three dimensions, and how far the picture can be trusted."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from wtv.errors import WtvError, require
+from wtv.geometry.outside import alone_and_quiet
 from wtv.geometry.sampling import TooLittleData, require_spread, sample_rows
 from wtv.geometry.spaces import distance_matrix, isomap, principal_axes, transformed
 from wtv.kernels.backend import CPU, Backend
@@ -97,13 +97,13 @@ def _tsne(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
         metric="precomputed",
         random_state=seed,
     )
-    return model.fit_transform(matrix)
+    with alone_and_quiet():  # it uses all cores itself
+        return model.fit_transform(matrix)
 
 
 def _umap(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
     """`start` only places the parts of a graph that falls apart."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about TensorFlow and inverse maps, which are not used
+    with alone_and_quiet():  # it warns about TensorFlow and inverse maps, which are not used
         model = require("umap", "geometry").UMAP(
             n_components=start.shape[1],
             n_neighbors=graph.rows.shape[1],

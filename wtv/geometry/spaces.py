@@ -1,12 +1,12 @@
 """Principal axes, and the four distances as changes of the points."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from wtv.errors import WtvError
+from wtv.geometry.outside import alone_and_quiet
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.neighbours import distances
 from wtv.kernels.svd import NEGLIGIBLE, pca
@@ -69,8 +69,7 @@ def isomap(points: np.ndarray, dimensions: int, neighbours: int) -> Any:
     model = Isomap(
         n_neighbors=min(neighbours, len(points) - 1), n_components=dimensions, eigen_solver="dense"
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about that joining, and its cost
+    with alone_and_quiet():  # it warns about that joining, and its cost
         return model.fit(points - points.mean(axis=0, dtype=np.float64))
 
 

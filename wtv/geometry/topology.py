@@ -1,12 +1,12 @@
 """Persistent homology, beside that of Gaussian clouds with the same covariance."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from wtv.errors import require
+from wtv.geometry.outside import alone_and_quiet
 from wtv.geometry.sampling import TooLittleData, distinct_rows
 from wtv.geometry.spaces import distance_matrix, transformed
 from wtv.kernels.backend import CPU, Backend
@@ -68,8 +68,7 @@ def persistence(
 
     def bars(cloud: np.ndarray) -> list[np.ndarray]:
         gaps = distance_matrix(cloud, between, backend=backend)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # guesses that a square input was a mistake
+        with alone_and_quiet():  # it guesses that a square input was a mistake
             diagrams = ripser(gaps, maxdim=1, distance_matrix=True)["dgms"]
         return [diagram[np.isfinite(diagram[:, 1])] for diagram in diagrams]
 
