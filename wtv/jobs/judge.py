@@ -42,7 +42,7 @@ def open_judge(
     sampling: Sampling,
     template_args: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
-) -> "AnyJudge":
+) -> "Judge":
     """Call it before the rules' work: it refuses a missing key, and options that do not apply."""
     style = PromptStyle.from_options(template_args=template_args)
     if endpoint is not None:
@@ -52,7 +52,7 @@ def open_judge(
     return _LocalJudge(open_model(model, options), sampling, style, batch_size)
 
 
-class AnyJudge(ABC):
+class Judge(ABC):
     def __init__(self, name: str, sampling: Sampling, style: PromptStyle) -> None:
         self.name = name
         self._sampling, self._style = sampling, style
@@ -79,7 +79,6 @@ class AnyJudge(ABC):
 
     def reports(self, cases: Sequence[Case], store: Path) -> list[Record]:
         """For each case, its report as `model_generation`, or an `error`."""
-        cases = [Case(*case) for case in cases]  # OLD
         limit = self._sampling.max_new_tokens
         replies: dict[Case, Record] = {}
         with Lock(store):
@@ -136,7 +135,7 @@ def _needs_trust(name: str) -> WtvError:
     )
 
 
-class _RemoteJudge(AnyJudge):
+class _RemoteJudge(Judge):
     def __init__(
         self,
         name: str,
@@ -182,7 +181,7 @@ class _RemoteJudge(AnyJudge):
         return report
 
 
-class _LocalJudge(AnyJudge):
+class _LocalJudge(Judge):
     def __init__(
         self, source: ModelSource, sampling: Sampling, style: PromptStyle, batch_size: int | None
     ) -> None:
@@ -260,9 +259,3 @@ class _LocalJudge(AnyJudge):
                 cases[row],
                 {columns.GENERATION: report, columns.FINISH_REASON: made.finish_reason},
             )
-
-
-def Judge(
-    name: Any, sampling: Any, endpoint: Any, loading: Any, batch_size: Any
-) -> AnyJudge:  # OLD
-    return open_judge(name, endpoint, ModelOptions(**loading), sampling, None, batch_size)

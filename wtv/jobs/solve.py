@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wtv.answers.read import problem_rows
+from wtv.answers.records import problem_records
 from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError, listing
@@ -98,7 +98,7 @@ def solve(
     positions, problems = _chosen(input, column, limit, shuffle)
     systems = [cell and str(cell) for cell in problems.cells("system")]
     run = Run(
-        problems=dict(zip(positions, problem_rows(problems), strict=True)),
+        problems=dict(zip(positions, problem_records(problems), strict=True)),
         systems=dict(zip(positions, systems, strict=True)),
         style=instructed(style, template, instruction),
         samples=samples,
