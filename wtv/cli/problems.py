@@ -78,9 +78,7 @@ def problems(as_json: bool, **choices: Any) -> None:
 @json_option
 def perturb(as_json: bool, **choices: Any) -> None:
     """Make variants of problems that need the same method."""
-    from wtv.problems.variants import perturb_file  # TRANSITION
-
-    made = perturb_file(**choices)
+    made = wtv.perturb(**choices)
     emit(made.counts, as_json)
     for finding in made.findings:
         click.echo(finding, err=True)

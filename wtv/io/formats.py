@@ -37,14 +37,8 @@ SUFFIXES = (*TABLE_SUFFIXES, ".json", ".txt")
 NO_HEADINGS = Headings()
 
 
-def read_table(source: Source) -> pd.DataFrame:  # TRANSITION
-    return __import__("wtv.problems.loading", fromlist=["_"]).read_table(source)
-
-
-def load(source: Source, headings: Any = NO_HEADINGS, limit: int | None = None) -> RawTable:
+def load(source: Source, headings: Headings = NO_HEADINGS, limit: int | None = None) -> RawTable:
     """The first `limit` rows of a file, a folder, a data set or a table in memory."""
-    if not isinstance(headings, Headings):  # TRANSITION
-        return __import__("wtv.problems.loading", fromlist=["_"]).read_raw(source, headings)
     if isinstance(source, str | os.PathLike):
         raw = _load_path(Path(source).expanduser(), headings, limit)
     else:

@@ -70,7 +70,7 @@ class Variants:
         return "\n".join([*self.findings, "", self.counts.to_string(index=False)])
 
 
-def perturb_file(
+def perturb(
     input: Source | Problems,
     *,
     out: PathLike | None = None,
@@ -98,11 +98,6 @@ def perturb_file(
         write_table(made.table, out, overwrite)
         log.info(f"Wrote {len(made.table):,} rows, originals included, to {out}.")
     return made
-
-
-def perturb(problems: Problems, **choices: Any) -> Any:  # TRANSITION
-    made = make_variants(problems, **choices)
-    return made.table, made.counts
 
 
 def make_variants(
