@@ -7,7 +7,6 @@ import atexit
 import gc
 import json
 import logging
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -150,8 +149,10 @@ prompt_options = options(
 
 def emit(table: "pd.DataFrame | Sequence[Mapping[str, Any]]", as_json: bool) -> None:
     """Print a result to stdout, as an aligned table or as a JSON list of records."""
+    from wtv.io.export import plain
+
     rows: Any = table if isinstance(table, Sequence) else table.to_dict("records")
-    records = [_plain(row) for row in rows]
+    records = [plain(row) for row in rows]
     if as_json:
         click.echo(json.dumps(records, indent=1, ensure_ascii=False, default=str))
     elif records:
@@ -163,16 +164,6 @@ def show(result: "Result", as_json: bool) -> None:
     emit(result.table if as_json else result.summary(), as_json)
     for finding in result.findings:
         click.echo(_cell(finding), err=True)
-
-
-def _plain(value: Any) -> Any:
-    """NumPy values as Python's, and NaN, which JSON lacks, as None."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _cell(value: Any) -> str:

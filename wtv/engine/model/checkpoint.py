@@ -72,14 +72,6 @@ class Checkpoint:
         return None
 
 
-    def fingerprint(self) -> str:  # TEMPORARY
-        return ModelFiles.at(self.name, self.revision).fingerprints()[0]
-
-
-def open_checkpoint(name: Any, revision: Any = None, trust_remote_code: bool = False) -> Checkpoint:  # TEMPORARY
-    return read_checkpoint(ModelFiles.at(str(name), revision), trust_remote_code)
-
-
 class _Silence:
     """transformers' logging is global, and a model may load in another thread. So entries count."""
 
@@ -128,9 +120,13 @@ def read_checkpoint(files: ModelFiles, trust_remote_code: bool) -> Checkpoint:
         tokenizer = _read_tokenizer(home, config, trust_remote_code)
         generation = base.read("generation_config.json")
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise WtvError(f"{files.name} has no tokenizer files. Save the tokenizer beside the weights.")
+        raise WtvError(
+            f"{files.name} has no tokenizer files. Save the tokenizer beside the weights."
+        )
     commit = (adapter or base).commit
-    return Checkpoint(files.name, config, tokenizer, base.folder, commit, trust_remote_code, generation)
+    return Checkpoint(
+        files.name, config, tokenizer, base.folder, commit, trust_remote_code, generation
+    )
 
 
 def _read_tokenizer(home: Repository, config: Any, trust_remote_code: bool) -> Any:

@@ -149,7 +149,9 @@ def load_weights(
         module, report = kind.from_pretrained(base.name, revision=base.commit, **settings)
         # transformers fills what a checkpoint lacks with random numbers. No state needs the pooler.
         if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-            raise WtvError(f"{files.name} lacks weights that would be random: {listing(missing, 3)}.")
+            raise WtvError(
+                f"{files.name} lacks weights that would be random: {listing(missing, 3)}."
+            )
         if files.adapter:
             module = apply_adapter(module, files.adapter)
     places = set(map(str, getattr(module, "hf_device_map", {}).values()))
@@ -209,7 +211,4 @@ def _placement(device: str) -> dict[str, Any]:
 def load_model(model: Any, **options: Any) -> Model:  # TEMPORARY
     import wtv
 
-    if isinstance(model, Checkpoint):
-        options = {"trust_remote_code": model.trust_remote_code, **options}
-        model = model.name
     return wtv.load_model(model, **{"head": False, **options})
