@@ -259,3 +259,6 @@ class _LocalJudge(Judge):
                 cases[row],
                 {columns.GENERATION: report, columns.FINISH_REASON: made.finish_reason},
             )
+
+
+AnyJudge = Judge
