@@ -32,7 +32,7 @@ JOBS = {
     "compare": ("compare", "compare"),
     "probe": ("probe --target domain", "probe"),
     "probe-untuned": (None, "probe_untuned"),
-    "recall": ("recall --target correct", None),
+    "recall": ("recall --target correct --pool mean", None),
     "report": ("report --out {out}.html", None),
     "tsne": ("map --method tsne --out {out}.csv", "tsne"),
     "umap": ("map --method umap --out {out}.csv", "umap"),

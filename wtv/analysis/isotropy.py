@@ -275,5 +275,6 @@ def _findings(table: pd.DataFrame, measures: Measures) -> list[str]:
     points = table["points"].max()
     limits = f"A layer has up to {points:,} {unit} states."
     if points > measures.sample:
-        limits += f" Silhouettes and dimensions are taken at {measures.sample:,} of them."
+        sampled = "Silhouettes and dimensions" if "clusters" in table else "Dimensions"
+        limits += f" {sampled} are taken at {measures.sample:,} of them."
     return [*findings, limits]

@@ -159,23 +159,31 @@ def _findings(curve: Curve) -> list[str]:
     probing, metric = best.probing, best.probing.probe.metric
     scores = {name: baseline.score.value for name, baseline in probing.baselines.items()}
     text = BASELINES["text"] if probing.share is None else f"{BASELINES['text']} so far"
+    margin = joint_margin([point.lead for point in curve.points])
     where = f"at {best.place}" if len(curve.points) == 1 else f"best at {best.place}"
     main = (
         f"A linear probe reads {probing.target.name} {where}: its {METRIC_NAMES[metric]} is "
-        f"{_stated(best.reading.score)}, against {scores.pop('text'):.3f} for {text}."
+        f"{_stated(best.reading.score)}, against {scores.pop('text'):.3f} for {text}. "
+        f"{_verdict(best, margin)}"
     )
     others = ", ".join(f"{value:.3f} from {BASELINES[name]}" for name, value in scores.items())
     controls = (
         f"The same probe scores {others}, and {best.reading.score.shuffled:.3f} on shuffled "
         f"labels. Chance is {probing.target.chance(metric):.3f}."
     )
-    return [main, _lead(curve.points), controls, *_within(curve)]
+    return [main, _lead(curve.points, margin), controls, *_within(curve)]
 
 
-def _lead(points: Sequence[Point]) -> str:
+def _verdict(point: Point, margin: float) -> str:
+    """The main finding may be read alone, so it says whether its figures show a lead."""
+    if point.lead.value > margin:
+        return "That is a lead over every baseline, beyond chance."
+    return f"That is not shown to be a lead over {BASELINES[point.strongest_baseline]}."
+
+
+def _lead(points: Sequence[Point], margin: float) -> str:
     """Whether the states beat every baseline, by an interval that holds for all points at once."""
     leads = [point.lead for point in points]
-    margin = joint_margin(leads)
     lead, point = max(zip(leads, points, strict=True), key=lambda pair: pair[0].value)
     figures = (
         f"{lead.value:+.3f} ± {margin:.3f} against {BASELINES[point.strongest_baseline]}, "
