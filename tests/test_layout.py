@@ -61,6 +61,8 @@ def test_only_public_functions_have_over_ten_parameters():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if not isinstance(node, ast.FunctionDef):
                 continue
+            if "triton.jit" in map(ast.unparse, node.decorator_list):
+                continue  # a GPU kernel takes flat pointers and constants
             is_public = wtv._HOMES.get(node.name) == module_name(path)
             names = {arg.arg for arg in (*node.args.args, *node.args.kwonlyargs)} - {"self", "cls"}
             if len(names) > 10 and not is_public:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from wtv.answers.answer import Answer
+from wtv.answers.columns import FINISH_REASON, MESSAGES, PROMPT, REASONING, SETTINGS, TOKEN_IDS
 from wtv.engine.text import encoding, reasoning
 from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.engine.text.spelling import inside_sentence
@@ -37,7 +38,7 @@ class Sequences:
     @property
     def cut_off(self) -> list[bool]:
         """Which responses ran into their limit on tokens."""
-        records = self.problems.table.filter(["finish_reason"]).to_dict("records")
+        records = self.problems.table.filter([FINISH_REASON]).to_dict("records")
         return [Answer(record).is_cut_off for record in records] or [False] * len(self.prompts)
 
     def shortened(self, most: int) -> "Sequences":
@@ -45,7 +46,9 @@ class Sequences:
         cut = self.tokens.lengths > most
         if cut.any():
             log.warning("--max-tokens cuts row %s.", listing(np.flatnonzero(cut) + 1))
-        return Sequences(flag_cut(self.problems, cut), encoding.shorten(self.tokens, most), self.prompts)
+        return Sequences(
+            flag_cut(self.problems, cut), encoding.shorten(self.tokens, most), self.prompts
+        )
 
 
 def flag_cut(problems: Problems, cut: np.ndarray) -> Problems:
@@ -57,7 +60,9 @@ def flag_cut(problems: Problems, cut: np.ndarray) -> Problems:
     return replace(problems, table=table, roles=problems.roles | {"truncated": name})
 
 
-def corpus_windows(text: Problems, tokenizer: Any, size: int, limit: int | None, shuffle: int | None) -> Sequences:
+def corpus_windows(
+    text: Problems, tokenizer: Any, size: int, limit: int | None, shuffle: int | None
+) -> Sequences:
     tokens = encoding.windows(tokenizer, text.texts, size)
     order = np.arange(len(tokens))
     if shuffle is not None:
@@ -82,7 +87,7 @@ def problem_sequences(
     else:
         problems = answered(problems)
         records = problems.table.to_dict("records")
-        if "model_prompt" in problems.table:
+        if PROMPT in problems.table:
             prompts = _recorded_prompts(problems, records, tokenizer, style)
         else:
             prompts = _new_prompts(problems, tokenizer, style)
@@ -116,16 +121,29 @@ def _responses(
         text = record[problems.roles["response"]]
         if isinstance(text, list | dict):
             raise WtvError(f"Row {row + 1} holds several responses. Give each a row of its own.")
-        text = str(text)
-        ids, thought = _parsed(record.get("model_token_ids")), record.get("model_reasoning")
-        if isinstance(ids, list) and _spells(tokenizer, ids, text):
+        ids = _parsed(record.get(TOKEN_IDS))
+        if isinstance(ids, list) and _spells(tokenizer, ids, str(text)):
             responses.append(ids)
-        elif isinstance(thought, str) and thought.strip() and thought.strip() not in text:
-            finished = bool(text.strip()) or not Answer(record).is_cut_off
-            responses.append(reasoning.join(thought, text, markers, prompt.text, finished))
         else:
-            responses.append(text)
+            responses.append(_whole_turn(str(text), record, prompt.text, markers))
     return responses
+
+
+def _whole_turn(text: str, record: dict, prompt: str, markers: reasoning.Markers) -> str:
+    """The response with any reasoning that its server returned apart."""
+    is_from_chat = isinstance(_messages(record.get(PROMPT)), list)
+    repeated = reasoning.blank_after_marker(prompt) if is_from_chat else ""
+    thought = record.get(REASONING)
+    if not isinstance(thought, str) or not thought.strip() or _holds(text, thought):
+        return text.removeprefix(repeated)
+    finished = bool(text.strip()) or not Answer(record).is_cut_off
+    return reasoning.join(thought.removeprefix(repeated), text, markers, prompt, finished)
+
+
+def _holds(text: str, thought: str) -> bool:
+    """Whether the text has its reasoning already. Some servers return it in both places."""
+    has_markers = bool(reasoning.split(text).reasoning)
+    return has_markers and thought.strip() in text
 
 
 def _spells(tokenizer: Any, ids: list[int], text: str) -> bool:
@@ -172,11 +190,11 @@ def _recorded_prompts(
     style.check_template_args(tokenizer)
     prompts = []
     for row, (problem, record) in enumerate(zip(problems.texts, records, strict=True)):
-        recorded, messages = _messages(record["model_prompt"]), _messages(record.get("model_messages"))
+        recorded, messages = _messages(record[PROMPT]), _messages(record.get(MESSAGES))
         prompt = None
         if not is_missing(recorded):
             messages = messages if isinstance(messages, list) else None
-            own_style = _as_recorded(style, _parsed(record.get("settings")))
+            own_style = _as_recorded(style, _parsed(record.get(SETTINGS)))
             prompt = own_style.recorded(tokenizer, problem, recorded, messages)
         if prompt is None:
             raise WtvError(

@@ -206,9 +206,3 @@ def _placement(device: str) -> dict[str, Any]:
     free["cpu"] = psutil.virtual_memory().available
     memory = {place: int(size * WEIGHT_SHARE) for place, size in free.items()}
     return {"device_map": "sequential", "max_memory": memory}
-
-
-def load_model(model: Any, **options: Any) -> Model:  # TEMPORARY
-    import wtv
-
-    return wtv.load_model(model, **{"head": False, **options})

@@ -78,6 +78,12 @@ def left_open(prompt: Any) -> Markers | None:
     return next((markers for markers in KNOWN if tail.endswith(markers.begin)), None)
 
 
+def blank_after_marker(prompt: str) -> str:
+    """The blank space behind a marker that ends a prompt. llama.cpp repeats it in its reply."""
+    tail = prompt.rstrip()
+    return prompt[len(tail) :] if left_open(tail) or tail.endswith(ENDS) else ""
+
+
 def markers_of(tokenizer: Any) -> Markers | None:
     """The markers that a model's chat template knows, or None if it knows none."""
     template = str(getattr(tokenizer, "chat_template", None) or "")
