@@ -98,7 +98,7 @@ def test_a_filtered_reply_is_not_a_wrong_answer(solve, out):
     with serving(lambda _: completion("", "content_filter") | {"usage": None}) as server:
         solve(server)
     assert len(server.requests) == 3
-    assert wtv.accuracy(out).table.loc[0, ["wrong", "failed"]].tolist() == [0, 3]
+    assert wtv.accuracy(out).loc[0, ["wrong", "failed"]].tolist() == [0, 3]
 
 
 @pytest.mark.parametrize("finish", ["aborted", "abort", "insufficient_system_resource", "error"])
@@ -158,7 +158,7 @@ def test_the_answers_that_a_stopped_run_lacks_are_counted(solve, out):
 
     with serving(reply) as server, pytest.raises(wtv.WtvError, match="quota"):
         solve(server, 10, samples=2, concurrency=1)
-    assert wtv.accuracy(out).table.loc[0, ["correct", "missing"]].tolist() == [8, 12]
+    assert wtv.accuracy(out).loc[0, ["correct", "missing"]].tolist() == [8, 12]
 
 
 def test_reports_of_two_servers_with_one_model_name_are_not_mixed(tmp_path):

@@ -73,6 +73,24 @@ def test_answers_of_an_endpoint_are_extracted_as_a_local_run_would_see_them(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "options", "reply", "ending"),
+    [
+        (WITH_A_SWITCH, OFF, completion(f"\n\n{ANSWER}"), f"</think>\n\n{ANSWER}"),
+        (ALREADY_THINKING, {}, completion("", "length", reasoning_content="\nHm"), "<think>\nHm"),
+    ],
+    ids=["off", "cut off while thinking"],
+)
+def test_blank_space_that_llama_cpp_repeats_from_the_prompt_is_not_doubled(
+    tmp_path, template, options, reply, ending
+):
+    model = save_thinker(tmp_path / "model", template)
+    with serving(lambda _: reply) as server:
+        solved(tmp_path / "served.jsonl", model="m", base_url=server.url, **options)
+    assert extracted_texts(tmp_path / "served.jsonl", model)[0].endswith(ending)
+
+
+@pytest.mark.slow
 def test_the_date_that_a_server_printed_is_replayed(tmp_path):
     model, out = save_thinker(tmp_path / "model", WITH_CHANNELS), tmp_path / "served.jsonl"
     with serving(lambda _: completion(ANSWER)) as server:

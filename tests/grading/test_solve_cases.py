@@ -140,7 +140,7 @@ def test_a_random_subset_grows_into_the_whole_run(solve, out):
     solve(limit=2, shuffle=1, overwrite=True)
     pilot = read_rows(out)
     assert [row["problem_index"] for row in pilot] != [0, 1]
-    assert wtv.accuracy(out).table.loc[0, ["n", "missing"]].tolist() == [2, 0]
+    assert wtv.accuracy(out).loc[0, ["n", "missing"]].tolist() == [2, 0]
     solve(limit=4, shuffle=1)
     solve()
     assert generated_ids(out) == [
