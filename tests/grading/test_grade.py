@@ -1,12 +1,17 @@
 import json
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from fake_api import completion, error, read_rows, serving, write_rows
 
 import wtv
+from wtv.answers.layouts import read_responses
+from wtv.answers.read import read_answers
 from wtv.grading.judge import parse_report
+from wtv.labels.joining import match_rows
+from wtv.labels.verdicts import own_verdicts, read_labels
 
 
 def report(verdict, answer="3"):
@@ -142,3 +147,38 @@ def test_a_box_inside_unfinished_reasoning_is_no_answer():
     row = ROWS[0] | {"model_prompt": "a<think>\n"}
     rows = [row, row | {"model_generation": r"</think>\boxed{3}", "problem": "b"}]
     assert wtv.accuracy(rows).loc[0, ["correct", "undecided"]].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "verdicts"),
+    [
+        ("answer_is_the_response.jsonl", [True, False, False]),
+        ("completion_as_chat.jsonl", [True, False, True, True, True, True]),
+        ("list_of_generations.jsonl", [True, False]),
+        ("rollout_dump.jsonl", [True, False]),
+        ("nested_details.parquet", [True, False]),
+        ("log_with_two_tables.json", [True, False]),
+    ],
+)
+def test_other_tools_files_give_problems_with_responses_and_labels(name, verdicts):
+    path = Path(__file__).parent / "cases" / name
+    problems, answers = read_responses(path), read_answers(path).answers
+    assert problems.texts == [answer.problem for answer in answers]
+    assert problems.cells("response") == [answer.generation for answer in answers]
+    assert own_verdicts(problems.table).tolist() == verdicts
+    labels = read_labels(path, name)
+    matches = match_rows(problems, labels, name)
+    assert [labels["correct"][row] for (row,) in matches] == verdicts
+    alone = read_responses(path, column=["response="])
+    assert "response" not in alone.roles and alone.texts == list(dict.fromkeys(problems.texts))
+
+
+def test_a_file_of_problems_is_no_run():
+    rows = [
+        {"question": "Add 1 and 1.", "answer": "It is 2.", "gold_answer": "2", "correct_": "x"},
+        {"question": "Add 1 and 2.", "answer": "It is 3.", "gold_answer": "3", "correct_": "y"},
+    ]
+    problems = read_responses(rows)
+    assert "response" not in problems.roles and own_verdicts(problems.table) is None
+    aqua = read_responses(Path(__file__).parent / "cases" / "options_letter_in_correct.jsonl")
+    assert own_verdicts(aqua.table.assign(response="x")) is None

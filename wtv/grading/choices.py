@@ -25,7 +25,7 @@ _LABEL_STYLES = [
 ]
 _NAMED = re.compile(r"^(?:the )?(?:(?:correct|answer) )?(?:option|choice|letter|选项?)s? ?", re.I)
 _LETTER = r"(?:\( ?[A-Za-z] ?\)|[A-Za-z]\)|[A-Z])"
-_SEVERAL = re.compile(rf"{_LETTER}(?:(?:[,;&] ?|,? and | )?{_LETTER})+")
+_SEVERAL = re.compile(rf"{_LETTER}(?:(?: ?[,;&] ?|,? and | )?{_LETTER})+")
 _LETTER_FIRST = re.compile(
     r"(?:[(\[] ?(?P<bracketed>[A-Za-z]) ?[)\]][.:]?|(?P<lower>[a-z])\)|(?P<upper>[A-Z]) ?[).:])"
     r" ?(?P<text>.*)"
@@ -86,6 +86,8 @@ def read_pick(text: str, count: int = 0) -> Pick | None:
     Where they are not, a text that may as well be a formula, such as `b` or `A - 1`, has none.
     """
     text = _NAMED.sub("", text)
+    if re.fullmatch(r"(?:\\\{|\[)[A-Z, ]+(?:\\\}|\])", text) and "," in text:
+        text = text.strip("\\{}[] ")
     pick = _letters_alone(text, count) or _letter_with_text(text, count)
     if pick is None:
         return None

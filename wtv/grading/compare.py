@@ -146,9 +146,11 @@ def _same_list(reference: str, answer: str, kind: str) -> bool | None:
 def _same_beside_remarks(reference: str, answer: str) -> bool | None:
     (wanted, our_working), (given, their_working) = map(without_remark, (reference, answer))
     sides = ((wanted, our_working), (given, their_working))
-    if all(not working or _same_text(number, working) is not False for number, working in sides):
+    is_apart = not any(re.search(r"\d\(", text) for text in (reference, answer))
+    checks = (_same_text(number, working) for number, working in sides if working)
+    if not (our_working or their_working) or (is_apart and False not in checks):
         return _same_text(wanted, given)
-    # The brackets do not restate the number, so they are a factor or a slip.
+    # The brackets may be a factor, or a slip.
     as_product = _same_text(reference, answer)
     return as_product if as_product or _same_text(wanted, given) is False else None
 

@@ -14,7 +14,7 @@ _END_OF_TEXT = (
 )
 _ASKS = (
     r"(?:(?:new|next|another|practice|follow-up) )?(?:question|problem|exercise|example|task)"
-    r"|(?-i:Q)|user|human|instruction|问题|题目"
+    r"|here is another (?:question|problem)|(?-i:Q)|user|human|instruction|问题|题目"
 )
 _HEADING = re.compile(
     rf"(?P<token>{_END_OF_TEXT})"
@@ -24,7 +24,7 @@ _HEADING = re.compile(
     re.I | re.M,
 )
 # `Problem:` may also introduce a flaw in the work so far.
-_ALWAYS_ASKS = re.compile(r"\b(?:Q|Question|User|Human)\W*:")
+_ALWAYS_ASKS = re.compile(r"\b(?:Q|Question|User|Human)\W*\d*:")
 _REPLIES = r"answer|solution|response|assistant|(?-i:A)|答案?|解答?"
 _REPLY_HEADING = rf"^[ #*\[]{{0,8}}(?:{_REPLIES})\** ?(?:[:：\]]|$)"
 _POSES_A_PROBLEM = re.compile(
@@ -32,12 +32,15 @@ _POSES_A_PROBLEM = re.compile(
     r"|(?-i:\b(?:Find|Compute|Calculate|Solve|Evaluate|Determine|Simplify|Prove)\b)",
     re.I | re.M,
 )
+# An empty box, or "what the answer is" without a value, only speaks of the answer.
+_VALUE = r"(?=[\s:*_]{0,9}(?:[^\n.]{0,40}[\d$\\]|\(?(?-i:[A-J])\b|yes|no\b|true|false))"
 _FIRM_ANSWER = re.compile(
-    "|".join(p.pattern for p in (ANY_BOX, statements.FIRM_LEAD, statements.CLOSING_TAG)),
+    rf"(?:{ANY_BOX.pattern})(?!\s*\}})|(?:{statements.FIRM_LEAD.pattern}){_VALUE}"
+    rf"|{statements.CLOSING_TAG.pattern}",
     re.I | re.M,
 )
 # Without a heading, a paragraph that asks something may be a new problem or the model's musing.
-_QUESTION = re.compile(r"\n\n[^\n]{0,1000}\d[^\n?]{0,300}\?")
+_QUESTION = re.compile(r"\n[^\n]{0,1000}\d[^\n?]{0,300}\?")
 LONGEST_PROBLEM = 1500
 
 
@@ -48,7 +51,7 @@ class Final:
     text: str
     start: int  # the offset of its first character in the whole response
     rival: str | None = None  # something else that the response may have meant as its answer
-    all_boxes: str | None = None  # an answer in several parts may have a box for each, far apart
+    all_parts: str | None = None  # an answer in several parts may mark each, far apart
 
 
 def after_reasoning(text: str) -> str:
@@ -122,7 +125,7 @@ def find_final(
         response, cut_off = response[:own_end], False
     parts = reasoning.split(response, prompt)
     text, offset = parts.final, len(parts.reasoning)
-    if tag := statements.tagged(text):
+    if tag := statements.tagged(text if cut_off else statements.last_tag_closed(text)):
         inside = _boxed(tag.text) or _said(tag.text) or Final(tag.text, 0)
         return _moved(inside, offset + tag.start) if tag.text else None
     if found := boxes(text):
@@ -155,10 +158,9 @@ def _boxed(text: str) -> Final | None:
     if not found:
         return None
     last = found[-1]
-    distinct = dict.fromkeys(box.text for box in found)
-    all_boxes = ", ".join(distinct) if len(distinct) > 1 else None
     later = statements.stated(text[last.end :])
-    return Final(last.text, last.start, later.text if later else None, all_boxes)
+    rival = later.text if later else None
+    return Final(last.text, last.start, rival, _together([box.text for box in found]))
 
 
 def _said(text: str) -> Final | None:
@@ -166,7 +168,13 @@ def _said(text: str) -> Final | None:
     if span is None:
         return None
     exclaimed = re.fullmatch(r"(\d+)!", span.text)  # or a factorial
-    return Final(span.text, span.start, exclaimed[1] if exclaimed else None)
+    rival = exclaimed[1] if exclaimed else None
+    return Final(span.text, span.start, rival, _together(statements.all_stated(text)))
+
+
+def _together(parts: list[str]) -> str | None:
+    distinct = dict.fromkeys(parts)
+    return ", ".join(distinct) if len(distinct) > 1 else None
 
 
 def _with_earlier_rival(final: Final | None, text: str) -> Final | None:

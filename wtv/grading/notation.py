@@ -68,6 +68,10 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (r"\\(?:euro|pounds|yen|textdollar)" + _END, ""),
         (r"(?<=\d)\{([.:])\}(?=\d)", r"\1"),
         (r"(?<=\d)(?:\{,\}\d\d)+(?=\{,\}\d{3})", lambda group: group[0].replace("{,}", "")),
+        (r"\b0\{,\}(?=\d)", "0."),
+        (r"\\(?:text)?color\{\w+\}", ""),
+        (r"(?<=\d)\\(?:mathrm|text)\{[eE]\} ?\{?([-+]?\d+)\}?", r"e\1"),
+        (r"(?<=\d) ?x ?(?=10 ?\^)", r"\\cdot "),
         (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),  # 1{,}000
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"\\\\", "\0"),  # a matrix's line break, kept clear of the next rules
@@ -98,6 +102,8 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (_TEXT + r"\s*" + _GROUP, r" \1 "),
         (_TEXT + r"\s*" + _GROUP, r" \1 "),  # once more, for one inside another
         (r"""^ *(["'`]+)([^"'`]+)\1[ .]*$""", r"\2"),
+        (r"(?i)^ *(?:final )?answer *: *", ""),
+        (r"\\&", "&"),
         (r"^ *``(.+)''[ .]*$", r"\1"),
         (r"^ *(?:Rs\.?|USD|EUR|INR|US|R) +(?=\d)", ""),
         # 3.2e33, but not the 2e-1 that may be twice Euler's number less one.
@@ -105,6 +111,8 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (r"^( ?-?\d+)[eE]([-+]?)0*(\d+)(?= *$| +[a-zA-Z])", r"\1\\cdot 10^{\2\3}"),
         (r"\.(?=\\cdot)", ""),
         (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree| ?\bdegrees?\b", "°"),
+        (r"° *(?:C|Celsius)\b", " celsius"),
+        (r"° *(?:F|Fahrenheit)\b", " fahrenheit"),
         (r"(\d+) ?° ?(\d+) ?'", r"(\1+\\frac{\2}{60})°"),
         (r"\\?\b(arc)?tg" + _END, r"\\\1tan"),
         (r"\\?\bctg" + _END, r"\\cot"),
@@ -128,7 +136,8 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (r"[ .,;]+$|^ ", ""),
         (r"\.(?= ?[)\]])", ""),
         (_OUTWARD_BRACKETS, _open_ends),
-        (r"^\[ ?(-?\d+) ?\]$", r"\1"),
+        (r"^\[ ?(-?\d+)(?:\.0)? ?\]$", r"\1"),
+        (r"^([\d.,]+) \[([^\[\]]+)\]$", r"\1 (\2)"),
         ("\0", r"\\\\"),
     ]
 ]

@@ -62,12 +62,14 @@ def spellings(text: str, other: str) -> list[str]:
     if "\\lfloor" in other and re.search(r"\[[^\[\],;]+\]", text) and "\\sqrt[" not in text:
         return [text.replace("[", "\\lfloor ").replace("]", "\\rfloor ")]
     joined = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    if joined != text and re.search(r",\d{3}, ", text) and re.search(r",0\d\d", text):
+        return [joined]  # (1,000, 2,000)
     if joined != text and not re.search(r"(?:[(\[]|\\\{) ?-?\d+(?:,\d\d)*,\d{3}", text):
         listed = re.fullmatch(r"[-\d, ]+", text) and not re.search(r",0\d", text)
         return [joined, text] if listed else [joined]
     if number := _DECIMAL_COMMA.fullmatch(text):
         is_padded = re.fullmatch(r"0\d+", number["decimals"])  # 18,00 and 2,05 are no lists
-        if is_padded or ("," not in other and re.search(r"\.|/|\\frac", other)):
+        if is_padded or has_scale(text) or ("," not in other and re.search(r"\.|/|\\frac", other)):
             return [text, text.replace(",", ".")]
     return [text]
 
@@ -97,10 +99,11 @@ def without_remark(text: str) -> tuple[str, str]:
         return f"{head} {remark}", ""
     working = _RESTATES.sub("", remark)
     if has_words(working):
-        changes_it = QUALIFIER.match(remark) or has_scale(remark) or " base " in f" {remark}"
+        qualifier = QUALIFIER.match(remark.removeprefix("not "))
+        changes_it = qualifier or has_scale(remark) or " base " in f" {remark}"
         return (text if changes_it else head), ""
     is_arithmetic = re.fullmatch(r"(?:[-+\d.,/ %=(){}^x]|\\(?:frac|cdot|div))+", working)
-    if is_arithmetic and found["gap"]:
+    if is_arithmetic and (found["gap"] or re.search(r"\\cdot|\d ?x ?\d", working)):
         return head, re.sub(r"(?<=\d) ?x ?(?=\d)", r" \\cdot ", working)
     return text, ""
 

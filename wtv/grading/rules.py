@@ -16,7 +16,7 @@ FAILED = "failed request"
 EMPTY = "empty"
 NO_REFERENCE = "no reference"
 _OVER_A_LIMIT = ("time limit", "memory limit")
-_QUOTED_LIST = re.compile(r"""\[\s*(['"]).*\1\s*\]""", re.S)
+_QUOTED_LIST = re.compile(r"""[\[(]\s*(['"]).*\1,?\s*(?:\]|(?<=,)\))""", re.S)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Rules(Pool):
     def _compared(self, jobs: dict[str, Job]) -> Verdict:
         correct, reason = self[jobs["final"]]
         answer = jobs["final"].answer
-        if correct is False and "all boxes" in jobs and self[jobs["all boxes"]][0]:
+        if correct is False and "all parts" in jobs and self[jobs["all parts"]][0]:
             return Verdict(None, "several boxes", answer)
         if "rival" in jobs and {correct, self[jobs["rival"]][0]} == {True, False}:
             return Verdict(None, "several answers", answer)
@@ -102,8 +102,8 @@ def _jobs(attempt: Attempt, final: Final | None) -> dict[str, Job]:
     jobs = {"final": _job(attempt, final.text)}
     if final.rival:
         jobs["rival"] = _job(attempt, final.rival)
-    if final.all_boxes and "," in jobs["final"].reference:  # type: ignore[operator]
-        jobs["all boxes"] = _job(attempt, final.all_boxes)
+    if final.all_parts and re.search(r"[,;]|\b(?:and|or)\b|\\pm", attempt.reference or ""):
+        jobs["all parts"] = _job(attempt, final.all_parts)
     return jobs
 
 

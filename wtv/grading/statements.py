@@ -1,52 +1,61 @@
 """An answer that a text states in words or in tags: `The answer is 7`, `<answer>7</answer>`."""
 
 import re
+from itertools import islice
 
 from wtv.grading.boxes import Span
 from wtv.grading.phrases import UNANSWERABLE
 
 LONGEST_LINE = 400
+MOST_PARTS = 20
 
-_DECORATION = r"[^\w\n]{0,12}"  # a heading's hashes, bold type, a bullet or an emoji
+_DECORATION = r"[^\w\n]{0,12}(?:text(?:bf)?\{)?"  # a heading's hashes, bold type, an emoji
 _ADJECTIVES = r"(?:(?:final|correct|right|short|exact) )"
+_NOUN = r"(?:answer|choice|option)(?: to (?:the|this|your) (?:question|problem))?[*_]*"
+_ADVERBS = r"(?: (?:therefore|thus|then|indeed|simply|exactly|approximately|about|just)\b)?"
 # These leads announce the end of the work, however much text follows.
 FIRM_LEAD = re.compile(
-    r"^####(?= *[-$\d])"
-    rf"|\b(?:the|my|our|final) {_ADJECTIVES}*(?:answer|choice|option)[*_]* (?:is|would be)\b[*_]*:?"
-    r"|(?<![a-z])final answer[*_} ]*[:：=]"
-    rf"|^{_DECORATION}(?:the )?final answer[*_ ]*$"
-    r"|答案(?:是|为|为?[:：])[:：]?",
+    r"^####(?= *\**[-$\d])"
+    rf"|(?:\b(?:the|my|our|final) {_ADJECTIVES}*{_NOUN}|^answer) (?:is|would be)\b{_ADVERBS}[*_]*:?"
+    r"|(?<![a-z])final answer[*_} ]*(?:[:：=]|[-–—] )"
+    rf"|^{_DECORATION}(?:the )?final answer[*_}} ]*$"
+    r"|答案(?:是|为|为?[:：])[:：]?|故选[:：]?",
     re.I | re.M,
 )
 # A base model also writes `Answer:` before its working.
 _PLAIN_LEAD = (
-    rf"(?:^{_DECORATION}|(?<=\. )[*_]*){_ADJECTIVES}*(?:answer|ans)[*_ ]*(?:[:：=]|$)"
+    rf"(?:^{_DECORATION}|(?<=[.,] )[*_]*|\bthe ){_ADJECTIVES}*(?:answer|ans)[*_ ]*[:：=]"
+    rf"|^{_DECORATION}answer[*_}} ]*$"
+    r'|"(?:final_)?answer" ?:'  # a reply in JSON
+    r"|\b(?:option|choice)(?= \(?(?-i:[A-J])\)? is (?:the )?(?:correct|right)\b)"
     r"|(?-i:^A:)(?= *[-$\d][^\n]{0,30}\s*\Z)"  # GSM8K's own model solutions end so
 )
 LEAD = re.compile(f"{FIRM_LEAD.pattern}|{_PLAIN_LEAD}", re.I | re.M)
-OPENING_TAG = re.compile(r"<(?:final[_ ]?)?answer>|<SOLUTION>|<\|begin_of_box\|>", re.I)
-CLOSING_TAG = re.compile(r"</(?:final[_ ]?)?answer>|</SOLUTION>|<\|end_of_box\|>", re.I)
+OPENING_TAG = re.compile(r"<(?:final[_ ]?)?answer>|<SOLUTION>|<\|begin_of_box\|>|\[ANSWER\]", re.I)
+CLOSING_TAG = re.compile(r"</(?:final[_ ]?)?answer>|</SOLUTION>|<\|end_of_box\|>|\[/ANSWER\]", re.I)
 CONTROL_TOKEN = re.compile(
     r"<[|｜][^<>\n]{1,40}[|｜]>|</s>|<(?:eos|pad|end_of_turn|turn\|)>|\[/?INST\]"
 )
-DOUBT = re.compile(
-    r"\b(?:but|wait|however|actually|hmm+|alternatively|oops|mistake|wrong|incorrect|instead|"
-    r"rather|slip|reconsider|correction|maybe|perhaps|doubt|though|unless|"
-    r"let(?: me| us|'s) (?!know)\w+)\b|\bno[,.!]",
+_RETRACTION = re.compile(
+    r"\b(?:wait|actually|hmm+|alternatively|oops|mistake|slip|reconsider|correction|maybe|perhaps|"
+    r"doubt|th(?:at|is)(?: is|'s) (?:wrong|incorrect|not)|let(?: me| us|'s) (?!know)\w+)\b|\bno[,.!]",
     re.I,
 )
-_BEFORE_VALUE = re.compile(r"(?:[\s:>✅]|[*_]+(?=\s))*+")
+DOUBT = re.compile(rf"{_RETRACTION.pattern}|\b(?:but|however|instead|rather|though|unless)\b", re.I)
+_BEFORE_VALUE = re.compile(r"(?:[\s:>}✅]|[*_]+(?=\s))*+")
 _DISPLAY = re.compile(r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]", re.S)
 _FULL_STOP = r"(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[A-J])(?<!\.)\.[*_\"”]*(?= +[^\d\s]| +\d+ [a-z]| *$)"
 # After a comma, these words go on with the answer. Any other starts a remark.
 _GOES_ON = "and|or|where|for|with|if|when|plus|minus|but|then|not|unless|except|provided|otherwise"
 _END_OF_VALUE = re.compile(
-    rf"{_FULL_STOP}|(?<=[*a-z])!|[。✅]|,? +(?:since|because)\b"
+    rf"{_FULL_STOP}|(?<=[ap]\.m)\.(?= [A-Z])|(?<=[*a-z])!|[。✅]|,? +(?:since|because)\b"
+    r'|(?<=["\d]), *(?="\w+" ?:|$)| is (?:the )?(?:correct|right)\b|(?<=\d): (?=\d+ [a-z]{3})'
+    r"| (?:as|and) (?:there|it|that|this|she|he|they|we|shown|expected|required)\b"
     rf"|(?<=[\d$*)}}A-J])[,;:] +(?!(?:{_GOES_ON}|pi|sqrt|sin|cos|tan|log|ln)\b)[a-z]{{2,}} "
     r"|[,;] +(?:as|which|so|i\.e\.|and (?:that|this|it|we))\b"
     r"|(?: +[-–—] +|—)(?=[a-zA-Z]{3,} )"
 )
-_LIST_ITEM = re.compile(r"\d+[.)] +\S")
+_LIST_ITEM = re.compile(r"(?:\d+[.)]|[-*•]) +\S")
 _WORKING = re.compile(r"\d *[-+*/x×] *\$?\d[^=]*=")
 _BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*(?![\w(])")
 # "There are **58** students": the one number of a sentence, in bold type.
@@ -68,16 +77,26 @@ def tagged(text: str) -> Span | None:
     return Span(content.strip(), start, closings[-1].end())
 
 
+def last_tag_closed(text: str) -> str:
+    """A harness that stops at `</answer>` leaves that tag out."""
+    openings = list(OPENING_TAG.finditer(text))
+    if not openings or not openings[-1][0].startswith("<"):
+        return text
+    rest = text[openings[-1].end() :]
+    is_open = len(rest) <= LONGEST_LINE and not CLOSING_TAG.search(rest) and not _WORD.search(rest)
+    return text + "</answer>" if is_open and re.search(r"\w", rest) else text
+
+
 def stated(text: str) -> Span | None:
     """What follows the last lead such as `The answer is`, unless the text then takes it back."""
-    leads = list(LEAD.finditer(text))
+    leads = [lead for lead in LEAD.finditer(text) if not _is_supposed(lead)]
     if not leads:
         return None
     value = _value_at(text, leads[-1].end())
     if value is None:
         return None
     rest = text[value.end :]
-    if DOUBT.search(rest):
+    if _RETRACTION.search(rest) or (DOUBT.search(rest) and re.search(r"\d", rest)):
         return None
     is_announced = re.search("final|####", leads[-1][0], re.I)
     if len(rest) > LONGEST_LINE and not is_announced:
@@ -85,6 +104,19 @@ def stated(text: str) -> Span | None:
     if _WORKING.search(value.text) and re.search(r"\d", rest):  # the first step of several
         return None
     return value
+
+
+def all_stated(text: str) -> list[str]:
+    """Every distinct value that follows a lead. An answer's parts may have a lead each."""
+    values = (_value_at(text, lead.end()) for lead in islice(LEAD.finditer(text), MOST_PARTS))
+    return list(dict.fromkeys(value.text for value in values if value))
+
+
+def _is_supposed(lead: re.Match[str]) -> bool:
+    """As in `If it were 5 rows, the answer would be 35`."""
+    before = lead.string[max(0, lead.start() - LONGEST_LINE) : lead.start()]
+    sentence = re.split(r"\n|\. ", before)[-1]
+    return "would" in lead[0] and re.search(r"\b(?:if|had|otherwise)\b", sentence, re.I) is not None
 
 
 def _value_at(text: str, position: int) -> Span | None:
@@ -95,18 +127,21 @@ def _value_at(text: str, position: int) -> Span | None:
     if len(line) > LONGEST_LINE:
         return None
     is_on_its_own_line = "\n" in text[position:start]
-    if is_on_its_own_line and _starts_a_list(line, text[start + len(line) :]):
+    is_first_step = is_on_its_own_line and _LIST_ITEM.match(line)
+    if is_first_step or _goes_on_below(text, start + len(line) + 1):
         return None
     line = CONTROL_TOKEN.split(line)[0]
     sentence = _END_OF_VALUE.split(line, maxsplit=1)[0]
+    if sentence.count("}") > sentence.count("{"):  # the lead stood inside these braces
+        sentence = sentence.rpartition("}")[0]
     return _without_emphasis(sentence, start)
 
 
-def _starts_a_list(line: str, rest: str) -> bool:
-    """Under a heading, `1. Add them` is a step, and a second line of values a further part."""
-    following = rest.removeprefix("\n").partition("\n")[0]
-    has_more_values = re.search(r"\d", following) and not _WORD.search(following)
-    return bool(_LIST_ITEM.match(line) or line.startswith(("- ", "* ")) or has_more_values)
+def _goes_on_below(text: str, next_line: int) -> bool:
+    """Whether the next line holds values and no words: a further part of the answer."""
+    line = text[next_line : next_line + LONGEST_LINE].partition("\n")[0]
+    has_words = _WORD.search(re.sub(r"\band\b", "", line)) or line.startswith("####")
+    return re.search(r"\d", line) is not None and not has_words
 
 
 def _without_emphasis(sentence: str, start: int) -> Span | None:

@@ -24,7 +24,7 @@ _SCALES = {
 _MEASURE = (
     r"(?:(?:square|sq\.?|cubic) )?"
     r"(?:[ckmdn]?m|kg|mg|kW|kWh|k?Hz|[kMG]B|k?Pa|k?J|eV|m[lL]|ft|in|yd|mi|lbs?|oz|mph|kph|hrs?"
-    r"|min|sec|USD|[sghL]|[a-zA-Z]{2,}s)"
+    r"|min|sec|USD|erg|mol|[sghL]|[a-zA-Z]{2,}s)"
 )
 _MEASURES = re.compile(rf"{_MEASURE}(?: ?\^\d)?(?: ?(?:/|per) ?(?:{_MEASURE}|[a-z]+)(?:\^\d)?)?")
 _NUMBER_THEN_WORDS = re.compile(r"(?P<number>.*?[\d})!]|.*\\pi)(?P<gap> ?)(?P<words>[^\W\d_].*)")
@@ -43,6 +43,14 @@ _UNIT_NAMES = {name.removesuffix("s"): letter for letter, name in LETTER_UNITS.i
 _UNIT_NAMES |= {"metre": "m", "centimeter": "cm", "kilometer": "km", "millimeter": "mm", "hr": "h"}
 _UNIT_NAMES |= {"kilogram": "kg", "minute": "min", "sec": "s", "feet": "ft", "foot": "ft"}
 _UNIT_NAMES |= {"inche": "in", "inch": "in", "centimetre": "cm", "kilometre": "km", "litre": "L"}
+_UNIT_NAMES |= {
+    "yard": "yd",
+    "mile": "mi",
+    "pound": "lb",
+    "lb": "lb",
+    "ounce": "oz",
+    "dollar": "USD",
+}
 
 
 def measured(text: str) -> tuple[str, int, str] | None:
