@@ -25,8 +25,8 @@ def cluster_figure(
     """The clusters on two principal axes, the `classes` in each, and the tree if there is one."""
     count = 1 + sum(each is not None for each in (classes, found.tree))
     figure, _ = new_figure(size=(7, 0.8 + 3.2 * count))
-    figure.clear()  # subfigures let each panel have its own margins, for a legend or a colour bar
-    panels = [part.subplots() for part in figure.subfigures(count, 1, squeeze=False)[:, 0]]
+    figure.clear()  # a grid of its own gives each panel its own margin for a legend or a colour bar
+    panels = [figure.add_subplot(cell.subgridspec(1, 1)[0]) for cell in figure.add_gridspec(count)]
     numbers = [None if label == NOISE else label for label in found.labels]
     scatter(panels[0], places, as_variable("cluster", numbers, "category"))
     panels[0].set(xlabel="PC 1", ylabel="PC 2", title=f"Layer {layer}")
