@@ -46,6 +46,7 @@ def transformers_serve(log, port):
             server.kill()
 
 
+@pytest.mark.slow
 def test_from_problems_to_report(cli, tmp_path, port):
     local, served, graded, dump, page = (
         tmp_path / name for name in ("l.jsonl", "s.jsonl", "g.jsonl", "d.h5", "r.html")

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from datetime import date
 from email.utils import formatdate
 
 import pytest
@@ -103,6 +104,7 @@ def start(problems, out, server, *options):
     return subprocess.Popen([sys.executable, "-m", "wtv", *map(str, command)])
 
 
+@pytest.mark.slow
 def test_a_faulty_server_and_a_killed_client(solve, problems, out):
     killed = threading.Event()
 
@@ -131,6 +133,7 @@ def test_a_faulty_server_and_a_killed_client(solve, problems, out):
     assert (len(server.requests), out.read_bytes()) == (before, content)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_stores_the_replies_on_their_way(problems, out):
     def reply(request):
         release.wait(60)
@@ -369,6 +372,7 @@ def test_a_real_batch_output(cli, shared, tmp_path, out):
     assert [row["model_generation"] for row in read_rows(out)] == [texts[n] for n in sorted(texts)]
 
 
+@pytest.mark.slow
 def test_a_local_run_resumes_to_the_same_file(solve, out, tmp_path):
     model = tiny.save_model(tmp_path / "model", "llama", chat=tiny.CHAT)
     options = ["-n", 2, "--max-new-tokens", 6, "--limit", 4]
@@ -384,3 +388,13 @@ def test_a_local_run_resumes_to_the_same_file(solve, out, tmp_path):
     assert out.read_text() == whole
     tiny.save_model(model, "llama", chat=tiny.CHAT, seed=1)
     assert "weights" in solve(None, *options, model=model, fails=True).stderr
+
+
+def test_a_finished_file_is_left_untouched(out):
+    rows = [{"problem": "Double 2.", "added": date(2020, 1, 1)}]
+    times = []
+    with serving(right) as server:
+        for _ in range(2):
+            wtv.solve(rows, model="m", out=out, base_url=server.url)
+            times.append(out.stat().st_mtime_ns)
+    assert times[0] == times[1]

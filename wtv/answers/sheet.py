@@ -1,5 +1,6 @@
 """The answers file of one run: which answers it has, which it lacks, and whether it is ours."""
 
+import json
 import logging
 import threading
 from collections.abc import Iterable, Mapping
@@ -175,7 +176,7 @@ class AnswerSheet:
             if steering_source:
                 record[columns.STEERING_SOURCE] = steering_source
             records.append(record)
-        if records and records != self._journal.rows:
+        if not _read_the_same(records, self._journal.rows):
             self._journal.rewrite(records)
 
     def summary(self) -> Record:
@@ -201,6 +202,14 @@ def _settings(record: Record) -> dict[str, Any]:
     if "dtype" in settings:  # the name under which wtv 0.1 recorded a chosen precision
         settings["precision"] = settings.pop("dtype")
     return settings
+
+
+def _read_the_same(records: list[Record], stored: list[Record]) -> bool:
+    """Whether a file would hold the same. A date, for one, comes back from it as text."""
+    return len(records) == len(stored) and all(
+        new == old or json.loads(json.dumps(new, default=str)) == old
+        for new, old in zip(records, stored, strict=True)
+    )
 
 
 def _total(records: list[Record], column: str) -> int | None:
