@@ -1,6 +1,7 @@
 """Time wtv-extract beside transformers, nnsight and TransformerLens, and check that they agree.
 
     python -m scripts.bench.extract PROBLEMS [--count 256]
+    python -m scripts.bench.extract PROBLEMS --earlier CHECKOUT    # beside another version of wtv
 
 nnsight and TransformerLens pin their own transformers, so they get the environment .venv-peers.
 wtv runs again between the peers, and its median counts, since a shared machine's speed drifts.
@@ -8,11 +9,11 @@ wtv runs again between the peers, and its median counts, since a shared machine'
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +30,14 @@ from wtv.problems.read import read_problems
 ROOT = Path(__file__).parents[2]
 OUTSIDE = ("nnsight", "TransformerLens")
 PLAIN = ("one at a time", "padded batches", "sorted batches")
+TIME_EXTRACT = """
+import sys, time, wtv
+problems, model, out = sys.argv[1:]
+wtv.extract(problems, model=model, out=out, overwrite=True, limit=2)
+start = time.perf_counter()
+wtv.extract(problems, model=model, out=out, overwrite=True)
+print(time.perf_counter() - start)
+"""
 
 
 def peer_python(folder: Path) -> Path:
@@ -56,9 +65,29 @@ def few_shot_template(model: Model, examples: list[str], folder: Path) -> tuple[
     return folder / "shots.txt", len(ids)
 
 
-def main(args: argparse.Namespace, folder: Path) -> None:
+def beside_earlier(args: argparse.Namespace, folder: Path) -> None:
+    """All of `wtv.extract`, loading included, in each checkout by turns."""
+    texts = read_problems(args.problems, limit=args.count, shuffle=0).texts
+    problems = folder / "problems.jsonl"
+    problems.write_text("".join(json.dumps({"problem": text}) + "\n" for text in texts))
+    checkouts = {"earlier": args.earlier.resolve(), "this": ROOT}
+    table = []
+    for name in ("earlier", "this", "this", "earlier"):
+        command = [sys.executable, "-c", TIME_EXTRACT, problems, args.model, folder / f"{name}.h5"]
+        environment = os.environ | {"PYTHONPATH": str(checkouts[name])}
+        printed = subprocess.check_output(command, cwd=checkouts[name], env=environment)
+        table.append({"version": name, "seconds": float(printed)})
+    (rows, states), (_, earlier_states) = (
+        read_back(folder / f"{n}.h5") for n in ("this", "earlier")
+    )
+    print(f"{len(rows)} problems, {sum(map(len, rows)):,} tokens")
+    print(f"largest difference {errors(states, earlier_states).max():.1e}")
+    emit(table, as_json=False)
+
+
+def beside_peers(args: argparse.Namespace, folder: Path) -> None:
     everything = read_problems(args.problems)
-    problems = replace(everything, table=everything.table.sample(args.count, random_state=0))
+    problems = read_problems(args.problems, limit=args.count, shuffle=0)
     model = wtv.load_model(args.model, device=args.device, dtype=args.dtype, head=False)
     run_wtv = partial(timed_wtv, problems, model, folder / "wtv.h5")
     run_wtv(limit=2)
@@ -113,5 +142,8 @@ if __name__ == "__main__":
     parser.add_argument("--peers", nargs="*", choices=PLAIN + OUTSIDE, default=PLAIN + OUTSIDE)
     parser.add_argument("--peers-env", type=Path, default=ROOT / ".venv-peers")
     parser.add_argument("--batch", type=int, default=1, help="rows a call for the outside peers")
+    parser.add_argument("--earlier", type=Path, help="a checkout to time in place of the peers")
+    arguments = parser.parse_args()
+    benchmark = beside_earlier if arguments.earlier else beside_peers
     with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+        benchmark(arguments, Path(scratch))

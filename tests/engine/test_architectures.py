@@ -153,6 +153,13 @@ def test_bfloat16_is_as_close_to_float32_as_the_plain_model(llama, extract, out)
     assert 0 < tiny.rounding_ratio(out, exact, plain) <= 1.5
 
 
+@pytest.mark.slow
+def test_rounding_in_a_deep_model_is_not_taken_for_a_fault(tmp_path, extract):
+    sizes = {"num_hidden_layers": 64, "hidden_size": 64, "head_dim": 16, "intermediate_size": 224}
+    folder = tiny.save_model(tmp_path / "model", "llama", initializer_range=0.16, **sizes)
+    assert extract(folder, ["1+1"], dtype="bfloat16", layers="final")["path"] == "packed"
+
+
 @pytest.mark.parametrize("pack", [True, False])
 def test_blocks_offloaded_to_disk(pack, llama, tmp_path, extract, out):
     model = wtv.load_model(llama, device="cpu", head=False)

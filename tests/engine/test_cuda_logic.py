@@ -1,5 +1,6 @@
 """The CUDA-only branches, driven on the CPU. This is no proof that they run on a GPU."""
 
+import json
 from functools import partial
 
 import pytest
@@ -9,6 +10,8 @@ from torch._dynamo.utils import counters
 
 from scripts import gpu_check
 from scripts.gpu import extraction as gpu_extraction
+from scripts.gpu import speed as gpu_speed
+from scripts.support.checks import row
 from wtv.engine import pooling
 from wtv.engine.batching import tree_attention
 
@@ -41,6 +44,7 @@ def test_variable_length_call(window, prompt, tmp_path, extract, out, monkeypatc
     assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4
 
 
+@pytest.mark.slow
 def test_blocks_compile_to_one_graph_for_all_layers_and_sizes(
     llama, extract, out, monkeypatch, caplog
 ):
@@ -49,8 +53,7 @@ def test_blocks_compile_to_one_graph_for_all_layers_and_sizes(
     counters.clear()
     torch.compiler.reset()
     monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
-    assert extract(llama, compile=True, batch_tokens=64)["path"] == "packed"
-    assert "without compiling" not in caplog.text
+    assert extract(llama, compile=True, batch_tokens=64)["blocks"] == "compiled", caplog.text
     assert counters["stats"]["calls_captured"] > 0
     assert tiny.worst_error(out, tiny.plain_model(llama)) < 1e-4
 
@@ -62,11 +65,37 @@ def test_a_failing_compiler_only_costs_speed(llama, extract, out, monkeypatch, c
     assert tiny.worst_error(out, tiny.plain_model(llama)) < 1e-4
 
 
-def test_gpu_check_at_a_tiny_size(capsys):
-    assert gpu_check.main(["--device", "cpu", "--tiny", "--only", "extraction"]) == 0
-    assert capsys.readouterr().out.count("True") >= 12
+@pytest.mark.slow
+def test_gpu_checks_extraction_at_a_tiny_size():
+    table = list(gpu_extraction.rows("cpu", tiny=True))
+    assert len(table) >= 10
+    assert [check for check in table if not check["ok"]] == []
 
 
-def test_gpu_check_fails_on_wrong_states(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_gpu_checks_speed_at_a_tiny_size():
+    table = {check["check"]: check for check in gpu_speed.rows("cpu", tiny=True)}
+    assert [check for check in table.values() if check["ok"] is False] == []
+    assert table["extract 8B: share of the matrix rate"]["value"] > 0
+    assert table["extract 8B: whole command, seconds"]["value"] > 0
+
+
+def test_gpu_check_fails_on_wrong_states(monkeypatch):
     monkeypatch.setattr(pooling, "SINK_FACTOR", 1.0)
-    assert not gpu_extraction.agrees("llama", "float32", "cpu", tmp_path)[2]
+    assert not gpu_extraction.judge("llama", gpu_extraction.Case(dtype="float32"), "cpu")["ok"]
+
+
+def test_a_part_that_dies_or_hangs_hides_no_other(monkeypatch, capsys):
+    statuses = iter([-11, None, 0])
+
+    def status_of(command, _):
+        record = command[command.index("--record") + 1]
+        record.write_text(json.dumps(row("an earlier row", 1, "1", True)) + "\n")
+        return next(statuses)
+
+    monkeypatch.setattr(gpu_check, "_status_of", status_of)
+    assert gpu_check.main(["--only", "extraction", "fused", "kernels"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.count("an earlier row") == 3
+    assert "ended with status -11" in printed
+    assert "stopped unfinished" in printed

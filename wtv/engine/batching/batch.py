@@ -28,13 +28,6 @@ class Batch:
         rows = self.rows if chosen is None else self.rows[chosen]
         return states.index_select(0, upload(rows, states.device))
 
-    # Until the last callers have moved to `gather`.
-    shared = 0
-    prefix = None
-
-    def by_token(self, layer: str, states: Tensor, rows: Tensor | None = None) -> Tensor:
-        return self.gather(states) if rows is None else states.index_select(0, rows)
-
 
 class Lineup(Protocol):
     """Problems in the order in which they run. `start` and `stop` count along `order`."""

@@ -46,7 +46,7 @@ def fastest_exact_path(
         sample = Sample.of(model, layers, short_rows(model, tokens))
         stack.enter_context(products.fast_products(model))
         longest = int(max(tokens.lengths.max(), sample.tokens.lengths.max()))
-        path: ForwardPath
+        path: Packed | Padded
         try:
             if not pack:
                 raise Unpackable("packing is switched off")
@@ -58,7 +58,7 @@ def fastest_exact_path(
 
         if compile is None:
             compile = compiling.compiling_pays(model, len(tokens.ids))
-        if compile and path.name == "packed" and _compile(model, path, tokens, sample, stack):
+        if compile and isinstance(path, Packed) and _compile(path, tokens, sample, stack):
             yield Choice(path, "compiled")
             return
         check = partial(sample.require_same, path)
@@ -84,9 +84,7 @@ def _own_attention(model: Model) -> Iterator[None]:
         yield
 
 
-def _compile(
-    model: Model, path: ForwardPath, tokens: Tokens, sample: Sample, stack: ExitStack
-) -> bool:
+def _compile(path: Packed, tokens: Tokens, sample: Sample, stack: ExitStack) -> bool:
     def check() -> None:
         # The first call's sizes choose the kernels, so it must not be the short sample.
         rows = max(1, int((tokens.offsets[1:] <= WARM_UP_TOKENS).sum()))
@@ -94,7 +92,8 @@ def _compile(
         sample.require_same(path)
 
     log.info("Compiling the blocks.")
-    return stack.enter_context(if_it_works(compiling.compiled_blocks(model), check, "compiling"))
+    compiled = compiling.compiled_blocks(path.model)
+    return stack.enter_context(if_it_works(compiled, check, "compiling"))
 
 
 def _padded(path: Padded, sample: Sample, longest: int, stack: ExitStack) -> Padded:

@@ -1,48 +1,59 @@
 """The start-up check: a few short rows, whose states a path must give as the plain model does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import sqrt
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from wtv.engine.batching.batch import ForwardPath
+from wtv.engine.batching.packed import Packed
 from wtv.engine.batching.padded import Padded
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import swap
 from wtv.engine.tuning.fallback import Unfit
+from wtv.layers import block_of
 from wtv.problems.tokens import Tokens, ranges
 
 # Two rows make a batch, so the second shares within its batch, and the third across batches.
 LENGTHS = (11, 6, 8)
 SHARED = 3
 ROWS_A_BATCH = 2
-# For the median token of the worst layer. Rounding alone moves 16-bit states by a few percent.
+# For the median token of a row. Rounding alone moves 16-bit states by a few percent.
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 6e-2, torch.float16: 1e-2}
+# Rounding grows with the root of the depth, to 6% after 32 random blocks in bfloat16. Past this
+# many blocks the tolerance grows with it, and the first block is held to the narrow one.
+SHALLOW = 6
 
 
 @dataclass(frozen=True)
 class Sample:
     tokens: Tokens
     expected: dict[str, Tensor]  # by layer, from each row alone with eager attention
-    tolerance: float
+    tolerances: dict[str, float]
 
     @classmethod
     def of(cls, model: Model, layers: Sequence[str], rows: Tokens) -> "Sample":
+        depths = {layer: model.anatomy.layers.index(block_of(layer)) for layer in layers}
+        if max(depths.values()) > SHALLOW:
+            depths["0"] = 1
+        narrow = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
+        tolerances = {name: narrow * max(1, sqrt(n / SHALLOW)) for name, n in depths.items()}
         with swap.attention(model, "eager"):
-            expected = _states(Padded(model, layers, "one row"), rows)
-        return cls(rows, expected, TOLERANCE.get(model.dtype, TOLERANCE[torch.float32]))
+            expected = _states(Padded(model, list(depths), "one row"), rows)
+        return cls(rows, expected, tolerances)
 
-    def require_same(self, path: ForwardPath) -> None:
-        for layer, got in _states(path, self.tokens).items():
+    def require_same(self, path: Packed | Padded) -> None:
+        for layer, got in _states(replace(path, layers=list(self.expected)), self.tokens).items():
             want = self.expected[layer]
             errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
             # Where the plain model overflows, the run itself will say so, naming the problem.
             errors = errors.where(want.isfinite().all(dim=1), 0).nan_to_num(torch.inf)
             for row in errors.split(self.tokens.lengths.tolist()):
                 error = row[SHARED:].median()
-                if error > self.tolerance:
+                if error > self.tolerances[layer]:
                     raise Unfit(f"layer {layer} differs from the plain model by {error:.1e}")
 
 
