@@ -100,3 +100,27 @@ def test_a_columns_numbers_share_their_decimals():
     table = pd.DataFrame({"a": [0.5, -0.0001, None], "b": [1234.5, 2, 3], "c": [1e-5, 2e-4, 0]})
     cells = re.findall('<td class="number">(.*?)</td>', table_html(table, False, ()))
     assert cells == ["0.500", "1,234", "1e-05", "0.000", "2", "0.0002", "–", "3", "0"]
+
+
+def test_answers_to_problems_outside_the_dump_are_not_called_missing(cli, tmp_path):
+    rows, states = planted(30)
+    run = {"model": "planted", "model_generation": "4", "correct": True, "sample": 0}
+    plan = {"planned_problems": 30, "planned_samples": 1}
+    graded = [row | run | plan | {"problem_index": n} for n, row in enumerate(rows)]
+    dump = save(tmp_path / "d.h5", rows[:9], {"0": states["0"][:9]})
+    labels = write_jsonl(tmp_path / "g.jsonl", graded)
+    cli("report", dump, "--labels", labels, "--out", tmp_path / "r.html")
+    findings = re.findall('<p class="finding">(.*?)</p>', (tmp_path / "r.html").read_text())
+    assert any("9 of 9" in each for each in findings)
+    assert not any("missing" in each for each in findings)
+
+
+def test_a_link_opens_the_sample_that_was_chosen(browser, tmp_path):
+    rows, states = planted(8)
+    samples = [rows[n // 2] | {"sample": n % 2, "model_generation": f"Try{n}"} for n in range(8)]
+    dump = save(tmp_path / "d.h5", samples, {"0": states["0"]}, pool="response_mean")
+    write_report(dump, tmp_path / "r.html")
+    browser.open(tmp_path / "r.html", "#search=try5")
+    browser.click("#results button")
+    browser.open(tmp_path / "r.html", "#" + browser.driver.current_url.split("#")[1])
+    assert "Try5" in browser.text("#detail")

@@ -70,7 +70,9 @@ def _by_class(
             inks.append(ink)
             sizes.append(size * (1 - ring / len(own_inks)) ** 1.5)
     distinct, index = np.unique(inks, return_inverse=True)  # parsing a colour is slow
-    axes.scatter(*places[rows].T, s=sizes, c=to_rgba_array(distinct)[index], **look)
+    order = np.argsort(np.array(inks) != NO_VALUE, kind="stable")  # no value lies underneath
+    faces = to_rgba_array(distinct)[index]
+    axes.scatter(*places[rows][order].T, s=np.array(sizes)[order], c=faces[order], **look)
 
 
 def _legend(axes: Any, variable: Variable, colours: dict[str, str], is_flat: bool) -> None:

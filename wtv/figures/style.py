@@ -97,7 +97,7 @@ def short(label: object, most: int = LONGEST_LABEL) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def layer_ticks(axis: Any, layers: Sequence[str], most: int = 10) -> None:
+def layer_ticks(axis: Any, layers: Sequence[str], most: int = 7) -> None:
     """Name the layers at 0, 1, ... of an axis: the first, the last, and evenly between."""
     step = -(-len(layers) // most)
     last = len(layers) - 1

@@ -10,6 +10,7 @@ import numpy as np
 from wtv.labels.load import Labels
 from wtv.labels.variables import Variable
 from wtv.problems.fields import is_missing
+from wtv.problems.names import role_of
 
 LONGEST_CLASS = 80  # a column whose usual cell is longer is text to read, not a colour
 DERIVED = ("domain", "subdomain", "difficulty", "correct", "verdict")
@@ -31,7 +32,9 @@ def published_columns(labels: Labels, asked_for: Sequence[str]) -> list[str]:
     wanted = {*with_role, *asked_for, *DERIVED, *OF_ANSWERS}
     carried = {*labels.problems.table.columns}
     for rows in labels.graded.values():
-        carried.update(rows.columns)
+        added = [name for name in rows.columns if name not in labels.problems.table]
+        wanted.update(name for name in added if role_of(name) == "response")
+        carried.update(added)
 
     def is_published(name: str) -> bool:
         if name in wanted or name in carried:

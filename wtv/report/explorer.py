@@ -89,7 +89,8 @@ def _layer(drawn: LayerMap) -> dict[str, Any]:
     return {
         "name": drawn.layer,
         "xy": as_base64(xs_then_ys),
-        "caption": f"{drawn.title}. {drawn.caption}.",
+        "title": drawn.title,
+        "findings": drawn.findings,
         "axes": drawn.axis_labels,
     }
 

@@ -16,9 +16,9 @@ from wtv.report.section import Section, titled
 LONGEST_PROBLEM = 600  # characters of a problem in a table; the map shows all of it
 
 ACCURACY = (
-    "A dot is the share of answers graded correct, and its line is a 95% interval. The pale bar "
-    "shows how far undecided, cut-off and failed answers could move that share. A problem with "
-    "several domains counts in each."
+    "A dot is the share of right answers, and its line is a 95% interval. Where answers are "
+    "undecided, cut off, failed or missing, a pale bar shows how far they could move that share. "
+    "A problem with several domains counts in each."
 )
 MAP = (
     "A hidden state is the vector that the model holds for a problem at one layer. Each dot is a "
@@ -55,11 +55,11 @@ CLUSTERS = (
     "numbers. To see the clusters in other layers, colour the map by them."
 )
 PROBE = (
-    "A probe is a linear model that predicts {target} from one layer's states. It is scored on "
-    "problems that it was not trained on, and the band is a 95% interval. {metric} TF-IDF is the "
-    "same kind of model on the problem's words alone, so the states say more than the words only "
-    "where the band of the difference lies above 0. Read the whole curve: the best of many "
-    "layers is partly luck."
+    "A probe is a linear model that predicts the column “{target}” from one layer's states. It is "
+    "scored on problems that it was not trained on. {metric} A band is one layer's 95% interval. "
+    "TF-IDF is the same kind of model on the words alone, and shuffled labels show what chance "
+    "gives. The states say more than the words only where the difference lies clearly above 0. "
+    "Read the whole curve, since the best of many layers is partly luck."
 )
 METRICS = {
     "accuracy": "Accuracy is the share of right predictions.",
@@ -83,7 +83,7 @@ def map_section(found: Survey, start: str) -> Section:
     first = next((each for each in found.maps if each.layer == start), found.maps[0])
     mapped = {each.layer for each in found.maps}
     note = "" if start in mapped else f"Layer {start} has no map: its states do not vary enough."
-    return Section("Map", MAP, note=note, findings=first.findings, headline=False)
+    return Section("Map", MAP, note=note, findings=first.findings[:1], headline=False)
 
 
 def measure_sections(found: Survey, origin: Origin) -> list[Section]:

@@ -62,7 +62,10 @@ function showLayer() {
 }
 
 function showCaption() {
-  byId("caption").textContent = `${view.layer.caption} ${view.column.note}`.trim();
+  const [main, ...others] = view.layer.findings;
+  canvas.closest("section").querySelector(".finding").textContent = main;
+  // The others stand below the map, where their changing length does not move the controls.
+  byId("caption").textContent = [`${view.layer.title}.`, ...others, view.column.note].join(" ").trim();
 }
 
 // Every layer has another map, so a zoomed view follows the dot that it was on.

@@ -72,7 +72,7 @@ function paperMap() {
 }
 
 function paperCaption() {
-  const sentences = [view.layer.caption, `Each dot is a problem, coloured by ${view.column.name}.`];
+  const sentences = [`${view.layer.title}.`, ...view.layer.findings, `Each dot is a problem, coloured by ${view.column.name}.`];
   if (view.column.log) sentences.push("The colour scale is logarithmic.");
   if (view.column.note) sentences.push(view.column.note);
   if (view.query.trim()) sentences.push(`Only the problems that match “${view.query.trim()}” are coloured.`);

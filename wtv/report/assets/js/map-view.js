@@ -14,7 +14,7 @@ const view = {
   // These follow from the above, by `narrow`.
   inks: [],
   matches: [],
-  lit: [], // the matches, in the order of painting
+  lit: [], // the matches, in the order of painting: those without a value lie underneath
   dimmed: [],
 };
 
@@ -26,7 +26,9 @@ function narrow() {
   view.matches = matchingRows(view.query, view.column, view.only);
   const isLit = new Uint8Array(everyRow.length);
   for (const row of view.matches) isLit[row] = 1;
-  view.lit = paintOrder.filter((row) => isLit[row]);
+  const lit = paintOrder.filter((row) => isLit[row]);
+  const hasNoValue = (row) => view.inks[row][0] === mapData.inks.none;
+  view.lit = [...lit.filter(hasNoValue), ...lit.filter((row) => !hasNoValue(row))];
   view.dimmed = paintOrder.filter((row) => !isLit[row]);
 }
 
