@@ -22,7 +22,6 @@ BASELINES = {
     "difficulty": "the difficulty",
 }
 ONLY_IN_FULL = (
-    "n",
     "first_layer",
     "within_problems",
     "within_text_baseline",
@@ -43,7 +42,7 @@ class Probes(Result):
             if name in table:
                 low, high = (table.pop(end) for end in _interval_names(name))
                 table[name] = list(map(_with_interval, table[name], low, high))
-        steady = [name for name in ("metric", "chance") if table[name].nunique() == 1]
+        steady = [name for name in ("metric", "n", "chance") if table[name].nunique() == 1]
         hidden = [name for name in (*ONLY_IN_FULL, *steady) if name in table]
         return table.drop(columns=hidden).round(3)
 
@@ -124,7 +123,8 @@ def probe_result(curves: Sequence[Curve], options: ProbeOptions) -> Probes:
     else:
         table = pd.DataFrame([record for curve in curves for record in _paired_records(curve)])
         findings = [_comparison(curve, first) for curve in curves[1:]]
-        findings += [f"{curve.name}: {each}" for curve in curves for each in _findings(curve)]
+        for curve in curves:
+            findings += [f"{curve.name}: {each}" for each in (_findings(curve)[0], *_within(curve))]
     return Probes(table, [*findings, *_conditions(first, options)], target.name)
 
 
@@ -137,12 +137,12 @@ def _columns(name: str, score: Score) -> dict[str, float]:
 
 
 def _with_interval(value: float, low: float, high: float) -> str | None:
-    return f"{value:.3f} ({low:.3f} to {high:.3f})" if pd.notna(value) else None
+    return f"{value:z.3f} ({low:z.3f} to {high:z.3f})" if pd.notna(value) else None
 
 
 def _stated(score: Score) -> str:
     low, high = score.interval
-    return f"{score.value:.3f} (95% interval {low:.3f} to {high:.3f})"
+    return f"{score.value:z.3f} (95% interval {low:z.3f} to {high:z.3f})"
 
 
 def _paired_records(curve: Curve) -> list[dict[str, Any]]:
@@ -163,13 +163,13 @@ def _findings(curve: Curve) -> list[str]:
     where = f"at {best.place}" if len(curve.points) == 1 else f"best at {best.place}"
     main = (
         f"A linear probe reads {probing.target.name} {where}: its {METRIC_NAMES[metric]} is "
-        f"{_stated(best.reading.score)}, against {scores.pop('text'):.3f} for {text}. "
+        f"{_stated(best.reading.score)}, against {scores.pop('text'):z.3f} for {text}. "
         f"{_verdict(best, margin)}"
     )
-    others = ", ".join(f"{value:.3f} from {BASELINES[name]}" for name, value in scores.items())
+    others = ", ".join(f"{value:z.3f} from {BASELINES[name]}" for name, value in scores.items())
     controls = (
-        f"The same probe scores {others}, and {best.reading.score.shuffled:.3f} on shuffled "
-        f"labels. Chance is {probing.target.chance(metric):.3f}."
+        f"The same probe scores {others}, and {best.reading.score.shuffled:z.3f} on shuffled "
+        f"labels. Chance is {probing.target.chance(metric):z.3f}."
     )
     return [main, _lead(curve.points, margin), controls, *_within(curve)]
 
@@ -178,6 +178,8 @@ def _verdict(point: Point, margin: float) -> str:
     """The main finding may be read alone, so it says whether its figures show a lead."""
     if point.lead.value > margin:
         return "That is a lead over every baseline, beyond chance."
+    if point.strongest_baseline == "text":
+        return "That is not shown to be a lead."
     return f"That is not shown to be a lead over {BASELINES[point.strongest_baseline]}."
 
 
@@ -186,7 +188,7 @@ def _lead(points: Sequence[Point], margin: float) -> str:
     leads = [point.lead for point in points]
     lead, point = max(zip(leads, points, strict=True), key=lambda pair: pair[0].value)
     figures = (
-        f"{lead.value:+.3f} ± {margin:.3f} against {BASELINES[point.strongest_baseline]}, "
+        f"{lead.value:+z.3f} ± {margin:z.3f} against {BASELINES[point.strongest_baseline]}, "
         f"at {point.place}"
     )
     ahead = sum(each.value > margin for each in leads)
@@ -213,7 +215,7 @@ def _within(curve: Curve) -> list[str]:
         return []
     sentence = (
         f"Among the samples of one problem, the AUROC at {best.place} is {_stated(within)}, "
-        f"against {text.value:.3f} for the text, over {len(best.probing.mixed):,} problems with "
+        f"against {text.value:z.3f} for the text, over {len(best.probing.mixed):,} problems with "
         "samples of both classes."
     )
     return [sentence]
@@ -231,7 +233,7 @@ def _comparison(curve: Curve, first: Curve) -> str:
     return (
         f"On the same problems and folds, {curve.name} scores higher than {first.name} at {higher} "
         f"and lower at {lower} of {len(points)} {_unit(points)}, by a 95% interval that holds for "
-        f"all at once. The largest change is {change.value:+.3f} ± {margin:.3f}, at {point.place}."
+        f"all at once. The largest change is {change.value:+z.3f} ± {margin:z.3f}, at {point.place}."
     )
 
 

@@ -68,10 +68,10 @@ def _curves(axes: Any, rows: pd.DataFrame, inks: dict[str, str]) -> None:
             x, y = part["layer"].map(layers.index), part[column].to_numpy(float, na_value=np.nan)
             ink = inks.get(name, colour(len(lines)))
             (lines[f"{name} {kind}"],) = axes.plot(x, y, color=ink, marker=marker(len(lines)))
-    if len(lines) > 1:
+    if len(lines) > 1 and not inks:  # the spectra beside it have the legend of dumps and groups
         axes.legend(lines.values(), map(short, lines))
     layer_ticks(axes.xaxis, layers, most=8)
-    axes.set(xlabel="layer", ylabel=label, ylim=(0, None))
+    axes.set(xlabel="layer", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
     axes.grid(axis="y", alpha=0.25)
     axes.locator_params(axis="y", integer=True)
 
