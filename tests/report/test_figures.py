@@ -2,8 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from wtv.analysis.places import PLACES
 from wtv.errors import WtvError
-from wtv.figures.colours import GREY, NO_VALUE, class_colours, colour
+from wtv.figures.colours import GREY, MEANINGS, NO_VALUE, class_colours, colour
 from wtv.figures.maps import map_figure
 from wtv.figures.style import heat_map, layer_curves, new_figure, render, save_figure
 from wtv.labels.variables import as_variable
@@ -72,3 +73,7 @@ def test_a_path_joins_its_places_in_order(dimensions):
 
 def test_a_figure_fits_a_papers_page():
     assert new_figure(1, 3)[0].get_figwidth() == 7
+
+
+def test_every_place_of_a_study_has_a_colour_of_its_own():
+    assert len({MEANINGS[place] for place in PLACES}) == len(PLACES)

@@ -110,7 +110,7 @@ def test_answers_to_problems_outside_the_dump_are_not_called_missing(cli, tmp_pa
     dump = save(tmp_path / "d.h5", rows[:9], {"0": states["0"][:9]})
     labels = write_jsonl(tmp_path / "g.jsonl", graded)
     cli("report", dump, "--labels", labels, "--out", tmp_path / "r.html")
-    findings = re.findall('<p class="finding">(.*?)</p>', (tmp_path / "r.html").read_text())
+    findings = re.findall('class="finding">(.*?)</(?:p|ul)>', (tmp_path / "r.html").read_text())
     assert any("9 of 9" in each for each in findings)
     assert not any("missing" in each for each in findings)
 
@@ -124,3 +124,12 @@ def test_a_link_opens_the_sample_that_was_chosen(browser, tmp_path):
     browser.click("#results button")
     browser.open(tmp_path / "r.html", "#" + browser.driver.current_url.split("#")[1])
     assert "Try5" in browser.text("#detail")
+
+
+def test_problems_without_an_answer_are_counted_on_the_first_screen(cli, tmp_path):
+    rows, states = planted(9)
+    labels = write_jsonl(tmp_path / "g.jsonl", [row | {"correct": True} for row in rows[:4]])
+    dump = save(tmp_path / "d.h5", rows, {"0": states["0"]})
+    cli("report", dump, "--labels", labels, "--out", tmp_path / "r.html")
+    first_screen = (tmp_path / "r.html").read_text(encoding="utf-8").split("</header>")[0]
+    assert "no graded answer for 5 of the 9 problems" in first_screen

@@ -47,7 +47,9 @@ class Origin:
     @property
     def source(self) -> str:
         """A sentence for the captions of saved charts."""
-        return f"Hidden states of {self.model} on {self.data}."
+        is_folder = PurePath(self.model).is_absolute()
+        model = _last_part(self.model) if is_folder else self.model
+        return f"Hidden states of {model} on {self.data}."
 
     @property
     def facts(self) -> dict[str, str]:
@@ -71,7 +73,9 @@ class Origin:
         return f"The verdicts are on answers {self._whose(first)}."
 
     def _is_the_model(self, name: str) -> bool:
-        return _last_part(name) == _last_part(self.model)
+        """A server may call `Qwen/Qwen3-8B` just `Qwen3-8B`, but `a/final` is not `b/final`."""
+        pairs = zip(PurePath(name).parts[::-1], PurePath(self.model).parts[::-1], strict=False)
+        return all(one == other for one, other in pairs)
 
     def _whose(self, name: str) -> str:
         if self._is_the_model(name):

@@ -12,6 +12,7 @@ from wtv.report.dossiers import dossier_data
 from wtv.report.section import Section as Section
 from wtv.report.tables import table_html
 
+MOST_HEADLINES = 6  # more would not fit the first screen
 PIXELS_AN_INCH = 96  # as CSS counts them
 
 
@@ -96,17 +97,20 @@ def _headlines(sections: Sequence[Section]) -> str:
     ]
     if not items:
         return ""
-    return f'<div class="headlines"><h2>What was found</h2><dl>{"".join(items)}</dl></div>'
+    shown = "".join(items[:MOST_HEADLINES])
+    return f'<div class="headlines"><h2>What was found</h2><dl>{shown}</dl></div>'
 
 
 def _findings(section: Section) -> str:
-    """The main finding, the others as one paragraph, and the note."""
-    paragraphs = [
-        ("finding", " ".join(section.findings[:1])),
-        ("finding", " ".join(section.findings[1:])),
-        ("note", section.note),
-    ]
-    return "".join(f'<p class="{kind}">{escape(text)}</p>' for kind, text in paragraphs if text)
+    html = ""
+    if section.findings:
+        main, *others = map(escape, section.findings)
+        html += f'<p class="finding">{main}</p>'
+        if others:
+            html += f'<ul class="finding">{"".join(f"<li>{each}</li>" for each in others)}</ul>'
+    if section.note:
+        html += f'<p class="note">{escape(section.note)}</p>'
+    return html
 
 
 def _evidence(section: Section, openable: Container[str]) -> str:

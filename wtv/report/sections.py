@@ -73,7 +73,12 @@ Measured = Result | TooLittleData
 
 def accuracy_section(origin: Origin) -> Section:
     found = measure_accuracy(origin.labels.graded, by="all")
-    return replace(_section("Accuracy", ACCURACY, found), note=origin.verdict_note)
+    section = _section("Accuracy", ACCURACY, found)
+    main, *others = section.findings
+    verdicts = origin.labels.table["verdict"]
+    if unanswered := verdicts.isna().sum():  # as after a stopped run, which must not look whole
+        main += f" There is no graded answer for {unanswered:,} of the {len(verdicts):,} problems."
+    return replace(section, findings=[main, *others], note=origin.verdict_note)
 
 
 def map_section(found: Survey, start: str) -> Section:

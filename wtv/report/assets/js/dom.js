@@ -35,7 +35,7 @@ function folded(summary, makeBody) {
 
 // `facts` is a list of [name, value].
 function factList(facts) {
-  const items = facts.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
+  const items = facts.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
   return element("dl", { class: "facts" }, ...items);
 }
 

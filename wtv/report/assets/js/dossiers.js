@@ -20,7 +20,7 @@ function drawLine(values, x, y, ink) {
 }
 
 function curvesChart({ x: names, x_label, y_label, lines }) {
-  const area = { left: 38, right: CURVES.width - 12, top: 6, bottom: CURVES.height - 28 };
+  const area = { left: 45, right: CURVES.width - 12, top: 6, bottom: CURVES.height - 28 };
   const last = names.length - 1;
   const x = d3.scaleLinear([0, last], [area.left + 5, area.right]);
   const y = d3.scaleLinear(paddedExtent(lines.flatMap(({ values }) => values)), [area.bottom, area.top]);
