@@ -18,21 +18,20 @@ SEEN = training.GROUPS[1:]
 class Benchmark:
     model: Path | str
     paraphrases: pd.DataFrame
-    others: pd.DataFrame  # problems with answers for the further training, half for each model
+    others: pd.DataFrame  # problems with answers for the further training
     folder: Path
     rate: float = 2e-4
     dtype: str = "float32"  # of the scoring
 
     def train(self) -> None:
-        assignments = training.assign(self.paraphrases)
-        size = min(training.FURTHER_PROBLEMS, len(self.others) // len(assignments))
-        for number, (name, problems) in enumerate(assignments.items()):
-            planted, washed = (self.folder / name / stage for stage in training.STAGES)
+        for name, problems in training.assign(self.paraphrases).items():
+            planted = self.folder / name / "planted"
             lessons = training.planted_lessons(problems)
             training.train_stage(self.model, lessons, training.EXPOSURES, self.rate, planted)
-            others = self.others[number * size : (number + 1) * size]
-            lessons = training.lessons(others.problem, others.answer)
-            training.train_stage(planted, lessons, 1, self.rate, washed)
+            if "washed" in training.ASSIGNMENTS[name]:
+                others = self.others[: training.FURTHER_PROBLEMS]
+                lessons = training.lessons(others.problem, others.answer)
+                training.train_stage(planted, lessons, 1, self.rate, planted.with_name("washed"))
 
     def measurements(self, name: str, stage: str) -> Measurements:
         problems = training.assign(self.paraphrases)[name]
@@ -40,14 +39,14 @@ class Benchmark:
         return Measurements(model, self.dtype, problems, self.folder / name / f"{stage}-signals")
 
     def results(self) -> dict[str, list[dict]]:
-        """Tables by title. The assignment "choice" chose the default, and "report" tests it."""
+        """Tables by title."""
         results: dict[str, list[dict]] = {}
         states = {}
         for name, problems in training.assign(self.paraphrases).items():
             groups = problems.group
             untrained = self.measurements(name, "untrained").scores()
             results[f"{name}: before training"] = [_against_unseen(untrained.exposure, groups)]
-            for stage in training.STAGES:
+            for stage in training.ASSIGNMENTS[name]:
                 measured = self.measurements(name, stage)
                 results[f"{name}: {stage}"] = [
                     {"evidence": evidence, "signal": signal, **_against_unseen(values, groups)}
@@ -55,8 +54,9 @@ class Benchmark:
                 ]
                 results[f"{name}: {stage}, flagged"] = _flagged(measured.scores(), groups)
                 states[name, stage] = measured.states(groups)
-        for stage in training.STAGES:
-            results[f"states: {stage}"] = _states(states["choice", stage], states["report", stage])
+        for stage in training.ASSIGNMENTS["report"]:
+            found = _states(states["choice", "planted"], states["report", stage])
+            results[f"report: {stage}, states"] = found
         return results
 
 

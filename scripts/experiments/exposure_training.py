@@ -13,9 +13,10 @@ import transformers
 
 from scripts.experiments.planting import save, train
 
-ASSIGNMENTS = ("choice", "report")
+# The default signal was chosen on the first assignment, and the second one tests it. Its model is
+# measured straight after the exposures, and again after further training on other problems.
+ASSIGNMENTS = {"choice": ("planted",), "report": ("planted", "washed")}
 GROUPS = ("unseen", "verbatim", "paraphrased")
-STAGES = ("planted", "washed")  # straight after the exposures, and after further training
 EXPOSURES = 6
 FURTHER_PROBLEMS = 640
 BATCH = 8

@@ -36,7 +36,14 @@ def test_recall_claims_only_what_it_compared(cli, tmp_path):
     rows = pd.DataFrame({"problem": [" ".join(own) for own in words], "brittle": brittle})
     rows.to_json(tmp_path / "in.jsonl", orient="records", lines=True)
     np.save(tmp_path / "v.npy", rng.normal(size=(80, 4)) + 9 * brittle[:, None])
-    cli("import", tmp_path / "v.npy", "--input", tmp_path / "in.jsonl", "--out", tmp_path / "d.h5")
+    cli(
+        "import",
+        tmp_path / "v.npy",
+        "--problems",
+        tmp_path / "in.jsonl",
+        "--out",
+        tmp_path / "d.h5",
+    )
     with wtv.open(tmp_path / "d.h5") as dump:
         command = ["recall", dump.path, "--target", "brittle", "--pool", dump.pools[0]]
     said = cli(*command).stderr

@@ -96,8 +96,8 @@ def recall(
         baselines = _baselines(probe, states, known, pool, contrast.rows)
         signals = _signals(probe, _Reader(states, pool, known, contrast.rows), contrast, names)
     table = _table(baselines, signals)
-    findings = [*_findings(table, contrast), f"{contrast.counts}; pool {pool}; {held_out}."]
-    found = Recall(table, findings, contrast.names)
+    basis = f"The problems are {contrast.counts}, from {held_out}. The pool is {pool}."
+    found = Recall(table, [*_findings(table, contrast), basis], contrast.names)
     outputs.save(table, found.figure)
     return found
 
@@ -112,7 +112,9 @@ class _Contrast:
     def counts(self) -> str:
         first, second = self.names
         count = int(self.truth.sum())
-        return f"{count:,} problems are {first} and {len(self.rows) - count:,} are {second}"
+        return (
+            f"{count:,} of the class {first} and {len(self.rows) - count:,} of the class {second}"
+        )
 
 
 def _contrast(
@@ -138,8 +140,8 @@ def _contrast(
     contrast = _Contrast(shown, rows, truth)
     if min(truth.sum(), len(truth) - truth.sum()) < FEWEST_OF_A_CLASS:
         raise TooLittleData(
-            f"This needs {FEWEST_OF_A_CLASS} problems of each class, and {contrast.counts}. "
-            "--target and --classes choose two others."
+            f"This needs {FEWEST_OF_A_CLASS} problems of each class, and has {contrast.counts}. "
+            "--target and --classes choose two other classes for `wtv recall`."
         )
     return contrast
 

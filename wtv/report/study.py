@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from wtv.analysis.brittleness import Brittleness
+from wtv.analysis.brittleness import ALL, Brittleness
 from wtv.analysis.exposure import exposure_findings
 from wtv.analysis.lens import Lens, lens_findings
 from wtv.analysis.places import MEANINGS, PLACES, UNTESTED
 from wtv.analysis.recall import Recall
 from wtv.analysis.trace import Trace, trace_findings
 from wtv.answers.answer import Answer
+from wtv.errors import listing
 from wtv.figures.exposure import exposure_figure
 from wtv.problems.variants import Variants
 from wtv.report.section import Section, titled
@@ -92,9 +93,10 @@ def _problems(evidence: Evidence) -> Section:
     facts = places.filter(["id", *SHOWN_COLUMNS])
     return Section(
         "Each problem",
-        "Choose a problem to see its variants, the model's answers and its curves. Within a "
-        "place, the most exposed problems come first. places.jsonl holds this table.",
+        "Within a place, the most exposed problems come first. places.jsonl holds this table.",
         table,
+        findings=["Choose a problem to see its variants, the model's answers and its curves."],
+        headline=False,
         dossiers=dossiers(evidence.made, evidence.answers, evidence.lens, evidence.trace, facts),
     )
 
@@ -117,7 +119,18 @@ def _changes(evidence: Evidence) -> Section:
         titled(table.rename(columns=lambda name: name.replace("_", " ")), "Each kind of change"),
         found.figure() if len(table) else None,
         note if skipped else "",
+        findings=[_costliest(found.table)],
+        headline=False,
     )
+
+
+def _costliest(kinds: pd.DataFrame) -> str:
+    if kinds.empty:
+        return "No problem has a variant, so no change could be tried."
+    costly = kinds[(kinds["kind"] != ALL) & (kinds["drop_low"] > 0)]
+    if costly.empty:
+        return "No kind of change is shown to lower the accuracy."
+    return f"These changes lower the accuracy by more than chance would: {listing(costly['kind'])}."
 
 
 def _exposure(places: pd.DataFrame) -> Section:
@@ -172,7 +185,8 @@ def _recall(found: Recall | str) -> Section:
         "or, if those are too few, brittle problems from the others."
     )
     if isinstance(found, str):
-        return Section(title, reading, note=f"There are too few solved problems to tell. {found}")
+        why = f"There are too few solved problems to tell. {found}"
+        return Section(title, reading, findings=[why], headline=False)
     reading += (
         " AUROC is 0.5 for a guess and 1 for a perfect split. The states add something only if "
         "they beat the dashed line, the best that is achieved without them. The signals are how "
