@@ -129,7 +129,7 @@ class Matrices:
     def distinct(self, rows: Rows) -> int:
         """How many of the rows are different: by their input, or else by their values."""
         if self._inputs is not None:
-            return np.count_nonzero(np.bincount(self._inputs[rows.stored]))
+            return int(np.count_nonzero(np.bincount(self._inputs[rows.stored])))
         if not 1 < len(rows) <= MOST_COMPARED:
             return len(rows)
         blocks = CPU.blocks(rows, rows.block_rows)

@@ -233,7 +233,8 @@ def _comparison(curve: Curve, first: Curve) -> str:
     return (
         f"On the same problems and folds, {curve.name} scores higher than {first.name} at {higher} "
         f"and lower at {lower} of {len(points)} {_unit(points)}, by a 95% interval that holds for "
-        f"all at once. The largest change is {change.value:+z.3f} ± {margin:z.3f}, at {point.place}."
+        f"all at once. The largest change is {change.value:+z.3f} ± {margin:.3f}, "
+        f"at {point.place}."
     )
 
 

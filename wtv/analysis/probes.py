@@ -11,7 +11,6 @@ from wtv.analysis.result import Outputs
 from wtv.analysis.states import DumpLike, all_opened, over_layers, states_at
 from wtv.analysis.targets import is_correctness
 from wtv.errors import WtvError
-from wtv.geometry.features import tf_idf as tf_idf
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Device, select_backend
 from wtv.labels.load import LabelSource, load_labels

@@ -121,7 +121,7 @@ def _links(
     )
     # The sample is of whole problems, so that every dump has the same ones.
     problems = np.unique(links[0][links[0] != UNSHARED])
-    rows = max(np.count_nonzero(link != UNSHARED) for link in links)
+    rows = max(int((link != UNSHARED).sum()) for link in links)
     most = len(problems) * options.sample // max(rows, 1)
     kept = problems[sample_rows(len(problems), most, options.seed)]
     return [np.where(np.isin(link, kept), link, UNSHARED) for link in links]

@@ -16,8 +16,7 @@ from wtv.kernels.backend import Backend
 from wtv.kernels.parallel import Advance, for_each, threads_for
 from wtv.problems.tokens import RESPONSE, ranges
 from wtv.progress import progress
-from wtv.store.pooled import problem_pool as problem_pool
-from wtv.store.pooled import problem_states as problem_states
+from wtv.store.pooled import problem_states
 from wtv.store.reader import Dump
 from wtv.store.whole import blocks_of
 

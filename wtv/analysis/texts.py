@@ -40,7 +40,8 @@ def words_so_far(
     for before, after in zip([0, *lengths], lengths, strict=False):
         for tokens in map(slice, starts + before, starts + after):
             pieces.append(_spelled(dump, tokens, dump.roles[tokens] != TEMPLATE))
-    counts, totals = word_counts(pieces), []
+    counts = word_counts(pieces)
+    totals: list[sparse.csr_array] = []
     for first in range(0, len(pieces), len(problems)):
         new = counts[first : first + len(problems)]
         totals.append(totals[-1] + new if totals else new)

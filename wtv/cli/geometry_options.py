@@ -17,7 +17,6 @@ def sample_option(default: int | None, help: str) -> Decorator:
     return click.option("--sample", type=click.IntRange(10), default=default, help=help)
 
 
-dump_argument = click.argument("path", metavar="DUMP")
 one_dump = click.argument("dump")
 several_dumps = click.argument("dump", nargs=-1, required=True)
 layer_option = click.option("--layer", help="One layer.  [default: the middle one]")
@@ -44,14 +43,3 @@ k_option = click.option(
 )
 plot_option = click.option("--plot", metavar="FILE", help="Save the figure: .png, .svg or .pdf.")
 run_options = options(seed_option, device_option, overwrite_option)
-
-
-def check_outputs(overwrite: bool, *figures: str | None, table: str | None = None) -> None:
-    """Refuse a bad name for a result before the work starts."""
-    from wtv.figures.style import check_figure_path
-    from wtv.io.export import check_table_path
-
-    for figure in filter(None, figures):
-        check_figure_path(figure, overwrite)
-    if table:
-        check_table_path(table, overwrite)

@@ -26,7 +26,8 @@ def cluster_figure(
     count = 1 + sum(each is not None for each in (classes, found.tree))
     figure, _ = new_figure(size=(7, 0.8 + 3.2 * count))
     figure.clear()  # a grid of its own gives each panel its own margin for a legend or a colour bar
-    panels = [figure.add_subplot(cell.subgridspec(1, 1)[0]) for cell in figure.add_gridspec(count)]
+    grid = figure.add_gridspec(count)
+    panels = [figure.add_subplot(grid[row].subgridspec(1, 1)[0]) for row in range(count)]
     numbers = [None if label == NOISE else label for label in found.labels]
     scatter(panels[0], places, as_variable("cluster", numbers, "category"))
     panels[0].set(xlabel="PC 1", ylabel="PC 2", title=f"Layer {layer}")

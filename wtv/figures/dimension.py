@@ -61,7 +61,7 @@ def _curves(axes: Any, rows: pd.DataFrame, inks: dict[str, str]) -> None:
         kinds, label = {"dim_without_sinks": ""}, f"{label} without sinks"
     elif "dim_without_sinks" in rows:
         kinds = {"dim": "with sinks", "dim_without_sinks": "without sinks"}
-    lines = {}
+    lines: dict[str, Any] = {}
     for key, part in rows.groupby("subject" if inks else "eps", sort=False):
         name = str(key) if inks else f"d({key:g})"
         for column, kind in kinds.items():

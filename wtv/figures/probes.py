@@ -1,5 +1,6 @@
 """The figure of `wtv probe`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,17 @@ def probe_figure(table: pd.DataFrame, target: str) -> Figure:
     """Scores on the left. On the right, a paired difference or all layers along the response."""
     sites = by_site(table)
     figure, panels = new_figure(len(sites), 2, (5, 3.6))
-    draw = _along_response if _is_curve(table) else _layers
+    draw: Callable[..., dict[str, Any]] = _along_response if _is_curve(table) else _layers
     if "dump" in table:
         draw = _dumps
-    metric, legend = METRIC_NAMES[table["metric"].iloc[0]], {}
+    metric = METRIC_NAMES[table["metric"].iloc[0]]
+    legend: dict[str, Any] = {}
     for (site, rows), left, right in zip(sites.items(), panels[::2], panels[1::2], strict=True):
         legend |= draw(left, right, rows, metric)
         left.set_ylabel(metric)
         left.set_title(titled(f"Predicting {short(target)}{left.get_title()}", site))
     # Below the panels, since the curves span them.
-    figure.legend(legend.values(), legend, loc="outside lower left", ncols=min(len(legend), 4))
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 4))
     return figure
 
 

@@ -53,7 +53,7 @@ def weighted_score(
     is_hit = outputs.argmax(axis=1) == truth
     sizes, hits = weights @ members, weights[:, is_hit] @ members[is_hit]
     if metric == "accuracy":
-        return hits.sum(axis=1, dtype=np.float64) / sizes.sum(axis=1)
+        return np.divide(hits.sum(axis=1), sizes.sum(axis=1), dtype=np.float64)
     return np.nanmean(hits / sizes, axis=1, dtype=np.float64)
 
 

@@ -32,7 +32,7 @@ class Operator:
         large = float(mean @ mean) >= OFFSET_LIMIT * survey.trace / survey.count
         self._shift = mean.astype(self.products.dtype) if large else None
         self._step: Array = None
-        if large:
+        if self._shift is not None:
             self._step = self._shift - mean if centre else self._shift.astype(np.float64)
         elif centre:
             self._step = -mean
