@@ -40,7 +40,8 @@ def test_variable_length_call(window, prompt, tmp_path, extract, out, monkeypatc
     # Through torch's dispatcher, so that the call is checked against the operator's schema.
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", flash, "CPU")
-        assert extract(folder, prompt=prompt)["path"] == "packed"
+        record = extract(folder, gpu_extraction.PROBLEMS, prompt=prompt, batch_tokens=256)
+    assert record["path"] == "packed"
     assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4
 
 

@@ -104,7 +104,7 @@ def test_kernels_compile_with_wide_loads(capability):
         )
         for activation in recognition.ACTIVATIONS
     ]
-    heads = {"QH": 32, "KH": 8, "HALF": 64}
+    heads = {"QH": 28, "QROOM": 32, "KH": 4, "KROOM": 4, "HALF": 64}
     built.append(build(kernels._rotate, "*bf16 *bf16 *bf16 *bf16 i32 i32", heads, capability))
     width = {"WIDTH": 5376, "ROOM": 8192}
     built.append(build(kernels._offset_norm, "*bf16 *bf16 *bf16 fp32", width, capability))

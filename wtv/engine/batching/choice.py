@@ -35,12 +35,9 @@ class Choice:
 
 @contextmanager
 def fastest_exact_path(
-    model: Model, layers: Sequence[str], tokens: Tokens, *, pack: bool, compile: bool | None
+    model: Model, layers: Sequence[str], tokens: Tokens, *, pack: bool, compile: bool
 ) -> Iterator[Choice]:
-    """Yield the first path that passes its checks, with the model tuned for it.
-
-    `compile` None compiles where the run is long enough to repay it.
-    """
+    """Yield the first path that passes its checks, with the model tuned for it."""
     with ExitStack() as stack:
         stack.enter_context(swap.without_cudnn_attention())
         sample = Sample.of(model, layers, short_rows(model, tokens))
@@ -56,8 +53,6 @@ def fastest_exact_path(
             log.info("This model runs in padded batches: %s.", reason(error))
             path = _padded(Padded(model, layers, "any lengths"), sample, longest, stack)
 
-        if compile is None:
-            compile = compiling.compiling_pays(model, len(tokens.ids))
         if compile and isinstance(path, Packed) and _compile(path, tokens, sample, stack):
             yield Choice(path, "compiled")
             return

@@ -95,7 +95,7 @@ def schedule(
     budget = Budget(batch_tokens or token_budget(model), "tokens")
     with (
         torch.inference_mode(),
-        fastest_exact_path(model, layers, tokens, pack=pack, compile=compile) as choice,
+        fastest_exact_path(model, layers, tokens, pack=pack, compile=bool(compile)) as choice,
     ):
         most_result_bytes = MOST_RESULT_BYTES[model.device.type]
         yield Scheduler(choice.path, choice.blocks, tokens, budget, most_result_bytes)

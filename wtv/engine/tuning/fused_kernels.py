@@ -15,6 +15,11 @@ GATE_BLOCK = 2048
 GATE_WARPS = 8
 
 
+def _room(size: int) -> int:
+    """The next power of two: a kernel's blocks have no other sizes."""
+    return 1 << (size - 1).bit_length()
+
+
 @triton.jit(do_not_specialize=["count"])
 def _gate(GATE, UP, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -52,14 +57,24 @@ def _turn(X, cos, sin, HEADS: tl.constexpr, ROOM: tl.constexpr, HALF: tl.constex
 
 @triton.jit
 def _rotate(
-    Q, K, COS, SIN, q_stride, k_stride, QH: tl.constexpr, KH: tl.constexpr, HALF: tl.constexpr
+    Q,
+    K,
+    COS,
+    SIN,
+    q_stride,
+    k_stride,
+    QH: tl.constexpr,
+    QROOM: tl.constexpr,
+    KH: tl.constexpr,
+    KROOM: tl.constexpr,
+    HALF: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     at = token * 2 * HALF + tl.arange(0, HALF)[None]
     cos = tl.load(COS + at).to(tl.float32)
     sin = tl.load(SIN + at).to(tl.float32)
-    _turn(Q + token * q_stride, cos, sin, QH, triton.next_power_of_2(QH), HALF)
-    _turn(K + token * k_stride, cos, sin, KH, triton.next_power_of_2(KH), HALF)
+    _turn(Q + token * q_stride, cos, sin, QH, QROOM, HALF)
+    _turn(K + token * k_stride, cos, sin, KH, KROOM, HALF)
 
 
 def rotate_in_place(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -68,10 +83,10 @@ def rotate_in_place(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     cos and sin are contiguous, with a row of that width for each token, whose halves are equal.
     """
     tokens, query_heads, width = q.shape
+    key_heads = k.shape[1]
+    sizes = (query_heads, _room(query_heads), key_heads, _room(key_heads), width // 2)
     with torch.cuda.device_of(q):
-        _rotate[(tokens,)](
-            q, k, cos, sin, q.stride(0), k.stride(0), query_heads, k.shape[1], width // 2, **LAUNCH
-        )
+        _rotate[(tokens,)](q, k, cos, sin, q.stride(0), k.stride(0), *sizes, **LAUNCH)
 
 
 @triton.jit
@@ -93,7 +108,7 @@ def offset_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x = x.contiguous()
         out = torch.empty_like(x)
     width = len(weight)
-    room = 1 << (width - 1).bit_length()
+    room = _room(width)
     warps = min(max(room // 512, 1), 8)
     with torch.cuda.device_of(x):
         _offset_norm[(x.numel() // width,)](
