@@ -41,8 +41,8 @@ from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
 @click.option("--pack/--no-pack", default=True, help="Pack batches where that is exact.")
 @click.option(
     "--compile/--no-compile",
-    default=None,
-    help="torch.compile the blocks.  [default: in long packed runs on CUDA]",
+    default=False,
+    help="torch.compile the blocks, in place of the fused kernels.",
 )
 @endpoint_options
 @click.option("--max-characters", type=POSITIVE, help="Cut longer texts for an endpoint.")

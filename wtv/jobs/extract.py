@@ -45,7 +45,7 @@ def extract(
     trust_remote_code: bool = False,
     batch_tokens: int | None = None,
     pack: bool = True,
-    compile: bool | None = None,
+    compile: bool = False,
     gpus: int | None = None,
     base_url: str | None = None,
     api_key_env: str | None = None,

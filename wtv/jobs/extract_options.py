@@ -30,7 +30,7 @@ class ExtractOptions:
     max_tokens: int | None
     batch_tokens: int | None
     pack: bool
-    compile: bool | None
+    compile: bool
 
 
 @dataclass(frozen=True)
@@ -66,4 +66,6 @@ def _check_pattern(pattern: str) -> None:
     try:
         re.compile(pattern)
     except re.error as error:
-        raise WtvError(f"--at takes a regular expression, and {pattern!r} is none: {error}.") from error
+        raise WtvError(
+            f"--at takes a regular expression, and {pattern!r} is none: {error}."
+        ) from error

@@ -111,7 +111,7 @@ def _fill(
     """Run `problems` (ascending) and write each at its place. Returns the way that they ran."""
     model, options, tokens = plan.model, plan.request.options, plan.layout.tokens
     # Compiled blocks would be compiled anew for the hooks of every batch.
-    compiles = False if any(map(is_part, plan.layers)) else options.compile
+    compiles = options.compile and not any(map(is_part, plan.layers))
     steered, added_to_final = _steered(plan)
 
     def rows(captured: Captured) -> Finished:
