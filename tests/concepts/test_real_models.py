@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 from planted import records
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("model", "causal", "euclidean"),

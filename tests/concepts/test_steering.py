@@ -224,8 +224,8 @@ def test_solve_takes_the_same_steering(cli, work):
     assert [each["generated"] for each in shown] == [
         t["model_generation"][2] for t in (moved, random)
     ]
-    assert "its steering is" in solve("c.jsonl", *steering, 1, fails=True)
-    assert "its steering is" in solve("c.jsonl", fails=True)
+    assert "differs in the steering" in solve("c.jsonl", *steering, 1, fails=True)
+    assert "differs in the steering" in solve("c.jsonl", fails=True)
     assert "need --steer" in solve("e.jsonl", "--alpha", 1, fails=True)
     assert "local model" in solve("e.jsonl", *steering, 1, "--write-batch", work / "r", fails=True)
     assert "other weights" in solve("e.jsonl", *steering, 1, "--model", work / "other", fails=True)

@@ -85,6 +85,7 @@ def greedy(model, **options):
     return ids_of(model, PROMPTS, Sampling(), limits=LIMITS, end_ids=(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_greedy_equals_each_row_alone(tmp_path, kind, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "wtv")
@@ -128,6 +129,12 @@ def test_unpaged_rows_that_outgrow_their_room_go_on_in_smaller_batches(tmp_path,
         model = load(tmp_path / kind, kind)
         got = ids_of(model, PROMPTS[5:], Sampling(7), end_ids=())
         assert got == greedy_alone(model.module, PROMPTS[5:], [7, 7])
+
+
+def test_the_room_of_unpaged_rows_follows_what_each_layer_caches(tmp_path, monkeypatch):
+    monkeypatch.setattr(unpaged, "free_bytes", lambda _: 2 * 128 * 1000)
+    # Its one attention layer holds a key and a value of 2 heads x 8 floats: 128 bytes a token.
+    assert unpaged._cache_tokens(load(tmp_path, "lfm2")) == 1000
 
 
 def watch(model):

@@ -7,7 +7,6 @@ The causal inner product of two unembedding directions is u' Cov(gamma)^-1 v.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from wtv.errors import WtvError
 
@@ -78,6 +77,8 @@ def leave_one_out(differences: np.ndarray, ids: np.ndarray, space: CausalSpace) 
     `ids` (pairs, 2) are the tokens. In a chain such as 1-2, 2-3, 3-4 a pair's neighbours hold
     its own words with the sign reversed, and would make any pair look wrong. They go out with it.
     """
+    from scipy.sparse import csr_array  # slow to import, and every analysis reads this module
+
     points = space.whiten(differences)
     ones, pairs, shape = np.ones(len(ids)), np.arange(len(ids)), (len(ids), ids.max() + 1)
     starts, ends = (csr_array((ones, (pairs, tokens)), shape) for tokens in ids.T)

@@ -63,6 +63,12 @@ class Decoder:
             if type(layer) is DynamicLayer and layer.get_seq_length():
                 self._cache.layers[at] = _Roomy(layer.keys, layer.values)
 
+    @property
+    def cached_bytes(self) -> int:
+        """Of the keys and values."""
+        keys = [getattr(layer, "keys", None) for layer in self._cache.layers]
+        return sum(2 * each.nbytes for each in keys if isinstance(each, Tensor))
+
     def step(self, tokens: list[int], rows: list[int]) -> None:
         """Keep only `rows`, and give each its next token."""
         if len(rows) < len(self._pads):

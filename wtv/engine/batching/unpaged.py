@@ -84,15 +84,13 @@ def _batch_rows(model: Model, drafts: list[Draft], pads: bool, room: float) -> i
 
 
 def _cache_tokens(model: Model) -> float:
-    """How many tokens' keys and values fit in memory."""
-    config = model.config
-    heads = getattr(config, "num_attention_heads", None)
-    if not isinstance(heads, int):
+    """How many tokens' keys and values fit in memory, going by what the model caches for one."""
+    try:
+        with torch.no_grad(), quiet():
+            token_bytes = Decoder(model, [[0]]).cached_bytes
+    except Exception:  # it has no cache of this kind, like Mamba, whose state does not grow
         return np.inf
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key_heads = np.max(getattr(config, "num_key_value_heads", None) or heads)
-    token_bytes = 2 * config.num_hidden_layers * key_heads * width * model.dtype.itemsize
-    return CACHE_SHARE * free_bytes(model) / token_bytes
+    return CACHE_SHARE * free_bytes(model) / max(1, token_bytes)
 
 
 @dataclass

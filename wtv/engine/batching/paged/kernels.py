@@ -4,6 +4,9 @@ Importing this module imports Triton. `PlainCache` and `sampling.draw` are the r
 tile sizes, warps and stages were measured on an H100.
 """
 
+# Triton reads a kernel's annotations, so only its constants have any.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
@@ -40,13 +43,28 @@ def _lines(wanted, WIDTH: tl.constexpr, ROOM: tl.constexpr):
     return mask
 
 
-# fmt: off
 @triton.jit
 def _attend(
-    Q, KEYS, VALUES, TABLE, LENGTHS, SINKS, OUT, LOG_WEIGHT, q_stride, table_stride, scale,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, GROUP_ROOM: tl.constexpr,
-    WIDTH: tl.constexpr, ROOM: tl.constexpr, PAGE: tl.constexpr, SPLITS: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    Q,
+    KEYS,
+    VALUES,
+    TABLE,
+    LENGTHS,
+    SINKS,
+    OUT,
+    LOG_WEIGHT,
+    q_stride,
+    table_stride,
+    scale,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_ROOM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROOM: tl.constexpr,
+    PAGE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ):
     """One program takes the GROUP queries of one key head through its share of a row's pages."""
     head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -95,7 +113,6 @@ def _attend(
     tl.store(OUT + to[:, None] * WIDTH + column[None], out, _lines(real, WIDTH, ROOM))
     if SPLITS > 1:
         tl.store(LOG_WEIGHT + to, top + tl.log(total), real)
-# fmt: on
 
 
 @triton.jit
