@@ -175,7 +175,8 @@ def _group_records(
             continue
         problems, problem = np.unique(run.problem[rows], return_inverse=True)
         estimate = Tally.of(problem, run.codes[rows], len(problems)).accuracy()
-        record = _record(run.run, [run.run.answers[row] for row in rows], by, group, estimate)
+        counts = _counts([run.run.answers[row] for row in rows.tolist()])
+        record = _record(run.run, counts, by, group, estimate)
         if run is not runs[0]:
             own, first = _paired_scores([run, runs[0]], [rows, members[0]])
             record |= _difference(runs[0].run, (own - first).difference())
@@ -194,9 +195,10 @@ def _paired_scores(runs: list[_Numbered], members: list[np.ndarray]) -> list[Sco
 def _sample_records(runs: list[_Numbered]) -> Iterator[Record]:
     first: dict[str, Scores] = {}
     for run in runs:
+        counts = _counts(run.run.answers)
         for group, scores in sample_scores(run.run.answers, run.problem, run.codes):
             estimate = scores.share()
-            record = _record(run.run, run.run.answers, "samples", group, estimate)
+            record = _record(run.run, counts, "samples", group, estimate)
             record["problems"] = estimate.problems
             paired = _in_shared_order(scores, run, max(r.shared.max() for r in runs) + 1)
             if run is runs[0]:
@@ -213,18 +215,23 @@ def _in_shared_order(scores: Scores, run: _Numbered, problems: int) -> Scores:
     return Scores(**sides)
 
 
-def _record(run: Run, answers: list[Answer], by: str, group: str, estimate: Estimate) -> Record:
-    present = [answer for answer in answers if answer.outcome is not Outcome.MISSING]
-    counts = count_verdicts(present)
+def _counts(answers: list[Answer]) -> dict[str, int]:
+    present = [answer for answer in answers if not answer.is_missing]
+    return {
+        "n": len(present),
+        "problems": len({answer.key for answer in present}),
+        **count_verdicts(present),
+        "missing": len(answers) - len(present),
+        "cut_off": sum(answer.is_cut_off for answer in present),
+    }
+
+
+def _record(run: Run, counts: dict[str, int], by: str, group: str, estimate: Estimate) -> Record:
     return {
         "model": run.name,
         "by": by,
         "group": group,
-        "n": counts.pop("n"),
-        "problems": len({answer.key for answer in present}),
         **counts,
-        "missing": len(answers) - len(present),
-        "cut_off": sum(answer.is_cut_off for answer in present),
         "accuracy": estimate.value,
         "ci_low": estimate.low,
         "ci_high": estimate.high,
@@ -274,8 +281,8 @@ def _headline(run: Run, record: Record) -> str:
         return f"{counted}: {record['accuracy']:.1%} ({interval})."
     least, most = record["correct"] / attempts, (record["correct"] + undecided) / attempts
     return (
-        f"{counted}, with {undecided:,} undecided, so its accuracy lies between {least:.1%} and "
-        f"{most:.1%} ({interval})."
+        f"{counted}, and {undecided:,} finished ones are undecided, so its accuracy lies between "
+        f"{least:.1%} and {most:.1%} ({interval})."
     )
 
 

@@ -232,7 +232,7 @@ def _findings(models: list[_Model], records: list[Record]) -> list[str]:
     for model in models:
         own = [*_recall_finding(model.places)]
         if model.run.name in overall:
-            own.append(_drop_finding(overall[model.run.name]))
+            own.append(_drop_finding(overall[model.run.name], model.drops(ALL)))
         counts = Counter(model.places["place"])
         placed = "; ".join(f"{place}: {counts[place]:,}" for place in p.PLACES if counts[place])
         own += [f"The problems' places are these. {placed.capitalize()}.", *_limits(model)]
@@ -256,13 +256,13 @@ def _interval(record: Record, name: str) -> str:
     return f"95% interval {100 * record[f'{name}_low']:+.1f} to {100 * record[f'{name}_high']:+.1f}"
 
 
-def _drop_finding(record: Record) -> str:
+def _drop_finding(record: Record, drops: Scores) -> str:
     problems = f"on the variants of {record['problems']:,} problems"
-    least, most = 100 * record["drop_at_least"], 100 * record["drop_at_most"]
+    least, most = 100 * mean(drops.low), 100 * mean(drops.high)
     if least < most:
         return (
             f"Accuracy drops by between {least:+.1f} and {most:+.1f} points {problems}, as the "
-            f"answers that are undecided or cut off turn out ({_interval(record, 'drop')})."
+            f"undecided answers turn out ({_interval(record, 'drop')})."
         )
     return (
         f"Accuracy goes from {record['accuracy']:.1%} to {record['variant_accuracy']:.1%} "
@@ -310,15 +310,3 @@ def _limits(model: _Model) -> Iterator[str]:
     yield from (f"{outcomes[kind]:,} {note}" for kind, note in notes.items() if outcomes[kind])
     if model.pairs.unpaired:
         yield f"{model.pairs.unpaired:,} answers are to variants of no graded original: left out."
-
-
-# Stand-ins until the study takes these from `places`.
-UNSOLVED, UNTESTED, BRITTLE, SURFACE, CHANGED = PLACES = (
-    p.UNSOLVED,
-    p.UNTESTED,
-    p.BRITTLE,
-    p.SURFACE,
-    p.CHANGED,
-)
-Brittleness.kinds = property(lambda self: self.table)
-Brittleness.caveats = property(lambda self: list(self.findings))

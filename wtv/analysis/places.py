@@ -31,9 +31,9 @@ MEANINGS = {
     BRITTLE: "Right, but wrong on at least half of its surface edits. Recall does that, and so "
     "does a lucky guess.",
     FAILS_CHANGED: "Right, but wrong on at least half of the variants with another answer, and "
-    "not by repeating the original's. That shows neither recall nor a method.",
-    SURFACE: "Still right with other names, letters, spacing or an irrelevant sentence, and not "
-    "tested on a changed answer. A recalled answer would still fit, so this shows no method.",
+    "not seen to repeat the original's. That shows neither recall nor a method.",
+    SURFACE: "Still right with other names, letters, spacing or an irrelevant sentence, and no "
+    "changed answer has a verdict. A recalled answer would still fit, so this shows no method.",
     CHANGED: "Still right when other numbers give another answer. Only this is evidence of a "
     "method.",
 }

@@ -51,11 +51,11 @@ class Answer:
     needs_reference: bool = False  # the file has references, so a row without one lacks it
     needs_generation: bool = True  # some files hold verdicts alone
 
-    @property
+    @cached_property
     def problem(self) -> str:
         return self._text(columns.PROBLEM) or ""
 
-    @property
+    @cached_property
     def model(self) -> str | None:
         return self._text(columns.MODEL)
 
@@ -73,12 +73,12 @@ class Answer:
         prompt = self.record.get(columns.PROMPT) or self.record.get(columns.LOGGED_PROMPT)
         return prompt if isinstance(prompt, str) else None
 
-    @property
+    @cached_property
     def is_cut_off(self) -> bool:
         """Whether it ran into the token limit, whatever its verdict."""
         return self._finish_reason in _AT_THE_LIMIT
 
-    @property
+    @cached_property
     def _finish_reason(self) -> str:
         return (self._text(columns.FINISH_REASON) or "").strip().lower()
 

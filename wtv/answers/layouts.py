@@ -216,7 +216,3 @@ def in_own_spelling(raw: RawTable) -> RawTable:
         pairs = zip(before, cells, strict=True)
         table[own_spelling(name)] = [new if old is None else old for old, new in pairs]
     return replace(raw, columns=table)
-
-
-def in_own_layout(raw: RawTable) -> RawTable:  # a stand-in until its callers have moved
-    return rearrange(raw).table

@@ -74,11 +74,13 @@ def with_report(answer: Answer, judge_all: bool) -> Answer:
 
 
 def count_verdicts(answers: Sequence[Answer]) -> dict[str, int]:
-    """These add up to `n`. An answer that was cut off counts under its verdict."""
-    outcomes = Counter(answer.outcome for answer in answers)
-    verdicts = Counter(answer.verdict for answer in answers if answer.outcome.is_attempt)
+    """These add up to the number of rows. An answer that was cut off counts under its verdict."""
+    outcomes: Counter[Outcome] = Counter()
+    verdicts: Counter[bool | None] = Counter()
+    for (outcome, verdict), count in Counter((a.outcome, a.verdict) for a in answers).items():
+        outcomes[outcome] += count
+        verdicts[verdict] += count if outcome.is_attempt else 0
     return {
-        "n": len(answers) - outcomes[Outcome.MISSING],
         "correct": verdicts[True],
         "wrong": verdicts[False],
         "undecided": verdicts[None],
@@ -93,7 +95,7 @@ def summarize(graded: Sequence[Answer], file: AnswerFile) -> dict[str, int]:
     undecided = [a for a in graded if a.verdict is None and a.outcome.is_attempt]
     if reasons := Counter(answer.record[columns.GRADE_REASON] for answer in undecided):
         log.info(f"Undecided: {listing(f'{n:,} {why}' for why, n in reasons.most_common())}.")
-    summary = count_verdicts(graded) | {"missing": len(file.missing)}
+    summary = {"n": len(graded), **count_verdicts(graded), "missing": len(file.missing)}
     if any(columns.JUDGE_CORRECT in record or columns.JUDGE_ERROR in record for record in records):
         judged = [record.get(columns.JUDGE_CORRECT) for record in records]
         summary["by_judge"] = sum(record[columns.GRADED_BY] == "judge" for record in records)

@@ -15,7 +15,10 @@ MOST_MISSING = 5_000_000
 
 def _number(answer: Answer, column: str) -> int | None:
     """A whole number, also as a CSV file or pandas holds it."""
-    text = id_key(answer.record.get(column))
+    cell = answer.record.get(column)
+    if type(cell) is int or cell is None:
+        return cell
+    text = id_key(cell)
     return int(text) if text.isdecimal() else None
 
 

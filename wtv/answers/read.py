@@ -10,7 +10,7 @@ from wtv.answers import columns
 from wtv.answers.answer import Answer, Record
 from wtv.answers.layouts import Rearranged, in_own_spelling, one_response_a_row, rearrange
 from wtv.answers.plan import current, missing_answers
-from wtv.answers.records import as_records, problem_records, step_aside, with_fields
+from wtv.answers.records import as_records, step_aside, with_fields
 from wtv.answers.stored import stored_verdicts
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
@@ -187,6 +187,3 @@ def _keys(records: list[Record], chosen: dict[str, Choice]) -> list[str]:
         ids.append(f"row {position}" if is_nameless else number)
         texts.append((problem, record.get(columns.REFERENCE)))
     return assign_keys(ids, texts)
-
-
-problem_rows = problem_records  # a stand-in until its caller has moved

@@ -27,7 +27,7 @@ _column_option = click.option(
 @click.argument("answers")
 @click.option("--out", required=True, metavar="GRADED.jsonl", help="JSONL, CSV or Parquet.")
 @_column_option
-@click.option("--time-limit", type=SECONDS, default=5, help="Seconds for the rules on one answer.")
+@click.option("--time-limit", type=SECONDS, default=5, help="CPU seconds for one answer.")
 @click.option("--workers", type=POSITIVE, help="Processes for the rules.  [default: one a core]")
 @click.option("--judge", metavar="NAME", help="A model that decides what the rules leave open.")
 @click.option("--judge-all", is_flag=True, help="Let the judge decide every row.")

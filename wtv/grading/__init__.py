@@ -1,1 +1,1 @@
-"""Answers, rules, judges and the API client."""
+"""A response's final answer, the rules that compare it, and a judge's prompt."""

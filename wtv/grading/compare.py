@@ -24,7 +24,8 @@ NO_CONTEXT = Context()
 def compare(reference: str, answer: str, context: Context = NO_CONTEXT) -> tuple[bool | None, str]:
     """The verdict and its reason. It can take any time and memory: see `worker`."""
     # Omni-MATH has references that lost their last brace with their box.
-    reference += "}" * (reference.count("{") - reference.count("}"))
+    unclosed = reference.count("{") - reference.count("}")
+    reference += "}" * unclosed
     reference, answer = tidy(reference), tidy(answer)
     try:
         verdict = _same_choice(reference, answer, context)
@@ -54,7 +55,7 @@ def _same_choice(reference: str, answer: str, context: Context) -> bool | None:
     if options:
         right, chosen = _matching(reference, options), _matching(answer, options)
         if right and chosen:  # this tells `Paris` from `Rome`, which are only words
-            return right == chosen if len(right | chosen) <= 2 else bool(right & chosen)
+            return bool(right & chosen)
     return _same_answer(reference, answer, context)
 
 

@@ -8,20 +8,23 @@ from wtv.engine.text import reasoning
 from wtv.grading import statements
 from wtv.grading.boxes import ANY_BOX, BOX, Span, boxes
 
-_END_OF_TEXT = (
-    r"<\|(?:endoftext|end_of_text|im_end|eot_id|return)\|>|</s>|<eos>|<end_of_turn>"
-    r"|<｜end▁of▁sentence｜>"
+# Each pattern is searched on its own: one that holds them all is ten times as slow.
+_BOUNDARIES = (
+    re.compile(
+        r"<(?:\|(?:endoftext|end_of_text|im_end|eot_id|return)\||/s|eos|end_of_turn"
+        r"|｜end▁of▁sentence｜)>"
+    ),
+    re.compile(r"You are an? (?:AI|helpful) assistant"),
 )
 _ASKS = (
     r"(?:(?:new|next|another|practice|follow-up) )?(?:question|problem|exercise|example|task)"
     r"|here is another (?:question|problem)|(?-i:Q)|user|human|instruction|问题|题目"
 )
-_HEADING = re.compile(
-    rf"(?P<token>{_END_OF_TEXT})"
-    rf"|^[ #*\[]{{0,8}}(?:{_ASKS}) ?#?(?P<number>\d{{1,4}})?[* ]{{0,3}}(?:[:：\]]|\.(?= )|$)"
-    r"|(?<=\. )(?-i:Q|Question):"
-    r"|(?P<assistant>You are an? (?:AI|helpful) assistant)",
-    re.I | re.M,
+_HEADINGS = (
+    re.compile(
+        rf"^[ #*\[]{{0,8}}(?:{_ASKS}) ?#?\d{{0,4}}[* ]{{0,3}}(?:[:：\]]|\.(?= )|$)", re.I | re.M
+    ),
+    re.compile(r"Q(?<=\. Q)(?:uestion)?:"),
 )
 # `Problem:` may also introduce a flaw in the work so far.
 _ALWAYS_ASKS = re.compile(r"\b(?:Q|Question|User|Human)\W*\d*:")
@@ -69,12 +72,15 @@ def run_on_start(response: str, problem: str = "", prompt: Any = None) -> int | 
     if start is None:
         return None
     text = response[start:]
+    headings = [found for form in (*_BOUNDARIES, *_HEADINGS) for found in form.finditer(text)]
+    if not headings:
+        return None
     answered = _FIRM_ANSWER.search(text)
     has_own_headings = False
-    for heading in _HEADING.finditer(text):
+    for heading in sorted(headings, key=re.Match.start):
         before = heading.start()
         following = text[heading.end() : heading.end() + LONGEST_PROBLEM]
-        is_boundary = heading["token"] or heading["assistant"]
+        is_boundary = heading.re in _BOUNDARIES
         if answered and answered.start() < before:
             if is_boundary or _ALWAYS_ASKS.search(heading[0]) or _POSES_A_PROBLEM.search(following):
                 return start + len(text[:before].rstrip())
@@ -82,7 +88,7 @@ def run_on_start(response: str, problem: str = "", prompt: Any = None) -> int | 
             continue
         elif _follows_working(text[:before]) and _is_new_problem(following, problem):
             return start + len(text[:before].rstrip())
-        elif heading["number"]:  # the response numbers the parts of its own problem
+        elif re.search(r"\d", heading[0]):  # the response numbers the parts of its own problem
             return None
         else:
             has_own_headings = True
@@ -179,8 +185,10 @@ def _together(parts: list[str]) -> str | None:
 
 def _with_earlier_rival(final: Final | None, text: str) -> Final | None:
     """A question between two answers may be a problem of the model's own, without a heading."""
+    if final is None or final.rival or "?" not in text:
+        return final
     first = _FIRM_ANSWER.search(text)
-    if final is None or final.rival or first is None:
+    if first is None:
         return final
     between = text[first.end() : final.start][:LONGEST_PROBLEM]
     question = _QUESTION.search(between)

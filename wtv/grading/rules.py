@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 from wtv.grading import statements
 from wtv.grading.boxes import boxes
@@ -76,6 +77,7 @@ class Rules(Pool):
         return Verdict(correct, reason, answer)
 
 
+@lru_cache(maxsize=64)  # the samples of a problem follow each other
 def final_reference(reference: str) -> str:
     """The answer in a reference that is a worked solution, or a list written as text."""
     if _QUOTED_LIST.fullmatch(reference.strip()):

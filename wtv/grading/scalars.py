@@ -156,11 +156,15 @@ def _same_amount(a: Scalar, b: Scalar) -> bool | None:
 
 
 def any_of(verdicts: list[bool | None]) -> bool | None:
-    return True if True in verdicts else None if None in verdicts else False
+    if True in verdicts:
+        return True
+    return None if None in verdicts else False
 
 
 def all_of(verdicts: list[bool | None]) -> bool | None:
-    return False if False in verdicts else None if None in verdicts else True
+    if False in verdicts:
+        return False
+    return None if None in verdicts else True
 
 
 def _same_value(reference: Scalar, answer: Scalar) -> bool | None:
@@ -202,10 +206,10 @@ def _same_number(a: Any, b: Any, slack: Any) -> bool | None:
     if not gap.is_Number:
         return None
     # A true difference keeps its value as the precision grows; the noise of a hidden zero falls.
-    if not difference.is_Rational and (
-        gap == 0 or abs(gap - abs(difference.evalf(30, maxn=900))) > gap / 1000
-    ):
-        return True
+    if not difference.is_Rational:
+        finer = abs(difference.evalf(30, maxn=900))
+        if gap == 0 or abs(gap - finer) > gap / 1000:
+            return True
     return None if gap < slack(abs(a.evalf(30)), abs(b.evalf(30))) else False
 
 
@@ -233,9 +237,10 @@ def _agreement(a: Any, b: Any, points: Iterator[Point], slack: Any) -> set[bool 
             verdicts.add(_same_number(x, y, slack))
         elif (u.is_real and v.is_real) or a.has(sympy.I):
             gap = abs(u - v)
-            verdicts.add(
-                bool(gap <= abs(u) * 1e-40) or (None if gap < slack(abs(u), abs(v)) else False)
-            )
+            if gap <= abs(u) * 1e-40:
+                verdicts.add(True)
+            else:
+                verdicts.add(None if gap < slack(abs(u), abs(v)) else False)
     return verdicts
 
 
@@ -261,7 +266,9 @@ def _whole_points(symbols: list[Any], sizes: list[int]) -> Iterator[Point]:
 def _real_points(symbols: list[Any], signed: bool) -> Iterator[Point]:
     draw = random.Random(0)
     for size in range(1, 8):
-        signs = [-1 if signed and (size >> place % 3) & 1 else 1 for place in range(len(symbols))]
+        # The bits of 1 to 7 give three variables every mix of signs.
+        bits = [(size >> (place % 3)) & 1 for place in range(len(symbols))]
+        signs = [-1 if signed and bit else 1 for bit in bits]
         values = [sympy.Float(sign * draw.uniform(0.05, size * size / 4), 80) for sign in signs]
         yield dict(zip(symbols, values, strict=True))
 

@@ -24,7 +24,7 @@ FIRM_LEAD = re.compile(
 )
 # A base model also writes `Answer:` before its working.
 _PLAIN_LEAD = (
-    rf"(?:^{_DECORATION}|(?<=[.,] )[*_]*|\bthe ){_ADJECTIVES}*(?:answer|ans)[*_ ]*[:：=]"
+    rf"(?:^{_DECORATION}|(?<=[.,)] )[*_]*|\bthe ){_ADJECTIVES}*(?:answer|ans)[*_ ]*[:：=]"
     rf"|^{_DECORATION}answer[*_}} ]*$"
     r'|"(?:final_)?answer" ?:'  # a reply in JSON
     r"|\b(?:option|choice)(?= \(?(?-i:[A-J])\)? is (?:the )?(?:correct|right)\b)"
@@ -38,7 +38,8 @@ CONTROL_TOKEN = re.compile(
 )
 _RETRACTION = re.compile(
     r"\b(?:wait|actually|hmm+|alternatively|oops|mistake|slip|reconsider|correction|maybe|perhaps|"
-    r"doubt|th(?:at|is)(?: is|'s) (?:wrong|incorrect|not)|let(?: me| us|'s) (?!know)\w+)\b|\bno[,.!]",
+    r"doubt|th(?:at|is)(?: is|'s) (?:wrong|incorrect|not)|let(?: me| us|'s) (?!know)\w+)\b"
+    r"|\bno[,.!]",
     re.I,
 )
 DOUBT = re.compile(rf"{_RETRACTION.pattern}|\b(?:but|however|instead|rather|though|unless)\b", re.I)

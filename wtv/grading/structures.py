@@ -95,7 +95,7 @@ def _same_relation(first: Value, second: Value) -> bool | None:
     if any(polynomial is None for polynomial in polynomials):
         return None
     degrees = {polynomial.total_degree() for polynomial in polynomials}
-    return False if degrees == {1} or (degrees == {2} and a.sign == b.sign == "=") else None
+    return False if degrees == {1} or (degrees == {2} and {a.sign, b.sign} == {"="}) else None
 
 
 def _same_group(a: Group, b: Group) -> bool | None:

@@ -39,18 +39,14 @@ QUALIFIER = re.compile(
     r"|[或半成折倍分之以多余十]",
     re.I,
 )
+_SHORT_NAMES = (
+    "metre:m centimeter:cm centimetre:cm kilometer:km kilometre:km millimeter:mm kilogram:kg "
+    "litre:L hr:h minute:min sec:s feet:ft foot:ft inch:in inche:in yard:yd mile:mi pound:lb lb:lb "
+    "ounce:oz dollar:USD"
+)
+# Each name is without its plural's s.
 _UNIT_NAMES = {name.removesuffix("s"): letter for letter, name in LETTER_UNITS.items()}
-_UNIT_NAMES |= {"metre": "m", "centimeter": "cm", "kilometer": "km", "millimeter": "mm", "hr": "h"}
-_UNIT_NAMES |= {"kilogram": "kg", "minute": "min", "sec": "s", "feet": "ft", "foot": "ft"}
-_UNIT_NAMES |= {"inche": "in", "inch": "in", "centimetre": "cm", "kilometre": "km", "litre": "L"}
-_UNIT_NAMES |= {
-    "yard": "yd",
-    "mile": "mi",
-    "pound": "lb",
-    "lb": "lb",
-    "ounce": "oz",
-    "dollar": "USD",
-}
+_UNIT_NAMES |= dict(pair.split(":") for pair in _SHORT_NAMES.split())
 
 
 def measured(text: str) -> tuple[str, int, str] | None:

@@ -83,7 +83,9 @@ def _signs(text: str) -> list[str]:
         raise NotUnderstood
     choices: Any = product("+-", repeat=len(marks))
     if "mp" in marks:
-        choices = [["+-"[(mark == "mp") ^ flip] for mark in marks] for flip in (False, True)]
+        upper = ["-" if mark == "mp" else "+" for mark in marks]
+        lower = ["+" if mark == "mp" else "-" for mark in marks]
+        choices = [upper, lower]
     return [
         "".join(piece + sign for piece, sign in zip(pieces[::2], [*signs, ""], strict=True))
         for signs in choices
@@ -194,9 +196,10 @@ def _inequality(text: str) -> Value:
             raise NotUnderstood
         bound = (right if left.value.is_Symbol else left).value.doit()
         strict = sign in "<>"
+        is_upper_bound = sign in (("<", r"\le") if left.value.is_Symbol else (">", r"\ge"))
         if sign == r"\ne":
             members -= sympy.FiniteSet(bound)
-        elif (sign in ("<", r"\le")) == bool(left.value.is_Symbol):
+        elif is_upper_bound:
             members &= sympy.Interval(-sympy.oo, bound, True, strict)
         else:
             members &= sympy.Interval(bound, sympy.oo, strict, True)

@@ -1,7 +1,8 @@
 """A process that compares answers: one JSON job a line in, one result a line out.
 
 It loads SymPy once and forks a child to do the work. The kernel kills a child that passes the
-time limit, even inside one long multiplication, and the next fork is ready at once.
+time limit, even inside one long multiplication, and the next fork is ready at once. The limit
+is on processor time, so that a busy machine gives the same verdicts as an idle one.
 """
 
 import json
@@ -25,7 +26,7 @@ def _work(seconds: float, memory: int) -> None:
     for line in sys.stdin:
         reference, answer, fields = json.loads(line)
         context = Context(*fields)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             if reference is None:
                 result: tuple[bool | None, str] = None, vote(answer, context)
@@ -35,14 +36,14 @@ def _work(seconds: float, memory: int) -> None:
             result = None, "memory limit"
         except Exception:  # SymPy raises many kinds on input that it cannot handle
             result = None, "not understood"
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(result), flush=True)
 
 
 def main(seconds: float, memory: int) -> None:
     logging.disable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     compare(r"\frac{x^2}{2} + \sqrt{8}", r"2\sqrt{2} + 0.5x^{2}")  # the parser's first use is slow
     while True:
         if os.fork() == 0:
@@ -53,7 +54,7 @@ def main(seconds: float, memory: int) -> None:
         status = os.wait()[1]
         if not os.WIFSIGNALED(status):
             return
-        late = os.WTERMSIG(status) == signal.SIGALRM
+        late = os.WTERMSIG(status) == signal.SIGPROF
         print(json.dumps([None, "time limit" if late else "memory limit"]), flush=True)
 
 

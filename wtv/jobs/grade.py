@@ -21,7 +21,7 @@ from wtv.grading.pool import TIME_LIMIT
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.jobs.judge import AnyJudge, open_judge
+from wtv.jobs.judge import Judge, open_judge
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def _check_judging(file: AnswerFile, has_judge: bool, judge_all: bool) -> None:
         raise WtvError(f"--judge-all needs --judge, since {file.source} holds no reports.")
 
 
-def _judged(graded: list[Answer], judge: AnyJudge, judge_all: bool, store: Path) -> list[Answer]:
+def _judged(graded: list[Answer], judge: Judge, judge_all: bool, store: Path) -> list[Answer]:
     """The answers with the judge's report wherever it is its turn."""
     records = [dict(answer.record) for answer in graded]
     asked: list[tuple[Record, Case]] = []
@@ -132,7 +132,7 @@ def _judged(graded: list[Answer], judge: AnyJudge, judge_all: bool, store: Path)
     return [replace(answer, record=record) for answer, record in zip(graded, records, strict=True)]
 
 
-def _has_report_of(judge: AnyJudge, record: Record) -> bool:
+def _has_report_of(judge: Judge, record: Record) -> bool:
     """Whether an earlier `wtv grade` has bought this report. Older files record no run."""
     if record.get(columns.JUDGE) != judge.name or not record.get(columns.REPORT):
         return False

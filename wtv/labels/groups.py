@@ -10,6 +10,7 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
+from wtv.problems.keys import text_key
 from wtv.problems.names import key, same
 
 Records = Sequence[Mapping[str, Any]]
@@ -59,9 +60,13 @@ def label_groups(rows: Records, column: str, depth: int = 1) -> Groups | None:
     """Largest first. Labels that differ only in letter case or spacing are one group."""
     members: dict[str, list[int]] = defaultdict(list)
     spelling: dict[str, str] = {}
+    names: dict[str, set[str]] = {}  # of each distinct cell
     for at, row in enumerate(rows):
-        labels = domain_labels(row.get(column), depth) or [NONE]
-        for name in {spelling.setdefault(" ".join(x.casefold().split()), x) for x in labels}:
+        cell = row.get(column)
+        if (written := repr(cell)) not in names:
+            labels = domain_labels(cell, depth) or [NONE]
+            names[written] = {spelling.setdefault(text_key(x).casefold(), x) for x in labels}
+        for name in names[written]:
             members[name].append(at)
     if len(members) > MOST_GROUPS:
         raise WtvError(f"--by {column} makes {len(members):,} groups, over {MOST_GROUPS:,}.")

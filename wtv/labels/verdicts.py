@@ -1,19 +1,22 @@
 """Graded files as labels: one verdict a problem from any number of samples."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from wtv.answers import columns
 from wtv.answers.layouts import in_own_spelling, is_another_tools
-from wtv.answers.read import answers_in
+from wtv.answers.read import AnswerFile, answers_in
+from wtv.answers.records import as_columns
 from wtv.answers.stored import SCORES, are_verdicts, checked_verdicts, stored_verdicts
 from wtv.io.export import plain
 from wtv.io.formats import Source
+from wtv.io.raw import RawTable
 from wtv.problems.keys import id_key
-from wtv.problems.loading import as_frame, read_raw
-from wtv.problems.names import TEXT_ROLES, role_of, same
+from wtv.problems.loading import as_table, read_raw
+from wtv.problems.names import role_of, same
 
 BOOKKEEPING = columns.BOOKKEEPING
 # The rows that match a dump may be any part of their run, so its plan says nothing about them.
@@ -30,17 +33,22 @@ def read_labels(source: Source, name: str) -> pd.DataFrame:
     if is_others or (is_graded and has_responses):
         file = answers_in(raw, {}, is_file=False)
         if is_others or file.verdicts_from:
-            rows = pd.DataFrame([answer.record for answer in file.answers], dtype=object)
-            if file.verdicts_from:
-                verdicts = [a.verdict if a.outcome.is_attempt else None for a in file.answers]
-                rows[columns.CORRECT] = pd.Series(verdicts, dtype=object)
-            return rows.drop(columns=_PLAN, errors="ignore")
-    rows = as_frame(raw, texts=[name for name in raw.columns if role_of(name) in TEXT_ROLES])
+            return _as_labels(file, raw)
+    rows = as_table(raw)
     rows = rows.rename(columns={c: columns.CORRECT for c in rows if same(c, columns.CORRECT)})
     if columns.CORRECT in rows:
         verdicts = checked_verdicts(rows[columns.CORRECT].tolist(), name)
         rows[columns.CORRECT] = pd.Series(verdicts, dtype=object)
     return rows
+
+
+def _as_labels(file: AnswerFile, raw: RawTable) -> pd.DataFrame:
+    cells = as_columns([dict(answer.record) for answer in file.answers])
+    rows = as_table(replace(raw, columns=cells, places=range(len(file.answers))))
+    if file.verdicts_from:
+        verdicts = [a.verdict if a.outcome.is_attempt else None for a in file.answers]
+        rows[columns.CORRECT] = pd.Series(verdicts, dtype=object)
+    return rows.drop(columns=_PLAN, errors="ignore")
 
 
 def own_verdicts(table: pd.DataFrame) -> pd.Series | None:
@@ -80,7 +88,3 @@ def correctness(verdicts: list[bool | None], matches: list[list[int]]) -> dict[s
     if "mixed" in words:
         return {"correct": shares, "verdict": words}
     return {"correct": [None if s is None else bool(s) for s in shares], "verdict": words}
-
-
-def as_verdicts(cells: list[Any], name: str) -> pd.Series:  # a stand-in until its caller has moved
-    return pd.Series(checked_verdicts(cells, name), dtype=object)
