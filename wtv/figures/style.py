@@ -20,11 +20,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter, NullFormatter, StrMethodFormatter
 
 from wtv.errors import WtvError
-from wtv.figures.colours import DIVERGING as DIVERGING
-from wtv.figures.colours import GREY as GREY
-from wtv.figures.colours import PALETTE as PALETTE
-from wtv.figures.colours import SEQUENTIAL as SEQUENTIAL
-from wtv.figures.colours import colour as colour
+from wtv.figures.colours import PALETTE, SEQUENTIAL, colour
 from wtv.figures.fonts import add_missing_fonts
 from wtv.io.files import PathLike, check_writable, replacing
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import pandas as pd
-
 from wtv.analysis.maps import MapOptions
 from wtv.analysis.states import DumpLike, middle_layer, opened
 from wtv.analysis.survey import Survey, SurveyOptions, survey
@@ -82,10 +80,9 @@ def write_report(
             seed=seed,
             backend=select_backend(device),
         )
-        found = survey(dump, known, options)
-
         origin = Origin(dump, known, options.pool, names)
         sections = [accuracy_section(origin)] if known.graded else []
+        found = survey(dump, known, options)
         sections += [*measure_sections(found, origin), *after]
         sections.append(origin.provenance(_settings(options, labels), published))
         atlas, explorer = _atlas(found, known, published, colour), None
@@ -151,9 +148,7 @@ def _atlas(found: Survey, labels: Labels, published: list[str], colour: str) -> 
     return Atlas(found.maps, labels, variables, texts)
 
 
-def _settings(
-    options: SurveyOptions, labels: LabelSource | Sequence[LabelSource]
-) -> dict[str, object]:
-    sources = [labels] if isinstance(labels, str | os.PathLike | pd.DataFrame) else labels
-    files = [Path(each).name for each in sources if not isinstance(each, pd.DataFrame)]
+def _settings(options: SurveyOptions, labels: object) -> dict[str, object]:
+    sources = labels if isinstance(labels, list | tuple) else [labels]
+    files = [Path(each).name for each in sources if isinstance(each, str | os.PathLike)]
     return {"analysed_pool": options.pool, "labels": files, "map": asdict(options.map)}

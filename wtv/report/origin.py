@@ -20,7 +20,6 @@ POOL_MEANINGS = {
     "last": "each prompt's last token",
     "response_mean": "the mean over each response's tokens",
     "response_last": "each response's last token",
-    "answer": "the token before each response's final answer",
 }
 
 

@@ -43,11 +43,12 @@ def write_page(
     dossiers = [dossier for section in parts for dossier in section.dossiers]
     openable = {str(dossier.id) for dossier in dossiers}
     scripts = bundle.scripts(with_map=explorer is not None)
+    links = "".join(_link(number, section) for number, section in enumerate(parts))
     lines = [
         _head(title, scripts),
         f'<body data-source="{escape(source or title + ".")}">',
         f"<header><h1>{escape(title)}</h1>{_facts(facts or {})}{_headlines(parts)}</header>",
-        f"<nav><div>{''.join(_link(number, part) for number, part in enumerate(parts))}</div></nav>",
+        f"<nav><div>{links}</div></nav>",
         "<main>",
     ]
     for number, section in enumerate(parts):

@@ -1,6 +1,5 @@
 """The sections of `wtv report`: each analysis's findings, and what its terms mean."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -96,7 +95,7 @@ def measure_sections(found: Survey, origin: Origin) -> list[Section]:
     sections = [_probe(target, probes, origin) for target, probes in found.probes.items()]
     sections.append(_clusters(found.clusters))
     sections.append(_section("Effective dimension", DIMENSION, found.dimension))
-    lesser = [("Isotropy", ISOTROPY, found.isotropy)]
+    lesser: list[tuple[str, str, Measured]] = [("Isotropy", ISOTROPY, found.isotropy)]
     if found.similarity is not None:
         lesser.append(("Similarity of layers", SIMILARITY, found.similarity))
     if found.maps:
@@ -135,7 +134,7 @@ def _clusters(found: Clustering | TooLittleData) -> Section:
     if isinstance(found, TooLittleData):
         return section
     typical = found.typical.assign(problem=[_cut(text) for text in found.typical["problem"]])
-    tables: Sequence[pd.DataFrame] = [
+    tables = [
         titled(found.summary(), "What each cluster holds"),
         titled(found.agreement, "How far the clusters agree with each label"),
         titled(typical, "The problems nearest to each cluster's centre"),

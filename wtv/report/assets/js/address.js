@@ -29,4 +29,6 @@ for (const link of document.querySelectorAll("a[data-section]")) {
     byId(link.dataset.section).scrollIntoView();
   });
 }
-addEventListener("load", () => followAddress((parts) => byId(parts.get("section"))?.scrollIntoView()));
+addEventListener("load", () =>
+  followAddress((parts) => byId(parts.get("section"))?.scrollIntoView()),
+);

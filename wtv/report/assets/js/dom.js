@@ -35,7 +35,9 @@ function folded(summary, makeBody) {
 
 // `facts` is a list of [name, value].
 function factList(facts) {
-  const items = facts.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
+  const items = facts.map(([name, value]) =>
+    element("div", {}, element("dt", {}, name), element("dd", {}, value)),
+  );
   return element("dl", { class: "facts" }, ...items);
 }
 
@@ -47,7 +49,9 @@ function rounded(number) {
 
 function shortened(text, most) {
   const characters = [...text.slice(0, 4 * most).replace(/\s+/g, " ")];
-  return characters.length <= most ? characters.join("") : `${characters.slice(0, most - 1).join("")}…`;
+  return characters.length <= most
+    ? characters.join("")
+    : `${characters.slice(0, most - 1).join("")}…`;
 }
 
 // The least and the greatest of the numbers, without the nulls.

@@ -23,22 +23,35 @@ function curvesChart({ x: names, x_label, y_label, lines }) {
   const area = { left: 45, right: CURVES.width - 12, top: 6, bottom: CURVES.height - 28 };
   const last = names.length - 1;
   const x = d3.scaleLinear([0, last], [area.left + 5, area.right]);
-  const y = d3.scaleLinear(paddedExtent(lines.flatMap(({ values }) => values)), [area.bottom, area.top]);
+  const y = d3.scaleLinear(paddedExtent(lines.flatMap(({ values }) => values)), [
+    area.bottom,
+    area.top,
+  ]);
   const step = Math.ceil(names.length / CURVES.mostTicks);
   const isNamed = (index) => index === last || (index % step === 0 && last - index >= step);
-  const ticks = names.map((text, index) => ({ at: x(index), text })).filter((_, index) => isNamed(index));
+  const ticks = names
+    .map((text, index) => ({ at: x(index), text }))
+    .filter((_, index) => isNamed(index));
   const chart = newChart(CURVES.width, CURVES.height + PAPER.lineHeight * lines.length + 2);
   chart.append(
     drawAxes(area, { label: x_label, ticks }, numberAxis(y, y_label, 24), PAPER.fontSize),
     ...lines.map(({ values, ink }) => drawLine(values, x, y, ink)),
-    drawLegend(area.left, CURVES.height + 8, lines.map(({ name, ink }) => ({ text: shortened(name, 50), ink }))),
+    drawLegend(
+      area.left,
+      CURVES.height + 8,
+      lines.map(({ name, ink }) => ({ text: shortened(name, 50), ink })),
+    ),
   );
   return chart;
 }
 
 function curvesFigure(id, curves) {
   const name = `${curves.title}, problem ${id}`;
-  const buttons = saveButtons(() => ({ name, chart: curvesChart(curves), caption: `${name}. ${curves.caption}` }));
+  const buttons = saveButtons(() => ({
+    name,
+    chart: curvesChart(curves),
+    caption: `${name}. ${curves.caption}`,
+  }));
   return element(
     "figure",
     {},
@@ -61,8 +74,17 @@ function replyBlock({ text, outcome, final, reasoning }) {
 
 function versionBlock({ name, problem, reference, replies }) {
   const answers = replies.length ? element("div", {}, ...replies.map(replyBlock)) : "no answer";
-  const facts = factList([["reference", reference ? typesetAnswer(reference) : "none"], ["the model", answers]]);
-  return element("article", { class: "version" }, element("h3", {}, name), mathematics(problem), facts);
+  const facts = factList([
+    ["reference", reference ? typesetAnswer(reference) : "none"],
+    ["the model", answers],
+  ]);
+  return element(
+    "article",
+    { class: "version" },
+    element("h3", {}, name),
+    mathematics(problem),
+    facts,
+  );
 }
 
 function showDossier(id) {
@@ -77,7 +99,11 @@ function showDossier(id) {
   byId("dossier-body").replaceChildren(
     factList(dossier.facts),
     original ?? "",
-    element("div", { class: "curves" }, ...dossier.curves.map((curves) => curvesFigure(id, curves))),
+    element(
+      "div",
+      { class: "curves" },
+      ...dossier.curves.map((curves) => curvesFigure(id, curves)),
+    ),
     ...variants,
   );
   if (!dialog.open) dialog.showModal();

@@ -23,7 +23,11 @@ zoomer.clickDistance(4).duration(0).touchable(true);
 zoomer.on("zoom", ({ transform, sourceEvent }) => {
   if (!sourceEvent) return; // `showZoom` only told D3 where the view is
   const { clientWidth: width, clientHeight: height } = canvas;
-  setZoom(transform.k, transform.invertX(width / 2) / width, transform.invertY(height / 2) / height);
+  setZoom(
+    transform.k,
+    transform.invertX(width / 2) / width,
+    transform.invertY(height / 2) / height,
+  );
   byId("tip").hidden = true;
   repaint();
 });
@@ -33,8 +37,14 @@ d3.select(canvas).call(zoomer);
 function showZoom() {
   const { clientWidth: width, clientHeight: height } = canvas;
   const { k, x, y } = view.zoom;
-  const transform = d3.zoomIdentity.translate(width / 2, height / 2).scale(k).translate(-x * width, -y * height);
-  zoomer.translateExtent([[0, 0], [width, height]]);
+  const transform = d3.zoomIdentity
+    .translate(width / 2, height / 2)
+    .scale(k)
+    .translate(-x * width, -y * height);
+  zoomer.translateExtent([
+    [0, 0],
+    [width, height],
+  ]);
   d3.select(canvas).call(zoomer.transform, transform);
   repaint();
 }
@@ -65,7 +75,9 @@ function showCaption() {
   const [main, ...others] = view.layer.findings;
   canvas.closest("section").querySelector(".finding").textContent = main;
   // The others stand below the map, where their changing length does not move the controls.
-  byId("caption").textContent = [`${view.layer.title}.`, ...others, view.column.note].join(" ").trim();
+  byId("caption").textContent = [`${view.layer.title}.`, ...others, view.column.note]
+    .join(" ")
+    .trim();
 }
 
 // Every layer has another map, so a zoomed view follows the dot that it was on.
@@ -132,7 +144,9 @@ function showAddress(parts) {
 }
 
 // A browser sends these after a tap too, so a phone shows the tapped problem's opening in place.
-canvas.addEventListener("mousemove", (event) => showTip(event, event.buttons ? null : rowAt(event)));
+canvas.addEventListener("mousemove", (event) =>
+  showTip(event, event.buttons ? null : rowAt(event)),
+);
 canvas.addEventListener("mouseleave", () => (byId("tip").hidden = true));
 canvas.addEventListener("click", (event) => {
   const row = rowAt(event);

@@ -56,11 +56,13 @@ function inksOf(column) {
   const { scale, none } = mapData.inks;
   if (column.classes) {
     const alone = column.classes.map(({ ink }) => [ink]); // shared lists are quicker to paint from
-    const inks = (codes) => (codes.length === 1 ? alone[codes[0]] : codes.flatMap((code) => alone[code]));
+    const inks = (codes) =>
+      codes.length === 1 ? alone[codes[0]] : codes.flatMap((code) => alone[code]);
     return column.codes.map((codes) => (codes.length ? inks(codes) : [none]));
   }
   const steps = scale.map((ink) => [ink]);
-  const step = (number) => Math.min(Math.floor(shareOfScale(column, number) * scale.length), scale.length - 1);
+  const step = (number) =>
+    Math.min(Math.floor(shareOfScale(column, number) * scale.length), scale.length - 1);
   return column.numbers.map((number) => (number === null ? [none] : steps[step(number)]));
 }
 
@@ -68,12 +70,16 @@ let searchTexts = null;
 
 // The rows that hold all the words of `query` or have it as their id, and have the class `only`.
 function matchingRows(query, column, only) {
-  const inClass = only === null ? everyRow : everyRow.filter((row) => classNames(column, row).includes(only));
+  const inClass =
+    only === null ? everyRow : everyRow.filter((row) => classNames(column, row).includes(only));
   const wanted = query.trim().toLowerCase();
   if (!wanted) return inClass;
   const withClasses = mapData.columns.filter(({ classes }) => classes);
   searchTexts ??= everyRow.map((row) =>
-    [mapData.problems[row], ...withClasses.map((each) => cellText(each, row))].join("\n").toLowerCase());
+    [mapData.problems[row], ...withClasses.map((each) => cellText(each, row))]
+      .join("\n")
+      .toLowerCase(),
+  );
   const words = wanted.split(/\s+/);
   const isNamed = (row) => mapData.ids[row].toLowerCase() === wanted;
   const holdsWords = (row) => words.every((word) => searchTexts[row].includes(word));

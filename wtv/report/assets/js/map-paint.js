@@ -52,7 +52,9 @@ function stampDots(dots, radius, inksOfRow) {
 
 // The canvas's own area, in CSS pixels times `ratio`.
 function canvasArea(ratio = 1) {
-  const [right, bottom] = [canvas.clientWidth, canvas.clientHeight].map((size) => Math.round(size * ratio));
+  const [right, bottom] = [canvas.clientWidth, canvas.clientHeight].map((size) =>
+    Math.round(size * ratio),
+  );
   return { left: 0, top: 0, right, bottom };
 }
 
@@ -66,7 +68,12 @@ function paintDots() {
   }
   picture.data.fill(255);
   const [dimmed, lit] = [visibleDots(view.dimmed, area), visibleDots(view.lit, area)];
-  const radii = dotRadii(dimmed.length, lit.length, area, SCREEN.radii.map((radius) => radius * ratio));
+  const radii = dotRadii(
+    dimmed.length,
+    lit.length,
+    area,
+    SCREEN.radii.map((radius) => radius * ratio),
+  );
   const dimmedInks = [mapData.inks.dimmed];
   stampDots(dimmed, radii.dimmed, () => dimmedInks);
   stampDots(lit, radii.lit, (row) => view.inks[row]);
@@ -77,10 +84,17 @@ function paintDots() {
 function mapFrame(area, fontSize) {
   const { x, y } = scalesFor(area);
   const [xLabel, yLabel] = view.layer.axes;
-  const frame = drawAxes(area, numberAxis(x, xLabel, 7 * fontSize), numberAxis(y, yLabel, 5 * fontSize), fontSize);
+  const frame = drawAxes(
+    area,
+    numberAxis(x, xLabel, 7 * fontSize),
+    numberAxis(y, yLabel, 5 * fontSize),
+    fontSize,
+  );
   for (const dot of visibleDots(view.chosen === null ? [] : [view.chosen], area)) {
     const look = { fill: "none", stroke: "black", "stroke-width": fontSize / 6 };
-    frame.append(svgElement("circle", { class: "ring", cx: dot.x, cy: dot.y, r: 0.75 * fontSize, ...look }));
+    frame.append(
+      svgElement("circle", { class: "ring", cx: dot.x, cy: dot.y, r: 0.75 * fontSize, ...look }),
+    );
   }
   return frame;
 }

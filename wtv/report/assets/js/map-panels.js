@@ -27,10 +27,15 @@ function classMenu(classes, showOnly) {
 
 function showLegend(showOnly) {
   const classes = legendClasses(view.column);
-  const hasButton = ({ name }, index) => index < CLASSES_AS_BUTTONS || name === view.only || name === NO_CLASS;
+  const hasButton = ({ name }, index) =>
+    index < CLASSES_AS_BUTTONS || name === view.only || name === NO_CLASS;
   const buttons = classes.filter(hasButton).map((each) => {
     const isAlone = each.name === view.only;
-    const entry = button(() => showOnly(isAlone ? null : each.name), swatch(each.ink), classLabel(each, 40));
+    const entry = button(
+      () => showOnly(isAlone ? null : each.name),
+      swatch(each.ink),
+      classLabel(each, 40),
+    );
     return fill(entry, { title: each.name, "aria-pressed": isAlone }, []);
   });
   const rest = classes.filter((each, index) => !hasButton(each, index));
@@ -38,7 +43,8 @@ function showLegend(showOnly) {
   const hadFocus = legend.contains(document.activeElement);
   legend.replaceChildren(...(view.column.range ? colourBar(view.column) : []), ...buttons);
   if (rest.length) legend.append(classMenu(rest, showOnly));
-  if (hadFocus) (legend.querySelector("[aria-pressed=true]") ?? buttons[0]).focus({ preventScroll: true });
+  if (hadFocus)
+    (legend.querySelector("[aria-pressed=true]") ?? buttons[0]).focus({ preventScroll: true });
 }
 
 // The list grows as it is scrolled, until it holds every match.
@@ -51,7 +57,8 @@ function listMoreResults(choose) {
 
 function showResults(choose) {
   byId("matches").hidden = !isNarrowed();
-  byId("found").textContent = `${counted(view.matches.length)} of ${counted(everyRow.length)} problems`;
+  byId("found").textContent =
+    `${counted(view.matches.length)} of ${counted(everyRow.length)} problems`;
   byId("results").replaceChildren();
   byId("results").scrollTop = 0;
   if (isNarrowed()) listMoreResults(choose);
@@ -59,10 +66,12 @@ function showResults(choose) {
 
 function problemFacts(row) {
   const filled = mapData.columns.filter((column) => cellText(column, row) !== "");
-  return factList(filled.map((column) => {
-    const show = column.is_answer ? typesetAnswer : mathematics;
-    return [column.name, show(cellText(column, row))];
-  }));
+  return factList(
+    filled.map((column) => {
+      const show = column.is_answer ? typesetAnswer : mathematics;
+      return [column.name, show(cellText(column, row))];
+    }),
+  );
 }
 
 function showProblem() {
@@ -73,7 +82,9 @@ function showProblem() {
   if (row === null) return;
   const id = mapData.ids[row];
   const texts = mapData.texts.filter(({ cells }) => cells[row]);
-  const opener = dossiers.has(id) ? button(() => openDossier(id), "Open its variants and answers") : "";
+  const opener = dossiers.has(id)
+    ? button(() => openDossier(id), "Open its variants and answers")
+    : "";
   detail.replaceChildren(
     element("h3", {}, `Problem ${id}`),
     mathematics(mapData.problems[row]),

@@ -5,14 +5,19 @@ const PAPER_MAP = { height: 320, radii: [0.6, 2.8], mostClasses: 24, barHeight: 
 
 function paperDot({ x, y }, radius, inks) {
   const short = (number) => Number(number.toFixed(2));
-  if (inks.length === 1) return svgElement("circle", { cx: short(x), cy: short(y), r: short(radius), fill: inks[0] });
+  if (inks.length === 1)
+    return svgElement("circle", { cx: short(x), cy: short(y), r: short(radius), fill: inks[0] });
   const rim = (slice) => {
     const angle = (2 * Math.PI * slice) / inks.length;
     return [short(x + radius * Math.cos(angle)), short(y + radius * Math.sin(angle))];
   };
   const arc = `A${short(radius)},${short(radius)} 0 0 1`;
   const slices = inks.map((ink, slice) =>
-    svgElement("path", { d: `M${short(x)},${short(y)}L${rim(slice)}${arc} ${rim(slice + 1)}Z`, fill: ink }));
+    svgElement("path", {
+      d: `M${short(x)},${short(y)}L${rim(slice)}${arc} ${rim(slice + 1)}Z`,
+      fill: ink,
+    }),
+  );
   return svgElement("g", {}, ...slices);
 }
 
@@ -37,17 +42,25 @@ function litClasses() {
 
 function legendEntries() {
   const classes = litClasses();
-  const entries = classes.slice(0, PAPER_MAP.mostClasses).map((each) => ({ text: classLabel(each, 28), ink: each.ink }));
+  const entries = classes
+    .slice(0, PAPER_MAP.mostClasses)
+    .map((each) => ({ text: classLabel(each, 28), ink: each.ink }));
   const rest = classes.length - entries.length;
   if (rest) entries.push({ text: `and ${counted(rest)} more` });
-  if (view.dimmed.length) entries.push({ text: `others (${counted(view.dimmed.length)})`, ink: mapData.inks.dimmed });
+  if (view.dimmed.length)
+    entries.push({ text: `others (${counted(view.dimmed.length)})`, ink: mapData.inks.dimmed });
   return [{ text: shortened(view.column.name, 32) }, ...entries];
 }
 
 function paperColourBar(x, top) {
   const { scale } = mapData.inks;
-  const { range: [low, high], log } = view.column;
-  const stops = scale.map((ink, step) => svgElement("stop", { offset: step / (scale.length - 1), "stop-color": ink }));
+  const {
+    range: [low, high],
+    log,
+  } = view.column;
+  const stops = scale.map((ink, step) =>
+    svgElement("stop", { offset: step / (scale.length - 1), "stop-color": ink }),
+  );
   const bar = svgElement(
     "g",
     { class: "legend" },
@@ -64,20 +77,36 @@ function paperColourBar(x, top) {
 function paperMap() {
   const entries = legendEntries();
   const legendWidth = 16 + Math.max(30, ...entries.map(({ text }) => textWidth(text)));
-  const area = { left: 44, right: PAPER.width - legendWidth - 12, top: 8, bottom: PAPER_MAP.height - 28 };
+  const area = {
+    left: 44,
+    right: PAPER.width - legendWidth - 12,
+    top: 8,
+    bottom: PAPER_MAP.height - 28,
+  };
   const chart = newChart(PAPER.width, PAPER_MAP.height);
-  chart.append(paperDots(area), mapFrame(area, PAPER.fontSize), drawLegend(area.right + 12, 14, entries));
-  if (view.column.range) chart.append(paperColourBar(area.right + 12, 14 + entries.length * PAPER.lineHeight));
+  chart.append(
+    paperDots(area),
+    mapFrame(area, PAPER.fontSize),
+    drawLegend(area.right + 12, 14, entries),
+  );
+  if (view.column.range)
+    chart.append(paperColourBar(area.right + 12, 14 + entries.length * PAPER.lineHeight));
   return chart;
 }
 
 function paperCaption() {
-  const sentences = [`${view.layer.title}.`, ...view.layer.findings, `Each dot is a problem, coloured by ${view.column.name}.`];
+  const sentences = [
+    `${view.layer.title}.`,
+    ...view.layer.findings,
+    `Each dot is a problem, coloured by ${view.column.name}.`,
+  ];
   if (view.column.log) sentences.push("The colour scale is logarithmic.");
   if (view.column.note) sentences.push(view.column.note);
-  if (view.query.trim()) sentences.push(`Only the problems that match “${view.query.trim()}” are coloured.`);
+  if (view.query.trim())
+    sentences.push(`Only the problems that match “${view.query.trim()}” are coloured.`);
   if (view.zoom.k > 1) sentences.push("A part of the map is shown, enlarged.");
-  if (view.chosen !== null && isInView(view.chosen)) sentences.push(`The ring marks problem ${mapData.ids[view.chosen]}.`);
+  if (view.chosen !== null && isInView(view.chosen))
+    sentences.push(`The ring marks problem ${mapData.ids[view.chosen]}.`);
   return sentences.join(" ");
 }
 
@@ -93,14 +122,23 @@ function csvText(text) {
 
 function saveCoordinates() {
   const { ids, columns, layers } = mapData;
-  const cell = (column, row) => (column.classes ? csvText(cellText(column, row)) : (column.numbers[row] ?? ""));
+  const cell = (column, row) =>
+    column.classes ? csvText(cellText(column, row)) : (column.numbers[row] ?? "");
   const labels = everyRow.map((row) => columns.map((column) => cell(column, row)).join());
   const exact = (number) => Number(number.toPrecision(9)); // nine digits hold any 32-bit number
   const blocks = layers.map((layer) => {
     const { xs, ys } = placesOf(layer);
-    const line = (row) => [csvText(ids[row]), csvText(layer.name), exact(xs[row]), exact(ys[row]), labels[row]];
+    const line = (row) => [
+      csvText(ids[row]),
+      csvText(layer.name),
+      exact(xs[row]),
+      exact(ys[row]),
+      labels[row],
+    ];
     return everyRow.map((row) => `${line(row).join()}\n`).join("");
   });
-  const header = ["id", "layer", "x", "y", ...columns.map(({ heading }) => heading)].map(csvText).join();
+  const header = ["id", "layer", "x", "y", ...columns.map(({ heading }) => heading)]
+    .map(csvText)
+    .join();
   download("coordinates.csv", new Blob([`${header}\n`, ...blocks], { type: "text/csv" }));
 }

@@ -43,14 +43,18 @@ function setZoom(k, x, y) {
 // A dot's place as shares of the whole map from the top left.
 function sharesOf(row) {
   const { xs, ys, xRange, yRange } = placesOf(view.layer);
-  return [(xs[row] - xRange[0]) / (xRange[1] - xRange[0]), (yRange[1] - ys[row]) / (yRange[1] - yRange[0])];
+  return [
+    (xs[row] - xRange[0]) / (xRange[1] - xRange[0]),
+    (yRange[1] - ys[row]) / (yRange[1] - yRange[0]),
+  ];
 }
 
 // The scales that put the visible part of the map into `area`.
 function scalesFor({ left, right, top, bottom }) {
   const { xRange, yRange } = placesOf(view.layer);
   const { k, x, y } = view.zoom;
-  const visible = (from, to, centre) => [centre - 0.5 / k, centre + 0.5 / k].map(d3.scaleLinear([from, to]));
+  const visible = (from, to, centre) =>
+    [centre - 0.5 / k, centre + 0.5 / k].map(d3.scaleLinear([from, to]));
   return {
     x: d3.scaleLinear(visible(xRange[0], xRange[1], x), [left, right]),
     y: d3.scaleLinear(visible(yRange[1], yRange[0], y), [top, bottom]),
@@ -68,7 +72,8 @@ function visibleDots(rows, area) {
   for (const row of rows) {
     const x = x0 + xStep * xs[row];
     const y = y0 + yStep * ys[row];
-    if (x >= area.left && x <= area.right && y >= area.top && y <= area.bottom) dots.push({ row, x, y });
+    if (x >= area.left && x <= area.right && y >= area.top && y <= area.bottom)
+      dots.push({ row, x, y });
   }
   return dots;
 }
@@ -124,7 +129,8 @@ function viewAsAddress() {
 function takeViewFrom(parts) {
   const named = (things, name) => things.find((thing) => thing.name === name);
   view.layer = named(mapData.layers, parts.get("layer")) ?? named(mapData.layers, mapData.start);
-  view.column = named(mapData.columns, parts.get("colour")) ?? named(mapData.columns, mapData.colour);
+  view.column =
+    named(mapData.columns, parts.get("colour")) ?? named(mapData.columns, mapData.colour);
   view.only = named(legendClasses(view.column), parts.get("only"))?.name ?? null;
   view.query = parts.get("search") ?? "";
   view.chosen = rowsWithId(parts.get("problem"))[Number(parts.get("copy"))] ?? null;

@@ -31,7 +31,8 @@ function numberAxis(scale, label, room) {
   const count = Math.max(2, Math.abs(to - from) / room);
   const isLarge = Math.max(...scale.domain().map(Math.abs)) >= 10_000;
   const format = scale.tickFormat(count, isLarge ? "~s" : ",f"); // 20k fits beside an axis
-  return { label, ticks: scale.ticks(count).map((value) => ({ at: scale(value), text: format(value) })) };
+  const tick = (value) => ({ at: scale(value), text: value === 0 ? "0" : format(value) });
+  return { label, ticks: scale.ticks(count).map(tick) };
 }
 
 // Two axes along `area`, which has `left`, `right`, `top` and `bottom`.
@@ -42,7 +43,10 @@ function drawAxes(area, xAxis, yAxis, fontSize) {
   const group = svgElement("g", { "font-size": fontSize });
   group.append(svgLine(left, bottom, right, bottom), svgLine(left, top, left, bottom));
   for (const { at, text } of xAxis.ticks) {
-    group.append(svgLine(at, bottom, at, bottom + tick), svgText(at, bottom + 1.5 * fontSize, text, centred));
+    group.append(
+      svgLine(at, bottom, at, bottom + tick),
+      svgText(at, bottom + 1.5 * fontSize, text, centred),
+    );
   }
   for (const { at, text } of yAxis.ticks) {
     const label = svgText(left - 1.6 * tick, at + 0.35 * fontSize, text, { "text-anchor": "end" });
@@ -61,7 +65,8 @@ function drawLegend(x, y, entries) {
   const group = svgElement("g", { class: "legend" });
   entries.forEach(({ text, ink }, line) => {
     const baseline = y + line * PAPER.lineHeight;
-    if (ink) group.append(svgElement("circle", { cx: x + 3, cy: baseline - 2.7, r: 2.8, fill: ink }));
+    if (ink)
+      group.append(svgElement("circle", { cx: x + 3, cy: baseline - 2.7, r: 2.8, fill: ink }));
     group.append(svgText(ink ? x + 10 : x, baseline, text));
   });
   return group;
@@ -87,7 +92,9 @@ function withCaption(chart, caption) {
     svgElement("rect", { width, height: total, fill: "white" }),
     fill(chart, { width, height }, []),
   ]);
-  const texts = lines.map((line, index) => svgText(4, height + PAPER.lineHeight * (index + 1.3), line));
+  const texts = lines.map((line, index) =>
+    svgText(4, height + PAPER.lineHeight * (index + 1.3), line),
+  );
   sheet.append(svgElement("g", { class: "caption" }, ...texts));
   return sheet;
 }

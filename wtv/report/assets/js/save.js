@@ -9,7 +9,10 @@ function svgFile(sheet) {
 
 async function pngFile(sheet) {
   const { width, height } = sheet.viewBox.baseVal;
-  const size = { width: Math.round(width * PNG_DOTS_A_POINT), height: Math.round(height * PNG_DOTS_A_POINT) };
+  const size = {
+    width: Math.round(width * PNG_DOTS_A_POINT),
+    height: Math.round(height * PNG_DOTS_A_POINT),
+  };
   const image = new Image();
   image.src = URL.createObjectURL(svgFile(fill(sheet, size, [])));
   await image.decode();
@@ -23,21 +26,34 @@ async function pngFile(sheet) {
 function saveButtons(describe) {
   async function save(ending, makeFile) {
     const { name, chart, caption } = describe();
-    const stem = name.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 80);
+    const stem = name
+      .toLowerCase()
+      .replace(/[^\p{L}\p{N}]+/gu, "-")
+      .slice(0, 80);
     const sheet = withCaption(chart, `${caption} ${document.body.dataset.source}`);
     download(`${stem}.${ending}`, await makeFile(sheet));
   }
-  return [button(() => save("svg", svgFile), "Save SVG"), button(() => save("png", pngFile), "Save PNG")];
+  return [
+    button(() => save("svg", svgFile), "Save SVG"),
+    button(() => save("png", pngFile), "Save PNG"),
+  ];
 }
 
 // The SVG that Matplotlib drew, which the page shows as a picture.
 function chartOf(image) {
-  const bytes = Uint8Array.from(atob(image.src.split(",")[1]), (character) => character.charCodeAt(0));
-  return new DOMParser().parseFromString(new TextDecoder().decode(bytes), "image/svg+xml").documentElement;
+  const bytes = Uint8Array.from(atob(image.src.split(",")[1]), (character) =>
+    character.charCodeAt(0),
+  );
+  return new DOMParser().parseFromString(new TextDecoder().decode(bytes), "image/svg+xml")
+    .documentElement;
 }
 
 for (const figure of document.querySelectorAll("figure[data-caption]")) {
   const { name, caption } = figure.dataset;
-  const buttons = saveButtons(() => ({ name, caption, chart: chartOf(figure.querySelector("img")) }));
+  const buttons = saveButtons(() => ({
+    name,
+    caption,
+    chart: chartOf(figure.querySelector("img")),
+  }));
   figure.append(element("div", { class: "tools" }, ...buttons));
 }

@@ -16,8 +16,17 @@ const cellWatcher = new IntersectionObserver(
 
 function addPaging(box) {
   const rows = [...box.querySelectorAll("tbody tr")];
-  const texts = rows.map((row) => [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase());
-  const filter = element("input", { type: "search", placeholder: "Filter the rows", "aria-label": "Filter the rows" });
+  const texts = rows.map((row) =>
+    [...row.cells]
+      .map((cell) => cell.textContent)
+      .join(" ")
+      .toLowerCase(),
+  );
+  const filter = element("input", {
+    type: "search",
+    placeholder: "Filter the rows",
+    "aria-label": "Filter the rows",
+  });
   const count = element("span", { class: "quiet" });
   const more = button(() => show(shown * 3), "Show more");
   let shown = ROWS_AT_A_TIME;

@@ -1,7 +1,8 @@
 "use strict";
 // Text with LaTeX in it. What cannot be typeset rightly is left as it was typed.
 
-const ENVIRONMENTS = "(?:align|equation|gather|eqnarray|multline)\\*?|aligned|cases|array|[bpv]matrix";
+const ENVIRONMENTS =
+  "(?:align|equation|gather|eqnarray|multline)\\*?|aligned|cases|array|[bpv]matrix";
 const MARKUP = new RegExp(
   [
     /\\(?<escaped>[$%])/.source,
@@ -10,12 +11,20 @@ const MARKUP = new RegExp(
     `(?<environment>\\\\begin\\{(?<name>${ENVIRONMENTS})\\}[^]{1,5000}?\\\\end\\{\\k<name>\\})`,
     /\\\((?<parentheses>[^]{1,5000}?)\\\)/.source,
     /\$(?<dollar>(?:\\[^]|[^$\\]){1,2000})\$/.source,
-    /\\(?<style>textbf|textit|emph|underline|mbox|text)\{(?<styled>(?:[^{}]|\{[^{}]*\}){0,2000})\}/.source,
+    /\\(?<style>textbf|textit|emph|underline|mbox|text)\{(?<styled>(?:[^{}]|\{[^{}]*\}){0,2000})\}/
+      .source,
   ].join("|"),
   "g",
 );
 const FORUM_SIGNS = { equal: "=", plus: "+", minus: "-" }; // in problems from the AoPS forums
-const TAG_OF_STYLE = { textbf: "b", textit: "i", emph: "i", underline: "u", mbox: "span", text: "span" };
+const TAG_OF_STYLE = {
+  textbf: "b",
+  textit: "i",
+  emph: "i",
+  underline: "u",
+  mbox: "span",
+  text: "span",
+};
 
 // In "costs $5 and $10", or where an author has dropped one, two signs enclose no formula.
 function isProse(inside, following) {
@@ -44,14 +53,22 @@ function forKatex(source) {
 function formula(source, typed, displayMode) {
   const span = element("span");
   try {
-    katex.render(forKatex(source), span, { displayMode, strict: "ignore", trust: false, maxSize: 20 });
+    katex.render(forKatex(source), span, {
+      displayMode,
+      strict: "ignore",
+      trust: false,
+      maxSize: 20,
+    });
   } catch {
     span.textContent = typed;
   }
   return span;
 }
 
-function markedUp(typed, { escaped, style, styled, dollars, brackets, environment, parentheses, dollar }) {
+function markedUp(
+  typed,
+  { escaped, style, styled, dollars, brackets, environment, parentheses, dollar },
+) {
   if (escaped) return escaped;
   if (style) return typeset(element(TAG_OF_STYLE[style]), styled);
   const displayed = dollars ?? brackets ?? environment;
@@ -82,8 +99,13 @@ const mathematics = (text) => typeset(element("div", { class: "math" }), text);
 
 // An answer is often LaTeX without dollar signs. But TeX would garble 2^10, and run words together.
 function typesetAnswer(text) {
-  const withoutText = text.replace(/\\(?:text|mbox|mathrm|operatorname|begin|end)\w*\s*\{[^{}]*\}/g, "");
-  const hasWords = /[A-Za-z][a-z]{2,}|\b(?:or|if|is|no)\b/.test(withoutText.replace(/\\[a-z]+/gi, " "));
+  const withoutText = text.replace(
+    /\\(?:text|mbox|mathrm|operatorname|begin|end)\w*\s*\{[^{}]*\}/g,
+    "",
+  );
+  const hasWords = /[A-Za-z][a-z]{2,}|\b(?:or|if|is|no)\b/.test(
+    withoutText.replace(/\\[a-z]+/gi, " "),
+  );
   const hasPlainPower = /[\^_](?:\d\d|[-(])/.test(text);
   const isLatex = /\\[a-z{]|[\^_]\{/i.test(text) && !/(?<!\\)\$|\\[([]/.test(text);
   if (!isLatex || hasWords || hasPlainPower) return mathematics(text);
