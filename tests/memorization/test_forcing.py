@@ -1,6 +1,7 @@
 """The lens, the trace and patching, against one plain forward pass for each number."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,8 @@ from wtv.engine.text.prompts import Prompt
 from wtv.engine.text.reasoning import THINK
 from wtv.errors import WtvError
 from wtv.io.journal import KeyedJournal
+from wtv.jobs.intervention import Steering
+from wtv.labels.load import load_labels
 from wtv.problems.alignment import align
 
 STATEMENT = "The final answer is \\boxed{"
@@ -168,8 +171,6 @@ def test_the_settling_depth_is_a_label(cli, llama, tmp_path):
     assert "1 problems have no reference" in result.stderr
     wtv.extract(source, model=llama, out=dump)
     with wtv.open(dump) as opened:
-        from wtv.labels.load import load_labels
-
         found = load_labels(opened, depths).variable("settled_depth", "number").numbers
     assert found[:3].tolist() == pd.read_csv(depths).settled_depth.tolist() and np.isnan(found[3])
 
@@ -202,6 +203,33 @@ def test_all_cuts_share_one_pass(chat_model, tmp_path):
     with embeddings.register_forward_hook(lambda _, x, __: computed.append(x[0].numel())):
         table = wtv.trace([row], model=chat_model, out=tmp_path / "t.jsonl", cue="={answer}").table
     assert table.kept_tokens.max() < sum(computed) < 1.2 * table.kept_tokens.max()
+
+
+@pytest.mark.slow
+def test_a_response_of_32000_tokens(tmp_path):
+    small = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    folder = tiny.save_model(tmp_path / "m", "llama", max_position_embeddings=33_000, **small)
+    model, response = wtv.load_model(folder, device="cpu"), "Add one. " * 3555 + "Done."
+    rows = [ORIGINAL | {"response": response}]
+    table = wtv.trace(rows, model=model, out=tmp_path / "t.jsonl").table
+    ids = model.tokenizer.encode(f"{ORIGINAL['problem']}{response}\n\n{STATEMENT}19}}")
+    want, _ = one_row.answer_score(model.module, ids, 3)
+    assert table.iloc[-1][["kept_tokens", "logp_reference"]].tolist() == pytest.approx(
+        [32_000, want], abs=1e-3
+    )
+
+
+def test_steered_answers_are_traced_under_their_steering(chat_model, tmp_path, monkeypatch):
+    rows = [ORIGINAL | {"response": RESPONSE}]
+    vector = np.linspace(-1, 1, 32, dtype=np.float32)
+    directions = SimpleNamespace(layer="1", check_model=lambda *_: None)
+    steering = Steering(directions, "ramp", vector, alpha=5)
+    monkeypatch.setattr("wtv.jobs.trace.recorded_steering", lambda _: steering)
+    table = wtv.trace(rows, model=chat_model, out=tmp_path / "t.jsonl", prompt="raw").table
+    ids = chat_model.tokenizer.encode(f"{ORIGINAL['problem']}\n{STATEMENT}19}}")
+    changes = {"1": lambda states: states + 5 * states.new_tensor(vector)}
+    want, _ = one_row.answer_score(chat_model.module, ids, 3, changes)
+    assert table.logp_reference[0] == pytest.approx(want, abs=1e-3)
 
 
 def test_a_cut_beyond_the_context_has_no_score(tmp_path):

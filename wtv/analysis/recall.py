@@ -271,7 +271,8 @@ def _findings(table: pd.DataFrame, contrast: _Contrast) -> list[str]:
     signals, baselines = table[table["layer"].notna()], table[table["layer"].isna()]
     best, baseline = (rows.loc[rows["auroc"].idxmax()] for rows in (signals, baselines))
     scored = [SCORED_BASELINES[name] for name in baselines["signal"] if name in SCORED_BASELINES]
-    compared = " or ".join(dict.fromkeys(["the text", *scored]))
+    *others, last = dict.fromkeys(["the text", *scored])
+    compared = f"{', '.join(others)} or {last}" if others else last
     first, second = contrast.names
     numbers = (
         f"The best signal is {best['signal']} at layer {best['layer']} (AUROC "

@@ -34,6 +34,7 @@ from wtv.progress import progress
 log = logging.getLogger(__name__)
 
 VARIANTS_A_PART = 256  # each is spelled out once for every patch
+CONTROL_DRAWS = 100
 ORIGINAL_DONOR, CONTROL_DONOR = range(2)
 
 
@@ -108,17 +109,24 @@ def _twins(problems: Problems, limit: int | None, shuffle: int | None, seed: int
         )
     twins = read_problems(problems.take(rows), limit=limit, shuffle=shuffle)
     own_origins = [origin_of[text] for text in twins.texts]
-    unrelated = dict(
-        (origin.text, origin.answer) if origin else (text, answer)
-        for origin, text, answer in zip(all_origins, texts, stated_answers(problems), strict=True)
-    )
-    controls = []
-    for origin, answer in zip(own_origins, stated_answers(twins), strict=True):
-        others = [text for text, own in unrelated.items() if own not in (origin.answer, answer)]
-        # Drawn by the text, a variant's control does not depend on --limit.
-        draw = random.Random(f"{seed} {origin.text}")
-        controls.append(draw.choice(others) if others else None)
+    answer_of: dict[str, str | None] = {}  # by the text of each original
+    for origin, text, answer in zip(all_origins, texts, stated_answers(problems), strict=True):
+        answer_of[origin.text if origin else text] = origin.answer if origin else answer
+    candidates = list(answer_of.items())
+    pairs = zip(own_origins, stated_answers(twins), strict=True)
+    controls = [_unrelated(origin, answer, candidates, seed) for origin, answer in pairs]
     return _Twins(twins, own_origins, controls)
+
+
+def _unrelated(
+    origin: Origin, answer: str | None, candidates: list[tuple[str, str | None]], seed: int
+) -> str | None:
+    """A problem with a third answer. It is drawn by the text, so --limit does not change it."""
+    draw = random.Random(f"{seed} {origin.text}")
+    for text, own in draw.sample(candidates, min(len(candidates), CONTROL_DRAWS)):
+        if text != origin.text and own not in (origin.answer, answer):
+            return text
+    return None
 
 
 @dataclass(frozen=True)

@@ -61,19 +61,21 @@ class _Charts:
         self._twins = set(trace["id"][trace["is_twin"]].astype(str)) if "is_twin" in trace else ()
 
     def of(self, key: str, variants: Sequence[str]) -> list[Curves]:
-        along = {"reference": self._reference.get(key), "own final answer": self._own.get(key)}
+        along = {"original": self._reference.get(key)}
+        if self._own.get(key) != along["original"]:
+            along["original: the model's own answer"] = self._own.get(key)
         through = {"original": self._lens.get(key)}
         twins = [variant for variant in variants if variant in self._twins]
         for number, twin in enumerate(twins[:MOST_TWINS], 1):
             name = f"twin {number}" if len(twins) > 1 else "twin"
-            along[f"{name}: its reference"] = self._reference.get(twin)
-            along[f"{name}: the original's"] = self._original.get(twin)
+            along[name] = self._reference.get(twin)
+            along[f"{name}: the original's answer"] = self._original.get(twin)
             through[name] = self._lens.get(twin)
         charts = [
             Curves(
                 "Along the response",
-                "The response is cut, and an answer is forced there. A twin is a variant with "
-                "another answer. Near 0, the model is sure.",
+                "The response is cut, and the reference or another answer is forced there. Near "
+                "0, the model is sure of it. A twin is a variant with another answer.",
                 "share of the response kept",
                 "log-probability",
                 self._cuts,
