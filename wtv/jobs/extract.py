@@ -107,12 +107,10 @@ def extract(
     source = open_model(model, loading, head=False)  # hashes the weights while torch is imported
 
     from wtv.jobs.extraction import run
-    from wtv.jobs.workers import launch
+    from wtv.jobs.sharing import on_workers
 
     job = partial(run, Request(problems, style, options, out, overwrite), source)
-    if not gpus or "WORLD_SIZE" in os.environ:
-        return job()
-    return launch(gpus, device, job)
+    return on_workers(gpus, device, model, job)
 
 
 def _require_positive(**sizes: int | None) -> None:

@@ -28,9 +28,9 @@ from wtv.store.writer import Finished, Writer, in_background
 log = logging.getLogger(__name__)
 
 
-def run(request: Request, source: ModelSource) -> list[dict[str, Any]]:
+def run(request: Request, source: ModelSource, workers: Workers) -> list[dict[str, Any]]:
     """The first worker owns the dump. The others write shards, which the first then merges."""
-    workers, out = Workers(), request.out
+    out = request.out
     leads = workers.rank == 0
     source.use_device(workers.device(source.options.device))
     with ExitStack() as stack:

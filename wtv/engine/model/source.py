@@ -94,9 +94,6 @@ class _Loaded(ModelSource):
         self.identity = model.identity
         self._model = model
 
-    def __reduce__(self) -> tuple:
-        raise WtvError("With gpus, each worker loads its own copy. Give the model's name.")
-
 
 def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True) -> ModelSource:
     """The source of a hub name, a folder or a loaded model. Call it early: it starts the reading.
