@@ -186,8 +186,9 @@ def by_chunk(
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     for group in pack.chunk_groups(q.device, scoring.window):
         queries, keys, visible = group.indices()
-        gathered = [tensor.transpose(1, 2) for tensor in (q[queries], k[keys], v[keys])]
-        out[queries] = _masked_attention(*gathered, visible, scoring).transpose(1, 2)
+        group_q, group_k, group_v = (t.transpose(1, 2) for t in (q[queries], k[keys], v[keys]))
+        attended = _masked_attention(group_q, group_k, group_v, visible, scoring)
+        out[queries] = attended.transpose(1, 2)
     return out
 
 

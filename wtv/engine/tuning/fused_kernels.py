@@ -4,6 +4,9 @@ Each reads its tensors once, computes in float32 and rounds once. Triton launche
 card, so every launch first switches to its tensor's.
 """
 
+# Triton reads a kernel's annotations, so only its constants have any.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

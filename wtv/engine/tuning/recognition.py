@@ -13,7 +13,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -37,7 +37,7 @@ class RmsNorm:
 def as_rms_norm(module: Any) -> RmsNorm | None:
     """The module as an RMS norm over its last axis, if it is one."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(eps, float) or not _takes_one_argument(type(module)):
+    if not isinstance(eps, float) or not _takes_one_argument(type(module).forward):
         return None
     if [name for name, _ in module.named_parameters()] != ["weight"] or module.weight.ndim != 1:
         return None
@@ -57,7 +57,7 @@ def as_rms_norm(module: Any) -> RmsNorm | None:
 def gate_activation(module: Any) -> str | None:
     """The name of f in `ACTIVATIONS`, if the module is down(f(gate(x)) * up(x))."""
     is_gated = all(name in module._modules for name in PROJECTIONS)
-    if not is_gated or not _takes_one_argument(type(module)):
+    if not is_gated or not _takes_one_argument(type(module).forward):
         return None
     gate, up, down = (partial(functional.linear, weight=w) for w in _noise(3, WIDTH, WIDTH))
     x = _inputs(WIDTH)
@@ -71,7 +71,7 @@ def gate_activation(module: Any) -> str | None:
 
 
 def rotates_halves(function: Callable) -> bool:
-    """Whether `function(q, k, cos, sin)` turns each number of a head with its twin half on."""
+    """Whether `function(q, k, cos, sin)` pairs the two halves of each head, and turns them."""
     q, k = _noise(2, 1, 3, 5, WIDTH)
     angles = _noise(1, 5, WIDTH // 2).repeat(1, 1, 2)
     cos, sin = angles.cos(), angles.sin()
@@ -88,9 +88,9 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 @cache
-def _takes_one_argument(kind: type[nn.Module]) -> bool:
+def _takes_one_argument(forward: Callable) -> bool:
     """A second argument, such as a gate or a residual, would go unprobed."""
-    return len(inspect.signature(kind.forward).parameters) == 2
+    return len(inspect.signature(forward).parameters) == 2
 
 
 @cache
