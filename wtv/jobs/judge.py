@@ -259,6 +259,3 @@ class _LocalJudge(Judge):
                 cases[row],
                 {columns.GENERATION: report, columns.FINISH_REASON: made.finish_reason},
             )
-
-
-AnyJudge = Judge
