@@ -23,7 +23,17 @@ LONGROPE = {
     },
 }
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 20,
+    "global_head_dim": 16,
+    "vocab_size_per_layer_input": 259,
+    "hidden_size_per_layer_input": 8,
+}
 CAUSAL = {
+    "keys shared between blocks": ("gemma4_text", "packed", SHARED_KEYS),
     "gpt2": ("gpt2", "packed", {}),
     "llama": ("llama", "packed", {}),
     "window of 4": ("mistral", "packed", {"sliding_window": 4}),

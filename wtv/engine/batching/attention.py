@@ -32,6 +32,14 @@ class Reach:
 
     window: int
 
+    def __getitem__(self, index: Any) -> "Reach":
+        """Gemma 4 slices its masks, even where it keeps all of them."""
+        parts = index if isinstance(index, tuple) else (index,)
+        wholes = (slice(None), slice(0, None))
+        if not all(isinstance(part, slice) and part in wholes for part in parts):
+            raise Unpackable("it uses a part of its attention mask")
+        return self
+
 
 class Pass(Protocol):
     """One forward pass over tokens laid end to end, which knows who attends to whom."""
