@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import tiny
 
 import wtv
 
@@ -226,3 +227,19 @@ def test_a_filtered_reply_is_a_failed_request():
     row = {"problem": "p", "answer": "1", "model_generation": "", "finish_reason": "content_filter"}
     record = overall([row, {"problem": "q", "answer": "1", "model_generation": "1"}])
     assert (record["failed"], record["wrong"], record["accuracy"]) == (1, 0, 1)
+
+
+@pytest.mark.slow
+def test_a_dump_of_another_tools_file_has_its_responses_and_verdicts(cli, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "llama", chat=tiny.CHAT)
+    rows = [
+        {"input": f"user\nDouble {n}.\nassistant\n", "output": f"It is {n + n % 2 * n}."}
+        | {"gts": str(2 * n), "score": n % 2, "step": 1}
+        for n in range(1, 41)
+    ]
+    source, dump = tmp_path / "1.jsonl", tmp_path / "dump.h5"
+    source.write_text("\n".join(map(json.dumps, rows)))
+    wtv.extract(source, model=model, out=dump, layers="final", device="cpu")
+    for labels in ([], ["--labels", source]):
+        result = cli("map", dump, "--colour", "verdict", "--json", *labels)
+        assert [row["verdict"] for row in json.loads(result.stdout)] == ["correct", "wrong"] * 20

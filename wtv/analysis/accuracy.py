@@ -136,12 +136,14 @@ def _numbered(runs: list[Run]) -> list[_Numbered]:
     """Two files can number their problems alike, so the text pairs them wherever it is there."""
     texts = [[answer.problem or answer.key for answer in run.answers] for run in runs]
     distinct = [list(dict.fromkeys(own)) for own in texts]
-    numbered, known = [], []
+    numbered = []
+    known: list[str] = []
     for run, own, unique in zip(runs, texts, distinct, strict=True):
         numbers = {}
         for text, matches in zip(unique, match_texts(unique, known), strict=True):
             numbers[text] = matches[0] if matches else len(known)
-            known += [] if matches else [text]
+            if not matches:
+                known.append(text)
         problem = pd.factorize(np.array([answer.key for answer in run.answers], object))[0]
         shared = np.array([numbers[text] for text in own])
         numbered.append(_Numbered(run, outcome_codes(run.answers), problem, shared))

@@ -86,9 +86,11 @@ def answers_in(raw: RawTable, given: Mapping[str, str], is_file: bool) -> Answer
     stored = stored_verdicts(records, raw.source)
     references = [answer_text(unwrapped(cell)) for cell in _cells(chosen, "answer", len(records))]
     verdicts = stored.verdicts if stored else [None] * len(records)
-    needs = {"needs_reference": any(references), "needs_generation": "response" in chosen}
-    fields = zip(records, references, verdicts, _keys(records, chosen), strict=True)
-    rows = [Answer(*own, **needs) for own in fields]
+    has_references, has_generations = any(references), "response" in chosen
+    rows = [
+        Answer(*fields, needs_reference=has_references, needs_generation=has_generations)
+        for fields in zip(records, references, verdicts, _keys(records, chosen), strict=True)
+    ]
     answers, missing = current(rows), missing_answers(rows, guess_plan=is_file)
     if is_file:
         used = [
@@ -103,7 +105,7 @@ def answers_in(raw: RawTable, given: Mapping[str, str], is_file: bool) -> Answer
         answers=answers,
         missing=missing,
         columns=tuple(raw.columns),
-        has_generations="response" in chosen,
+        has_generations=has_generations,
         verdicts_from=rearranged.metric or (stored.column if stored else None),
         tool=rearranged.tool,
     )
