@@ -74,7 +74,9 @@ class Bench:
 
     def answers(self, count, length):
         """Responses of `length` tokens, made of solutions. Each has three answers to score."""
-        text = self.encode("\n\n".join(self.problems.cells("solution")))
+        text = [
+            token for own in self.problems.cells("solution") for token in self.encode(own + "\n\n")
+        ]
         rows = []
         for row in range(count):
             ids = text[row * length :][: length - 5] + self.encode(" \\boxed{7}")
@@ -116,13 +118,19 @@ class Bench:
         lengths = made[["problem", "original_question"]].map(lambda text: len(self.encode(text)))
         twins = made[made.answer.ne(made.original_answer) & (lengths.nunique(axis=1) == 1)][:count]
         seconds, found = timed(lambda: wtv.patch(twins, layers="all", **self.options))
-        checked = found.table[found.table.id == twins.id.iloc[0]].query("layer != 'final'")
+        # Rounding moves a margin by a fixed amount, and so a share by that over the gap.
+        widest = found.table.loc[found.table.gap.abs().idxmax()]
+        checked = found.table[found.table.id == widest.id].query("layer != 'final'")
         checked = checked.sample(frac=self.plain_share, random_state=0)
+        twin = twins.set_index("id").loc[widest.id]
         with fast_products(self.model):
-            plain_seconds, want = timed(lambda: self.plain_patches(twins.iloc[0], checked))
-        runs = found.table[["restored", "control"]].count().sum()
-        plain_seconds *= runs / (len(checked) + 3)
-        return record(f"patch, {count} variants", seconds, plain_seconds, checked.restored, want)
+            plain_seconds, want = timed(lambda: self.plain_patches(twin, checked))
+        # The plain way's time goes with the tokens that it runs.
+        runs = found.table.groupby("id")[["restored", "control"]].count().sum(axis=1)
+        sizes = twins.set_index("id").problem.map(lambda text: len(self.encode(text + LEAD)))
+        plain_seconds *= (runs * sizes).sum() / ((len(checked) + 3) * sizes[widest.id])
+        task = f"patch, {count} variants"
+        return record(task, seconds, plain_seconds, checked.restored, want) | {"gap": widest.gap}
 
     def plain_patches(self, twin, rows):
         encode = self.model.tokenizer.encode
@@ -147,7 +155,7 @@ def main():
     parser.add_argument("--lens", type=int, default=32, help="problems")
     parser.add_argument("--trace", type=int, default=4, help="responses")
     parser.add_argument("--length", type=int, default=1000, help="tokens of a response")
-    parser.add_argument("--patch", type=int, default=2, help="variants")
+    parser.add_argument("--patch", type=int, default=4, help="variants")
     parser.add_argument("--plain-share", type=float, default=0.25, help="that the plain way runs")
     args = parser.parse_args()
     bench = Bench(wtv.load_model(args.model), read_problems(args.problems), args.plain_share)

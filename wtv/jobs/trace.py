@@ -120,7 +120,8 @@ def _responses(sequences: Sequences, cuts: int) -> list[_Response]:
         generation = str(record[problems.roles["response"]])
         final = Answer(record | {columns.GENERATION: generation, columns.PROBLEM: texts[row]}).final
         origin = originals[row]
-        candidates = (references[row], final and final.text, origin and origin.answer)
+        own_answer = final.text if final else None
+        candidates = (references[row], own_answer, origin.answer if origin else None)
         answers = {name: text for name, text in zip(ANSWERS, candidates, strict=True) if text}
         roles = tokens.role[tokens.offsets[row] : tokens.offsets[row + 1]]
         length = int((roles == RESPONSE).sum())
