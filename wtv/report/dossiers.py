@@ -8,6 +8,8 @@ from wtv.figures.colours import colour
 from wtv.io.export import plain
 from wtv.report.budget import longest_allowed, without_middle
 
+Inks = dict[str, dict[str, str]]  # by the chart's title and the line's name
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -56,20 +58,27 @@ def dossier_data(dossiers: Sequence[Dossier]) -> dict[str, Any]:
     versions = [version for dossier in dossiers for version in dossier.versions]
     replies = [reply for version in versions for reply in version.replies]
     most = longest_allowed([text for reply in replies for text in (reply.text, reply.reasoning)])
-    # A line of one name has one colour, whichever other lines a problem has.
-    charts = [curves for dossier in dossiers for curves in dossier.curves]
-    names = dict.fromkeys(name for curves in charts for name in curves.lines)
-    inks = {name: colour(index) for index, name in enumerate(names)}
+    inks = _line_inks([curves for dossier in dossiers for curves in dossier.curves])
     return {"dossiers": [_dossier(dossier, most, inks) for dossier in dossiers]}
 
 
-def _dossier(dossier: Dossier, most: int, inks: dict[str, str]) -> dict[str, Any]:
+def _line_inks(charts: Sequence[Curves]) -> Inks:
+    """A line has the same colour for every problem, whichever other lines that problem has."""
+    inks: Inks = {}
+    for curves in charts:
+        own = inks.setdefault(curves.title, {})
+        for name in curves.lines:
+            own.setdefault(name, colour(len(own)))
+    return inks
+
+
+def _dossier(dossier: Dossier, most: int, inks: Inks) -> dict[str, Any]:
     facts = {name: plain(value) for name, value in dossier.facts.items()}
     return {
         "id": str(dossier.id),
         "facts": [[name, _fact(value)] for name, value in facts.items() if value is not None],
         "versions": [_version(version, most) for version in dossier.versions],
-        "curves": [_curves(curves, inks) for curves in dossier.curves],
+        "curves": [_curves(curves, inks[curves.title]) for curves in dossier.curves],
     }
 
 

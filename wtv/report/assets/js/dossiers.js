@@ -6,16 +6,18 @@ const dossierData = embedded("dossier-data");
 const dossiers = new Map(dossierData.dossiers.map((dossier) => [dossier.id, dossier]));
 const CURVES = { width: 252, height: 150, mostTicks: 6 }; // one column of a paper
 
-function drawLine(values, x, y, ink) {
+// The first line is the widest, so that it still shows where another lies on it.
+function drawLine({ values, ink }, isFirst, x, y) {
+  const width = isFirst ? 2.6 : 1.1;
   const group = svgElement("g", { fill: ink });
   let path = "";
   values.forEach((value, index) => {
     if (value === null) return;
     const continues = index > 0 && values[index - 1] !== null;
     path += `${continues ? "L" : "M"}${x(index)},${y(value)}`;
-    group.append(svgElement("circle", { cx: x(index), cy: y(value), r: 1.4 }));
+    group.append(svgElement("circle", { cx: x(index), cy: y(value), r: 0.9 + width / 2 }));
   });
-  group.append(svgElement("path", { d: path, fill: "none", stroke: ink, "stroke-width": 1.1 }));
+  group.append(svgElement("path", { d: path, fill: "none", stroke: ink, "stroke-width": width }));
   return group;
 }
 
@@ -35,7 +37,7 @@ function curvesChart({ x: names, x_label, y_label, lines }) {
   const chart = newChart(CURVES.width, CURVES.height + PAPER.lineHeight * lines.length + 2);
   chart.append(
     drawAxes(area, { label: x_label, ticks }, numberAxis(y, y_label, 24), PAPER.fontSize),
-    ...lines.map(({ values, ink }) => drawLine(values, x, y, ink)),
+    ...lines.map((line, index) => drawLine(line, index === 0, x, y)),
     drawLegend(
       area.left,
       CURVES.height + 8,
