@@ -1,4 +1,4 @@
-"""Headless Chromium and Firefox, through Selenium. They open local files, and go online for nothing."""
+"""Headless Chromium and Firefox, through Selenium. They open only local files."""
 
 import os
 import shutil

@@ -23,7 +23,9 @@ def in_thread(function: Callable[..., Value], *arguments: Any) -> Future[Value]:
     return future
 
 
-def map_in_threads(function: Callable[[Any], Value], items: Sequence[Any], threads: int) -> list[Value]:
+def map_in_threads(
+    function: Callable[[Any], Value], items: Sequence[Any], threads: int
+) -> list[Value]:
     """`function` of each item, in order. Each thread takes one run of the items."""
 
     def work(run: Sequence[Any]) -> list[Value]:

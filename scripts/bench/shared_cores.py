@@ -27,7 +27,11 @@ def seconds_beside_busy_processes(tool):
     points = points.astype(np.float32)
 
     def job():
-        return k_means(points, 6) if tool == "wtv" else KMeans(6, n_init=10, random_state=0).fit(points)
+        return (
+            k_means(points, 6)
+            if tool == "wtv"
+            else KMeans(6, n_init=10, random_state=0).fit(points)
+        )
 
     job()
     busy = [subprocess.Popen([sys.executable, "-S", "-c", SPIN]) for _ in range(os.cpu_count())]

@@ -73,7 +73,9 @@ def test_a_marked_dump_resumes(model, extract, out):
 
 
 def test_an_answer_that_is_cut_away_has_no_row(model, extract, out):
-    extract(model, [ROWS[0], ROWS[0] | {"model_generation": "\\boxed{5}"}], pool="answer", max_tokens=50)
+    extract(
+        model, [ROWS[0], ROWS[0] | {"model_generation": "\\boxed{5}"}], pool="answer", max_tokens=50
+    )
     with wtv.open(out) as dump:
         assert dump.places("answer").problem.tolist() == [1]
 

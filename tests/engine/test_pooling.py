@@ -11,7 +11,7 @@ from wtv.engine import capture, pooling
 
 @pytest.fixture
 def product(monkeypatch):
-    """torch has the product into float32 on CUDA only. This gives it one, with a chosen rounding."""
+    """torch has the product into float32 on CUDA only. This is one, with a chosen rounding."""
     calls, mm = [], torch.mm
 
     def provide(rounding):

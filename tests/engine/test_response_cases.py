@@ -18,7 +18,9 @@ SWITCHED = (
     "{% if reasoning_effort is defined %}[{{ reasoning_effort }}]{% endif %}[assistant]"
     "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
 )
-OPENING = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]{{ '<think>\\n' }}"
+OPENING = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]{{ '<think>\\n' }}"
+)
 ASKED = [{"role": "user", "content": "1+1"}]
 
 
@@ -72,7 +74,9 @@ def test_only_an_encoders_prompt_gets_an_end_token(kind, ending, tmp_path, extra
     extract(folder, ["1+1"])
     assert seen(out) == "<s>1+1" + ending
     if kind == "llama":
-        counts = wtv.solve(["1+1"], model=folder, out=tmp_path / "a.jsonl", instruction="", max_new_tokens=1)
+        counts = wtv.solve(
+            ["1+1"], model=folder, out=tmp_path / "a.jsonl", instruction="", max_new_tokens=1
+        )
         assert counts["prompt_tokens"] == 4
 
 
@@ -92,7 +96,9 @@ def test_only_an_encoders_prompt_gets_an_end_token(kind, ending, tmp_path, extra
         ),
     ],
 )
-def test_reasoning_that_a_server_returned_apart(template, final, finish, turn, tmp_path, extract, out):
+def test_reasoning_that_a_server_returned_apart(
+    template, final, finish, turn, tmp_path, extract, out
+):
     folder = tiny.save_model(tmp_path / "m", "llama", chat=template)
     row = {"problem": "1+1", "model_prompt": ASKED, "model_reasoning": "One and one."}
     extract(folder, [row | {"model_generation": final, "finish_reason": finish}])

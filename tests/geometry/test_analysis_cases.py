@@ -66,7 +66,9 @@ def test_the_report_says_that_the_wordings_are_too_few(cli, tmp_path):
 def test_the_search_for_clusters_goes_past_its_first_ceiling(cli, tmp_path, method):
     rows, _ = planted(216)
     states = 20 * np.eye(36).repeat(6, axis=0) + np.random.default_rng(0).normal(size=(216, 36))
-    found = records(cli, "cluster", save(tmp_path / "d.h5", rows, {"0": states}), "--method", method)
+    found = records(
+        cli, "cluster", save(tmp_path / "d.h5", rows, {"0": states}), "--method", method
+    )
     assert [each["size"] for each in found] == [6] * 36
 
 

@@ -1,4 +1,4 @@
-"""The probe of wide states, which iterates, beside scikit-learn and beside the probe that factors."""
+"""The probe that iterates on wide states, beside scikit-learn and the probe that factors."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ def iterated(features, design):
 
 
 def assert_is_a_ridge_fit(found, design, split):
-    """Each fold's predictions are scikit-learn's, from the other folds, for one of the penalties."""
+    """Each fold's predictions are scikit-learn's, from the other folds, for one penalty."""
     for fold in np.unique(design.folds):
         train, test = design.folds != fold, design.folds == fold
         seen, unseen = split(train, test)

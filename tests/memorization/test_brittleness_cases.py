@@ -22,7 +22,9 @@ def answers(reply, problems=30, **more):
                     "answer": str(right),
                     "original_question": f"p{n}",
                     "perturbation_type": kind,
-                    "model_generation": "Let me think." if final is None else rf"So \boxed{{{final}}}.",
+                    "model_generation": "Let me think."
+                    if final is None
+                    else rf"So \boxed{{{final}}}.",
                     **more,
                 }
             )

@@ -297,7 +297,7 @@ def test_a_search_lists_all_results_and_a_problem_opens_at_its_top(page):
 
 
 def touch(page, *strokes):
-    """Each stroke is one finger's way across the map, from one offset from its centre to another."""
+    """Each stroke is one finger's way across the map, between two offsets from its centre."""
     area, actions = page.reach("#map"), ActionBuilder(page.driver)
     for number, (start, end) in enumerate(strokes):
         finger = actions.add_pointer_input("touch", f"finger {number}")

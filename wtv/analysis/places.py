@@ -118,10 +118,11 @@ def _against(original: Answer, variant: Answer, text: str | None) -> Attempt:
 
 
 def _changes_answer(originals: list[Answer], variants: list[Answer], rules: Rules) -> np.ndarray:
-    pairs = list(zip(originals, variants, strict=True))
+    pairs = zip(originals, variants, strict=True)
     changes = np.array([not same_answer(a.reference, b.reference) for a, b in pairs], bool)
     rows = np.flatnonzero(changes)
-    verdicts = rules.grade([_against(*pairs[row], variants[row].reference) for row in rows])
+    attempts = [_against(originals[r], variants[r], variants[r].reference) for r in rows]
+    verdicts = rules.grade(attempts)
     changes[rows] = [verdict.correct is not True for verdict in verdicts]
     return changes
 

@@ -195,7 +195,7 @@ def _signals(
 ) -> dict[tuple[str, str], Score]:
     """By layer and signal. One that is the same for all problems is left out."""
     path = LayerPath()
-    signals = {}
+    signals: dict[tuple[str, str], Score] = {}
     with progress(len(layers), "layers") as advance:
         for layer in layers:
             states = reader.originals(layer)

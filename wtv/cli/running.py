@@ -51,7 +51,11 @@ answering_options = options(
 
 generation_options = options(
     endpoint_options,
-    click.option("--reasoning-effort", metavar="LEVEL", help="For a reasoning model, local or at an endpoint."),
+    click.option(
+        "--reasoning-effort",
+        metavar="LEVEL",
+        help="For a reasoning model, local or at an endpoint.",
+    ),
     click.option("--extra-body", metavar="JSON", callback=json_object, help="More request fields."),
     model_options,
     click.option("--batch-size", type=POSITIVE, help="Rows a local batch.  [default: from memory]"),

@@ -107,7 +107,9 @@ def _sinks(states: Tensor, index: Index) -> tuple[Tensor, Tensor]:
 def _mean(states: Tensor, sinks: Tensor, index: Index, pool: str) -> Tensor:
     kept, bounds = ~sinks[index[f"{pool} members"]], index[f"{pool} bounds"]
     rows, problems = index[f"{pool} rows"], len(bounds) - 1
-    if problems <= MOST_PROBLEMS_IN_A_PRODUCT and _multiplies_into_float32(states.device, states.dtype):
+    if problems <= MOST_PROBLEMS_IN_A_PRODUCT and _multiplies_into_float32(
+        states.device, states.dtype
+    ):
         weights = states.new_zeros(problems, len(states))
         weights[index[f"{pool} owners"], rows] = kept.to(states.dtype)
         sums = torch.mm(weights, states, out_dtype=torch.float32)

@@ -54,7 +54,7 @@ def weighted_score(
     sizes, hits = weights @ members, weights[:, is_hit] @ members[is_hit]
     if metric == "accuracy":
         return np.divide(hits.sum(axis=1), sizes.sum(axis=1), dtype=np.float64)
-    return np.nanmean(hits / sizes, axis=1, dtype=np.float64)
+    return np.asarray(np.nanmean(hits / sizes, axis=1, dtype=np.float64))
 
 
 class _Ranking:

@@ -94,7 +94,9 @@ def drafted(path: Path, layout: Layout) -> Iterator[Path]:
 def is_full_disk(error: Exception) -> bool:
     """HDF5 reports some failed writes as a RuntimeError, with the number only in its message."""
     codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return any(getattr(error, "errno", 0) == code or f"errno = {code}," in str(error) for code in codes)
+    return any(
+        getattr(error, "errno", 0) == code or f"errno = {code}," in str(error) for code in codes
+    )
 
 
 def _no_room(path: Path, layout: Layout) -> WtvError:

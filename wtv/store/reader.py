@@ -172,7 +172,10 @@ class Dump:
         self.array(self.layers[0], pool)
         if not self.is_marked(pool):
             raise WtvError(f"The pools with places are {listing(MARKS)}, not {pool}.")
-        problem, position = self._get(f"places/{pool}/problem"), self._get(f"places/{pool}/position")
+        problem, position = (
+            self._get(f"places/{pool}/problem"),
+            self._get(f"places/{pool}/position"),
+        )
         counts = np.concatenate([[0], np.cumsum(self.roles == RESPONSE)])
         start, stop = self.offsets[problem], self.offsets[problem + 1]
         read, length = counts[start + position + 1] - counts[start], counts[stop] - counts[start]

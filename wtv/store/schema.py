@@ -78,7 +78,9 @@ def to_float32(raw: np.ndarray) -> np.ndarray:
 def row_checksums(raw: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """CRC-32 of rows `bounds[i]:bounds[i + 1]` of a contiguous array, for each i."""
     edges = bounds.tolist()
-    sums = [zlib.crc32(raw[a:b].data) if b > a else 0 for a, b in zip(edges, edges[1:], strict=False)]
+    sums = [
+        zlib.crc32(raw[a:b].data) if b > a else 0 for a, b in zip(edges, edges[1:], strict=False)
+    ]
     return np.array(sums, dtype="<u4")
 
 

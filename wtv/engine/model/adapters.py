@@ -49,7 +49,9 @@ def apply_adapter(module: Any, adapter: Repository) -> Any:
     report = peft.set_peft_model_state_dict(wrapped, saved)
     unset = [key for key in report.missing_keys if f".{wrapped.active_adapter}" in key]
     if misfits := [*report.unexpected_keys, *unset]:
-        raise WtvError(f"The adapter {adapter.name} does not fit its base model: {listing(misfits, 3)}.")
+        raise WtvError(
+            f"The adapter {adapter.name} does not fit its base model: {listing(misfits, 3)}."
+        )
     # In 16 bits, merging would round small changes away. Offloaded weights cannot be changed.
     in_memory = not any(weight.is_meta for weight in module.parameters())
     if module.dtype == torch.float32 and in_memory and not getattr(module, "is_quantized", False):

@@ -68,9 +68,10 @@ class Repository:
         try:
             first = hf_hub_download(name, CONFIG, revision=revision)
         except EntryNotFoundError as error:
-            first = _download(name, ADAPTER_CONFIG, revision)
-            if first is None:
+            adapter = _download(name, ADAPTER_CONFIG, revision)
+            if adapter is None:
                 raise error
+            first = adapter
         # Every later file comes from the commit that the first one came from.
         return cls(name, Path(first).parent, Path(first).parent.name)
 
@@ -144,7 +145,9 @@ def _base_of(name: str, settings: dict[str, Any]) -> Repository:
     try:
         base = Repository.at(base_name, settings.get("revision"))
     except (OSError, ValueError) as error:
-        raise WtvError(f"{name} is an adapter on {base_name}, which is not found. {advice}") from error
+        raise WtvError(
+            f"{name} is an adapter on {base_name}, which is not found. {advice}"
+        ) from error
     if base.file(ADAPTER_CONFIG):
         raise WtvError(f"{name} is an adapter on another adapter, {base_name}. Merge that first.")
     return base
