@@ -194,5 +194,5 @@ def test_real_model(name, path, extract, out, record_property):
     problems = ["Add 2 and 3.", "What is the last digit of $7^{2024}$? Explain why.", "1+1"]
     assert extract(name, problems)["path"] == path
     error = tiny.worst_error(out, tiny.plain_model(name), causal="bert" not in name)
-    record_property("error", error)
+    record_property("error", float(error))
     assert error < 1e-4
