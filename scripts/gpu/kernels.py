@@ -25,7 +25,8 @@ from wtv.geometry.clusters import k_means
 from wtv.geometry.features import Standardised
 from wtv.geometry.held_out import by_iterating
 from wtv.geometry.probes import Probe
-from wtv.kernels.backend import CPU, select_backend
+from wtv.kernels.backend import CPU
+from wtv.kernels.device import select_backend
 from wtv.kernels.moments import moments
 from wtv.kernels.rows import BLOCK_ROWS, as_rows
 from wtv.kernels.spectrum import measure
@@ -236,7 +237,7 @@ def main():
     parser.add_argument("--exercise", action="store_true", help="only launch each kernel")
     options = parser.parse_args()
     if options.exercise:
-        from wtv.kernels.backend import require_cupy
+        from wtv.kernels.device import require_cupy
         from wtv.kernels.gpu import CudaBackend
 
         backend = CudaBackend(require_cupy())

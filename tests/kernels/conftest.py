@@ -1,7 +1,8 @@
 import pytest
 from cuda_emulation.cupy import emulated_backend
 
-from wtv.kernels.backend import CPU, Backend, probe_cuda
+from wtv.kernels.backend import CPU, Backend
+from wtv.kernels.device import probe_cuda
 
 
 def real_gpu():

@@ -11,7 +11,7 @@ from cuda_emulation.cupy import emulated_backend, emulated_cupy
 from spectra import activations, singular_values, to_bfloat16, true_dimension
 
 import wtv
-from wtv.kernels import backend
+from wtv.kernels import device
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store.whole import write_dump
@@ -184,10 +184,10 @@ def test_bad_files(cli, tmp_path, array, message):
 @pytest.fixture
 def driver(monkeypatch):
     """A machine whose driver loads."""
-    monkeypatch.setattr(backend, "DRIVER", "libm.so.6")
-    backend.probe_cuda.cache_clear()
+    monkeypatch.setattr(device, "DRIVER", "libm.so.6")
+    device.probe_cuda.cache_clear()
     yield
-    backend.probe_cuda.cache_clear()
+    device.probe_cuda.cache_clear()
 
 
 @pytest.mark.usefixtures("driver")

@@ -16,7 +16,8 @@ from wtv.geometry.clusters import NOISE, Clusters
 from wtv.geometry.sampling import require_spread
 from wtv.geometry.spaces import distance_matrix, principal_axes, transformed
 from wtv.io.files import PathLike
-from wtv.kernels.backend import CPU, Backend, Device, select_backend
+from wtv.kernels.backend import CPU, Backend
+from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.labels.variables import Variable, as_variable
 from wtv.problems.keys import text_key

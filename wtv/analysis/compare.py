@@ -13,7 +13,8 @@ from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, opened, over_layers, sample_problems
 from wtv.geometry.cka import cka, signature
 from wtv.io.files import PathLike
-from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.backend import Backend
+from wtv.kernels.device import Device, select_backend
 from wtv.layers import LayerSpec, is_part
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump

@@ -16,7 +16,7 @@ from wtv.errors import WtvError
 from wtv.io.export import SUFFIXES
 from wtv.io.files import PathLike, check_writable, replacing
 from wtv.kernels import svd
-from wtv.kernels.backend import Device
+from wtv.kernels.device import Device
 from wtv.kernels.rows import Rows
 from wtv.store.reader import Dump
 

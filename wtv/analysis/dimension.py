@@ -17,7 +17,8 @@ from wtv.analysis.result import Outputs
 from wtv.analysis.states import DumpLike, one_or_several
 from wtv.errors import WtvError
 from wtv.io.files import PathLike
-from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.backend import Backend
+from wtv.kernels.device import Device, select_backend
 from wtv.kernels.rows import Rows
 from wtv.kernels.spectrum import Spectrum, check_eps, influence_of_rows, measure
 from wtv.labels.equal_groups import equal_groups, members

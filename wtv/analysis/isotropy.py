@@ -26,7 +26,8 @@ from wtv.geometry.intrinsic import intrinsic_dimension
 from wtv.geometry.sampling import TooLittleData, sample_rows
 from wtv.geometry.spaces import principal_axes
 from wtv.io.files import PathLike
-from wtv.kernels.backend import CPU, Backend, Device, select_backend
+from wtv.kernels.backend import CPU, Backend
+from wtv.kernels.device import Device, select_backend
 from wtv.layers import LayerSpec
 from wtv.problems.tokens import TEMPLATE
 from wtv.store.pooled import problem_pool

@@ -21,7 +21,8 @@ from wtv.errors import WtvError
 from wtv.geometry.maps import METHODS, Map, is_quadratic, make_map
 from wtv.geometry.scores import rank_correlation
 from wtv.io.files import PathLike
-from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.backend import Backend
+from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.problems.tokens import ranges
 from wtv.store.directions import load_directions

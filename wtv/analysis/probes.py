@@ -12,7 +12,7 @@ from wtv.analysis.states import DumpLike, all_opened, over_layers, states_at
 from wtv.analysis.targets import is_correctness
 from wtv.errors import WtvError
 from wtv.io.files import PathLike
-from wtv.kernels.backend import Device, select_backend
+from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import LabelSource, load_labels
 from wtv.layers import LayerSpec
 from wtv.store.pooled import chosen_pool

@@ -16,7 +16,8 @@ from wtv.geometry.probes import Probe, Score, joint_margin
 from wtv.geometry.recall import LayerPath, local_dimension, mean_direction, variant_distance
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.files import PathLike
-from wtv.kernels.backend import Backend, select_backend
+from wtv.kernels.backend import Backend
+from wtv.kernels.device import select_backend
 from wtv.kernels.neighbours import distances
 from wtv.labels.families import families
 from wtv.labels.joining import match_texts

@@ -19,7 +19,7 @@ from wtv.errors import listing
 from wtv.geometry.sampling import TooLittleData, attempt, first_of_each
 from wtv.geometry.topology import CLEARLY_LONGER, Homology, persistence
 from wtv.io.files import PathLike
-from wtv.kernels.backend import Device, select_backend
+from wtv.kernels.device import Device, select_backend
 from wtv.layers import LayerSpec
 from wtv.store.pooled import problem_pool, problem_states
 

@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,8 +45,10 @@ class AnswerSheet:
         self._records: dict[Slot, Record] = {}
         self._prompts: Mapping[int, Record] = {}
         self._of_the_run: Record = {}
-        self._next_write: list[Record] = []
-        self._adding, self._writing = threading.Lock(), threading.Lock()
+        self._adding = threading.Lock()
+        self._unwritten: list[Record] = []
+        self._next_write: Future[None] | None = None
+        self._disk = ThreadPoolExecutor(1)
         for record in self._journal.rows:
             self._take_up(record)
         planned = [*self._slots, *self.answers]
@@ -141,17 +144,20 @@ class AnswerSheet:
         It returns when they are on the disk. Threads that arrive together wait for it only once.
         """
         with self._adding:
-            joined = self._next_write
             for slot, reply in replies:
                 if not self._is_answered(slot):
                     self._records[slot] = self._whole(slot, reply)
-                    joined.append(self._records[slot])
-        with self._writing:
-            with self._adding:
-                if joined is not self._next_write:  # another thread has written it meanwhile
-                    return
-                self._next_write = []
-            self._journal.extend(joined)
+                    self._unwritten.append(self._records[slot])
+            if self._next_write is None:
+                self._next_write = self._disk.submit(self._write)
+            write = self._next_write
+        write.result()
+
+    def _write(self) -> None:
+        with self._adding:
+            records, self._unwritten = self._unwritten, []
+            self._next_write = None
+        self._journal.extend(records)
 
     def _whole(self, slot: Slot, reply: Record) -> Record:
         return {

@@ -18,7 +18,7 @@ from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import Measurement
 from wtv.geometry.sampling import sample_rows
 from wtv.io.files import PathLike, check_writable
-from wtv.kernels.backend import select_backend
+from wtv.kernels.device import select_backend
 from wtv.kernels.rows import as_rows
 from wtv.options import ModelOptions
 from wtv.problems.concepts import ConceptSet, Contexts, Pair, find_concept, read_concepts

@@ -16,7 +16,8 @@ import psutil
 
 from wtv.analysis.result import Result
 from wtv.errors import listing
-from wtv.kernels.backend import DRIVER, Backend, probe_cuda
+from wtv.kernels.backend import Backend
+from wtv.kernels.device import DRIVER, probe_cuda
 
 CORE = ("wtv", "torch", "transformers", "accelerate", "numpy", "h5py")
 EXTRAS = ("grading", "geometry", "files")

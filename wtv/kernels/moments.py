@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from wtv.errors import WtvError
-from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.backend import Backend
+from wtv.kernels.device import Device, select_backend
 from wtv.kernels.parallel import Advance, footprint, for_each, ignore, threads_for
 from wtv.kernels.products import Products, decode
 from wtv.kernels.rows import Array, Rows, as_rows

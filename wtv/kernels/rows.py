@@ -155,7 +155,7 @@ def _from_torch(tensor: Any) -> tuple[Array, np.dtype | None]:
     bits = tensor.dtype == torch.bfloat16
     tensor = tensor.view(torch.int16) if bits else tensor
     if tensor.is_cuda:
-        from wtv.kernels.backend import require_cupy
+        from wtv.kernels.device import require_cupy
 
         with torch.cuda.device(tensor.device):  # DLPack hands over on the current device only
             array = require_cupy().from_dlpack(tensor)

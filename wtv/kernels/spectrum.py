@@ -10,8 +10,9 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels import gram
-from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.backend import Backend
 from wtv.kernels.cost import check_method, sketch_is_cheaper
+from wtv.kernels.device import Device, select_backend
 from wtv.kernels.moments import moments, need_two_rows
 from wtv.kernels.parallel import Advance, footprint, for_each, ignore, threads_for
 from wtv.kernels.products import decode

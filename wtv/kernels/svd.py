@@ -8,8 +8,9 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels import gram
-from wtv.kernels.backend import Backend, Device, select_backend
+from wtv.kernels.backend import Backend
 from wtv.kernels.cost import check_method, sketch_is_cheaper
+from wtv.kernels.device import Device, select_backend
 from wtv.kernels.moments import Moments, moments, need_two_rows
 from wtv.kernels.randomized import OVERSAMPLE, STEPS, Operator, leading, orthonormal, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows

@@ -14,7 +14,7 @@ from wtv.geometry.maps import is_quadratic
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike, check_writable
-from wtv.kernels.backend import Device, select_backend
+from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, describe
 from wtv.report.columns import published_columns, variables_and_texts, withheld_columns
