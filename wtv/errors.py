@@ -20,6 +20,17 @@ def require(module: str, extra: str, needed_by: str = "This") -> ModuleType:
         ) from error
 
 
+def require_cupy() -> ModuleType:
+    """CuPy, whose extra depends on the driver."""
+    try:
+        return import_module("cupy")
+    except ImportError as error:
+        raise WtvError(
+            "CuPy is not installed or does not load. In a clone of wtv, run: pip install "
+            "'.[cuda13]', or '.[cuda12]' if nvidia-smi shows CUDA 12"
+        ) from error
+
+
 def listing(items: Iterable[object], most: int = 10) -> str:
     """Join items for a message, counting those past the first few."""
     names = [str(item) for item in items]

@@ -237,7 +237,7 @@ def main():
     parser.add_argument("--exercise", action="store_true", help="only launch each kernel")
     options = parser.parse_args()
     if options.exercise:
-        from wtv.kernels.device import require_cupy
+        from wtv.errors import require_cupy
         from wtv.kernels.gpu import CudaBackend
 
         backend = CudaBackend(require_cupy())

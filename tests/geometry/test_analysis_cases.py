@@ -12,7 +12,8 @@ def test_the_text_baseline_reads_only_what_max_tokens_left(cli, tmp_path):
 
     random, model = np.random.default_rng(0), save_model(tmp_path / "model", "llama")
     table = pd.DataFrame({"y": np.arange(80) % 2})
-    table["problem"] = [f"{words(random, 12)} {['cat cat cat', 'dog dog dog'][y]}" for y in table["y"]]
+    endings = ["cat cat cat", "dog dog dog"]
+    table["problem"] = [f"{words(random, 12)} {endings[y]}" for y in table["y"]]
     table.to_csv(tmp_path / "p.csv", index=False)
     scores = []
     for name, cut in (("whole.h5", []), ("cut.h5", ["--max-tokens", 32])):

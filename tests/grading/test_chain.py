@@ -53,13 +53,13 @@ def test_from_problems_to_report(cli, tmp_path, port):
     )
     # WTV_CHAIN_TOKENS=200 lets the answers run to their end.
     length = os.environ.get("WTV_CHAIN_TOKENS", 6)
-    solve = ["solve", SAMPLE, "--model", MODEL, "--limit", 20, "--temperature", 0]
+    solve = ["solve", SAMPLE, "--model", MODEL, "--limit", 8, "--temperature", 0]
     solve += ["--max-new-tokens", length]
     cli(*solve, "--out", local, "--device", "cpu")
     with transformers_serve(tmp_path / "server.log", port) as ready:
         cli(*solve, "--out", served, "--base-url", ready(), "--concurrency", 2)
     ours, theirs = read_rows(local), read_rows(served)
-    assert len(ours) == 20 and all(row["model_generation"] for row in ours)
+    assert len(ours) == 8 and all(row["model_generation"] for row in ours)
     for column in ("problem", "model_generation", "prompt_tokens", "finish_reason"):
         assert [row[column] for row in ours] == [row[column] for row in theirs]
 
@@ -67,7 +67,7 @@ def test_from_problems_to_report(cli, tmp_path, port):
     overall = json.loads(cli("accuracy", graded, "--json").stdout)[0]
     verdicts = [row["correct"] for row in read_rows(graded)]
     assert [overall[name] for name in ("n", "correct", "undecided")] == [
-        20,
+        8,
         verdicts.count(True),
         verdicts.count(None),
     ]

@@ -4,9 +4,8 @@ import ctypes
 import logging
 import sys
 from functools import cache
-from typing import Any
 
-from wtv.errors import WtvError
+from wtv.errors import WtvError, require_cupy
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.gpu import CudaBackend
 
@@ -16,17 +15,6 @@ DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 NO_DRIVER = f"there is no NVIDIA driver ({DRIVER} does not load)"
 
 Device = str | Backend
-
-
-def require_cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise WtvError(
-            "CuPy is not installed or does not load. In a clone of wtv, run: pip install "
-            "'.[cuda13]', or '.[cuda12]' if nvidia-smi shows CUDA 12"
-        ) from error
-    return cupy
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from wtv.errors import WtvError
+from wtv.errors import WtvError, require_cupy
 
 Array = Any  # of NumPy or of CuPy
 
@@ -155,8 +155,6 @@ def _from_torch(tensor: Any) -> tuple[Array, np.dtype | None]:
     bits = tensor.dtype == torch.bfloat16
     tensor = tensor.view(torch.int16) if bits else tensor
     if tensor.is_cuda:
-        from wtv.kernels.device import require_cupy
-
         with torch.cuda.device(tensor.device):  # DLPack hands over on the current device only
             array = require_cupy().from_dlpack(tensor)
     else:
