@@ -58,6 +58,13 @@ def test_a_stopped_study_resumes_with_one_prompt(cli, command, tmp_path, monkeyp
     page = (folder / "report.html").read_text()
     assert "too few to conclude anything" in page and "Through the layers" in page
 
+    undecided = read_table(folder / "graded.jsonl").assign(finish_reason="stop", correct=None)
+    undecided.to_json(folder / "graded.jsonl", orient="records", lines=True)
+    cli(*command, "--completion-tokens", 1)
+    page = (folder / "report.html").read_text()
+    assert "None of the 3 problems is known to be solved" in page
+    assert ">no verdict<" in page and "nan%" not in page
+
 
 def test_a_study_spares_other_files(cli, command, tmp_path):
     folder = tmp_path / "study"

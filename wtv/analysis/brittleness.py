@@ -234,8 +234,8 @@ def _findings(models: list[_Model], records: list[Record]) -> list[str]:
         if model.run.name in overall:
             own.append(_drop_finding(overall[model.run.name], model.drops(ALL)))
         counts = Counter(model.places["place"])
-        placed = "; ".join(f"{place}: {counts[place]:,}" for place in p.PLACES if counts[place])
-        own += [f"The problems' places are these. {placed.capitalize()}.", *_limits(model)]
+        placed = "; ".join(f"{place}, {counts[place]:,}" for place in p.PLACES if counts[place])
+        own += [f"The problems in each place: {placed}.", *_limits(model)]
         findings += [f"{model.run.name}: {line}" for line in own] if len(models) > 1 else own
     return findings
 
@@ -249,6 +249,11 @@ def _recall_finding(places: pd.DataFrame) -> Iterator[str]:
             f"Of the {tested:,} solved problems that were tested on a changed answer, {recalled:,} "
             f"are recalled ({recalled / tested:.0%}, 95% interval {low:.0%} to {high:.0%}), and "
             f"{method:,} show a method."
+        )
+    elif (places["place"] == p.UNSOLVED).all():
+        yield (
+            f"None of the {len(places):,} problems is known to be solved, so the answers show "
+            "neither recall nor a method."
         )
 
 

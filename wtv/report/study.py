@@ -82,11 +82,11 @@ def _problems(evidence: Evidence) -> Section:
 
     def right_among(group: str) -> list[str | None]:
         pairs = zip(ranked[f"{group}_accuracy"], ranked[f"{group}_variants"], strict=True)
-        return [f"{share:.0%} of {count}" if count else None for share, count in pairs]
+        return [_right_of(share, count) for share, count in pairs]
 
     table = ranked.filter(["id", "place", "exposure", "false_positive_rate"])
     table = table.rename(columns={"false_positive_rate": "false-positive rate"})
-    table["original right"] = ranked["accuracy"].map("{:.0%}".format)
+    table["original right"] = ranked["accuracy"].map(_percent)
     table["surface edits right"] = right_among("surface")
     table["changed answers right"] = right_among("changed")
     table["problem"] = ranked["problem"].map(_shortened)
@@ -99,6 +99,16 @@ def _problems(evidence: Evidence) -> Section:
         headline=False,
         dossiers=dossiers(evidence.made, evidence.answers, evidence.lens, evidence.trace, facts),
     )
+
+
+def _percent(share: float) -> str:
+    return "no verdict" if pd.isna(share) else f"{share:.0%}"
+
+
+def _right_of(share: float, variants: int) -> str | None:
+    if not variants:
+        return None
+    return _percent(share) if pd.isna(share) else f"{share:.0%} of {variants}"
 
 
 def _shortened(problem: str) -> str:
