@@ -7,7 +7,7 @@ EXTRAS = {
     "cuda12": ["cupy-cuda12x>=14", "triton"],
     "cuda13": ["cupy-cuda13x>=14", "triton"],
     "grading": ["math-verify>=0.9", "latex2sympy2_extended>=1.11", "sympy>=1.13", "openai>=2"],
-    "geometry": ["umap-learn>=0.5.7", "ripser>=0.6"],
+    "geometry": ["umap-learn>=0.5.7", "ripser>=0.6", "openTSNE>=1.0.4"],
     "files": ["openpyxl>=3.1", "datasets>=5"],
     "adapters": ["peft>=0.18"],
 }
@@ -58,6 +58,8 @@ setup(
         "pyarrow>=17",
         "scipy>=1.14",
         "scikit-learn>=1.6",
+        # It has no wheel for ARM nodes, where the `geometry` extra compiles it.
+        "openTSNE>=1.0.4; platform_machine != 'aarch64'",
         "matplotlib>=3.9",
         "rich>=13",
         "psutil>=6",

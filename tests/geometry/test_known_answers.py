@@ -8,7 +8,7 @@ from scipy.spatial.distance import cosine, pdist, squareform
 from scipy.stats import spearmanr
 from sklearn.datasets import make_swiss_roll
 from sklearn.decomposition import PCA
-from sklearn.manifold import trustworthiness
+from sklearn.manifold import TSNE, trustworthiness
 from sklearn.metrics import adjusted_rand_score
 
 from wtv.geometry import clusters, cosines
@@ -201,3 +201,15 @@ def test_tsne_keeps_clusters_apart_and_is_seeded(distance, random):
     assert np.array_equal(one.coordinates, two.coordinates)
     gaps = squareform(pdist(one.coordinates)) + np.diag(np.full(60, np.inf))
     assert (truth[gaps.argmin(axis=1)] == truth).mean() > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scale", "dimensions", "fft_points"), [(1e-8, 2, 1000), (1e8, 2, 1000), (1, 2, 0), (1, 3, 0)]
+)
+def test_tsne_is_as_faithful_as_scikit_learns(scale, dimensions, fft_points, random, monkeypatch):
+    monkeypatch.setattr("wtv.geometry.maps.FFT_POINTS", fft_points)
+    points, _ = blobs(random, each=50)
+    ours = make_map(scale * points, "tsne", dimensions=dimensions).coordinates
+    theirs = TSNE(dimensions, random_state=0).fit_transform(points)
+    assert trustworthiness(points, ours) > trustworthiness(points, theirs) - 0.01

@@ -14,6 +14,7 @@ from wtv.kernels.neighbours import nearest, neighbour_ranks
 METHODS = {"pca": "PCA", "umap": "UMAP", "tsne": "t-SNE", "isomap": "Isomap"}
 JUDGED_NEIGHBOURS = 10
 JUDGED_POINTS = 1000
+FFT_POINTS = 10_000  # from here on, t-SNE's forces come faster from a grid than from a tree
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def make_map(
     elif method in ("pca", "isomap"):
         coordinates = isomap(space, dimensions, neighbours).embedding_
     else:
-        k = min(6 * neighbours + 1 if method == "tsne" else neighbours - 1, len(space) - 1)
+        k = min(6 * neighbours if method == "tsne" else neighbours - 1, len(space) - 1)
         graph = _neighbour_graph(space, k, distance, neighbours, backend)
         start = principal_axes(space, dimensions, backend).scores
         coordinates = _tsne(graph, start, seed) if method == "tsne" else _umap(graph, start, seed)
@@ -85,20 +86,23 @@ def _neighbour_graph(
 
 
 def _tsne(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
-    from scipy.sparse import csr_array  # both are slow to import, and PCA does without them
-    from sklearn.manifold import TSNE
+    from joblib import cpu_count  # it is slow to import, and PCA does without it
 
-    count, each = graph.rows.shape
-    matrix = csr_array((graph.gaps.ravel(), graph.rows.ravel(), each * np.arange(count + 1)))
-    model = TSNE(
-        start.shape[1],
-        perplexity=(each - 2) / 3,  # scikit-learn reads three times as many neighbours, and one
-        init=1e-4 * start / start[:, 0].std(),
-        metric="precomputed",
+    tsne = require("openTSNE", "geometry")
+    count, dimensions = start.shape
+    rows, gaps = graph.rows[:, 1:], graph.gaps[:, 1:]
+    # The search for each point's bandwidth starts at 1, so the distances are brought to that size.
+    known = tsne.nearest_neighbors.PrecomputedNeighbors(rows, gaps / (gaps.mean() or 1))
+    model = tsne.TSNE(
+        dimensions,
+        negative_gradient_method="fft" if dimensions == 2 and count >= FFT_POINTS else "bh",
+        n_jobs=cpu_count(),
         random_state=seed,
     )
     with alone_and_quiet():  # it uses all cores itself
-        return model.fit_transform(matrix)
+        affinities = tsne.affinity.PerplexityBasedNN(knn_index=known, perplexity=rows.shape[1] / 3)
+        first = 1e-4 * start / start[:, 0].std()
+        return np.asarray(model.fit(affinities=affinities, initialization=first))
 
 
 def _umap(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
