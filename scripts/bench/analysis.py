@@ -1,7 +1,7 @@
 """Every analysis as a whole command, beside a scikit-learn script, on dumps of width 4,096.
 
 python -m scripts.bench.analysis FOLDER [--problems 2000 20000] [--layers 1] [--only map probe]
-    [--tools wtv plain before] [--before CHECKOUT] [--cap SECONDS]
+    [--tools wtv plain before] [--before CHECKOUT] [--cap SECONDS] [--runs 1]
 
 The dumps are written into FOLDER, and a second run reuses them. With --before, the same commands
 also run from another checkout of wtv. The scripts in plain.py take one layer; wtv takes all.
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from threading import Timer
 
 from wtv.cli.common import emit
@@ -71,22 +72,28 @@ def dump_of(folder, problems, layers):
     return path
 
 
-def timed(job, dump, options):
+def run_job(job, tool, dump, options):
     command, plain = JOBS[job]
+    if tool == "plain":
+        return run(["-m", "scripts.bench.plain", plain, dump, 0], ROOT, options.cap)
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [word.format(out=Path(scratch, "out")) for word in command.split()]
+        checkout = options.before if tool == "before" else ROOT
+        return run(["-m", "wtv", *words, dump, "--device", "cpu"], checkout, options.cap)
+
+
+def timed(job, dump, options):
+    """Each tool's median time and largest memory. The tools run by turns."""
+    command, plain = JOBS[job]
+    runs = {tool: [] for tool in options.tools if (plain if tool == "plain" else command)}
+    for _ in range(options.runs):
+        for tool, own in runs.items():
+            own.append(run_job(job, tool, dump, options))
     record = {}
-    for tool in options.tools:
-        with tempfile.TemporaryDirectory() as scratch:
-            if tool == "plain" and plain:
-                arguments, checkout = ["-m", "scripts.bench.plain", plain, dump, 0], ROOT
-            elif tool != "plain" and command:
-                words = [word.format(out=Path(scratch, "out")) for word in command.split()]
-                arguments = ["-m", "wtv", *words, dump, "--device", "cpu"]
-                checkout = options.before if tool == "before" else ROOT
-            else:
-                continue
-            seconds, gigabytes = run(arguments, checkout, options.cap)
-        record[f"{tool}_s"] = seconds or f"over {options.cap:g}"
-        record[f"{tool}_gb"] = gigabytes
+    for tool, own in runs.items():
+        seconds, gigabytes = zip(*own, strict=True)
+        record[f"{tool}_s"] = f"over {options.cap:g}" if None in seconds else median(seconds)
+        record[f"{tool}_gb"] = max(gigabytes)
     return record
 
 
@@ -99,6 +106,7 @@ def main():
     parser.add_argument("--tools", nargs="+", choices=["wtv", "plain", "before"])
     parser.add_argument("--before", type=lambda text: Path(text).resolve(), metavar="CHECKOUT")
     parser.add_argument("--cap", type=float, default=300, help="seconds after which a run is ended")
+    parser.add_argument("--runs", type=int, default=1, help="of each command, for a median")
     options, records = parser.parse_args(), []
     if options.tools is None:
         options.tools = ["wtv", "plain", "before"] if options.before else ["wtv", "plain"]

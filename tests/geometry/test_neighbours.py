@@ -17,18 +17,21 @@ def clouds():
 
 
 @pytest.mark.parametrize("points", [pytest.param(c.astype("f4"), id=n) for n, c in clouds()])
-def test_neighbours_equal_float64_differences(points, monkeypatch):
-    monkeypatch.setattr(neighbours, "BLOCK", 5000)
+@pytest.mark.parametrize("queries", [np.arange(0, 203, 2), np.arange(203), np.arange(203)[::-1]])
+@pytest.mark.parametrize("tile", [16, 1024])
+def test_neighbours_equal_float64_differences(points, queries, tile, monkeypatch):
+    monkeypatch.setattr(neighbours, "TILE", tile)
     true = cdist(points, points)
     np.testing.assert_allclose(distances(points), true, rtol=1e-4, atol=1e-6)
     np.fill_diagonal(true, np.inf)
-    queries = np.arange(0, 203, 2)
     found, rows = nearest(points, 9, queries)
     np.testing.assert_allclose(found, np.sort(true[queries])[:, :9], rtol=1e-5)
     np.testing.assert_allclose(found, np.take_along_axis(true[queries], rows, 1), rtol=1e-5)
 
 
-def test_ranks_count_from_the_nearest():
+def test_ranks_count_from_the_nearest(monkeypatch):
+    monkeypatch.setattr(neighbours, "BLOCK", 1000)
+    monkeypatch.setattr(neighbours, "TILE", 16)
     points = np.random.default_rng(1).standard_normal((50, 4))
     order = np.argsort(cdist(points, points))
     ranks = neighbour_ranks(points, np.arange(50), order[:, [1, 7, 49]])

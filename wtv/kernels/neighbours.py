@@ -15,6 +15,7 @@ from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.rows import Array
 
 BLOCK = 1 << 24  # entries of a block of distances
+TILE = 1024  # points that are centred and multiplied at once, so that no whole copy is needed
 GATHERED = 1 << 19  # entries of a block of differences, which should stay in the cache
 SPARE = 8  # candidates beyond the k wanted: the gap to the last one certifies the rest
 NEGLIGIBLE = 1e4  # roundings of a squared distance: 0.1% in float32, as a bound that is far off
@@ -23,7 +24,8 @@ NEGLIGIBLE = 1e4  # roundings of a squared distance: 0.1% in float32, as a bound
 def distances(points: np.ndarray, backend: Backend = CPU) -> np.ndarray:
     """(n, n) float64, symmetric, with a zero diagonal, for `points` (n, width)."""
     xp = backend.xp
-    centred = _centred(backend.asarray(points), np.float64)
+    given = backend.asarray(points)
+    centred = given - _origin(given)
     squares = centred @ centred.T
     norms = squares.diagonal().copy()
     squares *= -2
@@ -62,10 +64,13 @@ def neighbour_ranks(
     return backend.to_host(ranks)
 
 
-def _centred(points: Array, dtype: Any) -> Array:
+def _origin(points: Array) -> Array:
     """Any point near the mean saves the same digits, so some of the rows are enough for it."""
-    origin = points[:: 1 + len(points) // 1000].mean(axis=0, dtype=np.float64)
-    return (points - origin.astype(np.result_type(points.dtype, dtype))).astype(dtype, copy=False)
+    return points[:: 1 + len(points) // 1000].mean(axis=0, dtype=np.float64)
+
+
+def _runs(first: int, end: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, end)) for start in range(first, end, step)]
 
 
 def _norms(points: Array) -> Array:
@@ -74,24 +79,40 @@ def _norms(points: Array) -> Array:
 
 
 class _Cloud:
-    """Points, with a centred copy whose products are taken in `dtype`."""
+    """Points whose products are taken in `dtype`, after centring."""
 
     def __init__(self, xp: Any, points: Array, dtype: Any) -> None:
-        self.xp, self.points = xp, points
-        self._centred = _centred(points, dtype)
-        self.norms = _norms(self._centred)
+        self.xp, self.points, self.dtype = xp, points, dtype
+        self._origin = _origin(points).astype(np.result_type(points.dtype, dtype))
+        runs = _runs(0, len(points), TILE)
+        self.norms = xp.concatenate([_norms(self._centred(run)) for run in runs])
         self.eps = float(np.finfo(dtype).eps)
         self.negligible = NEGLIGIBLE * self.eps
 
+    def _centred(self, rows: Array | slice) -> Array:
+        return (self.points[rows] - self._origin).astype(self.dtype, copy=False)
+
+    def tiles(self, rows: Array, first: int = 0) -> Iterator[tuple[slice, Array]]:
+        """Squared distances from `rows` to each run of the points from `first` on.
+
+        The distance from a point to itself is infinite.
+        """
+        queries = self._centred(rows)
+        queries *= -2
+        for run in _runs(first, len(self.points), TILE):
+            squares = queries @ self._centred(run).T
+            squares += self.norms[run]
+            squares += self.norms[rows, None]
+            [inside] = self.xp.nonzero((run.start <= rows) & (rows < run.stop))
+            squares[inside, rows[inside] - run.start] = np.inf
+            yield run, squares
+
     def blocks(self, rows: Array) -> Iterator[tuple[slice, Array]]:
-        """Squared distances from some of `rows` to all points, infinite from a point to itself."""
-        step = max(1, BLOCK // len(self.points))
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
-            squares = (-2 * self._centred[rows[part]]) @ self._centred.T
-            squares += self.norms
-            squares += self.norms[rows[part], None]
-            squares[self.xp.arange(len(squares)), rows[part]] = np.inf
+        """Squared distances from some of `rows` to all points."""
+        for part in _runs(0, len(rows), max(1, BLOCK // len(self.points))):
+            squares = self.xp.empty((len(rows[part]), len(self.points)), self.dtype)
+            for run, tile in self.tiles(rows[part]):
+                squares[:, run] = tile
             yield part, squares
 
     def error(self, rows: Array, squares: Array) -> Array:
@@ -105,21 +126,40 @@ class _Cloud:
         exact = self.xp.empty(len(rows))
         step = max(1, GATHERED // self.points.shape[1])
         dtype = np.result_type(self.points.dtype, np.float32)
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
+        for part in _runs(0, len(rows), step):
             gaps = self.points[others[part]].astype(dtype, copy=False)
             gaps -= self.points[rows[part]]
             exact[part] = _norms(gaps)
         return exact
 
 
+def _candidates(cloud: _Cloud, rows: Array, count: int) -> tuple[Array, Array]:
+    """The `count` points that seem nearest to each of `rows`, and their squared distances."""
+    xp = cloud.xp
+    candidates = xp.zeros((len(rows), count), dtype=np.int64)
+    near = xp.full((len(rows), count), np.inf, dtype=cloud.dtype)
+
+    def offer(part: slice, run: slice, squares: Array) -> None:
+        both = xp.concatenate([near[part], squares], axis=1)
+        best = xp.argpartition(both, count - 1, axis=1)[:, :count]
+        known = xp.take_along_axis(candidates[part], xp.minimum(best, count - 1), axis=1)
+        candidates[part] = xp.where(best < count, known, best - count + run.start)
+        near[part] = xp.take_along_axis(both, best, axis=1)
+
+    # Where all points are asked for, each tile also serves as its mirror image.
+    mirrors = len(rows) == len(cloud.points) and bool((rows == xp.arange(len(rows))).all())
+    for part in _runs(0, len(rows), TILE):
+        for run, squares in cloud.tiles(rows[part], part.start if mirrors else 0):
+            offer(part, run, squares)
+            if mirrors and run != part:
+                offer(run, part, squares.T)
+    return candidates, near.astype(np.float64)
+
+
 def _search(cloud: _Cloud, rows: Array, k: int) -> tuple[Array, Array, Array]:
     """Choose candidates, measure the doubtful ones again, and say which results are certain."""
     xp, count = cloud.xp, min(k + k // 4 + SPARE, len(cloud.points) - 1)
-    candidates, near = xp.empty((len(rows), count), dtype=np.int64), xp.empty((len(rows), count))
-    for part, squares in cloud.blocks(rows):
-        candidates[part] = xp.argpartition(squares, count - 1, axis=1)[:, :count]
-        near[part] = xp.take_along_axis(squares, candidates[part], axis=1)
+    candidates, near = _candidates(cloud, rows, count)
     edge = near.max(axis=1, keepdims=True)
     doubtful = xp.nonzero(cloud.error(rows, near) >= cloud.negligible * near)
     near[doubtful] = cloud.measured(rows[doubtful[0]], candidates[doubtful])
