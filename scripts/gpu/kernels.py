@@ -28,6 +28,7 @@ from wtv.geometry.probes import Probe
 from wtv.kernels.backend import CPU
 from wtv.kernels.device import select_backend
 from wtv.kernels.moments import moments
+from wtv.kernels.neighbours import TILE, nearest
 from wtv.kernels.rows import BLOCK_ROWS, as_rows
 from wtv.kernels.spectrum import measure
 
@@ -158,7 +159,7 @@ def from_host(matrix, backend, device, judged):
 
 
 def probes(backend):
-    """The iterative probe and k-means, beside the CPU's results."""
+    """The iterative probe, k-means and the neighbour search, beside the CPU's results."""
     rng = np.random.default_rng(0)
     classes = np.arange(300) % 3
     points = (rng.standard_normal((300, 260)) + 6 * np.eye(260)[classes]).astype(np.float32)
@@ -171,6 +172,10 @@ def probes(backend):
     ours, plain = (k_means(points, 3, 100, backend=on).labels for on in (backend, CPU))
     differing = int((ours != plain).sum())
     yield row("k-means: points in another cluster", differing, "0", differing == 0)
+    cloud = rng.standard_normal((2 * TILE + 50, 32)).astype(np.float32)
+    ours, plain = (nearest(cloud, 10, backend=on)[0] for on in (backend, CPU))
+    error = float(abs(ours / plain - 1).max())
+    yield row("neighbours: distances' error", error, "< 1e-3", error < 1e-3)
 
 
 def exercise(backend):
