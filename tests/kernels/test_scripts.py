@@ -11,7 +11,7 @@ def test_gpu_checks_pass_on_the_emulation(monkeypatch):
     monkeypatch.setattr(gpu_kernels, "seconds", lambda job, device: (1.0, job()))
     records = list(gpu_kernels.rows("cpu", tiny=True))
     assert all(set(record) == {"check", "value", "target", "ok"} for record in records)
-    assert [record["ok"] for record in records if record["ok"] is not None] == [True] * 17
+    assert [record["ok"] for record in records if record["ok"] is not None] == [True] * 18
 
 
 def test_the_sanitizers_process_launches_every_kernel_and_never_calls_cublas(monkeypatch):
