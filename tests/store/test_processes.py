@@ -167,11 +167,23 @@ def test_a_bad_shard_leaves_its_rows_undone(fault, extract, out, caplog):
 
 
 def test_peak_memory_does_not_grow_with_the_problems(tmp_path):
-    """The second run stores 490 MB, about as much as the whole process takes."""
+    """The second run stores 490 MB, about as much as the whole process takes.
+
+    The disk stalls at the start of both runs, so that both fill the writer's queue.
+    """
     folder = tiny.save_model(tmp_path / "m", "llama", hidden_size=1024, num_hidden_layers=1)
     code = f"""
+import time
 import wtv
-for count in (40, 400):
+from wtv.store.writer import Writer
+
+def stalling(*arguments, write=Writer.write):
+    time.sleep(stalls.pop() if stalls else 0)
+    write(*arguments)
+
+Writer.write = stalling
+for count in (80, 400):
+    stalls = [3]
     problems = [f"{{n:100}}x"[::-1] for n in range(count)]
     wtv.extract(problems, model={str(folder)!r}, out={str(tmp_path / "o.h5")!r}, pool="tokens",
                 device="cpu", overwrite=True)
