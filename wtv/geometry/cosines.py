@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from wtv.kernels.rows import slices
+
 BLOCK_VALUES = 1 << 20  # a block stays in the cache
 
 
@@ -29,7 +31,7 @@ def type_cosines(
     rows = rows[np.argsort(types[rows], kind="stable")]  # a block then touches few types
     _, codes, occurrences = np.unique(types[rows], return_inverse=True, return_counts=True)
     size = max(1, BLOCK_VALUES // points.shape[1])
-    parts = [slice(start, start + size) for start in range(0, len(rows), size)]
+    parts = slices(0, len(rows), size)
     origin = np.zeros(points.shape[1])
     for part in parts if centre else []:
         origin += points[rows[part]].sum(axis=0, dtype=np.float64) / len(rows)

@@ -56,41 +56,31 @@ def make_map(
         coordinates = isomap(space, dimensions, neighbours).embedding_
     else:
         k = min(6 * neighbours if method == "tsne" else neighbours - 1, len(space) - 1)
-        graph = _neighbour_graph(space, k, distance, neighbours, backend)
+        gaps, rows = _nearest(space, k, distance, neighbours, backend)
         start = principal_axes(space, dimensions, backend).scores
-        coordinates = _tsne(graph, start, seed) if method == "tsne" else _umap(graph, start, seed)
+        embed = _tsne if method == "tsne" else _umap
+        coordinates = embed(gaps, rows, start, seed)
     coordinates = coordinates.astype(np.float64)
     return Map(coordinates, shares, *faithfulness(space, coordinates, seed, backend))
 
 
-@dataclass(frozen=True)
-class _Graph:
-    """Each point itself and then its k nearest: both (n, 1 + k)."""
-
-    rows: np.ndarray
-    gaps: np.ndarray
-
-
-def _neighbour_graph(
+def _nearest(
     space: np.ndarray, k: int, distance: str, neighbours: int, backend: Backend
-) -> _Graph:
-    """Found by the kernels, which is exact and faster than t-SNE's and UMAP's own searches."""
-    if distance == "geodesic":
-        paths = distance_matrix(space, distance, neighbours)
-        np.fill_diagonal(paths, np.inf)
-        rows = paths.argsort(axis=1)[:, :k]
-        gaps = np.take_along_axis(paths, rows, axis=1)
-    else:
-        gaps, rows = nearest(space, k, backend=backend)
-    return _Graph(np.c_[np.arange(len(space)), rows], np.c_[np.zeros(len(space)), gaps])
+) -> tuple[np.ndarray, np.ndarray]:
+    """Distances and rows, each (n, k). They are exact, unlike those of the libraries' searches."""
+    if distance != "geodesic":
+        return nearest(space, k, backend=backend)
+    paths = distance_matrix(space, distance, neighbours)
+    np.fill_diagonal(paths, np.inf)
+    rows = paths.argsort(axis=1)[:, :k]
+    return np.take_along_axis(paths, rows, axis=1), rows
 
 
-def _tsne(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
+def _tsne(gaps: np.ndarray, rows: np.ndarray, start: np.ndarray, seed: int) -> np.ndarray:
     from joblib import cpu_count  # it is slow to import, and PCA does without it
 
     tsne = require("openTSNE", "geometry")
     count, dimensions = start.shape
-    rows, gaps = graph.rows[:, 1:], graph.gaps[:, 1:]
     # The search for each point's bandwidth starts at 1, so the distances are brought to that size.
     known = tsne.nearest_neighbors.PrecomputedNeighbors(rows, gaps / (gaps.mean() or 1))
     model = tsne.TSNE(
@@ -105,13 +95,15 @@ def _tsne(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
         return np.asarray(model.fit(affinities=affinities, initialization=first))
 
 
-def _umap(graph: _Graph, start: np.ndarray, seed: int) -> np.ndarray:
+def _umap(gaps: np.ndarray, rows: np.ndarray, start: np.ndarray, seed: int) -> np.ndarray:
     """`start` only places the parts of a graph that falls apart."""
+    # UMAP counts each point as its own first neighbour.
+    rows, gaps = np.c_[np.arange(len(rows)), rows], np.c_[np.zeros(len(gaps)), gaps]
     with alone_and_quiet():  # it warns about TensorFlow and inverse maps, which are not used
         model = require("umap", "geometry").UMAP(
             n_components=start.shape[1],
-            n_neighbors=graph.rows.shape[1],
-            precomputed_knn=(graph.rows.astype(np.int32), graph.gaps.astype(np.float32)),
+            n_neighbors=rows.shape[1],
+            precomputed_knn=(rows.astype(np.int32), gaps.astype(np.float32)),
             force_approximation_algorithm=True,  # or a small graph would be ignored
             n_jobs=1,
             random_state=seed,

@@ -12,7 +12,7 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels.backend import CPU, Backend
-from wtv.kernels.rows import Array
+from wtv.kernels.rows import Array, slices
 
 BLOCK = 1 << 24  # entries of a block of distances
 TILE = 1024  # points that are centred and multiplied at once, so that no whole copy is needed
@@ -69,10 +69,6 @@ def _origin(points: Array) -> Array:
     return points[:: 1 + len(points) // 1000].mean(axis=0, dtype=np.float64)
 
 
-def _runs(first: int, end: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, end)) for start in range(first, end, step)]
-
-
 def _norms(points: Array) -> Array:
     """Squared lengths, without a copy of all the points."""
     return (points[:, None, :] @ points[:, :, None])[:, 0, 0]
@@ -84,7 +80,7 @@ class _Cloud:
     def __init__(self, xp: Any, points: Array, dtype: Any) -> None:
         self.xp, self.points, self.dtype = xp, points, dtype
         self._origin = _origin(points).astype(np.result_type(points.dtype, dtype))
-        runs = _runs(0, len(points), TILE)
+        runs = slices(0, len(points), TILE)
         self.norms = xp.concatenate([_norms(self._centred(run)) for run in runs])
         self.eps = float(np.finfo(dtype).eps)
         self.negligible = NEGLIGIBLE * self.eps
@@ -99,7 +95,7 @@ class _Cloud:
         """
         queries = self._centred(rows)
         queries *= -2
-        for run in _runs(first, len(self.points), TILE):
+        for run in slices(first, len(self.points), TILE):
             squares = queries @ self._centred(run).T
             squares += self.norms[run]
             squares += self.norms[rows, None]
@@ -109,7 +105,7 @@ class _Cloud:
 
     def blocks(self, rows: Array) -> Iterator[tuple[slice, Array]]:
         """Squared distances from some of `rows` to all points."""
-        for part in _runs(0, len(rows), max(1, BLOCK // len(self.points))):
+        for part in slices(0, len(rows), max(1, BLOCK // len(self.points))):
             squares = self.xp.empty((len(rows[part]), len(self.points)), self.dtype)
             for run, tile in self.tiles(rows[part]):
                 squares[:, run] = tile
@@ -126,7 +122,7 @@ class _Cloud:
         exact = self.xp.empty(len(rows))
         step = max(1, GATHERED // self.points.shape[1])
         dtype = np.result_type(self.points.dtype, np.float32)
-        for part in _runs(0, len(rows), step):
+        for part in slices(0, len(rows), step):
             gaps = self.points[others[part]].astype(dtype, copy=False)
             gaps -= self.points[rows[part]]
             exact[part] = _norms(gaps)
@@ -148,7 +144,7 @@ def _candidates(cloud: _Cloud, rows: Array, count: int) -> tuple[Array, Array]:
 
     # Where all points are asked for, each tile also serves as its mirror image.
     mirrors = len(rows) == len(cloud.points) and bool((rows == xp.arange(len(rows))).all())
-    for part in _runs(0, len(rows), TILE):
+    for part in slices(0, len(rows), TILE):
         for run, squares in cloud.tiles(rows[part], part.start if mirrors else 0):
             offer(part, run, squares)
             if mirrors and run != part:

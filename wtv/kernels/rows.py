@@ -178,3 +178,8 @@ def read_ahead(
             pending.append(pool.submit(rows.read, start, start + size, buffer))
         while pending:
             yield pending.popleft().result()
+
+
+def slices(first: int, end: int, size: int) -> list[slice]:
+    """The rows from `first` up to `end`, in parts of at most `size`."""
+    return [slice(start, min(start + size, end)) for start in range(first, end, size)]
