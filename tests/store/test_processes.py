@@ -182,7 +182,7 @@ def stalling(*arguments, write=Writer.write):
     write(*arguments)
 
 Writer.write = stalling
-for count in (80, 400):
+for count in (40, 400):
     stalls = [3]
     problems = [f"{{n:100}}x"[::-1] for n in range(count)]
     wtv.extract(problems, model={str(folder)!r}, out={str(tmp_path / "o.h5")!r}, pool="tokens",
