@@ -84,6 +84,6 @@ def test_analysis_imports_no_model_library():
     names = [
         module_name(path)
         for package in ("store", "analysis", "report")
-        for path in (ROOT / package).glob("*.py")
+        for path in (ROOT / package).rglob("*.py")
     ]
     assert not loaded_by("import " + ", ".join(names)) & {"torch", "transformers"}

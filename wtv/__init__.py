@@ -12,29 +12,29 @@ from wtv.errors import WtvError as WtvError
 if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to the one below
     from wtv.analysis.accuracy import accuracy as accuracy
     from wtv.analysis.brittleness import brittleness as brittleness
-    from wtv.analysis.clusters import cluster as cluster
+    from wtv.analysis.cluster import cluster as cluster
     from wtv.analysis.compare import compare as compare
-    from wtv.analysis.components import pca as pca
-    from wtv.analysis.dimension import dim as dim
+    from wtv.analysis.dim import dim as dim
     from wtv.analysis.info import info as info
     from wtv.analysis.isotropy import isotropy as isotropy
-    from wtv.analysis.maps import map as map
-    from wtv.analysis.probes import probe as probe
-    from wtv.analysis.projections import project as project
+    from wtv.analysis.map import map as map
+    from wtv.analysis.pca import pca as pca
+    from wtv.analysis.probe.command import probe as probe
+    from wtv.analysis.project import project as project
     from wtv.analysis.recall import recall as recall
     from wtv.analysis.result import Result as Result
     from wtv.analysis.topology import topology as topology
     from wtv.engine.model.source import load_model as load_model
-    from wtv.jobs.concepts import concepts as concepts
+    from wtv.jobs.audit.memorization import memorization as memorization
+    from wtv.jobs.concepts.command import concepts as concepts
+    from wtv.jobs.concepts.steer import steer as steer
     from wtv.jobs.doctor import doctor as doctor
-    from wtv.jobs.extract import extract as extract
+    from wtv.jobs.extract.command import extract as extract
     from wtv.jobs.grade import grade as grade
     from wtv.jobs.lens import lens as lens
-    from wtv.jobs.memorization import memorization as memorization
     from wtv.jobs.patch import patch as patch
-    from wtv.jobs.solve import solve as solve
-    from wtv.jobs.steer import steer as steer
-    from wtv.jobs.study import study as study
+    from wtv.jobs.solve.command import solve as solve
+    from wtv.jobs.study.command import study as study
     from wtv.jobs.trace import trace as trace
     from wtv.kernels.spectrum import effective_dimension as effective_dimension
     from wtv.kernels.svd import randomized_svd as randomized_svd
@@ -48,29 +48,29 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
 _HOMES = {
     "accuracy": "wtv.analysis.accuracy",
     "brittleness": "wtv.analysis.brittleness",
-    "cluster": "wtv.analysis.clusters",
+    "cluster": "wtv.analysis.cluster",
     "compare": "wtv.analysis.compare",
-    "pca": "wtv.analysis.components",
-    "dim": "wtv.analysis.dimension",
+    "pca": "wtv.analysis.pca",
+    "dim": "wtv.analysis.dim",
     "info": "wtv.analysis.info",
     "isotropy": "wtv.analysis.isotropy",
-    "map": "wtv.analysis.maps",
-    "probe": "wtv.analysis.probes",
-    "project": "wtv.analysis.projections",
+    "map": "wtv.analysis.map",
+    "probe": "wtv.analysis.probe.command",
+    "project": "wtv.analysis.project",
     "recall": "wtv.analysis.recall",
     "Result": "wtv.analysis.result",
     "topology": "wtv.analysis.topology",
     "load_model": "wtv.engine.model.source",
-    "concepts": "wtv.jobs.concepts",
+    "concepts": "wtv.jobs.concepts.command",
     "doctor": "wtv.jobs.doctor",
-    "extract": "wtv.jobs.extract",
+    "extract": "wtv.jobs.extract.command",
     "grade": "wtv.jobs.grade",
     "lens": "wtv.jobs.lens",
-    "memorization": "wtv.jobs.memorization",
+    "memorization": "wtv.jobs.audit.memorization",
     "patch": "wtv.jobs.patch",
-    "solve": "wtv.jobs.solve",
-    "steer": "wtv.jobs.steer",
-    "study": "wtv.jobs.study",
+    "solve": "wtv.jobs.solve.command",
+    "steer": "wtv.jobs.concepts.steer",
+    "study": "wtv.jobs.study.command",
     "trace": "wtv.jobs.trace",
     "effective_dimension": "wtv.kernels.spectrum",
     "randomized_svd": "wtv.kernels.svd",

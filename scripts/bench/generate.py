@@ -15,7 +15,7 @@ from wtv.engine.model.loading import Model
 from wtv.engine.text.encoding import encode
 from wtv.engine.text.prompts import PromptStyle
 from wtv.engine.tuning.products import fast_products
-from wtv.jobs.solve import instructed
+from wtv.jobs.solve.command import instructed
 from wtv.options import Sampling
 from wtv.problems.read import read_problems
 

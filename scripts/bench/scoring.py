@@ -13,7 +13,7 @@ import wtv
 from wtv.cli.common import emit
 from wtv.engine.text.cue import Cue
 from wtv.engine.tuning.products import fast_products
-from wtv.jobs.texts import Scoring, Texts, measure, raw_tokens
+from wtv.jobs.audit.texts import Scoring, Texts, measure, raw_tokens
 from wtv.problems.read import read_problems
 
 

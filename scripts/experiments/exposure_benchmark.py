@@ -9,7 +9,7 @@ import pandas as pd
 from scripts.experiments import exposure_training as training
 from scripts.experiments.exposure_signals import Measurements
 from scripts.experiments.planting import auroc
-from wtv.analysis.exposure import FEWEST_UNSEEN, calibrate
+from wtv.jobs.audit.exposure import FEWEST_UNSEEN, calibrate
 
 SEEN = training.GROUPS[1:]
 

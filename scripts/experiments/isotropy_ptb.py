@@ -10,9 +10,8 @@ import argparse
 import pandas as pd
 
 import wtv
-from wtv.analysis.isotropy import Measures
+from wtv.analysis.isotropy import CENTRINGS, Measures
 from wtv.cli.common import emit
-from wtv.figures.geometry import CENTRINGS
 from wtv.figures.scatter import scatter
 from wtv.figures.style import check_figure_path, layer_curves, new_figure, save_figure, styled
 from wtv.labels.variables import as_variable

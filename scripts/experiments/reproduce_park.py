@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import wtv
-from wtv.analysis.concept_results import EXPERIMENTS
 from wtv.cli.common import emit
 from wtv.figures.style import save_figure
-from wtv.jobs.concepts import ConceptRun
+from wtv.jobs.concepts.command import ConceptRun
+from wtv.jobs.concepts.results import EXPERIMENTS
 from wtv.problems.concepts import read_concepts
 
 BETWEEN = [("male - female", "lower - upper"), ("verb - 3pSg", "verb - Ving")]

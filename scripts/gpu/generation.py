@@ -28,12 +28,12 @@ from scripts.support.generation import (
     watched,
 )
 from scripts.support.offline import LLAMA_3_8B, QWEN_2_5_1_5B, byte_tokenizer, config, in_memory
-from wtv.engine.batching.paged import choice, kernels
-from wtv.engine.batching.paged.cache import PlainCache, Scoring, Shape
-from wtv.engine.batching.paged.choice import Way
+from wtv.engine.generate import choice, kernels
+from wtv.engine.generate.choice import Speedups
+from wtv.engine.generate.kv_cache import PlainKVCache, Scoring, Shape
+from wtv.engine.generate.sampler import Sampler, draw
 from wtv.engine.intervene import steered
 from wtv.engine.model.loading import Model
-from wtv.engine.sampling import Sampler, draw
 from wtv.engine.tuning import fusing
 from wtv.options import Sampling
 
@@ -49,7 +49,7 @@ ARCHITECTURES = {
 MOST_ATTENTION_ERROR = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 # How far the chosen tokens' float32 logits may lie under the best ones, on average.
 MOST_REGRET = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 2e-2}
-FASTEST = Way(kernels=True, fused=True, graphs=True)
+FASTEST = Speedups(kernels=True, fused=True, graphs=True)
 GSM8K_PROMPTS = 1319
 TEMPLATE_TOKENS = 24
 MEDIAN_LENGTH, LENGTH_SIGMA = 85, 0.25  # behind the template, as a log-normal
@@ -73,7 +73,7 @@ def attention(device: str, tiny: bool) -> Iterator[Check]:
         for dtype in dtypes:
             shape = Shape(key_heads, width, dtype, torch.device(device))
             most = MOST_ATTENTION_ERROR[dtype]
-            for kind in (kernels.KernelCache, PlainCache):
+            for kind in (kernels.TritonKVCache, PlainKVCache):
                 error = attention_error(kind, shape, heads, lengths, scoring)
                 check = f"generate: {kind.__name__}, {name}, {dtype}"
                 yield row(check, error, f"< {most}", error < most)
@@ -97,7 +97,7 @@ def sampling(device: str, tiny: bool) -> Iterator[Check]:
 class Case:
     kind: str = "llama"
     dtype: torch.dtype = torch.float32
-    way: Way | None = FASTEST  # the one that must run. None accepts any.
+    speedups: Speedups | None = FASTEST  # the one that must run. None accepts any.
     prepare: Callable[[Model, ExitStack], Any] | None = None
     steer: bool = False
 
@@ -145,9 +145,16 @@ def judge(name: str, case: Case, device: str, tiny: bool, folder: Path) -> Check
             answers = ids_of(model, prompts, Sampling(), limits=limits, end_ids=())
         lost = regret(exact, prompts, answers)
     whole = list(map(len, answers)) == limits
-    evicted = run.roster is not None and run.roster.evictions > 0
-    ok = lost < MOST_REGRET[case.dtype] and whole and evicted and case.way in (None, run.way)
-    return row(f"generate: {name}", lost, f"regret < {MOST_REGRET[case.dtype]}, ran {run.way}", ok)
+    evicted = run.scheduler is not None and run.scheduler.evictions > 0
+    ok = (
+        lost < MOST_REGRET[case.dtype]
+        and whole
+        and evicted
+        and case.speedups in (None, run.speedups)
+    )
+    return row(
+        f"generate: {name}", lost, f"regret < {MOST_REGRET[case.dtype]}, ran {run.speedups}", ok
+    )
 
 
 def without_triton(_: Model, stack: ExitStack) -> None:
@@ -181,26 +188,26 @@ def placed(places: list[Any], model: Model, _: ExitStack) -> None:
 
 def cases(device: str, tiny: bool) -> dict[str, Case]:
     if device == "cpu":
-        return {"llama": Case(way=Way(kernels=True, fused=True))}
+        return {"llama": Case(speedups=Speedups(kernels=True, fused=True))}
     found = {}
     for kind in ["llama"] if tiny else ARCHITECTURES:
         for dtype in (torch.float32, torch.bfloat16):
             case = Case(kind, dtype)
             # GPT-2 has nothing to fuse, and experts may or may not let a graph be captured.
-            found[f"{kind}, {dtype}"] = replace(case, way=None) if "gpt" in kind else case
+            found[f"{kind}, {dtype}"] = replace(case, speedups=None) if "gpt" in kind else case
     if tiny:
         return found
-    ungraphed = Way(kernels=True, fused=True)
+    ungraphed = Speedups(kernels=True, fused=True)
     found |= {
         "float16": Case(dtype=torch.float16),
         "steered": Case(steer=True),
-        "no Triton": Case(way=Way(fused=True), prepare=without_triton),
-        "no graph": Case(way=ungraphed, prepare=waiting_for_the_card),
+        "no Triton": Case(speedups=Speedups(fused=True), prepare=without_triton),
+        "no graph": Case(speedups=ungraphed, prepare=waiting_for_the_card),
         "out of memory": Case(prepare=short_of_memory),
-        "a block on the host": Case(way=None, prepare=partial(placed, [0, "cpu", 0])),
+        "a block on the host": Case(speedups=None, prepare=partial(placed, [0, "cpu", 0])),
     }
     if torch.cuda.device_count() > 1:
-        found["a second card"] = Case(way=None, prepare=partial(placed, [0, 1, 1]))
+        found["a second card"] = Case(speedups=None, prepare=partial(placed, [0, 1, 1]))
     return found
 
 
@@ -220,7 +227,7 @@ def speed(name: str, settings: Any, device: str, folder: Path) -> Iterator[Check
     nucleus = Sampling(256, temperature=0.6, top_p=0.95)
     with watched() as run:
         rate(8, replace(nucleus, max_new_tokens=8))  # builds kernels
-    yield row(f"generate {name}: way", str(run.way), "all speed-ups", run.way == FASTEST)
+    yield row(f"generate {name}: way", str(run.speedups), "all speed-ups", run.speedups == FASTEST)
     if name != "8B":
         yield row(f"generate {name}: 1,319 x 256 sampled, tokens/s", rate(GSM8K_PROMPTS, nucleus))
         return
@@ -244,7 +251,9 @@ def rows(device: str, tiny: bool) -> Iterator[Check]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if device == "cpu":
-            stack.enter_context(patch.object(choice, "possible_way", lambda _: Way(kernels=True)))
+            stack.enter_context(
+                patch.object(choice, "possible_speedups", lambda _: Speedups(kernels=True))
+            )
             stack.enter_context(patch.object(fusing, "DEVICE_TYPE", "cpu"))
             stack.enter_context(patch.object(kernels, "PROGRAMS", 8))  # each takes milliseconds
         for part in (attention, sampling):

@@ -20,11 +20,11 @@ import torch
 
 import wtv
 from scripts.support.checks import guarded, row
+from wtv.analysis.probe.cross_validation import Probe
+from wtv.analysis.probe.features import Standardised
+from wtv.analysis.probe.ridge import by_iterating
 from wtv.cli.common import emit
 from wtv.geometry.clusters import k_means
-from wtv.geometry.features import Standardised
-from wtv.geometry.held_out import by_iterating
-from wtv.geometry.probes import Probe
 from wtv.kernels.backend import CPU
 from wtv.kernels.device import select_backend
 from wtv.kernels.moments import moments

@@ -12,11 +12,11 @@ import transformers
 from scipy.stats import chisquare
 from torch import Tensor
 
-from wtv.engine.batching.paged import loop
-from wtv.engine.batching.paged.cache import Cache, Holdings, Scoring, Shape
-from wtv.engine.batching.paged.choice import Paged, Way
-from wtv.engine.batching.paged.roster import PAGE, Roster, pages_for
-from wtv.engine.generate import end_tokens, generate
+from wtv.engine.generate import loop
+from wtv.engine.generate.choice import Paged, Speedups
+from wtv.engine.generate.engine import end_tokens, generate
+from wtv.engine.generate.kv_cache import BlockTables, KVCache, Scoring, Shape
+from wtv.engine.generate.scheduler import PAGE, Scheduler, pages_for
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning.swap import without_cudnn_attention
 from wtv.options import Sampling
@@ -89,7 +89,7 @@ def chi_square(tokens: np.ndarray, logits: Tensor, sampling: Sampling) -> float:
 
 
 def attention_error(
-    kind: type[Cache], shape: Shape, heads: int, lengths: list[int], scoring: Scoring
+    kind: type[KVCache], shape: Shape, heads: int, lengths: list[int], scoring: Scoring
 ) -> float:
     """Store random rows in scattered pages, attend, and give the worst row's relative error."""
     torch.manual_seed(0)
@@ -106,7 +106,7 @@ def attention_error(
         end = pages_for(length) * PAGE
         cache.store(keys[row, :end], values[row, :end], places[row, :end])
     held = torch.tensor(lengths, dtype=torch.int32, device=shape.device)
-    got = cache.attend(q, Holdings(table.int(), held, places[:, 0]), scoring).double()
+    got = cache.attend(q, BlockTables(table.int(), held, places[:, 0]), scoring).double()
     errors = []
     for row, length in enumerate(lengths):
         want = _attention(q[row], keys[row, :length], values[row, :length], scoring)
@@ -136,8 +136,8 @@ def cache_of(pages: int) -> AbstractContextManager:
 class PagedRun:
     """What the last paged run used. Both are None if the model was not paged."""
 
-    way: Way | None = None
-    roster: Roster | None = None
+    speedups: Speedups | None = None
+    scheduler: Scheduler | None = None
 
 
 @contextmanager
@@ -146,12 +146,12 @@ def watched() -> Iterator[PagedRun]:
     allocate = loop._allocate
 
     def note_way(paged: Paged, *args: Any) -> Any:
-        run.way = paged.way
+        run.speedups = paged.speedups
         return allocate(paged, *args)
 
-    def note_roster(*args: Any) -> Roster:
-        run.roster = Roster(*args)
-        return run.roster
+    def note_roster(*args: Any) -> Scheduler:
+        run.scheduler = Scheduler(*args)
+        return run.scheduler
 
-    with patch.object(loop, "_allocate", note_way), patch.object(loop, "Roster", note_roster):
+    with patch.object(loop, "_allocate", note_way), patch.object(loop, "Scheduler", note_roster):
         yield run

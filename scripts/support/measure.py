@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import wtv
-from wtv.engine.batching.sharing import depth_first, shared_lengths
+from wtv.engine.forward.prefix_tree import depth_first, shared_lengths
 from wtv.engine.model.loading import Model
 
 

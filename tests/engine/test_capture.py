@@ -134,7 +134,7 @@ def test_a_row_that_never_fits_is_named(llama, extract):
 
 
 def test_budget_follows_free_memory(llama, monkeypatch):
-    from wtv.engine.batching import memory
+    from wtv.engine import memory
 
     model = wtv.load_model(llama, device="cpu", head=False)
     budgets = []

@@ -13,7 +13,7 @@ from scripts.gpu import extraction as gpu_extraction
 from scripts.gpu import speed as gpu_speed
 from scripts.support.checks import row
 from wtv.engine import pooling
-from wtv.engine.batching import tree_attention
+from wtv.engine.forward import tree_attention
 
 
 def flash(q, k, v, q_sums, k_sums, most_q, most_k, dropout, causal, debug, **options):

@@ -5,8 +5,8 @@ import pytest
 from cuda_emulation.cupy import emulated_backend
 from scipy import sparse
 
+from wtv.analysis.probe.ridge import ridge_predictions
 from wtv.geometry.cka import signature
-from wtv.geometry.ridge import ridge_predictions
 from wtv.kernels.backend import CPU
 from wtv.kernels.neighbours import distances, nearest, neighbour_ranks
 

@@ -26,9 +26,9 @@ BIN = Path(sys.executable).parent
 SLOW = """
 import time
 from wtv.cli.extract import extract
-from wtv.jobs import extraction
-real = extraction.capture
-extraction.capture = lambda *args, **more: time.sleep(0.2) or real(*args, **more)
+from wtv.jobs.extract import worker
+real = worker.capture
+worker.capture = lambda *args, **more: time.sleep(0.2) or real(*args, **more)
 extract()
 """
 
@@ -139,7 +139,7 @@ def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, 
 def test_a_bad_shard_leaves_its_rows_undone(fault, extract, out, caplog):
     import h5py
 
-    from wtv.jobs.extraction import _finish
+    from wtv.jobs.extract.worker import _finish
     from wtv.problems.tokens import Tokens
 
     extract()

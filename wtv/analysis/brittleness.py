@@ -16,6 +16,9 @@ from wtv.analysis.tally import SCORED, Estimate, Scores, mean
 from wtv.answers.answer import Outcome, Record
 from wtv.answers.read import given_roles
 from wtv.errors import WtvError, listing
+from wtv.figures.colours import GREY
+from wtv.figures.intervals import draw_intervals, interval_legend, rows_height
+from wtv.figures.style import PAPER_WIDTH, new_figure, styled
 from wtv.grading.rules import Rules
 from wtv.grading.statistics import paired_interval, wilson
 from wtv.io.files import PathLike
@@ -24,6 +27,7 @@ from wtv.problems.variants import ORIGINAL, OTHER_METHOD
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
 
 ALL = "all with the same method"
 FEWEST_SOLVED = 20
@@ -55,8 +59,6 @@ class Brittleness(Result):
         return self.table.drop(columns=unused, errors="ignore")
 
     def figure(self) -> "Figure":
-        from wtv.figures.brittleness import drop_figure
-
         return drop_figure(self.table)
 
 
@@ -315,3 +317,20 @@ def _limits(model: _Model) -> Iterator[str]:
     yield from (f"{outcomes[kind]:,} {note}" for kind, note in notes.items() if outcomes[kind])
     if model.pairs.unpaired:
         yield f"{model.pairs.unpaired:,} answers are to variants of no graded original: left out."
+
+
+@styled
+def drop_figure(table: pd.DataFrame) -> "Figure":
+    """Each kind of change with its drop in accuracy, the models side by side."""
+    models = list(dict.fromkeys(table["model"]))
+    height = 1.1 + rows_height(table["kind"].nunique(), len(models))
+    figure, (axes,) = new_figure(size=(PAPER_WIDTH, height))
+    names = {"drop": "value", "drop_low": "low", "drop_high": "high"}
+    names |= {"drop_at_least": "at_least", "drop_at_most": "at_most"}
+    points = 100 * table[list(names)].rename(columns=names)
+    rows = points.assign(model=table["model"], group=table["kind"], n=table["problems"])
+    draw_intervals(axes, rows, models)
+    axes.axvline(0, color=GREY, linewidth=1)
+    axes.set_xlabel("drop in accuracy, percentage points")
+    interval_legend(figure, models, has_open=(rows["at_most"] > rows["at_least"]).any())
+    return figure

@@ -11,6 +11,8 @@ import pandas as pd
 from wtv.analysis.pairing import paired_rows, shared_problems
 from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, opened, over_layers, sample_problems
+from wtv.figures.sites import in_site_order
+from wtv.figures.style import heat_map, new_figure, styled
 from wtv.geometry.cka import cka, signature
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Backend
@@ -21,6 +23,7 @@ from wtv.store.reader import Dump
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
 
 SAMPLE = 2000
 
@@ -65,8 +68,6 @@ class Similarity(Result):
         return self.matrix.round(3).rename_axis(columns=None).reset_index(names="layer")
 
     def figure(self) -> "Figure":
-        from wtv.figures.geometry import cka_figure  # matplotlib is slow to import
-
         return cka_figure(self.matrix)
 
 
@@ -151,3 +152,14 @@ def _between(table: pd.DataFrame, name: str, other_name: str) -> list[str]:
             f"{closest.min():.2f} at best."
         )
     return findings
+
+
+@styled
+def cka_figure(matrix: pd.DataFrame) -> "Figure":
+    """`matrix` has layers for its rows and columns, and the names of its two axes."""
+    figure, (axes,) = new_figure(size=(6.4, 5.4))
+    matrix = matrix.loc[in_site_order(matrix.index), in_site_order(matrix.columns)]
+    cells = matrix.map("{:.2f}".format, na_action="ignore") if max(matrix.shape) <= 10 else None
+    heat_map(axes, matrix, "debiased CKA", limits=(0, 1), cells=cells)
+    axes.tick_params(labelsize=7)
+    return figure

@@ -20,6 +20,9 @@ from wtv.analysis.states import (
 )
 from wtv.analysis.wording import span_by_layer
 from wtv.errors import WtvError
+from wtv.figures.scatter import view_figure
+from wtv.figures.sites import by_site
+from wtv.figures.style import layer_curves, new_figure, styled
 from wtv.geometry.clusters import Clusters, k_means
 from wtv.geometry.cosines import cluster_cosines, type_cosines
 from wtv.geometry.intrinsic import intrinsic_dimension
@@ -36,9 +39,12 @@ from wtv.store.reader import Dump
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+
 DRAWN_POINTS, FITTED_POINTS = 8000, 20_000
 # As in the paper: up to 15 clusters are tried, and under this silhouette there is one.
 MOST_CLUSTERS, WEAK_SILHOUETTE = 15, 0.1
+
+CENTRINGS = {"": "raw", "_centred": "centred", "_clustered": "centred in each cluster"}
 
 
 @dataclass(frozen=True)
@@ -168,8 +174,6 @@ class Isotropy(Result):
         return self.table.drop(columns="pool").dropna(axis=1, how="all")
 
     def figure(self) -> "Figure":
-        from wtv.figures.geometry import isotropy_figure  # matplotlib is slow to import
-
         return isotropy_figure(self.table)
 
 
@@ -240,8 +244,6 @@ def _view_columns(colour: str | Sequence[str], pool: str) -> list[str]:
 
 
 def _view_figure(measures: Measures, layer: str, columns: list[str]) -> "Figure":
-    from wtv.figures.scatter import view_figure  # matplotlib is slow to import
-
     return view_figure(measures.view(layer), layer, columns)
 
 
@@ -279,3 +281,37 @@ def _findings(table: pd.DataFrame, measures: Measures) -> list[str]:
         sampled = "Silhouettes and dimensions" if "clusters" in table else "Dimensions"
         limits += f" {sampled} are taken at {measures.sample:,} of them."
     return [*findings, limits]
+
+
+@styled
+def isotropy_figure(table: pd.DataFrame) -> "Figure":
+    """A panel for each kind of measure that the table holds, and each kind of layer."""
+    from matplotlib.ticker import MaxNLocator
+
+    between = "token types" if table["pool"].iloc[0] == "tokens" else "problems"
+    wanted = {
+        f"cosine between {between}": _centrings("inter_cosine"),
+        "cosine within a token type": _centrings("intra_cosine"),
+        "intrinsic dimension": {"lid": "maximum likelihood", "twonn": "TwoNN"},
+        "clusters": {"clusters": ""},
+    }
+    known, panels = set(table.dropna(axis=1, how="all")), []
+    for site, rows in by_site(table).items():
+        for label, curves in wanted.items():
+            if drawn := {column: name for column, name in curves.items() if column in known}:
+                panels.append((site, rows, label, drawn))
+    figure, grid = new_figure(max(1, (len(panels) + 1) // 2), 2, (5, 3))
+    for axes, (site, rows, label, drawn) in zip(grid, panels, strict=False):
+        layer_curves(axes, rows, drawn, label)
+        axes.set_title(site)
+        if label == "clusters":
+            axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        if not label.startswith("cosine"):
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    for axes in grid[len(panels) :]:
+        axes.remove()
+    return figure
+
+
+def _centrings(measure: str) -> dict[str, str]:
+    return {measure + ending: name for ending, name in CENTRINGS.items()}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from wtv.errors import WtvError
+from wtv.figures.style import check_figure_path, save_figure
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 
@@ -54,8 +55,6 @@ class Outputs:
 
     def __post_init__(self) -> None:
         if self.plot:
-            from wtv.figures.style import check_figure_path  # matplotlib is slow to import
-
             check_figure_path(self.plot, self.overwrite)
         if self.out:
             check_table_path(self.out, self.overwrite)
@@ -65,6 +64,4 @@ class Outputs:
         if self.out:
             write_table(table, self.out, self.overwrite)
         if self.plot:
-            from wtv.figures.style import save_figure
-
             save_figure(draw(), self.plot, self.overwrite)

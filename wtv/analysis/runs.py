@@ -13,7 +13,7 @@ import pandas as pd
 
 from wtv.answers import columns
 from wtv.answers.answer import Answer
-from wtv.answers.marks import mark_by_rules
+from wtv.answers.grades import grade_by_rules
 from wtv.answers.read import AnswerFile, read_answers
 from wtv.errors import WtvError
 from wtv.io.formats import Source
@@ -68,7 +68,7 @@ def _with_verdicts(file: AnswerFile) -> AnswerFile:
     if file.verdicts_from is None:
         file.require_gradable()
         log.info(f"{file.source} is not graded, so the rules grade it now.")
-        return replace(file, answers=mark_by_rules(file), verdicts_from=columns.CORRECT)
+        return replace(file, answers=grade_by_rules(file), verdicts_from=columns.CORRECT)
     if file.verdicts_from != columns.CORRECT and not file.tool:
         log.info(f"{file.source}: the verdicts are those in `{file.verdicts_from}`.")
     return file

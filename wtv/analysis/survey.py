@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from wtv.analysis import compare
-from wtv.analysis.clusters import Clustering, ClusterOptions, cluster_states
-from wtv.analysis.dimension import dim
-from wtv.analysis.dimension_results import Dimensions
+from wtv.analysis.cluster import Clustering, ClusterOptions, cluster_states
+from wtv.analysis.dim import Dimensions, dim
 from wtv.analysis.isotropy import Cloud, Isotropy, Measures
-from wtv.analysis.maps import Dots, LayerMap, MapOptions, MapQuality
-from wtv.analysis.probe_results import Curve, Point, Probes, probe_result
-from wtv.analysis.probing import ProbeOptions, Probing, Reading, Source, prepare, read_layer
+from wtv.analysis.map import Dots, LayerMap, MapOptions, MapQuality
+from wtv.analysis.probe.result import Curve, Point, Probes, probe_result
+from wtv.analysis.probe.setup import ProbeOptions, Probing, Reading, Source, prepare, read_layer
 from wtv.analysis.states import over_layers, some_of
 from wtv.geometry.cka import signature
 from wtv.geometry.sampling import TooLittleData, attempt

@@ -16,6 +16,9 @@ from wtv.analysis.states import (
     sample_problems,
 )
 from wtv.errors import listing
+from wtv.figures.colours import GREY, colour
+from wtv.figures.sites import by_site, titled
+from wtv.figures.style import layer_curves, new_figure, styled
 from wtv.geometry.sampling import TooLittleData, attempt, first_of_each
 from wtv.geometry.topology import CLEARLY_LONGER, Homology, persistence
 from wtv.io.files import PathLike
@@ -26,7 +29,9 @@ from wtv.store.pooled import problem_pool, problem_states
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+
 FEATURES = ("gap", "loop")  # of the dimensions 0 and 1
+HOMOLOGY_TITLES = ("Components (dimension 0)", "Loops (dimension 1)")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,8 +41,6 @@ class Topology(Result):
     bars: dict[str, list[Homology]]
 
     def figure(self) -> "Figure":
-        from wtv.figures.geometry import topology_figure  # matplotlib is slow to import
-
         return topology_figure(self.table, self.bars)
 
 
@@ -109,3 +112,37 @@ def _findings(table: pd.DataFrame, nulls: int) -> list[str]:
         "enough for a long gap."
     )
     return [*findings, limits]
+
+
+@styled
+def topology_figure(table: pd.DataFrame, bars: dict[str, list[Homology]]) -> "Figure":
+    """The bars of one layer, or the longest bar of each of several."""
+    sites = by_site(table.assign(ratio=table["longest"] / table["null_longest"]))
+    figure, panels = new_figure(len(sites), 2, (5, 3.6))
+    places = [(site, dimension) for site in sites for dimension in (0, 1)]
+    for axes, (site, dimension) in zip(panels, places, strict=True):
+        rows = sites[site][sites[site]["dimension"] == dimension]
+        axes.set_title(titled(HOMOLOGY_TITLES[dimension], site))
+        if len(bars) == 1:
+            _lifetimes(axes, bars[rows["layer"].iloc[0]][dimension], dimension)
+        else:
+            layer_curves(axes, rows, {"ratio": ""}, "longest bar over a Gaussian's")
+            axes.axhline(1, color=GREY)
+    return figure
+
+
+def _lifetimes(axes: Any, homology: Homology, dimension: int) -> None:
+    def draw(bars: np.ndarray, **look: Any) -> Any:
+        lengths = np.diff(bars)[:, 0]
+        if dimension == 0:  # all components are born at 0, so they go by rank
+            return axes.plot(np.arange(len(bars)) + 1, np.sort(lengths)[::-1], ".-", **look)[0]
+        return axes.plot(bars[:, 0], lengths, ".", **look)[0]
+
+    null = [draw(bars, color="#C8C8C8", rasterized=True) for bars in homology.null_bars]
+    data = draw(homology.bars, color=colour(0))
+    line = axes.axhline(homology.threshold, color=colour(3), linestyle="--")
+    axes.set(xlabel="born at distance", ylabel="length of the bar", ylim=(0, None))
+    if dimension == 0:
+        axes.set(xlabel="rank", xscale="log")
+        names = ["problems", "Gaussian clouds", "long from here"]
+        axes.figure.legend([data, null[0], line], names, loc="outside lower center", ncols=3)

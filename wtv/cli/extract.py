@@ -54,7 +54,7 @@ def extract(as_json: bool, **options: Any) -> None:
     The same command resumes an interrupted run. With --base-url, an embeddings endpoint gives
     one layer.
     """
-    from wtv.jobs.extract import extract
+    from wtv.jobs.extract.command import extract
 
     again = same_command(options["overwrite"])
     with resumable(f"Finished problems are safe: {again} resumes."):

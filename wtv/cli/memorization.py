@@ -56,7 +56,7 @@ def memorization(input: str, as_json: bool, **settings: Any) -> None:
 
     Prints the ten highest, or with --json every row. A stopped run resumes.
     """
-    from wtv.jobs.memorization import memorization as run
+    from wtv.jobs.audit.memorization import memorization as run
 
     with resumable(f"To resume, run {same_command(settings['overwrite'])}."):
         scores = run(input, **settings)

@@ -61,7 +61,7 @@ def solve(as_json: bool, **options: Any) -> None:
 
     The same command resumes, and asks only for what is missing or has failed.
     """
-    from wtv.jobs.solve import solve
+    from wtv.jobs.solve.command import solve
 
     again = same_command(options["overwrite"])
     with resumable(f"The answers so far are safe: {again} resumes."):

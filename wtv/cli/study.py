@@ -37,8 +37,8 @@ def study(input: str, as_json: bool, **settings: Any) -> None:
     Writes FOLDER/report.html, and prints how many problems have each place. The same command
     resumes an interrupted study.
     """
-    from wtv.jobs.study import study as run
-    from wtv.report.study import place_counts
+    from wtv.jobs.study.command import study as run
+    from wtv.jobs.study.page import place_counts
 
     with resumable("The same command, without --overwrite, resumes."):
         places = run(input, **settings)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wtv.engine.batching.batch import Batch
+from wtv.engine.forward.batch import Batch
 from wtv.engine.model.loading import Model, dtype_name
 from wtv.engine.pooling import AVERAGED, Pooler
 from wtv.errors import WtvError

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wtv.engine.batching.batch import Batch, upload
-from wtv.engine.batching.scheduler import Scheduler, schedule
+from wtv.engine.forward.batch import Batch, upload
+from wtv.engine.forward.scheduler import Scheduler, schedule
 from wtv.engine.model.head import find_head
 from wtv.engine.model.loading import Model
 from wtv.engine.score import not_finite
@@ -117,10 +117,10 @@ class _Run:
             by_layer.setdefault(patch.layer, []).append((patch, batch.rows[start + patch.targets]))
 
         def tap(layer: str, states: Tensor) -> None:
-            for patch, places in by_layer.get(layer, ()):
+            for patch, token_indices in by_layer.get(layer, ()):
                 donated = self._donated[patch.donor, layer]
                 given = donated.index_select(0, upload(patch.sources, states.device))
-                states.index_copy_(0, upload(places, states.device), given)
+                states.index_copy_(0, upload(token_indices, states.device), given)
             if layer == "final":
                 self._keep_finals(rows, batch, states)
 

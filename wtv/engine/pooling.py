@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wtv.engine.batching.batch import Batch, upload
+from wtv.engine.forward.batch import Batch, upload
 from wtv.problems.tokens import MARKS, PROBLEM, RESPONSE
 
 SINK_FACTOR = 10.0

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wtv.engine.batching.batch import Batch, upload
-from wtv.engine.batching.scheduler import schedule
+from wtv.engine.forward.batch import Batch, upload
+from wtv.engine.forward.scheduler import schedule
 from wtv.engine.model.head import Head, NoHead, find_head
 from wtv.engine.model.loading import Model
 from wtv.errors import WtvError

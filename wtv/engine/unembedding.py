@@ -7,8 +7,8 @@ import numpy as np
 from accelerate.utils import align_module_device
 from torch import Tensor
 
-from wtv.engine.batching.batch import Batch
-from wtv.engine.batching.scheduler import schedule
+from wtv.engine.forward.batch import Batch
+from wtv.engine.forward.scheduler import schedule
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.head import find_head
 from wtv.engine.model.loading import Model

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
 from wtv.figures.colours import GREY, colour
 from wtv.figures.style import marker, short
@@ -47,6 +45,9 @@ def draw_intervals(axes: Any, rows: pd.DataFrame, models: list[str]) -> None:
 
 
 def interval_legend(figure: Any, models: list[str], has_open: bool) -> None:
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+
     entries: list[tuple[Any, str]] = [
         (Line2D([], [], color=colour(number), marker=marker(number), ls=""), ending(model))
         for number, model in enumerate(models)

@@ -1,16 +1,16 @@
 """Points in two or three dimensions, coloured by a number or by classes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import LogNorm, Normalize, to_rgba_array
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from wtv.figures.colours import BLUE, NO_VALUE, class_colours, is_skewed
 from wtv.figures.style import new_figure, short, styled
 from wtv.labels.variables import Variable, as_variable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MOST_IN_LEGEND = 20
 MOST_AS_VECTORS = 1000  # more dots are stored as a picture, which keeps an SVG or PDF small
@@ -20,48 +20,52 @@ _IN_THE_CORNER = {"bbox_to_anchor": (-0.17, 1.02), "fontsize": 7, "title_fontsiz
 @styled
 def scatter(
     axes: Any,
-    places: np.ndarray,
+    coordinates: np.ndarray,
     variable: Variable | None,
     size: float = 0,
     rows: np.ndarray | None = None,
 ) -> None:
-    """Draw `places` (n, 2 or 3) in a shuffled order, so that no class hides the others.
+    """Draw `coordinates` (n, 2 or 3) in a shuffled order, so that no class hides the others.
 
     `rows` (n,) says which of the variable's values each place has. Colours are chosen from all
     of its values, so a sample is coloured as the whole is.
     """
-    order = np.random.default_rng(0).permutation(len(places))
-    places = places[order]
+    from matplotlib.colors import LogNorm, Normalize
+
+    order = np.random.default_rng(0).permutation(len(coordinates))
+    coordinates = coordinates[order]
     rows = order if rows is None else rows[order]
-    size = size or float(np.clip(15_000 / len(places), 2, 25))
-    look: dict[str, Any] = {"linewidths": 0, "rasterized": len(places) > MOST_AS_VECTORS}
-    if places.shape[1] == 3:
+    size = size or float(np.clip(15_000 / len(coordinates), 2, 25))
+    look: dict[str, Any] = {"linewidths": 0, "rasterized": len(coordinates) > MOST_AS_VECTORS}
+    if coordinates.shape[1] == 3:
         look["depthshade"] = False
     if variable is None:
-        axes.scatter(*places.T, s=size, color=BLUE, **look)
+        axes.scatter(*coordinates.T, s=size, color=BLUE, **look)
     elif variable.numbers is None:
         colours, shown = class_colours(variable), variable.take(rows)
-        _by_class(axes, places, shown, colours, size, look)
-        _legend(axes, shown, colours, is_flat=places.shape[1] == 2)
+        _by_class(axes, coordinates, shown, colours, size, look)
+        _legend(axes, shown, colours, is_flat=coordinates.shape[1] == 2)
     else:
         numbers = variable.numbers[rows]
         known = np.isfinite(numbers)
         scale = LogNorm() if is_skewed(variable.numbers) else Normalize()
         scale.autoscale(variable.numbers[np.isfinite(variable.numbers)])
-        axes.scatter(*places[~known].T, s=size, color=NO_VALUE, **look)
-        dots = axes.scatter(*places[known].T, s=size, c=numbers[known], norm=scale, **look)
-        _colour_bar(axes, dots, short(variable.name), is_flat=places.shape[1] == 2)
+        axes.scatter(*coordinates[~known].T, s=size, color=NO_VALUE, **look)
+        dots = axes.scatter(*coordinates[known].T, s=size, c=numbers[known], norm=scale, **look)
+        _colour_bar(axes, dots, short(variable.name), is_flat=coordinates.shape[1] == 2)
 
 
 def _by_class(
     axes: Any,
-    places: np.ndarray,
+    coordinates: np.ndarray,
     variable: Variable,
     colours: dict[str, str],
     size: float,
     look: dict[str, Any],
 ) -> None:
     """A problem with several classes is a dot with rings."""
+    from matplotlib.colors import to_rgba_array
+
     rows, inks, sizes = [], [], []
     for row, names in enumerate(variable.classes or []):
         own_inks = [colours[name] for name in names] or [NO_VALUE]
@@ -72,10 +76,12 @@ def _by_class(
     distinct, index = np.unique(inks, return_inverse=True)  # parsing a colour is slow
     order = np.argsort(np.array(inks) != NO_VALUE, kind="stable")  # no value lies underneath
     faces = to_rgba_array(distinct)[index]
-    axes.scatter(*places[rows][order].T, s=np.array(sizes)[order], c=faces[order], **look)
+    axes.scatter(*coordinates[rows][order].T, s=np.array(sizes)[order], c=faces[order], **look)
 
 
 def _legend(axes: Any, variable: Variable, colours: dict[str, str], is_flat: bool) -> None:
+    from matplotlib.lines import Line2D
+
     counts = variable.counts
     names = [name for name in colours if name in counts]
     entries = [(f"{short(name, 28)} ({counts[name]:,})", colours[name]) for name in names]
@@ -118,7 +124,7 @@ def token_space(axes: Any, view: pd.DataFrame, column: str) -> None:
 
 
 @styled
-def view_figure(view: pd.DataFrame, layer: str, columns: list[str]) -> Figure:
+def view_figure(view: pd.DataFrame, layer: str, columns: list[str]) -> "Figure":
     """A panel for each colouring, and one from further away that shows the sinks."""
     has_sinks = bool(view["sink"].any())
     count = len(columns) + 1 if has_sinks else len(columns)

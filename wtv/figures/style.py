@@ -2,27 +2,25 @@
 
 Draw inside `@styled` functions, on a `new_figure`. pyplot is never used, so no window opens
 and no global setting changes. Mathtext is off: a `$` in a label is a dollar sign.
+Matplotlib is slow to import, so each function that draws imports what it needs.
 """
 
 import io
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.rcsetup import cycler
-from matplotlib.text import Text
-from matplotlib.ticker import LogFormatter, NullFormatter, StrMethodFormatter
 
 from wtv.errors import WtvError
 from wtv.figures.colours import PALETTE, SEQUENTIAL, colour
 from wtv.figures.fonts import add_missing_fonts
 from wtv.io.files import PathLike, check_writable, replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,7 +34,7 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
     "axes.formatter.use_mathtext": False,
-    "axes.prop_cycle": cycler(color=PALETTE),
+    "axes.prop_cycle": f"cycler(color={list(PALETTE)})",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 9,
@@ -58,6 +56,9 @@ def styled(draw: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(draw)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        import matplotlib as mpl
+        from matplotlib.figure import Figure
+
         with mpl.rc_context(STYLE):
             drawn = draw(*args, **kwargs)
             if isinstance(drawn, Figure):
@@ -70,11 +71,13 @@ def styled(draw: Callable[P, R]) -> Callable[P, R]:
 @styled
 def new_figure(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.5, 3.4), **subplot: Any
-) -> tuple[Figure, list[Any]]:
+) -> tuple["Figure", list[Any]]:
     """A figure and a flat list of its axes. `size` is that of one panel, in inches.
 
     A figure wider than a paper's page is narrowed to it, so that its text prints at full size.
     """
+    from matplotlib.figure import Figure
+
     width, height = size[0] * columns, size[1] * rows
     if width > PAPER_WIDTH:
         height *= (PAPER_WIDTH / width) ** 0.5  # by less than the width: labels need their room
@@ -172,8 +175,12 @@ def check_figure_path(path: PathLike, overwrite: bool) -> Path:
 
 
 @styled
-def render(figure: Figure, kind: str) -> bytes:
+def render(figure: "Figure", kind: str) -> bytes:
     """A figure as the bytes of a PNG, SVG or PDF file."""
+    from matplotlib.axes import Axes
+    from matplotlib.text import Text
+    from matplotlib.ticker import LogFormatter, NullFormatter, StrMethodFormatter
+
     for axes in figure.findobj(Axes):
         for axis in (axes.xaxis, axes.yaxis):
             if isinstance(axis.get_major_formatter(), LogFormatter):  # it would write mathtext
@@ -189,7 +196,7 @@ def render(figure: Figure, kind: str) -> bytes:
     return buffer.getvalue()
 
 
-def save_figure(figure: Figure, path: PathLike, overwrite: bool) -> None:
+def save_figure(figure: "Figure", path: PathLike, overwrite: bool) -> None:
     """Write a figure as PNG, SVG or PDF, by the name's ending."""
     path = check_figure_path(path, overwrite)
     with replacing(path, overwrite) as draft:

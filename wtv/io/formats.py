@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from wtv.errors import WtvError, listing
+from wtv.io.csv_reader import read_delimited
 from wtv.io.export import plain
 from wtv.io.files import PathLike
 from wtv.io.hub import dataset_files, is_dataset
@@ -27,7 +28,6 @@ from wtv.io.raw import (
     from_records,
     too_deep,
 )
-from wtv.io.sheets import read_delimited
 from wtv.io.workbook import read_workbook
 
 Source: TypeAlias = PathLike | pd.DataFrame | Iterable[str | Mapping[str, Any]]

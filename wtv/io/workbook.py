@@ -9,8 +9,8 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from wtv.errors import WtvError, listing, require
+from wtv.io.csv_reader import SheetRow, build_table, first_rows
 from wtv.io.raw import MAX_DOCUMENT_BYTES, Headings, RawTable, Spoiled
-from wtv.io.sheets import SheetRow, build_table, first_rows
 
 
 def read_workbook(path: Path, headings: Headings, limit: int | None) -> RawTable:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from wtv.answers import columns
 from wtv.answers.answer import Answer, Record
-from wtv.answers.marks import mark_by_rules, summarize, wants_judge, with_report
+from wtv.answers.grades import grade_by_rules, summarize, wants_judge, with_report
 from wtv.answers.read import AnswerFile, read_answers
 from wtv.answers.stored import report_verdict
 from wtv.engine.model.source import ModelLike
@@ -84,7 +84,7 @@ def grade(
         loading = ModelOptions(revision, device, dtype, trust_remote_code)
         opened = open_judge(judge, endpoint, loading, sampling, template_args, batch_size)
 
-    graded = mark_by_rules(file, time_limit, workers)
+    graded = grade_by_rules(file, time_limit, workers)
     store = out.with_name(f"{out.stem}.reports.jsonl" if base_url else f".{out.name}.reports")
     if opened:
         graded = _judged(graded, opened, judge_all, store)

@@ -200,8 +200,7 @@ class _LocalJudge(Judge):
 
     def _ask(self, cases: list[Case], keep: Keep) -> None:
         # These import torch, which an endpoint does not need.
-        from wtv.jobs.sharing import share_out
-        from wtv.jobs.workers import Workers
+        from wtv.jobs.distributed import Workers, share_out
 
         share_out(Workers(), cases, self._generate, keep, "reports")
 
@@ -231,7 +230,7 @@ class _LocalJudge(Judge):
         return markers.begin + markers.inside if markers else ""
 
     def _generate(self, cases: list[Case]) -> Iterator[tuple[Case, Record]]:
-        from wtv.engine import generate as engine
+        from wtv.engine.generate import engine
         from wtv.engine.text.encoding import encode
 
         prompts = [self._prompt(case) for case in cases]

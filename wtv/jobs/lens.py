@@ -1,20 +1,22 @@
 """`wtv lens`: the forced answer's log-probability and rank at each layer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.lens import Lens, depth_of, lens_findings, settling_point
-from wtv.analysis.result import Outputs
+from wtv.analysis.result import Outputs, Result
 from wtv.engine.model.source import ModelLike, ModelSource, open_model
 from wtv.engine.text.cue import Cue, Question, forced_tokens
 from wtv.engine.text.encoding import check_context
 from wtv.engine.text.prompts import PromptStyle
 from wtv.engine.text.reasoning import markers_of
 from wtv.errors import WtvError
+from wtv.figures.colours import BLUE, GREY
+from wtv.figures.style import layer_ticks, new_figure, styled
+from wtv.grading.statistics import wilson
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.jobs.references import stated_answers
@@ -24,6 +26,71 @@ from wtv.options import ModelOptions
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.progress import progress
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+SETTLED_WITHIN = 1.0  # nats a scored token
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Lens(Result):
+    """`table` has a row for each problem and layer.
+
+    `problems` has one row a problem. It is what --out saves, and it serves as labels.
+    """
+
+    problems: pd.DataFrame
+
+    def summary(self) -> pd.DataFrame:
+        by_layer = self.table.groupby("layer", sort=False)
+        summary = {
+            "median_logp": by_layer["logp"].median(),
+            "median_rank": by_layer["rank"].median(),
+            "ranked_first": by_layer["rank"].agg(lambda ranks: (ranks == 1).mean()),
+        }
+        return pd.DataFrame(summary).reset_index()
+
+    def figure(self) -> "Figure":
+        return lens_figure(self.table, self.problems)
+
+
+def settling_point(log_p: np.ndarray, tokens: int) -> int:
+    """The first entry from which the log-probabilities stay close to the last one."""
+    far = np.flatnonzero(np.abs(log_p - log_p[-1]) > SETTLED_WITHIN * tokens)
+    return int(far[-1]) + 1 if len(far) else 0
+
+
+def depth_of(layer: str, blocks: int) -> float:
+    """The share of the model's blocks that have run by this layer."""
+    if layer in ("embed", "final"):
+        return float(layer == "final")
+    return (int(layer) + 1) / blocks
+
+
+def lens_findings(problems: pd.DataFrame, left_out: int) -> list[str]:
+    known = problems["answer_rank"] == 1
+    low, high = wilson(known.mean(), len(known))
+    findings = [
+        f"Forced to answer at once, the model ranks the reference first for {known.sum():,} of "
+        f"{len(known):,} problems ({known.mean():.0%}, 95% interval {low:.0%} to {high:.0%})."
+    ]
+    groups = (("it ranks first", problems[known]), ("it does not rank first", problems[~known]))
+    for name, group in groups:
+        if len(group):
+            middle = group.sort_values("settled_depth").iloc[len(group) // 2]
+            findings.append(
+                f"The median answer that {name} settles at layer {middle['settled_layer']}, "
+                f"after {middle['settled_depth']:.0%} of the blocks."
+            )
+    if left_out:
+        findings.append(f"{left_out:,} problems have no reference answer, and are left out.")
+    findings.append(
+        "The head was trained on the last layer only, so an earlier layer may hold an answer "
+        "that the lens cannot read. An easy problem is answered at once without any recall."
+    )
+    return findings
 
 
 def lens(
@@ -117,3 +184,30 @@ def prompts_alone(problems: Problems, tokenizer: Any, style: PromptStyle) -> Seq
     """The problems' prompts, without the responses that an answers file holds."""
     roles = {role: name for role, name in problems.roles.items() if role != "response"}
     return problem_sequences(replace(problems, roles=roles), tokenizer, style)
+
+
+@styled
+def lens_figure(table: pd.DataFrame, problems: pd.DataFrame) -> "Figure":
+    """`table` has the layers of each of `problems` in turn."""
+    layers = table["layer"].unique().tolist()
+    x = np.arange(len(layers))
+    known = (problems["answer_rank"] == 1).to_numpy()
+    groups = (("ranked first in the end", known, BLUE), ("not ranked first", ~known, GREY))
+    figure, panels = new_figure(1, 2, size=(3.5, 2.8))
+    for axes, column in zip(panels, ("logp", "rank"), strict=True):
+        values = table[column].to_numpy(float).reshape(len(problems), len(layers))
+        for name, chosen, colour in groups:
+            if chosen.any():
+                low, median, high = np.quantile(values[chosen], [0.25, 0.5, 0.75], axis=0)
+                axes.plot(x, median, "o-", color=colour, label=f"{name} ({chosen.sum():,})")
+                axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+        layer_ticks(axes.xaxis, layers, most=7)
+        axes.set(xlabel="layer")
+        axes.grid(axis="y", alpha=0.25)
+    panels[0].set(ylabel="log-probability of the answer")
+    panels[1].set(ylabel="rank of the answer", yscale="log")
+    panels[1].invert_yaxis()
+    title = "Median and middle half of the problems whose answer is"
+    handles, names = panels[0].get_legend_handles_labels()
+    figure.legend(handles, names, title=title, loc="outside lower center", ncols=2)
+    return figure

@@ -1,16 +1,15 @@
-"""`wtv patch`: run each variant with its original's states put in, by layer and place."""
+"""`wtv patch`: run each variant with its original's states put in, by layer and site."""
 
 import logging
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.patch import WHERE, Patching, mean_restored, patch_findings
-from wtv.analysis.result import Outputs
+from wtv.analysis.result import Outputs, Result
 from wtv.engine.model.loading import Model
 from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.patching import Experiment, Margins, Patch, run_experiments
@@ -19,6 +18,9 @@ from wtv.engine.text.encoding import check_context
 from wtv.engine.text.prompts import PromptStyle, shared_length
 from wtv.engine.text.reasoning import markers_of
 from wtv.errors import WtvError, listing
+from wtv.figures.colours import BLUE, GREY
+from wtv.figures.style import layer_ticks, new_figure, styled
+from wtv.geometry.scores import bootstrap_weights
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.jobs.lens import prompts_alone
@@ -31,11 +33,127 @@ from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM, Tokens
 from wtv.progress import progress
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+WHERE = {
+    "changed": "the changed tokens",
+    "rest": "the rest of the problem",
+    "last": "the last token",
+    "all": "all tokens",
+}
+CLEAR_GAP = 1.0  # nats
+RESAMPLES = 1000
+FEWEST_FOR_INTERVAL = 5  # originals
+
 log = logging.getLogger(__name__)
 
 VARIANTS_A_PART = 256  # each is spelled out once for every patch
 CONTROL_DRAWS = 100
 ORIGINAL_DONOR, CONTROL_DONOR = range(2)
+
+LINES = (("restored", "the original's states", BLUE), ("control", "an unrelated problem's", GREY))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Patching(Result):
+    """`table` has a row for each variant, layer and site.
+
+    `means` has one for each layer and site, with 95% intervals.
+    """
+
+    means: pd.DataFrame
+
+    def summary(self) -> pd.DataFrame:
+        columns = {}
+        for where, rows in self.means.set_index("layer").groupby("where", sort=False):
+            columns[f"{where}"] = rows["restored"]
+            columns[f"{where}_control"] = rows["control"]
+        return pd.DataFrame(columns).round(3).reset_index()
+
+    def figure(self) -> "Figure":
+        return patch_figure(self.means, WHERE)
+
+
+def _averaged(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows behind the means: those of the variants that align exactly, if any does."""
+    return table[table["aligned"]] if table["aligned"].any() else table
+
+
+def mean_restored(table: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Each variant counts by the size of its gap, since a small gap makes its shares noise."""
+    records = []
+    resamples = None
+    for (where, layer), rows in _averaged(table).groupby(["where", "layer"], sort=False):
+        originals = rows["original_id"].astype(str).factorize()[0]
+        if resamples is None and originals.max() + 1 >= FEWEST_FOR_INTERVAL:
+            resamples = bootstrap_weights(originals, RESAMPLES, seed)
+        record = {"layer": layer, "where": where}
+        for name in ("restored", "control"):
+            shares = rows[name].to_numpy(float)
+            weights = np.where(np.isnan(shares), 0, rows["gap"].abs())
+            moved = weights * np.nan_to_num(shares)
+            low = high = np.nan
+            with np.errstate(invalid="ignore"):
+                record[name] = moved.sum() / weights.sum()
+                if resamples is not None:
+                    means = (resamples @ moved) / (resamples @ weights)
+                    low, high = pd.Series(means).quantile([0.025, 0.975])
+            record |= {f"{name}_low": low, f"{name}_high": high}
+        records.append(record)
+    return pd.DataFrame(records)
+
+
+def patch_findings(table: pd.DataFrame, means: pd.DataFrame) -> list[str]:
+    variants = table.drop_duplicates("id")
+    averaged = _averaged(variants)
+    findings = [
+        _place_finding(str(where), rows) for where, rows in means.groupby("where", sort=False)
+    ]
+    clear = int((averaged["gap"] >= CLEAR_GAP).sum())
+    gaps = (
+        f"In {clear:,} of {len(averaged):,} variants, the original's answer leads by at least "
+        f"{CLEAR_GAP:g} nat more behind the original than behind the variant."
+    )
+    if clear < len(averaged) / 2:
+        doubt = (
+            "The model's forced answer hardly follows the change, so little is there to restore."
+        )
+        findings.insert(0, f"{doubt} {gaps}")
+    else:
+        findings.append(gaps)
+    if inexact := int((~variants["aligned"]).sum()):
+        fate = "The means leave them out."
+        if inexact == len(variants):
+            fate = "So the shares fall short of what exact pairs would give."
+        findings.append(
+            f"The tokens of {inexact:,} variants do not pair one to one with their originals'. "
+            f"{fate}"
+        )
+    if table["control"].isna().all():
+        findings.append("There is no control: it needs a second problem, with a third answer.")
+    return findings
+
+
+def _place_finding(where: str, means: pd.DataFrame) -> str:
+    known = means.dropna(subset="restored")
+    if known.empty:
+        return f"For {WHERE[where]}, there is no gap to restore."
+    over_half = known[known["restored"] > 0.5]
+    if over_half.empty:
+        peak = known.loc[known["restored"].idxmax()]
+        extent = f"at most {peak['restored']:.0%} of its answer, at layer {peak['layer']}"
+        control = peak["control"]
+    else:
+        first, last = over_half["layer"].iloc[[0, -1]]
+        span = f"at layer {first}" if first == last else f"first at layer {first}, last at {last}"
+        extent = f"over half of its answer {span} ({over_half['restored'].mean():.0%} on average)"
+        control = over_half["control"].mean()
+    finding = f"The original's states at {WHERE[where]} restore {extent}."
+    if np.isnan(control):
+        return finding
+    return f"{finding} An unrelated problem's restore {control:.0%} there."
 
 
 def patch(
@@ -67,8 +185,8 @@ def patch(
     options of `wtv patch`.
     """
     outputs = Outputs(plot, out, overwrite)
-    places = list(dict.fromkeys(split_spec(where)))
-    if not places or not set(places) <= set(WHERE):
+    sites = list(dict.fromkeys(split_spec(where)))
+    if not sites or not set(sites) <= set(WHERE):
         raise WtvError(f"--where takes one or more of {listing(WHERE)}, not {where!r}.")
     forcing = Cue.from_option(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)
@@ -77,7 +195,7 @@ def patch(
     pairs = list(_pairs(twins, source.tokenizer, style, forcing))
     if not pairs:
         raise WtvError("Every answer begins with the other one. End --cue with a full stop.")
-    table = _restored(source.load(), pairs, layers, places)
+    table = _restored(source.load(), pairs, layers, sites)
     means = mean_restored(table, seed)
     found = Patching(table, patch_findings(table, means), means)
     outputs.save(table, found.figure)
@@ -158,7 +276,7 @@ class _Pair:
     alignment: Alignment
 
     def targets(self, where: str) -> np.ndarray:
-        """The variant's tokens at a place. Those before the first change are the original's."""
+        """The variant's tokens at a site. Those before the first change are the original's."""
         positions, changed = np.arange(len(self.variant.ids)), self.alignment.is_changed
         chosen = {
             "changed": changed,
@@ -169,11 +287,11 @@ class _Pair:
         differs = positions >= self.alignment.first_change
         return positions[chosen & differs & (self.alignment.partners != NO_PARTNER)]
 
-    def experiment(self, layers: Sequence[str], places: Sequence[str]) -> Experiment:
-        """Its patches run over the places, then the donors, then the layers."""
+    def experiment(self, layers: Sequence[str], sites: Sequence[str]) -> Experiment:
+        """Its patches run over the sites, then the donors, then the layers."""
         donors = [text.ids for text in (self.original, self.control) if text]
         patches = []
-        for targets in map(self.targets, places):
+        for targets in map(self.targets, sites):
             sources = self.alignment.partners[targets]
             patches += [Patch(layer, ORIGINAL_DONOR, sources, targets) for layer in layers]
             if self.control:
@@ -215,7 +333,7 @@ def _pairs(twins: _Twins, tokenizer: Any, style: PromptStyle, cue: Cue) -> Itera
 
 
 def _restored(
-    model: Model, pairs: list[_Pair], spec: LayerSpec, places: Sequence[str]
+    model: Model, pairs: list[_Pair], spec: LayerSpec, sites: Sequence[str]
 ) -> pd.DataFrame:
     available = model.anatomy.layers
     layers = select_layers(spec, available, len(available) - 2)
@@ -228,24 +346,24 @@ def _restored(
     with progress(len(pairs), "variants") as advance:
         for start in range(0, len(pairs), VARIANTS_A_PART):
             part = pairs[start : start + VARIANTS_A_PART]
-            experiments = [pair.experiment(layers, places) for pair in part]
+            experiments = [pair.experiment(layers, sites) for pair in part]
             for pair, margins in zip(part, run_experiments(model, experiments), strict=True):
-                tables.append(_records(pair, margins, layers, places))
+                tables.append(_records(pair, margins, layers, sites))
                 advance(1)
     return pd.concat(tables, ignore_index=True)
 
 
 def _records(
-    pair: _Pair, margins: Margins, layers: Sequence[str], places: Sequence[str]
+    pair: _Pair, margins: Margins, layers: Sequence[str], sites: Sequence[str]
 ) -> pd.DataFrame:
     gap = margins.donors[ORIGINAL_DONOR] - margins.unpatched
     shares = (margins.patched - margins.unpatched) / (gap or np.nan)
-    shares = shares.reshape(len(places), len(margins.donors), len(layers))
+    shares = shares.reshape(len(sites), len(margins.donors), len(layers))
     return pd.DataFrame(
         {
             "id": pair.id,
-            "layer": list(layers) * len(places),
-            "where": np.repeat(places, len(layers)),
+            "layer": list(layers) * len(sites),
+            "where": np.repeat(sites, len(layers)),
             "restored": shares[:, ORIGINAL_DONOR].ravel(),
             "control": shares[:, CONTROL_DONOR].ravel() if pair.control else np.nan,
             "gap": gap,
@@ -253,3 +371,26 @@ def _records(
             "original_id": pair.origin.id,
         }
     )
+
+
+@styled
+def patch_figure(means: pd.DataFrame, titles: Mapping[str, str]) -> "Figure":
+    """`means` has a row for each site (`where`) and layer."""
+    sites = means.groupby("where", sort=False)
+    figure, panels = new_figure(1, sites.ngroups, size=(2.6, 2.8))
+    for axes, (where, rows) in zip(panels, sites, strict=True):
+        x = np.arange(len(rows))
+        for column, name, colour in LINES:
+            axes.plot(x, rows[column], "o-", color=colour, label=name)
+            low, high = rows[f"{column}_low"], rows[f"{column}_high"]
+            axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+        for level in (0, 1):
+            axes.axhline(level, color=GREY, linewidth=0.6, linestyle=":")
+        layer_ticks(axes.xaxis, rows["layer"].tolist(), most=6)
+        axes.set(xlabel="layer", title=titles[str(where)])
+    for axes in panels[1:]:
+        axes.sharey(panels[0])
+    panels[0].autoscale()
+    panels[0].set(ylabel="original's answer restored")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from wtv.analysis.maps import MapOptions
+from wtv.analysis.map import MapOptions
 from wtv.analysis.states import DumpLike, middle_layer, opened
 from wtv.analysis.survey import Survey, SurveyOptions, survey
 from wtv.errors import WtvError, listing

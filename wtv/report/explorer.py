@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import to_hex
 
-from wtv.analysis.maps import LayerMap
+from wtv.analysis.map import LayerMap
 from wtv.figures.colours import NO_VALUE, SEQUENTIAL, class_colours, is_skewed
 from wtv.io.export import plain
 from wtv.labels.load import Labels

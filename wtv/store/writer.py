@@ -34,7 +34,7 @@ Finished = tuple[np.ndarray, Mapping[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Extent:
     spec: ArraySpec
     offsets: np.ndarray  # the first row of each problem
     chunk_rows: int
@@ -42,7 +42,7 @@ class _Place:
     checksums: int  # the byte offset of the first problem's checksum
 
 
-def _locate(dump: Dump, spec: ArraySpec) -> _Place:
+def _locate(dump: Dump, spec: ArraySpec) -> _Extent:
     dataset = dump.file[spec.path]
     rows = dataset.chunks[0]
     chunks = np.empty(math.ceil(len(dataset) / rows), np.int64)
@@ -52,7 +52,7 @@ def _locate(dump: Dump, spec: ArraySpec) -> _Place:
 
     dataset.id.chunk_iter(note)
     checksums = dump.file[f"checksums/{spec.path}"].id.get_offset()
-    return _Place(spec, dump.row_offsets(spec.pool), rows, chunks, checksums)
+    return _Extent(spec, dump.row_offsets(spec.pool), rows, chunks, checksums)
 
 
 class Writer:
@@ -66,7 +66,7 @@ class Writer:
         with Dump(path, partial=True) as dump:
             self.done = dump.done
             self._flags = dump.file["done"].id.get_offset()
-            self._places = [_locate(dump, array.spec) for array in dump.arrays() if array.nbytes]
+            self._extents = [_locate(dump, array.spec) for array in dump.arrays() if array.nbytes]
         self._written: deque[np.ndarray] = deque()
         self._fd = os.open(path, os.O_WRONLY)
         self._threads = ThreadPoolExecutor(THREADS, "wtv-writer")
@@ -85,13 +85,13 @@ class Writer:
         self._guard()
         spans = list(schema.runs(problems))
 
-        def write_array(place: _Place) -> None:
-            self._write_array(place, problems, spans, arrays[place.spec.path])
+        def write_array(extent: _Extent) -> None:
+            self._write_array(extent, problems, spans, arrays[extent.spec.path])
 
         is_large = sum(values.nbytes for values in arrays.values()) >= THREADED_BYTES
         each = self._threads.map if is_large else map
         with self._disk_errors():
-            list(each(write_array, self._places))
+            list(each(write_array, self._extents))
         self._written.append(problems)
 
     def commit(self) -> None:
@@ -109,23 +109,23 @@ class Writer:
         self.done[problems] = True
 
     def _write_array(
-        self, place: _Place, problems: np.ndarray, spans: list[tuple[int, int]], raw: np.ndarray
+        self, extent: _Extent, problems: np.ndarray, spans: list[tuple[int, int]], raw: np.ndarray
     ) -> None:
-        spec, raw = place.spec, np.ascontiguousarray(raw)
-        starts = place.offsets[problems]
-        bounds = np.r_[0, np.cumsum(place.offsets[problems + 1] - starts)]
+        spec, raw = extent.spec, np.ascontiguousarray(raw)
+        starts = extent.offsets[problems]
+        bounds = np.r_[0, np.cumsum(extent.offsets[problems + 1] - starts)]
         if raw.shape != spec.shape(bounds[-1]) or raw.dtype != schema.RAW[spec.dtype]:
             raise RuntimeError(f"{raw.dtype}{raw.shape} does not fit {spec}")
         sums = schema.row_checksums(raw, bounds)
         for a, b in spans:
-            self._write_rows(place, int(starts[a]), raw[bounds[a] : bounds[b]])
-            self._pwrite(sums[a:b], place.checksums + 4 * int(problems[a]))
+            self._write_rows(extent, int(starts[a]), raw[bounds[a] : bounds[b]])
+            self._pwrite(sums[a:b], extent.checksums + 4 * int(problems[a]))
 
-    def _write_rows(self, place: _Place, row: int, raw: np.ndarray) -> None:
+    def _write_rows(self, extent: _Extent, row: int, raw: np.ndarray) -> None:
         while len(raw):
-            chunk, within = divmod(row, place.chunk_rows)
-            part, raw = raw[: place.chunk_rows - within], raw[place.chunk_rows - within :]
-            self._pwrite(part, int(place.chunks[chunk]) + within * place.spec.row_bytes)
+            chunk, within = divmod(row, extent.chunk_rows)
+            part, raw = raw[: extent.chunk_rows - within], raw[extent.chunk_rows - within :]
+            self._pwrite(part, int(extent.chunks[chunk]) + within * extent.spec.row_bytes)
             row += len(part)
 
     def _pwrite(self, values: np.ndarray, offset: int) -> None:

@@ -154,9 +154,9 @@ def load_weights(
             )
         if files.adapter:
             module = apply_adapter(module, files.adapter)
-    places = set(map(str, getattr(module, "hf_device_map", {}).values()))
-    if len(places) > 1:
-        log.info("The model is spread over these devices: %s.", listing(sorted(places)))
+    used = set(map(str, getattr(module, "hf_device_map", {}).values()))
+    if len(used) > 1:
+        log.info("The model is spread over these devices: %s.", listing(sorted(used)))
     return Model(module.eval().requires_grad_(False), checkpoint, offload)
 
 
@@ -204,5 +204,5 @@ def _placement(device: str) -> dict[str, Any]:
     cards = map(int, device[5:].split(",")) if ":" in device else range(torch.cuda.device_count())
     free: dict[int | str, int] = {card: torch.cuda.mem_get_info(card)[0] for card in cards}
     free["cpu"] = psutil.virtual_memory().available
-    memory = {place: int(size * WEIGHT_SHARE) for place, size in free.items()}
+    memory = {where: int(size * WEIGHT_SHARE) for where, size in free.items()}
     return {"device_map": "sequential", "max_memory": memory}

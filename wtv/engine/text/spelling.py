@@ -42,7 +42,7 @@ def spell(tokenizer: Any, tokens: Tokens) -> Iterator[list[str]]:
             if held and (held[-1] != at - 1 or len(held) == MOST_PARTS):
                 held = []
             held.append(at)
-            (text,) = inside_sentence(tokenizer, [[ids[place] for place in held]])
+            (text,) = inside_sentence(tokenizer, [[ids[position] for position in held]])
             if not text.endswith(BROKEN):
                 pieces[held[0] : at + 1] = [""] * (len(held) - 1) + [text]
                 held = []

@@ -1,0 +1,201 @@
+"""Graphs and their fallbacks on a CPU, with stand-ins for CUDA and for the kernels.
+
+The stand-in graph keeps what matters about a real one: a replay runs no Python of the model or
+the stepper, and repeats the recorded operations on the very tensors that were recorded.
+"""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+import wtv
+from scripts.support.generation import cache_of, greedy_alone, ids_of, watched
+from wtv.engine.generate import choice, cuda_graphs, loop, sampler
+from wtv.engine.generate.choice import Speedups
+from wtv.engine.generate.kv_cache import PlainKVCache
+from wtv.engine.intervene import steered
+from wtv.errors import WtvError
+from wtv.options import Sampling
+
+TEXT = np.random.default_rng(0).integers(3, 250, 200).tolist()
+PROMPTS = [TEXT[:50], TEXT[:30] + TEXT[100:120], TEXT[:66], TEXT[150:151], TEXT[160:169]]
+LIMITS = [20, 19, 30, 3, 12]
+
+
+class Card:
+    """What `graphs` uses of torch.cuda."""
+
+    def __init__(self):
+        self.recording = None
+        self.replays = 0
+        self.waits_are_errors = False
+
+    def kernel(self, function):
+        """One operation to a graph, whatever it does inside."""
+
+        def launch(*args):
+            with _disable_current_modes():
+                out = function(*args)
+            if self.recording is not None:
+                self.recording.append((function, args, {}, out))
+            return out
+
+        return launch
+
+    def set_sync_debug_mode(self, mode):
+        self.waits_are_errors = mode == "error"
+
+    def wait(self):
+        assert self.recording is None, "this would have broken a real capture"
+        if self.waits_are_errors:
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self, card):
+        super().__init__()
+        self.card = card
+        self.operations = []
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        assert function not in (torch.ops.aten.item.default, torch.ops.aten.nonzero.default)
+        out = function(*args, **kwargs or {})
+        self.operations.append((function, args, kwargs or {}, out))
+        return out
+
+    def capture_begin(self, pool, capture_error_mode):
+        self.card.recording = self.operations
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        self.card.recording = None
+
+    def pool(self):
+        return "pool"
+
+    def replay(self):
+        self.card.replays += 1
+        for function, args, kwargs, out in self.operations:
+            again = function(*args, **kwargs)
+            for old, new in zip(tree_leaves(out), tree_leaves(again), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    card = Card()
+    cuda = SimpleNamespace(
+        CUDAGraph=lambda: Graph(card),
+        Stream=lambda _: Mock(),
+        current_stream=Mock,
+        stream=nullcontext,
+        device=nullcontext,
+        get_sync_debug_mode=lambda: 0,
+        set_sync_debug_mode=card.set_sync_debug_mode,
+    )
+
+    def attend(cache, q, tables, scoring):
+        tables.tiles.clear()  # the kernel reads the table anew at each launch
+        return PlainKVCache.attend(cache, q, tables, scoring)
+
+    launches = {"store": card.kernel(PlainKVCache.store), "attend": card.kernel(attend)}
+    card.kernels = SimpleNamespace(
+        TritonKVCache=type("TritonKVCache", (PlainKVCache,), launches),
+        draw=card.kernel(sampler.draw),
+    )
+    monkeypatch.setattr(cuda_graphs, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(choice, "_kernels", lambda: card.kernels)
+    monkeypatch.setattr(choice, "possible_speedups", lambda _: Speedups(kernels=True, graphs=True))
+    monkeypatch.setitem(choice.CHECK_LENGTHS, "cpu", choice.CHECK_LENGTHS["cuda"])
+    monkeypatch.setitem(loop.STEPS, "cpu", loop.STEPS["cuda"])
+    # A tiled weight has no address for the stand-in to compare.
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    return card
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its table of positions ends inside a round of steps, as a step past it would crash a card."""
+    folder = tmp_path_factory.mktemp("gpt2")
+    tiny.save_model(folder, "gpt2", n_positions=77, num_hidden_layers=2)
+    return wtv.load_model(folder, device="cpu")
+
+
+def run_greedy(model):
+    with cache_of(pages=4), watched() as run:
+        answers = ids_of(model, PROMPTS, Sampling(), limits=LIMITS, end_ids=())
+    assert answers == greedy_alone(model.module, PROMPTS, LIMITS, model.context)
+    return run
+
+
+def test_replays_give_the_answers_of_a_steered_model(card, model):
+    with steered(model, "0", np.random.default_rng(0).standard_normal(32)):
+        run = run_greedy(model)
+    assert run.speedups == Speedups(kernels=True, graphs=True)
+    assert card.replays > 20 and run.scheduler.evictions > 0
+
+
+def test_replays_draw_as_plain_steps_do(card, model, monkeypatch):
+    settings = Sampling(11, temperature=1.5, top_p=0.9, top_k=30)
+    replayed = ids_of(model, PROMPTS, settings)
+    assert card.replays > 10
+    monkeypatch.setattr(choice, "possible_speedups", lambda _: Speedups())
+    assert replayed == ids_of(model, PROMPTS, settings)
+
+
+def test_broken_logits_count_only_before_a_rows_end(card, model):
+    (answer,) = ids_of(model, PROMPTS[4:], Sampling(3), end_ids=())
+    assert answer[0] != answer[1]
+    late = len(PROMPTS[4]) + 1
+
+    def spoil_late(_, positions, states):
+        in_the_run = card.recording is not None and len(positions[0][0]) == 1
+        return states.masked_fill((positions[0][..., None] == late) & in_the_run, torch.nan)
+
+    with model.trunk.wpe.register_forward_hook(spoil_late):
+        assert ids_of(model, PROMPTS[4:], Sampling(8), end_ids=answer[1:2]) == [answer[:1]]
+        with pytest.raises(WtvError, match="not finite"):
+            ids_of(model, PROMPTS[4:], Sampling(8), end_ids=())
+
+
+def test_a_model_that_waits_for_the_card_runs_without_graphs(card, model, caplog):
+    with model.anatomy.blocks[1].register_forward_pre_hook(lambda *_: card.wait()):
+        assert run_greedy(model).speedups == Speedups(kernels=True)
+    assert "without CUDA graphs: RuntimeError: called a synchronizing" in caplog.text
+    assert not card.waits_are_errors
+
+
+def test_a_graph_that_replays_wrongly_is_not_used(card, model, monkeypatch, caplog):
+    monkeypatch.setattr(Graph, "replay", lambda _: None)
+    assert run_greedy(model).speedups == Speedups(kernels=True)
+    assert "without CUDA graphs: its logits differ" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("attend", "why"),
+    [
+        (Mock(side_effect=OSError("no compiler")), "OSError: no compiler"),
+        (lambda _, q, *__: q, "its logits differ"),
+    ],
+)
+def test_kernels_that_fail_give_way_to_plain_torch(card, model, caplog, attend, why):
+    card.kernels.TritonKVCache.attend = attend
+    assert run_greedy(model).speedups == Speedups()
+    assert f"without Triton kernels: {why}" in caplog.text
+
+
+def test_a_kernel_that_ignores_top_p_is_not_used(card, model, caplog):
+    card.kernels.draw = lambda *args: sampler.draw(*args[:-1], 1.0)
+    with watched() as run:
+        ids_of(model, PROMPTS, Sampling(2, temperature=1.0))
+    assert run.speedups == Speedups()
+    assert "its draws do not follow the probabilities" in caplog.text

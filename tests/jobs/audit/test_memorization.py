@@ -1,0 +1,274 @@
+"""Exposure against a plain float64 computation."""
+
+import json
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+import transformers
+
+import wtv
+from wtv.engine import score as scoring
+from wtv.errors import WtvError
+from wtv.jobs.audit import memorization as run
+from wtv.jobs.audit import texts
+from wtv.jobs.audit.exposure import calibrate, overlap
+from wtv.jobs.audit.memorization import memorization
+from wtv.problems.generate import generate
+from wtv.problems.tokens import Tokens
+
+ROWS = [
+    {"problem": "What is 12 + 30?", "solution": "Add them: 42.", "answer": "42"},
+    {"problem": "Name the least odd prime, please."},
+    {"problem": "Is 7 prime?", "solution": "Yes.", "answer": "yes"},
+]
+
+
+def by_definition(model, ids, text):
+    """The loss, the digits' loss and Min-K%++ of the last tokens, which spell `text`."""
+    with torch.no_grad():
+        log_p = model(torch.tensor([ids])).logits[0, :-1].double().log_softmax(-1)
+    mu = (log_p.exp() * log_p).sum(-1)
+    sigma = (log_p.exp() * (log_p - mu[:, None]) ** 2).sum(-1).sqrt()
+    own = log_p[range(len(ids) - 1), ids[1:]]
+    standard, own = ((own - mu) / sigma)[-len(text) :], own[-len(text) :]
+    lowest = standard.sort().values[: max(1, len(standard) // 5)]
+    digits = own[[character.isdigit() for character in text[-len(own) :]]]
+    loss = -own.mean().item()
+    return loss, -digits.mean().item() if len(digits) else loss, lowest.mean().item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"chat": tiny.CHAT, "adds_start": True}),
+        ("gpt2", {}),
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("granite", {"logits_scaling": 3.0}),
+        ("bloom", {}),
+        ("unusual head", {}),
+    ],
+)
+def test_scores_match_float64(tmp_path, monkeypatch, kind, settings):
+    monkeypatch.setitem(scoring.SLICE, "cpu", 259 * 7)
+    monkeypatch.setitem(scoring.BLOCK, "cpu", 259 * 3)
+    folder = tiny.save_model(tmp_path / "m", "llama" if " " in kind else kind, **settings)
+    model = wtv.load_model(folder, device="cpu")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, attn_implementation="eager"
+    )
+    for module in (model.module, plain) if " " in kind else ():
+        module.register_forward_hook(lambda _, __, out: type(out)(logits=out.logits.sin()))
+    scores = memorization(ROWS, model=model, out=tmp_path / "s.jsonl")
+    for row, got in zip(ROWS, scores.to_dict("records"), strict=True):
+        ids = model.tokenizer(row["problem"]).input_ids
+        loss, of_digits, lowest = by_definition(plain, ids, row["problem"])
+        assert (got["loss"], got["min_k_plus_plus"]) == pytest.approx((loss, lowest), abs=1e-4)
+        assert got["text_exposure"] == pytest.approx(-loss - of_digits / 3, abs=1e-4)
+        if solution := row.get("solution"):
+            ids = model.tokenizer(row["problem"] + "\n" + solution).input_ids
+            loss, of_digits, _ = by_definition(plain, ids, solution)
+            assert got["solution_exposure"] == pytest.approx(-loss - of_digits / 3, abs=1e-4)
+            stated = row["answer"] + "}"
+            ids = model.tokenizer(
+                f"{row['problem']}\nThe final answer is \\boxed{{{stated}"
+            ).input_ids
+            answer = -by_definition(plain, ids, stated)[0]
+            assert got["answer_exposure"] == pytest.approx(answer, abs=1e-4)
+        else:
+            assert np.isnan(got["solution_exposure"]) and np.isnan(got["answer_exposure"])
+            answer = scores.answer_exposure.median()
+        assert got["exposure"] == pytest.approx(got["text_exposure"] + answer, abs=1e-4)
+
+
+def test_logits_come_in_slices(llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(scoring.SLICE, "cpu", 259 * 30)
+    model, sizes = wtv.load_model(llama, device="cpu"), []
+    model.module.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel()))
+    memorization(ROWS, model=model, out=tmp_path / "s.jsonl")
+    assert max(sizes) == 259 * 30
+
+
+def test_a_sharp_distribution_keeps_its_variance():
+    logits = torch.tensor([[1000.0, 980.0, -torch.inf]])
+    p = np.exp(-20)
+    log_p, standard = scoring._reduce(logits, torch.tensor([1]), scoring.standard_scores)[0]
+    assert (log_p, standard) == pytest.approx((-20, -1 / np.sqrt(p)), rel=1e-4)
+
+
+def test_completion_is_whole_for_the_models_own_continuation(llama):
+    model = wtv.load_model(llama, device="cpu")
+    start = torch.tensor([model.tokenizer("Six by").input_ids])
+    own = model.module.generate(start, max_new_tokens=4, do_sample=False)[0].tolist()
+    rows = [{}, {}]
+    texts._complete(model, Tokens.join([own, [*own[:8], 5, 5]]), 64, rows)
+    assert [(r["completion"], r["completion_exact"]) for r in rows] == [(1, True), (0.5, False)]
+
+
+def test_overlap_is_the_longest_common_subsequence():
+    rng = random.Random(0)
+    for _ in range(200):
+        a, b = (rng.choices(range(4), k=rng.randint(1, 12)) for _ in range(2))
+        table = np.zeros((len(a) + 1, len(b) + 1))
+        for i, j in np.ndindex(len(a), len(b)):
+            table[i + 1, j + 1] = max(
+                table[i, j] + (a[i] == b[j]), table[i, j + 1], table[i + 1, j]
+            )
+        assert overlap(a, b) == pytest.approx(table[-1, -1] / len(b))
+
+
+def statistics(count, rng):
+    names = ["loss", "number_loss", "answer_loss"]
+    return pd.DataFrame(rng.normal(3, [0.5, 1.5, 0.5], (count, 3)), columns=names)
+
+
+@pytest.mark.parametrize("without_answers", ["no rows", "some rows", "the unseen set"])
+def test_false_positive_rates_hold(without_answers):
+    rng = np.random.default_rng(0)
+    table, unseen = statistics(4000, rng), statistics(2000, rng)
+    table[:200] -= 3.5
+    if without_answers == "some rows":
+        table.loc[::2, "answer_loss"] = np.nan
+    if without_answers == "the unseen set":
+        del unseen["answer_loss"]
+    flagged = calibrate(table, unseen).false_positive_rate <= 0.05
+    assert flagged[:200].all() and 0.035 < flagged[200:].mean() < 0.065
+
+
+def test_seeing_the_text_and_knowing_the_answer_are_flagged_apart():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"loss": [0.1, 3], "number_loss": [0.1, 3], "answer_loss": [3, 0.1]})
+    scores = calibrate(table, statistics(200, rng))
+    assert (scores.text_false_positive_rate <= 0.05).tolist() == [True, False]
+    assert (scores.answer_false_positive_rate <= 0.05).tolist() == [False, True]
+
+
+def test_a_model_as_its_own_reference_has_no_exposure(llama, tmp_path):
+    scores = memorization(ROWS, model=llama, reference_model=llama, out=tmp_path / "s.jsonl")
+    assert scores.exposure.tolist() == [0, 0, 0] and scores.reference_loss.equals(scores.loss)
+
+
+@pytest.mark.slow
+def test_two_workers_give_the_scores_of_one(llama, tmp_path):
+    alone = memorization(ROWS, model=llama, out=tmp_path / "one.jsonl", device="cpu")
+    shared = memorization(ROWS, model=llama, out=tmp_path / "two.jsonl", device="cpu", gpus=2)
+    pd.testing.assert_frame_equal(shared, alone, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_command_calibrates_and_stores(cli, llama, tmp_path):
+    source, unseen, dump = tmp_path / "in.jsonl", tmp_path / "unseen.jsonl", tmp_path / "d.h5"
+    cli("problems", "-n", 3, "--out", source)
+    cli("problems", "-n", 20, "--seed", 1, "--out", unseen)
+    wtv.extract(source, model=llama, out=dump)
+    other = tiny.save_model(tmp_path / "other", "llama", seed=1)
+    command = ["memorization", source, "--out", tmp_path / "s.jsonl", "--completion-tokens", 2]
+    assert "other weights" in cli(*command, "--model", other, "--dump", dump, fails=True).stderr
+    command += ["--model", llama]
+    assert "needs 20" in cli(*command, "--unseen", source, fails=True).stderr
+    result = cli(*command, "--unseen", unseen, "--reference-model", other, "--dump", dump, "--json")
+    rows = json.loads(result.stdout)
+    assert [row["calibration"] for row in rows] == ["reference model and unseen set"] * 3
+    assert all(1 / 21 <= row["false_positive_rate"] <= 1 for row in rows)
+    with wtv.open(dump) as opened:
+        assert opened.scores.exposure.tolist() == [row["exposure"] for row in rows]
+    assert "--overwrite" in cli(*command, fails=True).stderr
+    assert "ranks these problems" in cli(*command, "--overwrite").stderr
+
+
+def test_long_rows(tmp_path):
+    model = tiny.save_model(tmp_path / "m", "gpt2", n_positions=24)
+    out = tmp_path / "s.jsonl"
+    with pytest.raises(WtvError, match="row 2 is longer.*--max-tokens 24"):
+        memorization(ROWS, model=model, out=out)
+    scores = memorization([*ROWS, "x"], model=model, out=out, max_tokens=24)
+    assert scores.truncated.tolist() == [True, True, False, False]
+    assert scores.tokens.tolist() == [15, 23, 10, 0] and np.isnan(scores.exposure[3])
+
+
+def test_a_stopped_run_resumes(llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(run.PROBLEMS_A_SAVE, "cpu", 2)
+    problems, real, calls = generate(5), texts.measure, []
+    options = {"model": wtv.load_model(llama, device="cpu"), "completion_tokens": 2}
+    whole = memorization(problems, out=tmp_path / "whole.jsonl", **options)
+
+    def stop_once(*arguments):
+        calls.append(len(arguments[1]))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(run, "measure", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        memorization(problems, out=tmp_path / "s.jsonl", **options)
+    assert memorization(problems, out=tmp_path / "s.jsonl", **options).equals(whole)
+    assert calls == [2, 2, 2, 1] and not list(tmp_path.glob("*.partial"))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def test_of_several_solutions_the_first_is_scored(cli, llama, tmp_path):
+    rows = [{"problem": "Add 2 and 3.", "answer": "5", "solution": ["It is 5.", "Count on: 5."]}]
+    command = ["memorization", write_rows(tmp_path / "in.jsonl", rows), "--model", llama]
+    (row,) = json.loads(cli(*command, "--out", tmp_path / "s.jsonl", "--json").stdout)
+    assert row["solution_tokens"] == len("It is 5.")
+
+
+def test_a_reference_model_alone_gives_no_false_positive_rate(cli, llama, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"problem": f"Halve {n}."} for n in range(24)])
+    command = ["memorization", source, "--model", llama, "--reference-model", llama, "--json"]
+    result = cli(*command, "--out", tmp_path / "s.jsonl", "--completion-tokens", 0)
+    assert "false_positive_rate" not in json.loads(result.stdout)[0]
+
+
+@pytest.mark.slow
+def test_recall_claims_only_what_it_compared(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    brittle = np.arange(80) % 2 == 0
+    words = rng.choice(list("abcdefghijklmnop"), (80, 6))
+    rows = pd.DataFrame({"problem": [" ".join(own) for own in words], "brittle": brittle})
+    rows.to_json(tmp_path / "in.jsonl", orient="records", lines=True)
+    np.save(tmp_path / "v.npy", rng.normal(size=(80, 4)) + 9 * brittle[:, None])
+    cli(
+        "import",
+        tmp_path / "v.npy",
+        "--problems",
+        tmp_path / "in.jsonl",
+        "--out",
+        tmp_path / "d.h5",
+    )
+    with wtv.open(tmp_path / "d.h5") as dump:
+        command = ["recall", dump.path, "--target", "brittle", "--pool", dump.pools[0]]
+    said = cli(*command).stderr
+    assert "than the text" in said and "likelihood" not in said
+    rows.assign(loss=rng.normal(size=80)).drop(columns="brittle").to_csv(tmp_path / "scores.csv")
+    assert "its likelihood" in cli(*command, "--labels", tmp_path / "scores.csv").stderr
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ["--model", "{folder}/modle"],
+        ["--reference-model", "{folder}/modle"],
+        ["--judge", "{folder}/modle"],
+        ["--layers", "99"],
+        ["--samples", "2", "--temperature", "0"],
+    ],
+    ids=lambda mistake: mistake[0],
+)
+def test_a_study_that_cannot_start_deletes_nothing(cli, llama, tmp_path, mistake):
+    source = write_rows(tmp_path / "in.jsonl", [{"problem": "Add 2 and 3.", "answer": "5"}])
+    folder = tmp_path / "study"
+    folder.mkdir()
+    old = dict.fromkeys(["study.json", "answers.jsonl", "report.html"], "{}")
+    for name, text in old.items():
+        (folder / name).write_text(text)
+    command = ["study", source, "--model", llama, "--out", folder, "--overwrite"]
+    cli(*command, *(word.format(folder=tmp_path) for word in mistake), fails=True)
+    assert {path.name: path.read_text() for path in folder.iterdir()} == old

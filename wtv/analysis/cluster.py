@@ -1,0 +1,341 @@
+"""`wtv cluster`: clusters of problems at one layer, what they hold and which labels they follow."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from wtv.analysis.result import Outputs, Result
+from wtv.analysis.states import DumpLike, one_layer, opened, sample_problems
+from wtv.errors import WtvError
+from wtv.figures.colours import colour
+from wtv.figures.scatter import scatter
+from wtv.figures.style import heat_map, new_figure, short, styled
+from wtv.geometry import clusters
+from wtv.geometry.clusters import NOISE, Clusters
+from wtv.geometry.sampling import require_spread
+from wtv.geometry.spaces import distance_matrix, principal_axes, transformed
+from wtv.io.files import PathLike
+from wtv.kernels.backend import CPU, Backend
+from wtv.kernels.device import Device, select_backend
+from wtv.labels.load import Labels, LabelSource, load_labels
+from wtv.labels.variables import Variable, as_variable
+from wtv.problems.keys import text_key
+from wtv.store.pooled import problem_pool, problem_states
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+log = logging.getLogger(__name__)
+
+USUAL_COLUMNS = ("domain", "difficulty", "correct", "length")
+NO_GAPS = 0.25  # k-means reaches this silhouette by cutting one long cloud in half
+METHODS = {"kmeans": "k-means", "hdbscan": "HDBSCAN", "hierarchical": "Ward's tree"}
+MEASURES = {"ami": "adjusted mutual information", "variance_explained": "share of rank variance"}
+
+MOST_CLASSES = 12
+MOST_WITH_NUMBERS = 15  # clusters; more leave no room for a number in each cell
+LEAVES = 40
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    method: str = "kmeans"
+    k: int | None = None
+    min_size: int | None = None
+    distance: str = "euclidean"
+    sample: int = 3000
+    against: Sequence[str] = ()
+    typical: int = 3
+    seed: int = 0
+    backend: Backend = CPU
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise WtvError(
+                f"The method must be kmeans, hdbscan or hierarchical, not {self.method!r}."
+            )
+        if self.k is not None and self.k < 2:
+            raise WtvError(f"The number of clusters must be 2 or more, not {self.k}.")
+        if self.method == "kmeans" and self.distance == "geodesic":
+            raise WtvError("k-means has no geodesic form. Use --method hierarchical or hdbscan.")
+        if self.method == "hdbscan" and self.k:
+            raise WtvError("HDBSCAN finds the number of clusters itself. Use --min-size, not -k.")
+        if self.method != "hdbscan" and self.min_size:
+            raise WtvError("--min-size is for --method hdbscan. Use -k for the number of clusters.")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Clustering(Result):
+    """`table` has one row a cluster. It holds the three tables below, and what is true of all."""
+
+    contents: pd.DataFrame  # each cluster's size, each number's mean, each commonest class
+    agreement: pd.DataFrame  # one row a column and measure: 0 by chance and 1 at most
+    typical: pd.DataFrame  # the different problems nearest to each cluster's mean
+    members: pd.DataFrame  # each clustered problem's id and cluster
+    layer: str
+    variable: Variable  # the cluster of every problem of the dump
+    found: Clusters
+    rows: np.ndarray  # the problems clustered
+    points: np.ndarray  # (rows, width) in the space of the distance
+    compared: list[Variable]  # for those rows
+
+    def summary(self) -> pd.DataFrame:
+        return self.contents
+
+    def figure(self) -> "Figure":
+        places = principal_axes(self.points, 2).scores
+        classes = next((each for each in self.compared if len(each.counts) > 1), None)
+        return cluster_figure(places, self.found, classes, self.layer)
+
+
+def cluster(
+    dump: DumpLike,
+    *,
+    layer: str | int | None = None,
+    pool: str | None = None,
+    method: str = "kmeans",
+    k: int | None = None,
+    min_size: int | None = None,
+    distance: str = "euclidean",
+    sample: int = 3000,
+    labels: LabelSource | Sequence[LabelSource] = (),
+    against: str | Sequence[str] = (),
+    typical: int = 3,
+    plot: PathLike | None = None,
+    out: PathLike | None = None,
+    seed: int = 0,
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> Clustering:
+    """Cluster the problems at one layer, and compare the clusters with labels.
+
+    k-means clusters every problem. HDBSCAN and the tree, being quadratic, cluster a sample.
+    """
+    outputs = Outputs(plot, out, overwrite)
+    options = ClusterOptions(
+        method=method,
+        k=k,
+        min_size=min_size,
+        distance=distance,
+        sample=sample,
+        against=[against] if isinstance(against, str) else against,
+        typical=typical,
+        seed=seed,
+        backend=select_backend(device),
+    )
+    with opened(dump) as dump:
+        layer, pool = one_layer(dump, layer), problem_pool(dump, pool)
+        known, rows = load_labels(dump, labels), np.arange(len(dump))
+        if method != "kmeans":
+            rows = sample_problems(rows, sample, seed)
+        states = problem_states(dump, layer, pool, rows)
+    result = cluster_states(layer, states, rows, known, options)
+    outputs.save(result.members, result.figure)
+    return result
+
+
+def cluster_states(
+    layer: str, states: np.ndarray, rows: np.ndarray, labels: Labels, options: ClusterOptions
+) -> Clustering:
+    """`states` are those of the problems `rows`."""
+    compared = [each.take(rows) for each in _compared(labels, options.against)]
+    require_spread(states)
+    points = transformed(states, options.distance, options.backend)
+    found = _find(points, options)
+    contents, agreement = _contents(found, compared), _agreement(found, compared)
+    typical = _typical(found, points, rows, labels, options.typical)
+    nearest = [typical[typical["cluster"] == each] for each in contents["cluster"]]
+    table = contents.assign(
+        typical=[own[["id", "problem"]].to_dict("records") for own in nearest],
+        layer=layer,
+        silhouette=found.silhouette,
+        agreement=[agreement.to_dict("records")] * len(contents),
+    )
+    ids, of_all = labels.problems.ids, np.full(len(labels.table), NOISE)
+    of_all[rows] = found.labels
+    return Clustering(
+        table=table,
+        findings=_findings(layer, found, agreement, options),
+        contents=contents,
+        agreement=agreement,
+        typical=typical,
+        members=pd.DataFrame({"id": [ids[row] for row in rows], "cluster": found.labels}),
+        layer=layer,
+        variable=cluster_variable(f"cluster at layer {layer}", of_all),
+        found=found,
+        rows=rows,
+        points=points,
+        compared=compared,
+    )
+
+
+def cluster_variable(name: str, labels: np.ndarray) -> Variable:
+    return as_variable(name, [None if each == NOISE else each for each in labels], "category")
+
+
+def _compared(labels: Labels, against: Sequence[str]) -> list[Variable]:
+    names = [*map(labels.column, against), *(name for name in USUAL_COLUMNS if name in labels)]
+    # As a number, the mean of `correct` is each cluster's accuracy.
+    kinds = {name: "number" if labels.graded and name == "correct" else "auto" for name in names}
+    return [labels.variable(name, kind) for name, kind in kinds.items()]
+
+
+def _find(points: np.ndarray, options: ClusterOptions) -> Clusters:
+    sample, seed = options.sample, options.seed
+    if options.method == "kmeans":
+        if len(points) > sample:
+            log.info(f"Silhouettes are of a sample of {sample:,} (--sample, --seed {seed}).")
+        return clusters.k_means(points, options.k, sample, seed, options.backend)
+    between = "geodesic" if options.distance == "geodesic" else "euclidean"
+    gaps = distance_matrix(points, between, backend=options.backend)
+    if options.method == "hdbscan":
+        return clusters.hdbscan(gaps, options.min_size or max(5, len(points) // 100))
+    return clusters.ward(gaps, options.k)
+
+
+def _contents(found: Clusters, compared: list[Variable]) -> pd.DataFrame:
+    records = []
+    for number in [*range(found.count), NOISE]:
+        inside = np.flatnonzero(found.labels == number)
+        if not len(inside):
+            continue
+        record: dict[str, Any] = {"cluster": number, "size": len(inside)}
+        for variable in compared:
+            name = f"{variable.name}_label" if variable.name in record else variable.name
+            part = variable.take(inside)
+            if part.classes is None:
+                record[name] = pd.Series(part.numbers).mean()
+            else:
+                top, count = next(iter(part.counts.items()), (None, np.nan))
+                labelled = sum(map(bool, part.classes))
+                record |= {name: top, f"{name}_share": count / max(labelled, 1)}
+        records.append(record)
+    return pd.DataFrame(records)
+
+
+def _typical(
+    found: Clusters, points: np.ndarray, rows: np.ndarray, labels: Labels, most: int
+) -> pd.DataFrame:
+    ids, texts, records = labels.problems.ids, labels.problems.texts, []
+    for number in range(found.count):
+        nearest: dict[str, int] = {}
+        for row in rows[clusters.most_typical(points, found.labels, number)]:
+            nearest.setdefault(text_key(texts[row]), row)
+            if len(nearest) == most:
+                break
+        records += [(number, ids[row], texts[row]) for row in nearest.values()]
+    return pd.DataFrame(records, columns=["cluster", "id", "problem"])
+
+
+def _agreement(found: Clusters, compared: list[Variable]) -> pd.DataFrame:
+    """Noise is left out."""
+    from sklearn import metrics  # it takes a second to import
+
+    inside, records = np.flatnonzero(found.labels != NOISE), []
+    numbers = found.labels[inside]
+    for variable in (each.take(inside) for each in compared):
+        if variable.classes is None:
+            values = np.asarray(variable.numbers)
+            known = np.isfinite(values)
+            share = clusters.rank_variance_explained(values[known], numbers[known])
+            records.append((variable.name, "variance_explained", share, int(known.sum())))
+        elif len(variable.counts) > 1:
+            names = [name for own in variable.classes for name in own]
+            repeated = np.repeat(numbers, [len(own) for own in variable.classes])
+            labelled = sum(map(bool, variable.classes))
+            information = metrics.adjusted_mutual_info_score(names, repeated)
+            rand_index = metrics.adjusted_rand_score(names, repeated)
+            records.append((variable.name, "ami", information, labelled))
+            records.append((variable.name, "ari", rand_index, labelled))
+    return pd.DataFrame(records, columns=["column", "measure", "agreement", "problems"])
+
+
+def _findings(
+    layer: str, found: Clusters, agreement: pd.DataFrame, options: ClusterOptions
+) -> list[str]:
+    main = (
+        f"At layer {layer}, {METHODS[options.method]} puts {len(found.labels):,} problems into "
+        f"{found.count} clusters"
+    )
+    if noise := np.count_nonzero(found.labels == NOISE):
+        main += f" and leaves {noise:,} in none"
+    if np.isfinite(found.silhouette):
+        main += f", with a silhouette of {found.silhouette:.2f}"
+    if found.silhouette < NO_GAPS:
+        main += ": they are more like slices of one cloud than separate groups"
+    findings = [f"{main}."]
+    measured = agreement[agreement["measure"].isin(list(MEASURES))].dropna()
+    if len(measured):
+        each = [
+            f"{row.agreement:.2f} with {row.column} ({MEASURES[row.measure]})"
+            for row in measured.sort_values("agreement", ascending=False).itertuples()
+        ]
+        findings.append(
+            f"Their agreement, which is 0 by chance and 1 at most, is {', '.join(each)}."
+        )
+    if found.searched:
+        sentence = f"That number has the best silhouette from 2 to {found.searched} clusters."
+        if found.count == found.searched == clusters.LAST_CEILING:
+            sentence += " The search ends there, so more may do better: try -k."
+        findings.append(sentence)
+    return findings
+
+
+@styled
+def cluster_figure(
+    coordinates: np.ndarray, found: Clusters, classes: Variable | None, layer: str
+) -> "Figure":
+    """The clusters on two principal axes, the `classes` in each, and the tree if there is one."""
+    count = 1 + sum(each is not None for each in (classes, found.tree))
+    figure, _ = new_figure(size=(7, 0.8 + 3.2 * count))
+    figure.clear()  # a grid of its own gives each panel its own margin for a legend or a colour bar
+    grid = figure.add_gridspec(count)
+    panels = [figure.add_subplot(grid[row].subgridspec(1, 1)[0]) for row in range(count)]
+    numbers = [None if label == NOISE else label for label in found.labels]
+    scatter(panels[0], coordinates, as_variable("cluster", numbers, "category"))
+    panels[0].set(xlabel="PC 1", ylabel="PC 2", title=f"Layer {layer}")
+    if classes is not None:
+        _classes(panels[1], found.labels, classes)
+    if found.tree is not None:
+        _tree(panels[-1], found.tree, found.count)
+    return figure
+
+
+def _classes(axes: Any, labels: np.ndarray, classes: Variable) -> None:
+    top = list(classes.counts)[:MOST_CLASSES]
+    is_member = pd.DataFrame(
+        [{name: float(name in own) for name in top if own} for own in classes.classes or []]
+    )
+    shares = is_member.groupby(labels).mean().rename(columns=lambda name: short(name, 22))
+    shares = shares.rename(index={NOISE: "noise"}).rename_axis("cluster").T
+    cells = shares.map("{:.0%}".format) if shares.shape[1] <= MOST_WITH_NUMBERS else None
+    heat_map(axes, shares, "share of the cluster", limits=(0, 1), cells=cells)
+    axes.set_title(short(classes.name))
+
+
+def _tree(axes: Any, tree: np.ndarray, count: int) -> None:
+    from scipy.cluster.hierarchy import dendrogram
+
+    points = len(tree) + 1
+
+    def size_of(node: int) -> str:
+        return str(int(tree[node - points, 3])) if node >= points else "1"
+
+    dendrogram(
+        tree,
+        p=LEAVES,
+        truncate_mode="lastp",
+        ax=axes,
+        link_color_func=lambda _: "#444444",
+        leaf_label_func=size_of,
+        leaf_rotation=90,
+        leaf_font_size=6,
+    )
+    if 1 < count < points:
+        axes.axhline(tree[[-count, 1 - count], 2].mean(), color=colour(3), linestyle="--")
+    axes.set(xlabel="problems in the branch", ylabel="Ward distance", title=f"Cut into {count}")

@@ -1,0 +1,1 @@
+"""`wtv probe`. Start at `command.py`."""

@@ -1,1 +1,0 @@
-"""Several sequences through a model at once: packed, padded or paged."""

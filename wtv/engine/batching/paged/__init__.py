@@ -1,1 +1,0 @@
-"""Continuous batching on an unchanged transformers model, over a cache in pages."""

@@ -1,0 +1,1 @@
+"""Forward passes over many rows: the scheduler, and the packed and padded paths."""

@@ -1,0 +1,1 @@
+"""Generation by continuous batching over a paged KV cache. Start at `engine.py`."""

@@ -1,0 +1,1 @@
+"""Whether a model has seen a text: its scores, and their exposure."""

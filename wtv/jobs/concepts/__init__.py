@@ -1,0 +1,1 @@
+"""`wtv concepts` and `wtv steer`."""

@@ -1,0 +1,1 @@
+"""`wtv-extract`. Start at `command.py`."""

@@ -1,0 +1,128 @@
+"""`wtv.extract`: check the options, read the input and start the workers.
+
+Nothing here imports torch, so a mistake in either is refused at once.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from wtv.answers.layouts import read_responses
+from wtv.engine.model.source import ModelLike, open_model
+from wtv.engine.text.prompts import PromptStyle
+from wtv.errors import WtvError
+from wtv.io.files import PathLike, check_writable
+from wtv.io.formats import Source
+from wtv.jobs.extract.options import ExtractOptions, Request, choose_pools
+from wtv.layers import LayerSpec, split_spec
+from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
+from wtv.problems.read import read_problems
+from wtv.problems.table import Problems
+
+
+def extract(
+    input: Source | Problems,
+    *,
+    model: ModelLike,
+    out: PathLike,
+    layers: LayerSpec = "all",
+    pool: str | Sequence[str] | None = None,
+    at: str | None = None,
+    prompt: str = "auto",
+    system: str | None = None,
+    template: PathLike | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    column: Sequence[str] | Mapping[str, str] = (),
+    limit: int | None = None,
+    shuffle: int | None = None,
+    window: int | None = None,
+    max_tokens: int | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    batch_tokens: int | None = None,
+    pack: bool = True,
+    compile: bool = False,
+    gpus: int | None = None,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    concurrency: int = CONCURRENCY,
+    retries: int = RETRIES,
+    timeout: float = TIMEOUT,
+    max_characters: int | None = None,
+    overwrite: bool = False,
+) -> list[dict[str, Any]]:
+    """Run problems through a model and store the hidden states in `out`, or resume doing so.
+
+    `input` is a file, a DataFrame or a list; `model` a hub name, a folder or a loaded
+    model. The keywords are the options of `wtv-extract`.
+
+    Returns one record a worker, with `problems`, `tokens`, `seconds`, `path` and `blocks`. Of
+    several workers under torchrun, only the first gets the records.
+    """
+    _require_positive(limit=limit, window=window, max_tokens=max_tokens, gpus=gpus)
+    _require_positive(batch_tokens=batch_tokens, max_characters=max_characters)
+    loading = ModelOptions(revision, device, dtype, trust_remote_code)
+    style = PromptStyle.from_options(prompt, system, template, template_args)
+    if window and (system or template or template_args or max_tokens or prompt == "chat"):
+        raise WtvError(
+            "--window cuts a corpus as it is. Leave out --system, --template, --template-args, "
+            "--max-tokens and --prompt chat."
+        )
+    out = _check_out(out, input)
+    if window:  # --limit then counts windows
+        problems = read_problems(input, column=column)
+    else:
+        problems = read_responses(input, column=column, limit=limit, shuffle=shuffle)
+
+    if base_url is not None:
+        from wtv.jobs.extract.embed import (
+            embed,  # the openai client is optional, and slow to import
+        )
+
+        local_only = (system, template_args, at, window, max_tokens, gpus)
+        if split_spec(layers) not in (["all"], ["0"]) or any(local_only):
+            raise WtvError(
+                "An endpoint gives one vector a text. Leave out --layers, --at, --system, "
+                "--template-args, --window, --max-tokens and --gpus."
+            )
+        endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
+        return embed(problems, endpoint, str(model), out, style, pool, max_characters, overwrite)
+    if api_key_env or max_characters:
+        raise WtvError("--api-key-env and --max-characters need --base-url.")
+
+    options = ExtractOptions(
+        layers=split_spec(layers),
+        pools=choose_pools(pool, at, problems),
+        at=at,
+        limit=limit,
+        shuffle=shuffle,
+        window=window,
+        max_tokens=max_tokens,
+        batch_tokens=batch_tokens,
+        pack=pack,
+        compile=compile,
+    )
+    source = open_model(model, loading, head=False)  # hashes the weights while torch is imported
+
+    from wtv.jobs.distributed import on_workers
+    from wtv.jobs.extract.worker import run
+
+    job = partial(run, Request(problems, style, options, out, overwrite), source)
+    return on_workers(gpus, device, model, job)
+
+
+def _require_positive(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise WtvError(f"{name} must be 1 or more, not {size}.")
+
+
+def _check_out(out: PathLike, input: object) -> Path:
+    path = check_writable(out, overwrite=True).resolve()  # an existing dump is resumed
+    if isinstance(input, str | os.PathLike) and Path(input).resolve() == path:
+        raise WtvError(f"--out names the input, {input}. Choose another name.")
+    return path

@@ -1,0 +1,1 @@
+"""`wtv solve`. Start at `command.py`."""

@@ -1,0 +1,175 @@
+"""`wtv.solve`: check the options, read the input, and choose who answers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from wtv.answers.records import problem_records
+from wtv.engine.model.source import ModelLike, open_model
+from wtv.engine.text.prompts import PromptStyle
+from wtv.errors import WtvError, listing
+from wtv.io.files import PathLike, check_writable
+from wtv.jobs.intervention import load_steering
+from wtv.jobs.solve.batch import solve_by_batch
+from wtv.jobs.solve.endpoint import solve_at
+from wtv.jobs.solve.run import Run
+from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
+from wtv.problems.read import chosen_positions, read_problems
+from wtv.problems.table import Problems
+from wtv.remote.server import Server
+
+INSTRUCTION = r"Solve the problem step by step, and end with the final answer in \boxed{}."
+
+
+def solve(
+    input: Any,
+    *,
+    model: ModelLike,
+    out: PathLike,
+    states: PathLike | None = None,
+    samples: int = 1,
+    seed: int = 0,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    stop: Sequence[str] = (),
+    prompt: str = "auto",
+    system: str | None = None,
+    template: PathLike | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    instruction: str | None = None,
+    column: Sequence[str] | Mapping[str, str] = (),
+    limit: int | None = None,
+    shuffle: int | None = None,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    concurrency: int = CONCURRENCY,
+    retries: int = RETRIES,
+    timeout: float = TIMEOUT,
+    reasoning_effort: str | None = None,
+    extra_body: Mapping[str, Any] | None = None,
+    write_batch: PathLike | None = None,
+    read_batch: PathLike | Sequence[PathLike] = (),
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    batch_size: int | None = None,
+    gpus: int | None = None,
+    steer: PathLike | None = None,
+    concept: str | None = None,
+    alpha: float | None = None,
+    random_direction: int | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Answer each problem into `out`, or resume doing so. The keywords are the command's options.
+
+    `model` is a hub name, a folder, a model from `wtv.load_model`, or a name at an endpoint.
+    Returns the counts `problems`, `answers`, `failed` and `cut_off`, and the tokens used. Of
+    several workers under torchrun, only the first gets them.
+    """
+    outputs = [read_batch] if isinstance(read_batch, str | os.PathLike) else list(read_batch)
+    is_batch = bool(write_batch or outputs)
+    if base_url is not None or is_batch:
+        _refuse({"--steer": steer, "--states": states, "--gpus": gpus}, "a local model")
+        if not isinstance(model, str | os.PathLike):
+            raise WtvError("An endpoint takes the name of its model, not a loaded model.")
+    else:
+        _refuse({"--extra-body": extra_body, "--api-key-env": api_key_env}, "--base-url")
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    sampling = Sampling(
+        max_new_tokens, temperature, top_p, top_k, stops, reasoning_effort, extra_body or {}
+    )
+    check_sampling(samples, sampling)
+    options = ModelOptions(revision, device, dtype, trust_remote_code)
+    steering = load_steering(steer, concept, alpha, random_direction)
+    style = PromptStyle.from_options(prompt, system, template, template_args)
+
+    _require_distinct([input, out, states, write_batch, *outputs])
+    if Path(out).suffix.lower() != ".jsonl":
+        raise WtvError(f"Answers are appended line by line. End the name {out} in .jsonl.")
+    if write_batch:
+        check_writable(write_batch, overwrite)
+    dump = _dump_path(states) if states is not None else None
+    positions, problems = _chosen(input, column, limit, shuffle)
+    systems = [cell and str(cell) for cell in problems.cells("system")]
+    run = Run(
+        problems=dict(zip(positions, problem_records(problems), strict=True)),
+        systems=dict(zip(positions, systems, strict=True)),
+        style=instructed(style, template, instruction),
+        samples=samples,
+        sampling=sampling,
+        seed=seed,
+        out=check_writable(out, overwrite=True).resolve(),  # an existing file is resumed
+        overwrite=overwrite,
+    )
+    if is_batch:
+        return solve_by_batch(str(model), run, problems, outputs, write_batch)
+    if base_url is not None:
+        server = Server(EndpointOptions(base_url, api_key_env, concurrency, retries, timeout))
+        return solve_at(server, str(model), run)
+
+    source = open_model(model, options)  # it hashes the weights while torch is imported
+
+    # These import torch, which an endpoint does not need.
+    from wtv.jobs.distributed import on_workers
+    from wtv.jobs.solve.local import Local, solve_locally
+
+    local = Local(source, steering, batch_size, dump)
+    return on_workers(gpus, device, model, partial(solve_locally, run, local))
+
+
+def check_sampling(samples: int, sampling: Sampling) -> None:
+    if samples < 1:
+        raise WtvError("--samples must be 1 or more.")
+    if samples > 1 and sampling.temperature == 0:
+        raise WtvError("At --temperature 0 all samples are the same. Raise it, or take one sample.")
+    if "" in sampling.stop:
+        raise WtvError("--stop needs a text. An empty one would end every answer at once.")
+
+
+def instructed(
+    style: PromptStyle, template: PathLike | None, instruction: str | None
+) -> PromptStyle:
+    """A template is the user's whole prompt, so the default instruction stays out of it."""
+    if instruction is None:
+        instruction = "" if template else INSTRUCTION
+    return replace(style, after=f"{style.after}\n\n{instruction}") if instruction else style
+
+
+def _chosen(
+    input: Any, column: Sequence[str] | Mapping[str, str], limit: int | None, shuffle: int | None
+) -> tuple[Sequence[int], Problems]:
+    """The problems, and their positions in the whole input, which a larger --limit leaves alone."""
+    if shuffle is None:
+        problems = read_problems(input, column=column, limit=limit)
+        return range(len(problems)), problems
+    whole = read_problems(input, column=column)
+    problems = read_problems(whole, limit=limit, shuffle=shuffle)
+    return chosen_positions(len(whole), limit, shuffle), problems
+
+
+def _refuse(options: Mapping[str, Any], need: str) -> None:
+    for name, value in options.items():
+        if value:
+            raise WtvError(f"{name} needs {need}.")
+
+
+def _require_distinct(files: list[Any]) -> None:
+    paths = [Path(file).resolve() for file in files if isinstance(file, str | os.PathLike)]
+    if twice := {path for path in paths if paths.count(path) > 1}:
+        raise WtvError(f"{listing(twice)} is named twice. Give each file a name of its own.")
+
+
+def _dump_path(states: PathLike) -> Path:
+    """A fault in this name must show before the hours of generation, not after them."""
+    if Path(states).suffix.lower() not in (".h5", ".hdf5"):
+        raise WtvError(f"--states writes a dump. End the name {states} in .h5.")
+    path = check_writable(states, overwrite=True).resolve()
+    if not os.access(path.parent, os.W_OK):
+        raise WtvError(f"--states cannot write in {path.parent}. Choose another folder.")
+    return path

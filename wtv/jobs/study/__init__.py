@@ -1,0 +1,1 @@
+"""`wtv study`. Start at `command.py`."""
