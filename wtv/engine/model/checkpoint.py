@@ -135,7 +135,7 @@ def _read_tokenizer(home: Repository, config: Any, trust_remote_code: bool) -> A
     )
     if type(tokenizer).__name__ == "MistralCommonBackend":
         return _from_tekken(home)
-    _keep_spaces(tokenizer, home.folder / "tokenizer.json")
+    _restore_pipeline(tokenizer, home.folder / "tokenizer.json")
     if not tokenizer.chat_template and config.get_text_config() is not config:
         # A model that also reads images may keep its template with its processor.
         tokenizer.chat_template = home.read("chat_template.json").get("chat_template")
@@ -154,17 +154,21 @@ def _from_tekken(home: Repository) -> Any:
     return tokenizer
 
 
-def _keep_spaces(tokenizer: Any, file: Path) -> None:
-    """A tokenizer class rebuilds its pipeline, and the wrong class garbles text silently.
+def _restore_pipeline(tokenizer: Any, file: Path) -> None:
+    """A tokenizer class rebuilds its pipeline, which can drop a step or garble text silently.
 
     The saved pipeline goes back into it. The class stays, since it may build the model's prompt.
     """
-    ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
-    garbled = tokenizer.decode(ids)
-    if not file.exists() or not tokenizer.is_fast or SPACED_TEXT.lower() in garbled.lower():
+    if not file.exists() or not tokenizer.is_fast:
         return
     saved = Tokenizer.from_file(str(file))
-    if saved.encode(SPACED_TEXT, add_special_tokens=False).ids == ids:
+    ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
+    garbled = tokenizer.decode(ids)
+    is_right_class = SPACED_TEXT.lower() in garbled.lower()
+    if is_right_class or saved.encode(SPACED_TEXT, add_special_tokens=False).ids == ids:
+        # The special tokens stay the class's, which has read them from tokenizer_config.json.
+        for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(tokenizer.backend_tokenizer, step, getattr(saved, step))
         return
     log.warning(
         f"The class {type(tokenizer).__name__} disagrees with tokenizer.json and turns "
