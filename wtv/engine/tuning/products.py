@@ -21,6 +21,7 @@ from wtv.engine.tuning.swap import forwards
 MOST_TILED_BYTES = 4 << 30
 MOST_TILED_SHARE = 1 / 8
 TYPICAL_ROWS = 64
+WIDENED_VALUES = 1 << 20  # of a weight at once, so that their float32 copy stays in the cache
 
 
 @contextmanager
@@ -50,6 +51,7 @@ def fast_products(model: Model, few_rows: bool = False) -> Iterator[None]:
     torch.empty(30 << 20, dtype=torch.uint8)
     with (
         forwards(layers, product_of),
+        forwards(list(filter(_lacks_instructions, modules)), partial(MethodType, _widened)),
         forwards(gelus, partial(MethodType, _gelu)),
     ):
         yield
@@ -62,6 +64,28 @@ def _suits_one_dnn(module: Any) -> bool:
         and module.weight.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
     )
+
+
+def _lacks_instructions(module: Any) -> bool:
+    """Whether this is a 16-bit layer on a processor that cannot multiply such numbers."""
+    if type(module) not in (nn.Linear, Conv1D) or not module.weight.is_cpu:
+        return False
+    if module.weight.dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return module.weight.dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def _widened(layer: Any, x: Tensor) -> Tensor:
+    """The product in float32, a block of the weight at a time. torch's is five times as slow."""
+    weight = _weight(layer)
+    columns = x.reshape(-1, x.shape[-1]).float().T
+    sums = columns.new_empty((len(weight), columns.shape[1]))
+    step = max(1, WIDENED_VALUES // weight.shape[1])
+    for block, out in zip(weight.detach().split(step), sums.split(step), strict=True):
+        torch.mm(block.float(), columns, out=out)
+    if layer.bias is not None:
+        sums += layer.bias[:, None]
+    return sums.to(x.dtype).T.contiguous().view(*x.shape[:-1], len(weight))
 
 
 def _worth_tiling(layers: list[Any]) -> set[nn.Module]:
