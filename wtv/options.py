@@ -29,6 +29,7 @@ class ModelOptions:
     device: str = "auto"
     dtype: str = "auto"
     trust_remote_code: bool = False
+    plain: bool = False  # no speed-up at all
 
     def __post_init__(self) -> None:
         if self.device not in DEVICES and not self.device.startswith("cuda:"):

@@ -19,6 +19,7 @@ from wtv.errors import WtvError, listing
 from wtv.figures.intervals import MOST_GROUPS, draw_intervals, ending, interval_legend, rows_height
 from wtv.figures.style import PAPER_WIDTH, heat_map, short, styled
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.labels.groups import GRID, groups_by
 from wtv.labels.joining import match_texts
 from wtv.problems.names import key
@@ -69,6 +70,7 @@ class _Numbered:
     shared: np.ndarray  # numbers the problems of all runs, for pairing them
 
 
+@guarded
 def accuracy(
     graded: Graded,
     *,

@@ -22,6 +22,7 @@ from wtv.figures.style import PAPER_WIDTH, new_figure, styled
 from wtv.grading.rules import Rules
 from wtv.grading.statistics import paired_interval, wilson
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.labels.joining import match_texts
 from wtv.problems.variants import ORIGINAL, OTHER_METHOD
 
@@ -73,6 +74,7 @@ class _Model:
         return self.pairs.original_tally.scores() - self.pairs.scores(self.kinds[kind])
 
 
+@guarded
 def brittleness(
     graded: Graded,
     *,

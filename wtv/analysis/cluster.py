@@ -19,6 +19,7 @@ from wtv.geometry.clusters import NOISE, Clusters
 from wtv.geometry.sampling import require_spread
 from wtv.geometry.spaces import distance_matrix, principal_axes, transformed
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
@@ -93,6 +94,7 @@ class Clustering(Result):
         return cluster_figure(places, self.found, classes, self.layer)
 
 
+@guarded
 def cluster(
     dump: DumpLike,
     *,

@@ -15,6 +15,7 @@ from wtv.figures.sites import in_site_order
 from wtv.figures.style import heat_map, new_figure, styled
 from wtv.geometry.cka import cka, signature
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import Device, select_backend
 from wtv.layers import LayerSpec, is_part
@@ -71,6 +72,7 @@ class Similarity(Result):
         return cka_figure(self.matrix)
 
 
+@guarded
 def compare(
     dump: DumpLike,
     other: DumpLike | None = None,

@@ -20,6 +20,7 @@ from wtv.figures.colours import SEQUENTIAL, class_colours, colour
 from wtv.figures.sites import by_site, titled
 from wtv.figures.style import layer_ticks, marker, new_figure, short, styled
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import Device, select_backend
 from wtv.kernels.rows import Rows
@@ -167,6 +168,7 @@ class _Measured:
         return self.without_sinks or self.whole
 
 
+@guarded
 def dim(
     dump: DumpLike | Sequence[DumpLike],
     *,

@@ -29,6 +29,7 @@ from wtv.geometry.intrinsic import intrinsic_dimension
 from wtv.geometry.sampling import TooLittleData, sample_rows
 from wtv.geometry.spaces import principal_axes
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.device import Device, select_backend
 from wtv.layers import LayerSpec
@@ -177,6 +178,7 @@ class Isotropy(Result):
         return isotropy_figure(self.table)
 
 
+@guarded
 def isotropy(
     dump: DumpLike,
     *,

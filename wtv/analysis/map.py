@@ -25,6 +25,7 @@ from wtv.figures.style import layer_curves, new_figure, styled
 from wtv.geometry.maps import METHODS, Map, is_quadratic, make_map
 from wtv.geometry.scores import rank_correlation
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
@@ -264,6 +265,7 @@ class MapQuality(Result):
         return quality_figure(self.table)
 
 
+@guarded
 def map(
     dump: DumpLike,
     *,

@@ -17,6 +17,7 @@ from wtv.figures.colours import colour
 from wtv.figures.style import new_figure, styled
 from wtv.io.export import SUFFIXES
 from wtv.io.files import PathLike, check_writable, replacing
+from wtv.io.guard import guarded
 from wtv.kernels import svd
 from wtv.kernels.device import Device
 from wtv.kernels.rows import Rows
@@ -41,6 +42,7 @@ class Components(Result):
         return components_figure(self.table)
 
 
+@guarded
 def pca(
     dump: DumpLike,
     *,

@@ -10,6 +10,7 @@ from wtv.analysis.states import DumpLike, opened
 from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import CausalSpace, unit
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.labels.projections import check_dump, project_states, weights_of
 from wtv.labels.variables import Variable
 from wtv.problems.concepts import Pair
@@ -23,6 +24,7 @@ FEWEST_PROBLEMS = 5  # on each side of a difference of means
 ORDERED_CLASSES = (["false", "true"], ["0", "1"], ["easy", "hard"])
 
 
+@guarded
 def project(
     dump: DumpLike,
     *,

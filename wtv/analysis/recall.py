@@ -16,6 +16,7 @@ from wtv.figures.colours import GREY, RED
 from wtv.figures.style import layer_curves, layer_ticks, new_figure, styled
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import select_backend
 from wtv.kernels.neighbours import distances
@@ -69,6 +70,7 @@ class Recall(Result):
         return recall_figure(self.table, SIGNALS)
 
 
+@guarded
 def recall(
     dump: DumpLike,
     *,

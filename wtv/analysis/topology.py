@@ -22,6 +22,7 @@ from wtv.figures.style import layer_curves, new_figure, styled
 from wtv.geometry.sampling import TooLittleData, attempt, first_of_each
 from wtv.geometry.topology import CLEARLY_LONGER, Homology, persistence
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.device import Device, select_backend
 from wtv.layers import LayerSpec
 from wtv.store.pooled import problem_pool, problem_states
@@ -44,6 +45,7 @@ class Topology(Result):
         return topology_figure(self.table, self.bars)
 
 
+@guarded
 def topology(
     dump: DumpLike,
     *,

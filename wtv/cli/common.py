@@ -134,6 +134,7 @@ model_options = options(
         help="auto: the checkpoint's type on CUDA, float32 on a CPU.",
     ),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
+    click.option("--plain", is_flag=True, help="Turn every speed-up off, as for a bug report."),
 )
 prompt_options = options(
     click.option(

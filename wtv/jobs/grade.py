@@ -1,7 +1,6 @@
 """`wtv grade`: rules first, then a judge."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,12 +20,14 @@ from wtv.grading.pool import TIME_LIMIT
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.jobs.judge import Judge, open_judge
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
 
 log = logging.getLogger(__name__)
 
 
+@guarded
 def grade(
     answers: Source,
     *,
@@ -50,6 +51,7 @@ def grade(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     batch_size: int | None = None,
     overwrite: bool = False,
 ) -> dict[str, int]:
@@ -59,8 +61,6 @@ def grade(
     `wrong`, `undecided`, `failed`, `no_reference` and `missing`, and a judge's own.
     """
     out = check_table_path(out, overwrite)
-    if isinstance(answers, str | os.PathLike) and Path(answers).resolve() == out.resolve():
-        raise WtvError(f"--out names the input, {answers}. Choose another name.")
     if judge is None and (base_url or reasoning_effort or extra_body or template_args):
         raise WtvError(
             "--base-url, --reasoning-effort, --extra-body and --template-args are a judge's. "
@@ -81,7 +81,7 @@ def grade(
             reasoning_effort=reasoning_effort,
             extra_body=extra_body or {},
         )
-        loading = ModelOptions(revision, device, dtype, trust_remote_code)
+        loading = ModelOptions(revision, device, dtype, trust_remote_code, plain)
         opened = open_judge(judge, endpoint, loading, sampling, template_args, batch_size)
 
     graded = grade_by_rules(file, time_limit, workers)

@@ -19,6 +19,7 @@ from wtv.figures.style import layer_ticks, new_figure, styled
 from wtv.grading.statistics import wilson
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.jobs.references import stated_answers
 from wtv.jobs.sequences import Sequences, problem_sequences
 from wtv.layers import LayerSpec, select_layers
@@ -93,6 +94,7 @@ def lens_findings(problems: pd.DataFrame, left_out: int) -> list[str]:
     return findings
 
 
+@guarded
 def lens(
     input: Source | Problems,
     *,
@@ -110,6 +112,7 @@ def lens(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     plot: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -126,7 +129,7 @@ def lens(
     has_answer = [answer is not None for answer in stated_answers(problems)]
     if not any(has_answer):
         raise WtvError("The lens needs reference answers. Name them with --column answer=NAME.")
-    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code))
+    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
     sequences = prompts_alone(problems.take(np.flatnonzero(has_answer)), source.tokenizer, style)
     table, by_problem = _read_layers(source, sequences, forcing, layers)
     found = Lens(table, lens_findings(by_problem, has_answer.count(False)), by_problem)

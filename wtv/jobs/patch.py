@@ -23,6 +23,7 @@ from wtv.figures.style import layer_ticks, new_figure, styled
 from wtv.geometry.scores import bootstrap_weights
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.jobs.lens import prompts_alone
 from wtv.jobs.references import Origin, origins, stated_answers
 from wtv.layers import LayerSpec, select_layers, split_spec
@@ -156,6 +157,7 @@ def _place_finding(where: str, means: pd.DataFrame) -> str:
     return f"{finding} An unrelated problem's restore {control:.0%} there."
 
 
+@guarded
 def patch(
     variants: Source | Problems,
     *,
@@ -174,6 +176,7 @@ def patch(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     seed: int = 0,
     plot: PathLike | None = None,
     out: PathLike | None = None,
@@ -191,7 +194,7 @@ def patch(
     forcing = Cue.from_option(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)
     twins = _twins(read_problems(variants, column=column), limit, shuffle, seed)
-    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code))
+    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
     pairs = list(_pairs(twins, source.tokenizer, style, forcing))
     if not pairs:
         raise WtvError("Every answer begins with the other one. End --cue with a full stop.")

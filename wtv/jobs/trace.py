@@ -27,6 +27,7 @@ from wtv.grading.statistics import proportion
 from wtv.io.export import check_table_path
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.io.identity import digest
 from wtv.io.journal import KeyedJournal
 from wtv.io.lock import Lock
@@ -169,6 +170,7 @@ def _own_finding(table: pd.DataFrame) -> list[str]:
     ]
 
 
+@guarded
 def trace(
     answers: Source | Problems,
     *,
@@ -187,6 +189,7 @@ def trace(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     plot: PathLike | None = None,
     overwrite: bool = False,
 ) -> Trace:
@@ -206,7 +209,7 @@ def trace(
             "There are no responses to cut. Give the output of `wtv solve`, or name their column "
             "with --column response=NAME. `wtv lens` forces an answer without a response."
         )
-    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code))
+    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
     responses = _responses(problem_sequences(problems, source.tokenizer, style), cuts)
     tracer = _Tracer(source, forcing, recorded_steering(problems.table))
     with Lock(out):

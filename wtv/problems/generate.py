@@ -13,6 +13,7 @@ import pandas as pd
 from wtv.errors import WtvError, listing
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.problems.names import as_names, same
 from wtv.problems.templates import algebra, counting, geometry, number_theory
 from wtv.problems.templates.base import LEVELS, Draw, Problem, Template, latex
@@ -85,6 +86,7 @@ def worked_solution(problem: Problem) -> str | None:
     return f"{problem.solution} {ending}" if problem.solution else None
 
 
+@guarded
 def make_problems(
     *,
     count: int = 200,

@@ -16,6 +16,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.problems.fields import answer_text, is_missing
 from wtv.problems.generate import load_templates, with_new_numbers
 from wtv.problems.keys import text_key
@@ -70,6 +71,7 @@ class Variants:
         return "\n".join([*self.findings, "", self.counts.to_string(index=False)])
 
 
+@guarded
 def perturb(
     input: Source | Problems,
     *,

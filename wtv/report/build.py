@@ -14,6 +14,7 @@ from wtv.geometry.maps import is_quadratic
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike, check_writable
+from wtv.io.guard import guarded
 from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, describe
@@ -32,6 +33,7 @@ MOST_DOTS = 50_000
 USUAL_TARGETS = ("domain", "difficulty", "correct")
 
 
+@guarded
 def write_report(
     dump: DumpLike,
     out: PathLike,

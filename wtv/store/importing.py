@@ -14,6 +14,7 @@ import numpy as np
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, check_writable
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
@@ -38,6 +39,7 @@ class _Layer:
         return np.ascontiguousarray(self.array[(*self.before, rows, *self.after)], self.dtype)
 
 
+@guarded
 def import_vectors(
     vectors: PathLike,
     *,
@@ -59,8 +61,6 @@ def import_vectors(
     problems = read_problems(problems, column=column)
     if pool not in POOLS:
         raise WtvError(f"Vectors cannot be imported as the pool {pool}. Choose {listing(POOLS)}.")
-    if out.exists() and path.exists() and path.samefile(out):
-        raise WtvError(f"--out names the vectors' own file, {path}. Choose another name.")
     extras: dict[str, Any] = {}
     with ExitStack() as stack:
         arrays = _chosen(_float_arrays(path, stack), keys, path)

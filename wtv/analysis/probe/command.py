@@ -19,6 +19,7 @@ from wtv.analysis.result import Outputs
 from wtv.analysis.states import DumpLike, all_opened, over_layers, states_at
 from wtv.errors import WtvError
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import LabelSource, load_labels
 from wtv.layers import LayerSpec
@@ -28,6 +29,7 @@ from wtv.store.reader import Dump
 log = logging.getLogger(__name__)
 
 
+@guarded
 def probe(
     dump: DumpLike | Sequence[DumpLike],
     *,

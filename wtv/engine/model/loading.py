@@ -37,6 +37,7 @@ class Model:
     checkpoint: Checkpoint
     offload: tempfile.TemporaryDirectory[str] | None = None  # lives as long as the weights do
     identity: Identity = field(default_factory=Identity)
+    plain: bool = False  # whether jobs must run it with no speed-up
 
     def __repr__(self) -> str:
         return f"<wtv model {self.name} on {self.device}, in {dtype_name(self.dtype)}>"

@@ -80,6 +80,7 @@ class ModelSource:
             head = self.checkpoint.is_causal if self._head is None else self._head
             model = load_weights(self._files.result(), self.checkpoint, self.options, head)
             model.identity = self._identity_in(dtype_name(model.dtype))
+            model.plain = self.options.plain
             self._model = model
         return self._model
 
@@ -113,7 +114,7 @@ def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True
             f"{loaded.name} is loaded in {precision}, not {options.dtype}. "
             "Give dtype to wtv.load_model."
         )
-    return _Loaded(loaded, options)
+    return _Loaded(replace(loaded, plain=True) if options.plain else loaded, options)
 
 
 def load_model(
@@ -123,11 +124,12 @@ def load_model(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     head: bool | None = None,
 ) -> "Model":
     """Load a hub name or a folder once, to give it to several functions as `model`.
 
     `head=False` leaves out the unembedding, which extraction does not need.
     """
-    options = ModelOptions(revision, device, dtype, trust_remote_code)
+    options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     return open_model(model, options, head).load()

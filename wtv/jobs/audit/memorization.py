@@ -16,6 +16,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.io.journal import KeyedJournal
 from wtv.io.lock import Lock
 from wtv.jobs.audit.exposure import FEWEST_UNSEEN, calibrate, exposure_findings, too_few_unseen
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 PROBLEMS_A_SAVE = {"cpu": 128, "cuda": 2048}
 
 
+@guarded
 def memorization(
     input: Source | Problems,
     *,
@@ -52,6 +54,7 @@ def memorization(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     gpus: int | None = None,
     overwrite: bool = False,
 ) -> pd.DataFrame:
@@ -66,7 +69,7 @@ def memorization(
         unseen=[] if unseen is None else _unseen_texts(read_unseen(unseen, column), problems),
         model=model,
         reference_model=reference_model,
-        options=ModelOptions(revision, device, dtype, trust_remote_code),
+        options=ModelOptions(revision, device, dtype, trust_remote_code, plain),
         scoring=Scoring(Cue.from_option(cue), max_tokens, completion_tokens),
         out=check_table_path(out, overwrite),
         dump=dump,

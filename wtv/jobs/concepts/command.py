@@ -16,6 +16,7 @@ from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import Measurement
 from wtv.geometry.sampling import sample_rows
 from wtv.io.files import PathLike, check_writable
+from wtv.io.guard import guarded
 from wtv.jobs.concepts.experiments import FEWEST_PAIRS, ConceptStudy
 from wtv.jobs.concepts.results import EXPERIMENTS, ConceptResult, concept_result, write_concept_page
 from wtv.kernels.device import select_backend
@@ -30,6 +31,7 @@ CONTEXTS = 200  # for each side
 CONTEXT_TOKENS = 128
 
 
+@guarded
 def concepts(
     pairs: PathLike,
     *,
@@ -46,6 +48,7 @@ def concepts(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     seed: int = 0,
     overwrite: bool = False,
 ) -> ConceptResult:
@@ -66,7 +69,7 @@ def concepts(
     given = read_concepts(
         pairs, [contexts] if isinstance(contexts, str | os.PathLike) else contexts
     )
-    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code))
+    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
 
     run = ConceptRun(source.load(), given, min_pairs, sample, seed)
     result = run.result(experiment, between)

@@ -21,6 +21,7 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.engine.unembedding import word_tokens
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
+from wtv.io.guard import guarded
 from wtv.jobs.concepts.command import ConceptRun
 from wtv.jobs.concepts.experiments import FEWEST_PAIRS
 from wtv.jobs.concepts.results import SteeringResult, steering_findings
@@ -35,6 +36,7 @@ CONCEPT_ALPHAS = (0.0, 0.1, 0.2, 0.3, 0.4)  # the paper's
 DIFFERENCE_ALPHAS = (0.0, 1.0, 2.0, 4.0)  # in steps from one group's mean to the other's
 
 
+@guarded
 def steer(
     source: DumpLike,
     *,
@@ -59,6 +61,7 @@ def steer(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     seed: int = 0,
     overwrite: bool = False,
 ) -> SteeringResult:
@@ -75,7 +78,9 @@ def steer(
         raise WtvError("Give a --text to continue, or only save the direction with --out.")
     if top < 1 or max_new_tokens < 0:
         raise WtvError("--top must be 1 or more, and --max-new-tokens 0 or more.")
-    model_source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code))
+    model_source = open_model(
+        model, ModelOptions(revision, device, dtype, trust_remote_code, plain)
+    )
 
     if isinstance(source, Dump) or h5py.is_hdf5(Path(source)):
         directions = _from_dump(source, by, classes, labels, layer, pool)

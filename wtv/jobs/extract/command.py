@@ -3,10 +3,8 @@
 Nothing here imports torch, so a mistake in either is refused at once.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from wtv.answers.layouts import read_responses
@@ -15,6 +13,7 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.jobs.extract.options import ExtractOptions, Request, choose_pools
 from wtv.layers import LayerSpec, split_spec
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
@@ -22,6 +21,7 @@ from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 
 
+@guarded
 def extract(
     input: Source | Problems,
     *,
@@ -43,6 +43,7 @@ def extract(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     batch_tokens: int | None = None,
     pack: bool = True,
     compile: bool = False,
@@ -65,14 +66,14 @@ def extract(
     """
     _require_positive(limit=limit, window=window, max_tokens=max_tokens, gpus=gpus)
     _require_positive(batch_tokens=batch_tokens, max_characters=max_characters)
-    loading = ModelOptions(revision, device, dtype, trust_remote_code)
+    loading = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     style = PromptStyle.from_options(prompt, system, template, template_args)
     if window and (system or template or template_args or max_tokens or prompt == "chat"):
         raise WtvError(
             "--window cuts a corpus as it is. Leave out --system, --template, --template-args, "
             "--max-tokens and --prompt chat."
         )
-    out = _check_out(out, input)
+    out = check_writable(out, overwrite=True).resolve()  # an existing dump is resumed
     if window:  # --limit then counts windows
         problems = read_problems(input, column=column)
     else:
@@ -119,10 +120,3 @@ def _require_positive(**sizes: int | None) -> None:
     for name, size in sizes.items():
         if size is not None and size < 1:
             raise WtvError(f"{name} must be 1 or more, not {size}.")
-
-
-def _check_out(out: PathLike, input: object) -> Path:
-    path = check_writable(out, overwrite=True).resolve()  # an existing dump is resumed
-    if isinstance(input, str | os.PathLike) and Path(input).resolve() == path:
-        raise WtvError(f"--out names the input, {input}. Choose another name.")
-    return path

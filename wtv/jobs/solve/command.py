@@ -10,8 +10,9 @@ from typing import Any
 from wtv.answers.records import problem_records
 from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.text.prompts import PromptStyle
-from wtv.errors import WtvError, listing
+from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
+from wtv.io.guard import guarded
 from wtv.jobs.intervention import load_steering
 from wtv.jobs.solve.batch import solve_by_batch
 from wtv.jobs.solve.endpoint import solve_at
@@ -24,6 +25,7 @@ from wtv.remote.server import Server
 INSTRUCTION = r"Solve the problem step by step, and end with the final answer in \boxed{}."
 
 
+@guarded
 def solve(
     input: Any,
     *,
@@ -58,6 +60,7 @@ def solve(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     batch_size: int | None = None,
     gpus: int | None = None,
     steer: PathLike | None = None,
@@ -85,11 +88,10 @@ def solve(
         max_new_tokens, temperature, top_p, top_k, stops, reasoning_effort, extra_body or {}
     )
     check_sampling(samples, sampling)
-    options = ModelOptions(revision, device, dtype, trust_remote_code)
+    options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     steering = load_steering(steer, concept, alpha, random_direction)
     style = PromptStyle.from_options(prompt, system, template, template_args)
 
-    _require_distinct([input, out, states, write_batch, *outputs])
     if Path(out).suffix.lower() != ".jsonl":
         raise WtvError(f"Answers are appended line by line. End the name {out} in .jsonl.")
     if write_batch:
@@ -157,12 +159,6 @@ def _refuse(options: Mapping[str, Any], need: str) -> None:
     for name, value in options.items():
         if value:
             raise WtvError(f"{name} needs {need}.")
-
-
-def _require_distinct(files: list[Any]) -> None:
-    paths = [Path(file).resolve() for file in files if isinstance(file, str | os.PathLike)]
-    if twice := {path for path in paths if paths.count(path) > 1}:
-        raise WtvError(f"{listing(twice)} is named twice. Give each file a name of its own.")
 
 
 def _dump_path(states: PathLike) -> Path:

@@ -21,6 +21,7 @@ from wtv.geometry.sampling import TooLittleData
 from wtv.io.export import write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
+from wtv.io.guard import guarded
 from wtv.io.identity import Identity, digest
 from wtv.io.lock import Lock
 from wtv.jobs.audit.memorization import memorization, read_unseen
@@ -47,6 +48,7 @@ from wtv.store.tables import table_digest
 log = logging.getLogger(__name__)
 
 
+@guarded
 def study(
     input: Source | Problems,
     *,
@@ -78,6 +80,7 @@ def study(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    plain: bool = False,
     seed: int = 0,
     overwrite: bool = False,
 ) -> pd.DataFrame:
@@ -100,7 +103,7 @@ def study(
     for finding in made.findings:
         log.info(finding)
 
-    options = ModelOptions(revision, device, dtype, trust_remote_code)
+    options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     plan = _Plan(
         made=made,
         source=open_model(model, options),
@@ -206,6 +209,7 @@ def _run_stages(plan: _Plan, folder: StudyFolder) -> None:
         "device": options.device,
         "dtype": options.dtype,
         "trust_remote_code": options.trust_remote_code,
+        "plain": options.plain,
     }
     extract(originals, out=folder.stage(files.PROBLEM_STATES), layers=plan.layers, **asking)
     extract(everything, out=folder.stage(files.VARIANT_STATES), layers=plan.layers, **asking)

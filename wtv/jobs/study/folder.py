@@ -2,14 +2,14 @@
 
 import json
 import logging
-import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, replacing
+from wtv.io.guard import require_apart
 from wtv.io.identity import Identity
 
 log = logging.getLogger(__name__)
@@ -46,15 +46,13 @@ class StudyFolder:
     path: Path
 
     @classmethod
-    def at(cls, out: PathLike, inputs: Iterable[Any]) -> "StudyFolder":
+    def at(cls, out: PathLike, inputs: Sequence[Any]) -> "StudyFolder":
         """Refuse a folder in which the study would write over one of its own `inputs`."""
         path = Path(out)
         if path.exists() and not path.is_dir():
             raise WtvError(f"{path} is a file. --out names a folder.")
-        ours = {(path / name).resolve() for name in FILES}
-        for given in inputs:
-            if isinstance(given, str | os.PathLike) and Path(given).resolve() in ours:
-                raise WtvError(f"The study would write over {given}. Choose another --out.")
+        for name in FILES:
+            require_apart(path / name, inputs, "--out")
         path.mkdir(parents=True, exist_ok=True)
         return cls(path)
 
