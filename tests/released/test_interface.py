@@ -1,4 +1,4 @@
-"""Every option and documented Python name of release 0.1.0 is still there."""
+"""Every option and documented Python name of commit fd1199a is still there."""
 
 import inspect
 import json
@@ -9,7 +9,7 @@ import pytest
 
 from wtv.cli.main import main
 
-RELEASED = json.loads((Path(__file__).with_name("v1") / "interface.json").read_bytes())
+RELEASED = json.loads(Path(__file__).with_name("interface.json").read_bytes())
 
 
 @pytest.mark.parametrize("name", RELEASED["commands"])
