@@ -1,17 +1,18 @@
-"""One direction at one strength: what `wtv steer` and `wtv solve` add to a model's state."""
+"""What --steer adds to a model's states, and what --ablate removes from them."""
 
 import json
+import logging
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import CausalSpace, unit
 from wtv.io.files import PathLike
 from wtv.problems.concepts import find_concept
@@ -20,9 +21,13 @@ from wtv.store.directions import Directions, load_directions
 if TYPE_CHECKING:
     from wtv.engine.model.loading import Model
 
+log = logging.getLogger(__name__)
+
+RANDOM = "random"
+DEPENDENT = 1e-6  # a direction with less than this outside the others' span adds nothing to it
 _RECORD_AGAIN = (
-    "Repeat the `wtv solve` command that made them, with --steer naming the file where it is now. "
-    "That records the place, and generates no answer twice."
+    "Repeat the `wtv solve` command that made them, with --steer or --ablate naming the file "
+    "where it is now. That records the place, and generates no answer twice."
 )
 
 
@@ -54,14 +59,15 @@ class Steering:
             return cls(directions, name, vector, alpha)
         draw = np.random.default_rng(seed).standard_normal(len(vector))
         if directions.covariance is None:
-            return cls(directions, "random", unit(draw) * np.linalg.norm(vector), alpha)
+            return cls(directions, RANDOM, unit(draw) * np.linalg.norm(vector), alpha)
         space = CausalSpace.of(directions.covariance)
-        return cls(directions, "random", space.state(unit(draw @ space.axes)), alpha)
+        return cls(directions, RANDOM, space.state(unit(draw @ space.axes)), alpha)
 
-    def on(self, model: "Model") -> AbstractContextManager[None]:
+    def on(self, model: "Model", head: bool = True) -> AbstractContextManager[None]:
+        """Without `head`, the job reads states and no logits."""
         from wtv.engine.intervene import steered  # torch, which an endpoint does not need
 
-        return steered(model, self.directions.layer, self.alpha * self.vector)
+        return steered(model, self.directions.layer, self.alpha * self.vector, head)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -71,8 +77,86 @@ class Steering:
     @property
     def identity(self) -> dict[str, Any]:
         """With a hash that keeps a resumed run on the same vector."""
-        digest = sha256(self.vector.astype(np.float32).tobytes()).hexdigest()
-        return self.settings | {"vector": digest[:16]}
+        return self.settings | {"vector": _digest(self.vector)}
+
+
+@dataclass(frozen=True)
+class Ablation:
+    """Every token's state loses its component along `vectors`, from the directions' layer on."""
+
+    directions: Directions
+    name: str
+    vectors: np.ndarray  # (directions, width)
+    source: Mapping[str, Any] = field(default_factory=dict)  # what loads the vectors again
+
+    @classmethod
+    def of(cls, directions: Directions, concept: str | None, seed: int | None = None) -> "Ablation":
+        """One of `directions`, or else all. With a `seed`, as many random ones.
+
+        A direction's probe is what is removed, so that it reads 0 from every state.
+        """
+        names = directions.names if concept is None else [find_concept(concept, directions.names)]
+        probes = directions.probes[[directions.names.index(name) for name in names]]
+        own = cls(directions, listing(names), probes)
+        if not len(own.basis):
+            raise WtvError(f"The direction {own.name} is zero, so there is nothing to remove.")
+        if seed is None:
+            return own
+        return cls(directions, RANDOM, np.random.default_rng(seed).standard_normal(own.basis.shape))
+
+    @property
+    def basis(self) -> np.ndarray:
+        """Orthonormal rows with the span of `vectors`."""
+        _, sizes, rows = np.linalg.svd(unit(self.vectors.astype(np.float64)), full_matrices=False)
+        return rows[sizes > DEPENDENT]
+
+    def on(self, model: "Model", head: bool = True) -> AbstractContextManager[None]:
+        """Without `head`, the job reads states and no logits."""
+        from wtv.engine.intervene import ablated  # torch, which an endpoint does not need
+
+        return ablated(model, self.directions.layer, self.basis, head)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a result records."""
+        return {"ablated": self.name, "layer": self.directions.layer}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """With a hash that keeps a resumed run on the same vectors."""
+        return self.settings | {"vector": _digest(self.vectors)}
+
+
+Intervention: TypeAlias = Steering | Ablation
+
+
+def _digest(vectors: np.ndarray) -> str:
+    return sha256(vectors.astype(np.float32).tobytes()).hexdigest()[:16]
+
+
+def applied(
+    intervention: Intervention | None, model: "Model", head: bool = True
+) -> AbstractContextManager[None]:
+    """The model under an intervention, if there is one. Another model's directions are refused."""
+    if intervention is None:
+        return nullcontext()
+    intervention.directions.check_model(model.name, model.fingerprint)
+    return intervention.on(model, head)
+
+
+def load_intervention(
+    steer: PathLike | None,
+    ablate: PathLike | None,
+    concept: str | None,
+    alpha: float | None,
+    seed: int | None,
+) -> Intervention | None:
+    """From the options --steer, --ablate, --concept, --alpha and --random-direction."""
+    if ablate is None:
+        return load_steering(steer, concept, alpha, seed)
+    if steer is not None or alpha is not None:
+        raise WtvError("--ablate removes a whole direction. Leave out --steer and --alpha.")
+    return load_ablation(ablate, concept, seed)
 
 
 def load_steering(
@@ -81,17 +165,49 @@ def load_steering(
     """From the options --steer, --concept, --alpha and --random-direction."""
     if path is None:
         if concept is not None or alpha is not None or seed is not None:
-            raise WtvError("--concept, --alpha and --random-direction need --steer FILE.npz.")
+            raise WtvError(
+                "--concept, --alpha and --random-direction need --steer FILE.npz or, without "
+                "--alpha, --ablate FILE.npz."
+            )
         return None
     if alpha is None:
         raise WtvError("--steer needs its strength, --alpha. `wtv steer` helps to choose one.")
     steering = Steering.of(load_directions(path), concept, alpha, seed)
-    source = {"file": str(Path(path).resolve()), "concept": concept, "random_direction": seed}
-    return replace(steering, source=source)
+    return replace(steering, source=_source(path, concept, seed))
 
 
-def recorded_steering(table: pd.DataFrame) -> Steering | None:
-    """The steering under which a table's answers were made, or None if there was none.
+def load_ablation(path: PathLike | None, concept: str | None, seed: int | None) -> Ablation | None:
+    """From the options --ablate, --concept and --random-direction."""
+    if path is None:
+        if concept is not None or seed is not None:
+            raise WtvError("--concept and --random-direction need --ablate FILE.npz.")
+        return None
+    ablation = Ablation.of(load_directions(path), concept, seed)
+    return replace(ablation, source=_source(path, concept, seed))
+
+
+def _source(path: PathLike, concept: str | None, seed: int | None) -> dict[str, Any]:
+    return {"file": str(Path(path).resolve()), "concept": concept, "random_direction": seed}
+
+
+def replayed(table: pd.DataFrame, model: str, weights: str | None) -> Intervention | None:
+    """The steering or ablation behind a table's answers, if this is the model that gave them."""
+    settings = [own for own in _records(table, "settings") if own.get("steering")]
+    if not settings:
+        return None
+    if not any((weights or "").startswith(own.get("weights") or "") for own in settings):
+        log.info(f"Another model gave these answers with changed states. {model} runs as it is.")
+        return None
+    found = recorded_steering(table)
+    if found:
+        found.directions.check_model(model, weights)
+        kind = "Steering at" if isinstance(found, Steering) else "Ablating from"
+        log.info(f"{kind} layer {found.directions.layer}, as when the answers were made.")
+    return found
+
+
+def recorded_steering(table: pd.DataFrame) -> Intervention | None:
+    """The steering or ablation under which a table's answers were made, or None.
 
     The vector is read again from its file, and must have the hash that the answers record.
     """
@@ -111,14 +227,15 @@ def recorded_steering(table: pd.DataFrame) -> Steering | None:
         path = Path(path.name)
     if not path.exists():
         raise WtvError(f"These answers were steered with {path}, which is gone. {_RECORD_AGAIN}")
-    steering = load_steering(
-        path, source.get("concept"), recorded["alpha"], source.get("random_direction")
+    steer, ablate = (None, path) if "ablated" in recorded else (path, None)
+    found = load_intervention(
+        steer, ablate, source.get("concept"), recorded.get("alpha"), source.get("random_direction")
     )
-    if steering is None or steering.identity != recorded:
+    if found is None or found.identity != recorded:
         raise WtvError(
             f"{path} no longer holds the direction that steered these answers. {_RECORD_AGAIN}"
         )
-    return steering
+    return found
 
 
 def _records(table: pd.DataFrame, column: str) -> list[dict[str, Any]]:
