@@ -9,6 +9,13 @@ class WtvError(ValueError):
     """A fault that the user can mend. The message names the cause, the place and the way out."""
 
 
+class WorkerLost(WtvError):
+    """Another worker of this job has failed. How to resume depends on the job."""
+
+    def __init__(self, advice: str = "") -> None:
+        super().__init__(f"Another worker has failed; its own log says why. {advice}".strip())
+
+
 def require(module: str, extra: str, needed_by: str = "This") -> ModuleType:
     """Import a module that an extra carries, or say how to install it."""
     try:

@@ -1,14 +1,15 @@
 """Names of layers, and the `--layers` notation."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from wtv.errors import WtvError, listing
 
 LayerSpec = str | int | Iterable[str | int]
 
 
-PARTS = ("attn", "mlp")
+PARTS = ("attn", "router", "mlp")  # in the order in which a block computes them
+NO_ROUTER = ": a dense block has no router, and wtv cannot read one that is fused with its experts"
 
 
 def layer_names(blocks: int) -> list[str]:
@@ -16,8 +17,13 @@ def layer_names(blocks: int) -> list[str]:
 
 
 def is_part(layer: str) -> bool:
-    """Whether the layer is what one part of a block adds, such as 7.mlp."""
+    """Whether the layer lies inside a block, as 7.mlp and 7.router do."""
     return layer.partition(".")[2] in PARTS
+
+
+def is_router(layer: str) -> bool:
+    """Whether the layer holds a weight for each expert, and so no vector of the model's width."""
+    return layer.endswith(".router")
 
 
 def block_of(layer: str) -> str:
@@ -25,14 +31,14 @@ def block_of(layer: str) -> str:
     return layer.partition(".")[0] if is_part(layer) else layer
 
 
-def with_parts(layers: Sequence[str]) -> list[str]:
+def with_parts(layers: Sequence[str], routers: Collection[str] = ()) -> list[str]:
     """The layers with each block's parts, in the order in which a model computes them."""
     names = []
     for layer in layers:
         if layer.isdigit():
             names += [f"{layer}.{part}" for part in PARTS]
         names.append(layer)
-    return names
+    return [name for name in names if name in routers or not is_router(name)]
 
 
 def split_spec(spec: LayerSpec) -> list[str]:
@@ -43,19 +49,21 @@ def split_spec(spec: LayerSpec) -> list[str]:
 
 
 def select_layers(
-    spec: LayerSpec, available: Sequence[str], blocks: int, *, parts: bool = False
+    spec: LayerSpec, available: Sequence[str], blocks: int, *, parts: bool = False, routers: Collection[str] = ()
 ) -> list[str]:
     """Resolve "all" or "embed,0,5-8,-1,7.mlp,final" to names, in the model's order.
 
     A negative number counts from the model's last block, whichever layers are available. With
     `parts`, the parts of the available blocks may be named too, though "all" leaves them out.
+    Of the blocks' routers, only `routers` exist.
     """
-    known = with_parts(available) if parts else list(available)
+    known = with_parts(available, routers) if parts else list(available)
     chosen: set[str] = set()
     for item in split_spec(spec):
         names = list(available) if item == "all" else _named(item, known, blocks)
         if not names or not set(names) <= set(known):
-            raise WtvError(f"There is no layer {item!r}. The layers are: {describe(known)}.")
+            why = NO_ROUTER if parts and is_router(item) else ""
+            raise WtvError(f"There is no layer {item!r}{why}. The layers are: {describe(known)}.")
         chosen.update(names)
     if not chosen:
         raise WtvError("No layer was named. Give all, or a list such as embed,0,5-8,-1,final.")
@@ -79,7 +87,7 @@ def _named(item: str, known: Sequence[str], blocks: int) -> list[str]:
 def describe(names: Sequence[str]) -> str:
     """Layers in the notation of `--layers`, with runs of blocks as ranges."""
     items = _as_ranges([name for name in names if not is_part(name)])
-    for part in PARTS:
+    for part in sorted(PARTS):
         blocks = [block_of(name) for name in names if name.endswith(f".{part}")]
         items += [f"{item}.{part}" for item in _as_ranges(blocks)]
     return listing(items, most=400)

@@ -5,6 +5,7 @@ prompt's options are `wtv.engine.text.prompts.PromptStyle`.
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,10 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 CONCURRENCY = 8
 RETRIES = 5
 TIMEOUT = 1800.0
+GENERATE_AT_A_SERVER = (
+    "wtv does not generate in tensor parallel: at that size it is a server's job. Start one, as in "
+    "`vllm serve MODEL --tensor-parallel-size 8`, and give its address with --base-url."
+)
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,10 @@ class ModelOptions:
     dtype: str = "auto"
     trust_remote_code: bool = False
     plain: bool = False  # no speed-up at all
+    tensor_parallel: int = 1  # the workers that share the model; `Workers.place` sets it
 
     def __post_init__(self) -> None:
-        if self.device not in DEVICES and not self.device.startswith("cuda:"):
+        if self.device not in DEVICES and not re.fullmatch(r"cuda:\d+(,\d+)*", self.device):
             raise WtvError(f"--device is auto, cpu or cuda, not {self.device!r}.")
         if self.dtype not in ("auto", *PRECISIONS):
             raise WtvError(f"--dtype is auto or one of {listing(PRECISIONS)}, not {self.dtype!r}.")

@@ -139,7 +139,7 @@ def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, 
 def test_a_bad_shard_leaves_its_rows_undone(fault, extract, out, caplog):
     import h5py
 
-    from wtv.jobs.extract.worker import _finish
+    from wtv.jobs.extract.output import merge
     from wtv.problems.tokens import Tokens
 
     extract()
@@ -160,7 +160,7 @@ def test_a_bad_shard_leaves_its_rows_undone(fault, extract, out, caplog):
     elif fault == "damaged":
         shard.write_bytes(shard.read_bytes().replace(rows["states/mean/0"].tobytes(), bytes(256)))
     with Writer(out) as writer, pytest.raises(wtv.WtvError, match="2 problems did not arrive"):
-        _finish(writer, layout, [shard.name])
+        merge(writer, layout, [shard.name])
     assert shard.name in caplog.text
     with pytest.raises(wtv.WtvError, match="unfinished"):
         wtv.open(out)

@@ -136,6 +136,16 @@ model_options = options(
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
     click.option("--plain", is_flag=True, help="Turn every speed-up off, as for a bug report."),
 )
+worker_options = options(
+    click.option("--gpus", type=click.IntRange(1), help="Start N workers on this node."),
+    click.option(
+        "--tensor-parallel",
+        type=click.IntRange(1),
+        default=1,
+        metavar="K",
+        help="Let each K workers share one copy of the model.",
+    ),
+)
 prompt_options = options(
     click.option(
         "--prompt",

@@ -14,6 +14,7 @@ from wtv.cli.common import (
     prompt_options,
     shuffle_option,
     template_args_option,
+    worker_options,
 )
 from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
 
@@ -22,7 +23,7 @@ from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
 @click.argument("input")
 @click.option("--model", required=True, metavar="NAME", help="A hub name or a folder.")
 @click.option("--out", required=True, metavar="DUMP.h5", help="The dump to write or resume.")
-@click.option("--layers", default="all", help="all, or a list such as embed,0,5-8,-1,7.mlp.")
+@click.option("--layers", default="all", help="all, or a list such as embed,0,5-8,-1,7.mlp,all.router.")
 @click.option(
     "--pool",
     help="Some of last, mean, problem_last, response_last, response_mean, steps, answer and "
@@ -36,7 +37,7 @@ from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
 @click.option("--window", type=POSITIVE, help="Cut a text corpus into windows of N tokens.")
 @click.option("--max-tokens", type=POSITIVE, help="Cut longer problems, and flag them.")
 @model_options
-@click.option("--gpus", type=POSITIVE, help="Start N workers on this node.")
+@worker_options
 @click.option("--batch-tokens", type=POSITIVE, help="Tokens a batch.  [default: from free memory]")
 @click.option("--pack/--no-pack", default=True, help="Pack batches where that is exact.")
 @click.option(

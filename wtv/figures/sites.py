@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from wtv.layers import PARTS, block_of
+from wtv.layers import block_of
 
-SITE_NAMES = {"": "residual stream", ".attn": "added by attention", ".mlp": "added by the MLP"}
+SITE_NAMES = {"": "residual stream", ".attn": "added by attention", ".mlp": "added by the MLP", ".router": "weights of the experts",}
 
 
 def site_of(layer: str) -> str:
@@ -20,7 +20,7 @@ def by_site(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def in_site_order(layers: pd.Index) -> list[str]:
-    order = ["", *(f".{part}" for part in PARTS)]
+    order = list(SITE_NAMES)
     return sorted(layers, key=lambda layer: order.index(site_of(layer)))
 
 

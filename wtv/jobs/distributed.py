@@ -1,9 +1,10 @@
 """The processes that share one job, and the distribution of work among them.
 
-Only small messages pass between them, over gloo. Only the first worker writes, so there are no
-parts to merge, and any number of workers can resume a run.
+Only small messages pass between them, over gloo. Any number of workers can resume a run. Under
+tensor parallelism, each K workers are a group: they hold one model, and are given the same work.
 """
 
+import itertools
 import logging
 import multiprocessing
 import os
@@ -14,69 +15,124 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from wtv.engine.model.loading import choose_device
-from wtv.errors import WtvError
+from wtv.engine.model.loading import cards_of, choose_device
+from wtv.engine.model.tensor_parallel import PATIENCE, SILENCE, OutOfStep
+from wtv.errors import WorkerLost, WtvError
+from wtv.options import ModelOptions
 from wtv.progress import progress
 
 PULSE_SECONDS = 0.25
-PATIENCE = timedelta(hours=2)  # workers wait for each other while the slowest loads its weights
-SILENCE = timedelta(minutes=5)  # after which a node that has not even closed its sockets is dead
+STORE_SECONDS = 0.25
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
 
-STORE_SECONDS = 0.25
+_channels = itertools.count()  # every worker opens the same ones, in the same order
+
+
+@cache
+def _rendezvous() -> tuple[Any, int]:
+    """The store through which workers find each other, and this one's rank."""
+    if dist.is_initialized():  # by the program that calls wtv
+        return dist.distributed_c10d._get_default_store(), dist.get_rank()
+    store, rank, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+    return store, rank
+
+
+def _new_store(name: str) -> Any:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"wtv/{attempt}/{next(_channels)}/{name}", _rendezvous()[0])
 
 
 class Workers:
     """This process alone, or one of those that torchrun or `accelerate launch` started."""
 
-    def __init__(self) -> None:
-        self.rank, self.count = 0, int(os.environ.get("WORLD_SIZE", 1))
+    def __init__(self, tensor_parallel: int = 1) -> None:
+        self.count = int(os.environ.get("WORLD_SIZE", 1))
+        self.rank = _rendezvous()[1] if self.count > 1 else 0
+        self.tensor_parallel = tensor_parallel
+        self.groups = self.count // tensor_parallel
+        self.group, self._member = divmod(self.rank, tensor_parallel)
         if self.count > 1:
-            if not dist.is_initialized():
-                dist.init_process_group("gloo", timeout=PATIENCE)
-            self.rank = dist.get_rank()
-            self._messages = dist.new_group(backend="gloo", timeout=PATIENCE)
-            self._pulse = dist.new_group(backend="gloo", timeout=SILENCE)
+            self._messages, self._pulse = self._channel(PATIENCE), self._channel(SILENCE)
         self._lost: Exception | None = None
         self._own = 0
 
+    def _channel(self, timeout: timedelta) -> Any:
+        # transformers shares a model within torch's default group, so wtv leaves that free.
+        return dist.ProcessGroupGloo(_new_store("all"), self.rank, self.count, timeout)
+
+    @property
+    def reports(self) -> bool:
+        """Whether this worker's results are kept. The rest of its group have the same ones."""
+        return self._member == 0
+
+    def place(self, options: ModelOptions) -> ModelOptions:
+        """The options with this worker's cards and its part of the model. All workers call this."""
+        device = self.device(options.device)
+        if self.tensor_parallel > 1:
+            self._form_group("gloo" if choose_device(device) == "cpu" else "nccl")
+        return replace(options, device=device, tensor_parallel=self.tensor_parallel)
+
     def device(self, asked: str) -> str:
-        """The node's cards, divided among its workers."""
+        """The cards that were asked for, divided among the node's workers."""
         if self.count == 1 or choose_device(asked) == "cpu":
             return asked
-        local, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-        first, each = int(os.environ.get("LOCAL_RANK", 0)), max(1, cards // local)
-        own = [(first * each + n) % cards for n in range(each)]
+        cards, local = cards_of(asked), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if self.tensor_parallel > 1 and len(cards) < local:
+            raise WtvError(
+                f"--tensor-parallel needs a card for each worker: {local} have {len(cards)}."
+            )
+        first, each = int(os.environ.get("LOCAL_RANK", 0)), max(1, len(cards) // local)
+        own = [cards[(first * each + n) % len(cards)] for n in range(each)]
         torch.cuda.set_device(own[0])
         return "cuda:" + ",".join(map(str, own))
 
+    def _form_group(self, backend: str) -> None:
+        size, store = self.tensor_parallel, _new_store(f"group{self.group}")
+        if not dist.is_initialized():
+            dist.init_process_group(
+                backend, store=store, rank=self._member, world_size=size, timeout=PATIENCE
+            )
+        elif dist.get_world_size() != size:
+            raise WtvError(
+                f"torch's default process group has {dist.get_world_size()} workers, and "
+                f"tensor_parallel={size} needs it. Call torch.distributed.destroy_process_group()."
+            )
+
     def share(self, problems: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """This worker's run of `problems`, with as many tokens as the others' runs."""
+        """This group's run of `problems`, with as many tokens as the others' runs."""
         middles = np.cumsum(lengths[problems]) - lengths[problems] / 2
-        return problems[middles * self.count // max(lengths[problems].sum(), 1) == self.rank]
+        return problems[middles * self.groups // max(lengths[problems].sum(), 1) == self.group]
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's value, by rank."""
-        values = [value] * self.count
-        if self.count > 1:
-            try:
-                dist.all_gather_object(values, value, group=self._messages)
-            except RuntimeError as error:
-                raise _lost() from error
-        return values
+        if self.count == 1:
+            return [value]
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        sizes = torch.zeros(self.count, dtype=torch.int64)
+        sizes[self.rank] = len(own)
+        try:
+            self._messages.allreduce([sizes]).wait()
+            parts = [own.new_empty(size) for size in sizes.tolist()]
+            parts[self.rank] = own
+            for work in [self._messages.broadcast(part, n) for n, part in enumerate(parts)]:
+                work.wait()
+        except RuntimeError as error:
+            raise WorkerLost from error
+        return [pickle.loads(part.numpy().data) for part in parts]
 
     def from_first(self, value: Any) -> Any:
         """The first worker's value."""
@@ -84,7 +140,7 @@ class Workers:
 
     def check(self) -> None:
         if self._lost:
-            raise _lost() from self._lost
+            raise WorkerLost from self._lost
 
     @contextmanager
     def together(self, advance: Callable[[int], None]) -> Iterator[Callable[[int], None]]:
@@ -107,7 +163,7 @@ class Workers:
                 time.sleep(PULSE_SECONDS)
                 sums = torch.tensor([not finished.is_set(), self._own])
                 try:
-                    dist.all_reduce(sums, group=self._pulse)
+                    self._pulse.allreduce([sums]).wait()
                 except RuntimeError as error:
                     self._lost = error
                     return
@@ -128,26 +184,18 @@ class Workers:
         self.check()
 
 
-class WorkerLost(WtvError):
-    """Not this worker's own fault."""
-
-
-def _lost() -> WorkerLost:
-    return WorkerLost(
-        "Another worker has failed; its own log says why. Finished problems are safe: "
-        "run the same command again to resume, with any number of workers."
-    )
-
-
 def launch(count: int, device: str, job: Callable[[], Any]) -> Any:
     """Run `job` in `count` new processes, as torchrun does. Returns the first's result."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    cards = torch.cuda.device_count()
+    cards = len(cards_of(device)) if choose_device(device) != "cpu" else 0
     if device != "cpu" and count > cards:
-        raise WtvError(f"--gpus {count}: torch sees {cards}. --device cpu starts CPU workers.")
+        raise WtvError(
+            f"{count} workers need {count} GPUs, and torch sees {cards}. "
+            "--device cpu starts CPU workers."
+        )
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -168,7 +216,7 @@ def launch(count: int, device: str, job: Callable[[], Any]) -> Any:
             return work(pickled, level, max(1, threads // count), Path(folder))[0]
         except ChildFailedError as error:
             refusals = [file.read_text("utf-8") for file in sorted(Path(folder).iterdir())]
-            raise (WtvError(refusals[0]) if refusals else _lost()) from error
+            raise (WtvError(refusals[0]) if refusals else WorkerLost()) from error
         except SignalException as error:
             raise KeyboardInterrupt from error
 
@@ -183,7 +231,7 @@ def _stop_with_parent() -> None:
 def _work(job: bytes, level: int, threads: int, refusals: Path) -> Any:
     """One worker. It leaves the message of an error that the user can mend in `refusals`."""
     log = logging.getLogger("wtv")
-    log.setLevel(level)
+    log.setLevel(level if os.environ["RANK"] == "0" else max(level, logging.WARNING))
     log.addHandler(logging.StreamHandler())
     torch.set_num_threads(threads)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -201,24 +249,44 @@ def _work(job: bytes, level: int, threads: int, refusals: Path) -> Any:
     raise SystemExit(1)
 
 
-def on_workers(gpus: int | None, device: str, model: Any, job: Callable[[Workers], Made]) -> Made:
+def on_workers(
+    gpus: int | None,
+    device: str,
+    model: Any,
+    job: Callable[[Workers], Made],
+    tensor_parallel: int = 1,
+) -> Made:
     """Run `job` in this process, which torchrun may have started, or in `gpus` new ones.
 
-    Of new processes, the first one's result is returned.
+    Of new processes, the first one's result is returned. `tensor_parallel` alone starts one group.
     """
-    if gpus is None or "WORLD_SIZE" in os.environ:
-        return _with_workers(job)
-    if gpus < 1:
-        raise WtvError(f"--gpus must be 1 or more, not {gpus}.")
-    if not isinstance(model, str | os.PathLike):
+    for option, size in (("--gpus", gpus), ("--tensor-parallel", tensor_parallel)):
+        if size is not None and size < 1:
+            raise WtvError(f"{option} must be 1 or more, not {size}.")
+    started = int(os.environ.get("WORLD_SIZE", 1))  # a scheduler may set it to 1
+    if started > 1 and gpus not in (None, started, int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
+        raise WtvError(f"A launcher has started {started} workers already. Leave out --gpus.")
+    count = started if started > 1 else gpus or tensor_parallel
+    if count % tensor_parallel:
+        raise WtvError(f"{count} workers make no groups of --tensor-parallel {tensor_parallel}.")
+    stays_here = started > 1 or (count == 1 and gpus is None)
+    if not isinstance(model, str | os.PathLike) and (tensor_parallel > 1 or not stays_here):
+        raise WtvError("Each worker loads the model for itself. Give the model's name.")
+    run = partial(_with_workers, job, tensor_parallel)
+    return run() if stays_here else launch(count, device, run)
+
+
+def _with_workers(job: Callable[[Workers], Made], tensor_parallel: int) -> Made:
+    try:
+        return job(Workers(tensor_parallel))
+    except OutOfStep as stop:
+        cause = stop.__cause__
+    if isinstance(cause, torch.OutOfMemoryError | MemoryError):
         raise WtvError(
-            "With `gpus`, each worker loads the model for itself. Give the model's name."
-        )
-    return launch(gpus, device, partial(_with_workers, job))
-
-
-def _with_workers(job: Callable[[Workers], Made]) -> Made:
-    return job(Workers())
+            "A batch ran out of memory, and workers that share a model cannot take one back. "
+            "Raise --tensor-parallel, or lower --batch-tokens where the command has it."
+        ) from cause
+    raise cause if isinstance(cause, WtvError) else WorkerLost() from cause
 
 
 def share_out(
@@ -228,7 +296,7 @@ def share_out(
     store: Callable[[list[Made]], None] | None,
     unit: str,
 ) -> None:
-    """Deal the first worker's `todo` out in turn. Every worker calls this.
+    """Deal the first worker's `todo` out to the groups in turn. Every worker calls this.
 
     `work` yields one result an item, in any order. A helper thread of the first worker gives
     `store` what all have finished, a few times a second, so the model never waits for the disk.
@@ -237,26 +305,32 @@ def share_out(
     todo = workers.from_first(todo)
     if not todo:
         return
-    own = list(todo[workers.rank :: workers.count])
+    own = list(todo[workers.group :: workers.groups])
     shown = progress(len(todo), unit) if workers.rank == 0 else nullcontext()
-    with shown as advance, ThreadPoolExecutor(1) as helper:
+    with shown as advance:
         relay: _Relay[Made] = _Relay(workers, store, advance)
-        relaying = helper.submit(relay.run)
         try:
+            relay.start()
             for made in work(own) if own else ():
-                relay.finished.append(made)
-                if relaying.done():  # which it is only after an error
+                if workers.reports:
+                    relay.finished.append(made)
+                if relay.error:
                     break
+            relay.stop()
         except BaseException:
             relay.has_failed = True
+            relay.stop()
             raise
-        finally:
-            relay.has_ended.set()
-        relaying.result()
+    if relay.error:
+        raise relay.error
 
 
 class _Relay(Generic[Made]):
-    """Takes results from this worker's model to the first worker's disk."""
+    """Takes results from this worker's model to the first worker's disk.
+
+    Ctrl-C can strike between any two steps of the main thread, and would leave a lock held. So
+    the two threads share only flags and queues that need none.
+    """
 
     def __init__(
         self,
@@ -265,29 +339,48 @@ class _Relay(Generic[Made]):
         advance: Callable[[int], None] | None,
     ) -> None:
         self._workers, self._store, self._advance = workers, store, advance
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._has_started = self._has_ended = self._is_over = False
         self.finished: deque[Made] = deque()
-        self.has_ended = threading.Event()
         self.has_failed = False
+        self.error: BaseException | None = None
 
-    def run(self) -> None:
-        while True:
-            has_ended = self.has_ended.wait(STORE_SECONDS)
-            has_failed = self.has_failed
-            own = [self.finished.popleft() for _ in range(len(self.finished))]
-            try:
-                reports = self._workers.gather((own, has_ended, has_failed))
-            except WorkerLost:
-                self._keep(own)
-                raise
-            results, ends, failures = zip(*reports, strict=True)
-            self._keep([made for part in results for made in part])
-            if any(failures):
-                raise WorkerLost(
-                    "Another worker has stopped; its own log says why. What was finished is "
-                    "safe: the same command resumes, with any number of workers."
-                )
-            if all(ends):
-                return
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="wtv-relay", daemon=True).start()
+        self._has_started = True
+
+    def stop(self) -> None:
+        """Wait until all that is finished has been stored."""
+        self._has_ended = True
+        self._alarm.put(None)
+        while self._has_started and not self._is_over:
+            time.sleep(0.001)
+
+    def _run(self) -> None:
+        try:
+            while not self._exchange():
+                pass
+        except BaseException as error:
+            self.error = error
+        self._is_over = True
+
+    def _exchange(self) -> bool:
+        """Returns whether every worker has ended."""
+        if not self._has_ended:
+            with suppress(Empty):
+                self._alarm.get(timeout=STORE_SECONDS)
+        has_ended, has_failed = self._has_ended, self.has_failed
+        own = [self.finished.popleft() for _ in range(len(self.finished))]
+        try:
+            reports = self._workers.gather((own, has_ended, has_failed))
+        except WorkerLost:
+            self._keep(own)
+            raise
+        results, ends, failures = zip(*reports, strict=True)
+        self._keep([made for part in results for made in part])
+        if any(failures):
+            raise WorkerLost
+        return all(ends)
 
     def _keep(self, results: list[Made]) -> None:
         if results and self._store and self._advance:  # only the first worker has both

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.router import Router, find_router, recording_experts
 from wtv.engine.model.sites import Part, find_parts, recording
 from wtv.errors import WtvError
-from wtv.layers import block_of, is_part, layer_names
+from wtv.layers import LayerSpec, block_of, is_part, is_router, layer_names, select_layers, split_spec
 
 Tap = Callable[[str, Tensor], None]  # a layer's name, and its states as (rows x tokens, width)
 
@@ -40,19 +41,42 @@ class Anatomy:
     sites: dict[str, Site]  # "embed", "0", ..., "final"
     causal: bool
     parts: dict[str, Part] = field(default_factory=dict)  # those that `find_parts` has found
+    routers: dict[str, Router] = field(default_factory=dict)  # once `select` was asked for one
 
     @property
     def layers(self) -> list[str]:
         return list(self.sites)
 
     def site(self, layer: str) -> Site:
-        """The shape of a layer's states. A block's parts have that of its output."""
+        """The shape of a layer's states. What a block's parts add has that of its output."""
+        if is_router(layer):
+            return Site((0, 1), self.routers[layer].count, torch.float32)
         return self.sites[block_of(layer)]
+
+    def select(self, spec: LayerSpec, device: torch.device) -> list[str]:
+        """The layers that `--layers` names, with parts and routers. Call it on the plain model."""
+        if any(map(is_router, split_spec(spec))) and not self.routers:
+            self._find_routers(device)
+        blocks = len(self.sites) - 2
+        layers = select_layers(spec, self.layers, blocks, parts=True, routers=self.routers)
+        self.find_parts(layers, device)
+        return layers
+
+    @torch.no_grad()
+    def _find_routers(self, device: torch.device) -> None:
+        ids = probe_ids(self.trunk).to(device)
+        with ExitStack() as stack, quiet():
+            calls = [stack.enter_context(recording_experts(block)) for block in self.blocks]
+            self._run({"input_ids": ids}, ["final"], lambda *_: None)
+        for number, own in enumerate(calls):
+            if self.sites[str(number)].axes == (0, 1) and (router := find_router(own, ids.numel())):
+                self.routers[f"{number}.router"] = router
 
     @torch.no_grad()
     def find_parts(self, layers: Collection[str], device: torch.device) -> None:
         """Prepare `run` for layers such as 7.mlp, or refuse them. Call it on the plain model."""
-        wanted = [name for name in layers if is_part(name) and name not in self.parts]
+        wanted = [name for name in layers if is_part(name) and not is_router(name)]
+        wanted = [name for name in wanted if name not in self.parts]
         if not wanted:
             return
         if len(set(self.blocks)) != len(self.sites) - 2:
@@ -107,12 +131,18 @@ class Anatomy:
             states, scale = first_states(output), self.parts[name].scale
             see(name, states if scale == 1 else states * scale)
 
+        def enter_experts(name: str, _: nn.Module, args: tuple) -> None:
+            see(name, self.routers[name].weights(args).unflatten(0, inputs["input_ids"].shape))
+
         with ExitStack() as hooks, suppress(_Enough):
             for block in self.blocks[:1]:
                 hooks.enter_context(block.register_forward_pre_hook(enter_block, with_kwargs=True))
             for block in set(self.blocks):
                 hooks.enter_context(block.register_forward_hook(leave_block))
-            for name in filter(is_part, wanted):
+            for name in wanted & self.routers.keys():
+                experts = self.routers[name].experts
+                hooks.enter_context(experts.register_forward_pre_hook(partial(enter_experts, name)))
+            for name in wanted & self.parts.keys():
                 module = self.parts[name].module
                 hooks.enter_context(module.register_forward_hook(partial(leave_part, name)))
             output = _call(self.trunk, inputs, hidden_states=not self.blocks)

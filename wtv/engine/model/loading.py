@@ -1,7 +1,9 @@
 """Load a checkpoint's weights onto the right devices, in the right precision."""
 
+import gc
 import logging
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 import transformers
 from transformers.quantizers import AutoHfQuantizer
 
+from wtv.engine.model import tensor_parallel
 from wtv.engine.model.adapters import apply_adapter, without_adapter
 from wtv.engine.model.anatomy import Anatomy, examine
 from wtv.engine.model.checkpoint import Checkpoint, quiet
@@ -23,6 +26,7 @@ from wtv.options import ModelOptions
 log = logging.getLogger(__name__)
 
 WEIGHT_SHARE = 0.88  # of free memory; the rest is for activations
+ROOMY_SHARE = 0.5  # weights that would fill more of their cards get another, if there is one
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -38,6 +42,7 @@ class Model:
     offload: tempfile.TemporaryDirectory[str] | None = None  # lives as long as the weights do
     identity: Identity = field(default_factory=Identity)
     plain: bool = False  # whether jobs must run it with no speed-up
+    group: tensor_parallel.Group | None = None  # the workers that share it, if any do
 
     def __repr__(self) -> str:
         return f"<wtv model {self.name} on {self.device}, in {dtype_name(self.dtype)}>"
@@ -95,6 +100,10 @@ class Model:
         """The blocks and the shapes of their outputs, found by running a few tokens."""
         return examine(self.trunk, self.device)
 
+    def least(self, size: int) -> int:
+        """The smallest `size` among the workers that share the model, so that all plan alike."""
+        return self.group.least(size) if self.group else size
+
     def check_ids(self, ids: np.ndarray) -> None:
         """On a GPU, an id past the embedding table would end in an assertion with no cause."""
         size = self.module.get_input_embeddings().weight.shape[0]
@@ -138,15 +147,22 @@ def load_weights(
     }
     if caps_attention(checkpoint.config):  # PyTorch's fused attention would drop the cap silently
         settings["attn_implementation"] = "eager"
-    offload = None
-    if device != "cpu":
-        offload = tempfile.TemporaryDirectory(prefix="wtv-offload-")
-        settings |= {"offload_folder": offload.name, **_placement(device)}
-    with explaining(files.name), quiet(), without_adapter(files) as base:
+    offload, workers = None, options.tensor_parallel
+    if files.adapter and workers > 1:
+        raise WtvError(f"--tensor-parallel takes no adapter. Merge {files.name} into its base.")
+    with explaining(files.name), quiet(), without_adapter(files) as base, ExitStack() as stack:
         _check_quantization(checkpoint)
         # An adapter's weights are named by their place in the model with its head.
         adapted_head = files.adapter is not None and checkpoint.is_causal
         kind = _auto_class(checkpoint, head or adapted_head)
+        if workers > 1:
+            plan = tensor_parallel.distributed_config(kind, checkpoint, workers)
+            settings["distributed_config"] = plan
+            stack.enter_context(tensor_parallel.loading_on(device))
+        elif device != "cpu":
+            offload = tempfile.TemporaryDirectory(prefix="wtv-offload-")
+            size = _weight_bytes(files, checkpoint, precision)
+            settings |= {"offload_folder": offload.name, **placement(device, size)}
         module, report = kind.from_pretrained(base.name, revision=base.commit, **settings)
         # transformers fills what a checkpoint lacks with random numbers. No state needs the pooler.
         if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
@@ -158,7 +174,21 @@ def load_weights(
     used = set(map(str, getattr(module, "hf_device_map", {}).values()))
     if len(used) > 1:
         log.info("The model is spread over these devices: %s.", listing(sorted(used)))
-    return Model(module.eval().requires_grad_(False), checkpoint, offload)
+    model = Model(module.eval().requires_grad_(False), checkpoint, offload)
+    if workers > 1:
+        _join_group(model, workers)
+    return model
+
+
+def _join_group(model: Model, workers: int) -> None:
+    for table in (model.module.get_input_embeddings(), model.module.get_output_embeddings()):
+        if table is not None:  # the plan leaves them whole, in a wrapper that does nothing
+            vars(table).pop("forward", None)
+    model.group = tensor_parallel.Group()
+    model.group.keep_in_step(model.trunk)
+    model.group.require_whole_states(model.trunk, model.device, model.name)
+    share = tensor_parallel.own_share(model.module)
+    log.info(f"{workers} workers share the model. This one holds {share:.0%} of its weights.")
 
 
 def caps_attention(config: Any) -> bool:
@@ -200,10 +230,37 @@ def _seq2seq_types() -> set[str]:
     return set(transformers.models.auto.modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
 
 
-def _placement(device: str) -> dict[str, Any]:
-    """Fill one card before the next, since a batch visits the cards in turn anyway."""
-    cards = map(int, device[5:].split(",")) if ":" in device else range(torch.cuda.device_count())
-    free: dict[int | str, int] = {card: torch.cuda.mem_get_info(card)[0] for card in cards}
-    free["cpu"] = psutil.virtual_memory().available
-    memory = {where: int(size * WEIGHT_SHARE) for where, size in free.items()}
-    return {"device_map": "sequential", "max_memory": memory}
+def _weight_bytes(files: ModelFiles, checkpoint: Checkpoint, precision: str) -> int:
+    """About what the weights take in memory."""
+    size = sum(file.stat().st_size for file in files.base.weights())
+    saved = checkpoint.config.dtype
+    if precision == "auto" or saved is None or checkpoint.quantization:
+        return size
+    return size * getattr(torch, precision).itemsize // saved.itemsize
+
+
+def cards_of(device: str) -> list[int]:
+    """The cards that "cuda" or "cuda:2,3" names."""
+    count = torch.cuda.device_count()
+    cards = [int(card) for card in device[5:].split(",")] if ":" in device else list(range(count))
+    if max(cards) >= count:
+        raise WtvError(f"The device is {device}, and torch sees only cards 0 to {count - 1}.")
+    return cards
+
+
+def placement(device: str, weight_bytes: int) -> dict[str, Any]:
+    """Spread the layers evenly, on the fewest cards that leave room for batches and a KV cache.
+
+    The fullest card sets the size of both. A batch visits the cards in turn, so more are no faster.
+    """
+    gc.collect()
+    torch.cuda.empty_cache()  # the driver counts what torch has cached as taken
+    free = {card: torch.cuda.mem_get_info(card)[0] for card in cards_of(device)}
+    chosen: dict[int, int] = {}
+    for card in sorted(free, key=lambda card: -(free[card] >> 30)):
+        chosen[card] = free[card]
+        if weight_bytes <= ROOMY_SHARE * sum(chosen.values()):
+            break
+    sizes = [*sorted(chosen.items()), ("cpu", psutil.virtual_memory().available)]
+    memory = {where: int(size * WEIGHT_SHARE) for where, size in sizes}
+    return {"device_map": "balanced" if len(chosen) > 1 else "sequential", "max_memory": memory}

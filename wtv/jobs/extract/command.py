@@ -1,6 +1,6 @@
 """`wtv.extract`: check the options, read the input and start the workers.
 
-Nothing here imports torch, so a mistake in either is refused at once.
+Nothing here imports torch, so a mistake in either is refused at once. `worker.run` does the rest.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.jobs.extract.options import ExtractOptions, Request, choose_pools
+from wtv.jobs.extract.options import Request, choose_pools
 from wtv.layers import LayerSpec, split_spec
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
 from wtv.problems.read import read_problems
@@ -48,6 +48,7 @@ def extract(
     pack: bool = True,
     compile: bool = False,
     gpus: int | None = None,
+    tensor_parallel: int = 1,
     base_url: str | None = None,
     api_key_env: str | None = None,
     concurrency: int = CONCURRENCY,
@@ -61,8 +62,8 @@ def extract(
     `input` is a file, a DataFrame or a list; `model` a hub name, a folder or a loaded
     model. The keywords are the options of `wtv-extract`.
 
-    Returns one record a worker, with `problems`, `tokens`, `seconds`, `path` and `blocks`. Of
-    several workers under torchrun, only the first gets the records.
+    Returns one record for each copy of the model, with `problems`, `tokens`, `seconds`, `path`
+    and `blocks`. Of several workers under torchrun, only the first gets the records.
     """
     _require_positive(limit=limit, window=window, max_tokens=max_tokens, gpus=gpus)
     _require_positive(batch_tokens=batch_tokens, max_characters=max_characters)
@@ -84,18 +85,22 @@ def extract(
             embed,  # the openai client is optional, and slow to import
         )
 
-        local_only = (system, template_args, at, window, max_tokens, gpus)
+        local_only = (system, template_args, at, window, max_tokens, gpus, tensor_parallel > 1)
         if split_spec(layers) not in (["all"], ["0"]) or any(local_only):
             raise WtvError(
                 "An endpoint gives one vector a text. Leave out --layers, --at, --system, "
-                "--template-args, --window, --max-tokens and --gpus."
+                "--template-args, --window, --max-tokens, --gpus and --tensor-parallel."
             )
         endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
         return embed(problems, endpoint, str(model), out, style, pool, max_characters, overwrite)
     if api_key_env or max_characters:
         raise WtvError("--api-key-env and --max-characters need --base-url.")
 
-    options = ExtractOptions(
+    request = Request(
+        problems=problems,
+        style=style,
+        out=out,
+        overwrite=overwrite,
         layers=split_spec(layers),
         pools=choose_pools(pool, at, problems),
         at=at,
@@ -112,8 +117,7 @@ def extract(
     from wtv.jobs.distributed import on_workers
     from wtv.jobs.extract.worker import run
 
-    job = partial(run, Request(problems, style, options, out, overwrite), source)
-    return on_workers(gpus, device, model, job)
+    return on_workers(gpus, device, model, partial(run, request, source), tensor_parallel)
 
 
 def _require_positive(**sizes: int | None) -> None:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError, listing
@@ -18,9 +19,13 @@ RESPONSE_POOLS = ("response_last", "response_mean", "steps", "answer")
 
 
 @dataclass(frozen=True)
-class ExtractOptions:
-    """The options that a dump records, beside those of the model and the prompt."""
+class Request:
+    """An extraction's input and options, but for the model's. They are packed here, once."""
 
+    problems: Problems
+    style: PromptStyle
+    out: Path
+    overwrite: bool
     layers: list[str]
     pools: list[str]
     at: str | None
@@ -32,14 +37,16 @@ class ExtractOptions:
     pack: bool
     compile: bool
 
+    def on_day(self, day: str) -> "Request":
+        return replace(self, style=replace(self.style, day=day))
 
-@dataclass(frozen=True)
-class Request:
-    problems: Problems
-    style: PromptStyle
-    options: ExtractOptions
-    out: Path
-    overwrite: bool
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The options as the dump keeps them."""
+        style, apart = self.style, ("problems", "style", "out", "overwrite")
+        own = {name: value for name, value in vars(self).items() if name not in apart}
+        prompt = {"prompt": style.mode, "system": style.system}
+        return own | prompt | {"template_args": style.template_args}
 
 
 def choose_pools(pool: str | Sequence[str] | None, at: str | None, problems: Problems) -> list[str]:
