@@ -49,7 +49,12 @@ def split_spec(spec: LayerSpec) -> list[str]:
 
 
 def select_layers(
-    spec: LayerSpec, available: Sequence[str], blocks: int, *, parts: bool = False, routers: Collection[str] = ()
+    spec: LayerSpec,
+    available: Sequence[str],
+    blocks: int,
+    *,
+    parts: bool = False,
+    routers: Collection[str] = (),
 ) -> list[str]:
     """Resolve "all" or "embed,0,5-8,-1,7.mlp,final" to names, in the model's order.
 

@@ -17,6 +17,7 @@ STEERING_SOURCE = "steering_source"
 PROMPT = "model_prompt"
 MESSAGES = "model_messages"
 GENERATION = "model_generation"
+PROMPT_TOKEN_IDS = "model_prompt_token_ids"  # what a server ran
 TOKEN_IDS = "model_token_ids"
 REASONING = "model_reasoning"
 FINISH_REASON = "finish_reason"
@@ -33,6 +34,7 @@ BOOKKEEPING = (
     STEERING_SOURCE,
     PROMPT,
     MESSAGES,
+    PROMPT_TOKEN_IDS,
     TOKEN_IDS,
 )
 SOLVE_COLUMNS = (

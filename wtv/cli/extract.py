@@ -23,7 +23,9 @@ from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
 @click.argument("input")
 @click.option("--model", required=True, metavar="NAME", help="A hub name or a folder.")
 @click.option("--out", required=True, metavar="DUMP.h5", help="The dump to write or resume.")
-@click.option("--layers", default="all", help="all, or a list such as embed,0,5-8,-1,7.mlp,all.router.")
+@click.option(
+    "--layers", default="all", help="all, or a list such as embed,0,5-8,-1,7.mlp,all.router."
+)
 @click.option(
     "--pool",
     help="Some of last, mean, problem_last, response_last, response_mean, steps, answer and "

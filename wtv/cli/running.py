@@ -20,12 +20,28 @@ endpoint_options = options(
         help="The variable that holds its key.  "
         "[default: OPENAI_API_KEY for OpenAI, WTV_API_KEY for others]",
     ),
-    click.option("--concurrency", type=POSITIVE, default=CONCURRENCY, help="Requests at a time."),
+    click.option(
+        "--concurrency",
+        type=POSITIVE,
+        default=CONCURRENCY,
+        help="Requests at a time.  [default: 512 at vLLM or SGLang, 8 elsewhere]",
+    ),
     click.option(
         "--retries", type=click.IntRange(0), default=RETRIES, help="Retries of a request."
     ),
-    click.option("--timeout", type=SECONDS, default=TIMEOUT, help="Seconds to wait for a reply."),
+    click.option(
+        "--timeout",
+        type=SECONDS,
+        default=TIMEOUT,
+        help="Seconds to wait for a reply.  [default: a day at vLLM or SGLang, 1800 elsewhere]",
+    ),
 )
+tokenizer_option = click.option(
+    "--tokenizer",
+    metavar="NAME",
+    help="With --base-url at vLLM or SGLang: the hub name or folder of the model's tokenizer.",
+)
+server_options = options(endpoint_options, tokenizer_option)
 answering_options = options(
     click.option("-n", "--samples", type=POSITIVE, default=1, help="Answers to each problem."),
     click.option(

@@ -4,7 +4,12 @@ import pandas as pd
 
 from wtv.layers import block_of
 
-SITE_NAMES = {"": "residual stream", ".attn": "added by attention", ".mlp": "added by the MLP", ".router": "weights of the experts",}
+SITE_NAMES = {
+    "": "residual stream",
+    ".attn": "added by attention",
+    ".mlp": "added by the MLP",
+    ".router": "weights of the experts",
+}
 
 
 def site_of(layer: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from wtv.engine.text.prompts import Messages
 from wtv.errors import WtvError
 from wtv.options import Sampling
@@ -27,10 +29,11 @@ class Chat:
     sampling: Sampling
     template_args: Mapping[str, Any] = field(default_factory=dict)
     is_openai: bool = False
+    wants_ids: bool = False  # vLLM and SGLang can return them. Other servers may refuse the field.
 
-    def body(self, prompt: str | Messages, seed: int | None) -> Body:
-        """A text goes to the completions route as it is, and messages go to the chat route."""
-        sampling, is_raw = self.sampling, isinstance(prompt, str)
+    def body(self, prompt: str | np.ndarray | Messages, seed: int | None) -> Body:
+        """A text or its ids go to the completions route, and messages go to the chat route."""
+        sampling, is_raw = self.sampling, not isinstance(prompt, list)
         if is_raw and self.template_args:
             raise WtvError("--template-args needs a chat template, and this prompt is raw.")
         # Reasoning models refuse `max_tokens`, and some other servers ignore its successor.
@@ -46,6 +49,9 @@ class Chat:
             "stop": list(sampling.stop) or None,
             "reasoning_effort": sampling.reasoning_effort,
             "seed": seed,
+            "return_token_ids": self.wants_ids or None,
+            # With ids, wtv has rendered the prompt, and reads a model's markers itself.
+            "skip_special_tokens": False if isinstance(prompt, np.ndarray) else None,
             **sampling.extra_body,
             "chat_template_kwargs": None if is_raw else self._template_variables() or None,
         }
@@ -60,7 +66,7 @@ class Chat:
         return variables | dict(self.template_args)
 
 
-def read_reply(_request: Body, reply: Any) -> dict[str, Any]:
+def read_reply(request: Body, reply: Any) -> dict[str, Any]:
     """The columns that a completion gives to an answer.
 
     Raises BadReply if it is worth asking again, and Failed if this attempt was billed.
@@ -83,7 +89,32 @@ def read_reply(_request: Body, reply: Any) -> dict[str, Any]:
     columns = {"model_generation": text}
     if reasoning:
         columns["model_reasoning"] = reasoning
+    if request.get("return_token_ids"):
+        columns |= _token_ids(request, reply, choice, usage)
     return {**columns, "finish_reason": finish, **usage, "served_model": reply.get("model")}
+
+
+def _token_ids(request: Body, reply: Body, choice: Body, usage: Body) -> dict[str, list[int]]:
+    """The prompt's ids and the answer's, where the server has given them whole."""
+    # vLLM's chat route gives the prompt's beside the choices. SGLang's has a name of its own.
+    prompt = choice.get("prompt_token_ids") or reply.get("prompt_token_ids")
+    if isinstance(request.get("prompt"), np.ndarray):
+        prompt = request["prompt"].tolist()
+    answer = choice.get("token_ids") or choice.get("response_token_ids")
+    found = {}
+    if _are_ids(prompt, usage["prompt_tokens"]):
+        found["model_prompt_token_ids"] = prompt
+    if _are_ids(answer, usage["completion_tokens"]):
+        stop = choice.get("stop_reason") or choice.get("matched_stop")  # a text, an id or nothing
+        has_end_token = choice.get("finish_reason") == "stop" and not isinstance(stop, str)
+        found["model_token_ids"] = answer[:-1] if has_end_token else answer
+    return found
+
+
+def _are_ids(ids: Any, count: int | None) -> bool:
+    """Whether they are as many as the server says that it ran."""
+    is_whole = isinstance(ids, list) and len(ids) == (count or len(ids))
+    return is_whole and all(type(token) is int for token in ids)
 
 
 def _text_and_reasoning(message: dict[str, Any]) -> tuple[str, str | None]:

@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from wtv.errors import WtvError, require
-from wtv.options import EndpointOptions
 from wtv.remote import address, faults
-from wtv.remote.faults import BadReply, Failed, Refused, ServerError
+from wtv.remote.faults import BadReply, Failed, NotServed, Refused, ServerError
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,16 @@ class Stopped(Exception):
     """The run ended while this request waited for its turn."""
 
 
+@dataclass(frozen=True)
+class Access:
+    """Where requests go, and with which key."""
+
+    url: str
+    key: str
+    key_variable: str  # for messages
+    retries: int
+
+
 def route(body: Body) -> str:
     if "messages" in body:
         return "/chat/completions"
@@ -41,6 +53,7 @@ def _stand_ins(body: Body) -> dict[str, str | None]:
         "max_tokens": "max_completion_tokens",
         "max_completion_tokens": "max_tokens",
         "seed": None,
+        "return_token_ids": None,
     }
     if body.get("chat_template_kwargs") == {"reasoning_effort": body.get("reasoning_effort")}:
         names["chat_template_kwargs"] = None  # it only repeats that field
@@ -48,24 +61,24 @@ def _stand_ins(body: Body) -> dict[str, str | None]:
 
 
 class Connection:
-    """Sends to `url` and nowhere else, until `stop` is set. Any thread may call `post`."""
+    """Sends to one server and nowhere else, until `stop` is set. Any thread may call `post`."""
 
-    def __init__(self, url: str, key: str, options: EndpointOptions) -> None:
+    def __init__(self, access: Access, timeout: float) -> None:
         self.stop = threading.Event()
-        self._url, self._key, self._options = url, key, options
+        self._url, self._key, self._access, self._timeout = access.url, access.key, access, timeout
         self._quiet_until = 0.0
         self._reached = False
         self._renamed: dict[str, str | None] = {}
         self._openai = require("openai", "grading")
-        connecting = min(options.timeout, CONNECT_SECONDS)
+        connecting = min(timeout, CONNECT_SECONDS)
         self._client = self._openai.OpenAI(
-            base_url=url,
-            api_key=key or "none",
-            max_retries=options.retries,
-            timeout=self._openai.Timeout(options.timeout, connect=connecting),
+            base_url=access.url,
+            api_key=access.key or "none",
+            max_retries=access.retries,
+            timeout=self._openai.Timeout(timeout, connect=connecting),
             http_client=self._openai.DefaultHttpxClient(
                 follow_redirects=False,
-                trust_env=not address.is_loopback(url),  # no proxy for this machine
+                trust_env=not address.is_loopback(access.url),  # no proxy for this machine
                 event_hooks={"request": [self._before_sending], "response": [self._on_headers]},
             ),
         )
@@ -77,20 +90,33 @@ class Connection:
         """What `read` makes of the reply. Raises Failed, or WtvError if no request can succeed."""
         try:
             # The client takes any reply with the status 200 for a good one.
-            for _ in range(self._options.retries):
+            for _ in range(self._access.retries):
                 with suppress(BadReply):
                     return read(body, self._send(body))
             return read(body, self._send(body))
         except Failed as failure:
             raise type(failure)(self._shown(str(failure)), failure.usage) from None
 
+    def models(self) -> Any:
+        """The server's list of models, or None if it gives none."""
+        try:
+            return json.loads(self._client.get("/models", cast_to=str))
+        except self._openai.APIConnectionError as error:
+            if isinstance(fault := self._no_reply(error), WtvError):
+                raise fault from None
+        except (self._openai.APIStatusError, BadReply, ValueError, TypeError):
+            pass  # the first real request says what is wrong
+        return None
+
     def _send(self, body: Body) -> Any:
         sent = {}
         for field, value in body.items():
             if name := self._renamed.get(field, field):
-                sent[name] = value
+                sent[name] = value.tolist() if isinstance(value, np.ndarray) else value
+        is_native = "sampling_params" in body  # SGLang's own route lies beside /v1
+        path = self._url.removesuffix("/v1") + "/generate" if is_native else route(body)
         try:
-            text = self._client.post(route(body), body=sent, cast_to=str)
+            text = self._client.post(path, body=sent, cast_to=str)
         except self._openai.APIConnectionError as error:
             raise self._no_reply(error) from None
         except self._openai.APIStatusError as error:
@@ -124,7 +150,7 @@ class Connection:
 
     @property
     def _too_late(self) -> str:
-        return f"no reply within {self._options.timeout:g} s (--timeout)"
+        return f"no reply within {self._timeout:g} s (--timeout)"
 
     def _meaning_of(self, reply: ServerError, fault: str, sent: Body) -> Exception:
         server, fault = address.server_name(self._url), self._shown(fault)
@@ -134,18 +160,18 @@ class Connection:
             )
         if reply.denies_access:
             advice = "Check the key in" if self._key else "Put its key in"
-            variable = address.key_variable(self._url, self._options.api_key_env)
+            variable = self._access.key_variable
             return WtvError(
                 f"{server} refuses access ({fault}). {advice} {variable}, or name another "
                 "variable with --api-key-env."
             )
         if reply.lacks_the_route:
-            return WtvError(
+            return NotServed(
                 f"{server} does not serve this ({fault}). Check the model's name, and "
                 "--base-url, which usually ends in /v1."
             )
         if reply.refuses_a_setting(sent):
-            return WtvError(f"{server} refuses a setting ({fault}). Leave that option out.")
+            return NotServed(f"{server} refuses a setting ({fault}). Leave that option out.")
         return Refused(fault) if reply.refuses_the_input else Failed(fault)
 
     def _shown(self, fault: str) -> str:
@@ -158,7 +184,7 @@ class Connection:
             self.stop.wait(min(self._quiet_until - time.monotonic(), 60))
         if self.stop.is_set():
             raise Stopped
-        request.extensions["deadline"] = time.monotonic() + self._options.timeout
+        request.extensions["deadline"] = time.monotonic() + self._timeout
         if not address.is_openai(self._url):
             # The client adds an organisation, a project and more from OPENAI_* variables.
             for name in list(request.headers):
@@ -173,7 +199,8 @@ class Connection:
         self._read_in_time(response)
         if response.is_success:
             return
-        if ServerError(response.status_code, response.text).is_out_of_quota:
+        is_out_of_quota = ServerError(response.status_code, response.text).is_out_of_quota
+        if is_out_of_quota or response.request.method == "GET":
             response.headers["x-should-retry"] = "false"
         elif pause := faults.retry_after(response.headers):
             # The client would hold back this thread alone, and give up on a long pause.

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from wtv.errors import WtvError
+
 # A server may quote the input in its error, so these avoid what a math problem could say.
 _QUOTA = re.compile(
     r"insufficient_quota|billing_hard_limit|billing_not_active|credit balance is too low"
@@ -24,7 +26,7 @@ _REFUSES_A_FIELD = re.compile(
     re.I,
 )
 _CODE_OF_A_FIELD = re.compile(r"unsupported_(?:parameter|value)|unknown_parameter")
-_CONTENT = ("model", "messages", "prompt", "input")
+_CONTENT = ("model", "messages", "prompt", "input", "input_ids", "text")
 
 
 class Failed(Exception):
@@ -37,6 +39,10 @@ class Failed(Exception):
 
 class Refused(Failed):
     """The server is well, and refuses this very input."""
+
+
+class NotServed(WtvError):
+    """The server has no such route, model or setting, so no request of this kind can succeed."""
 
 
 class BadReply(Failed):

@@ -14,7 +14,15 @@ from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.router import Router, find_router, recording_experts
 from wtv.engine.model.sites import Part, find_parts, recording
 from wtv.errors import WtvError
-from wtv.layers import LayerSpec, block_of, is_part, is_router, layer_names, select_layers, split_spec
+from wtv.layers import (
+    LayerSpec,
+    block_of,
+    is_part,
+    is_router,
+    layer_names,
+    select_layers,
+    split_spec,
+)
 
 Tap = Callable[[str, Tensor], None]  # a layer's name, and its states as (rows x tokens, width)
 

@@ -59,7 +59,12 @@ def _scheduled(
     # Compiled blocks would be compiled anew for the hooks of every batch.
     compiles = request.compile and not any(map(is_part, layers))
     return schedule(
-        model, tokens, layers, batch_tokens=request.batch_tokens, pack=request.pack, compile=compiles
+        model,
+        tokens,
+        layers,
+        batch_tokens=request.batch_tokens,
+        pack=request.pack,
+        compile=compiles,
     )
 
 

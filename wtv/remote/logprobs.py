@@ -1,0 +1,76 @@
+"""The log-probabilities of a prompt's own tokens, as vLLM and SGLang each give them."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wtv.remote.connection import Body
+from wtv.remote.engines import SGLANG, VLLM
+from wtv.remote.faults import Failed
+
+KNOWN_RANKS = 20  # SGLang gives no rank, so it is read off this many of the likeliest tokens
+
+
+class TokenScores(NamedTuple):
+    """Each is (scored tokens,). `rank` and `best` are NaN unless the request asked for them."""
+
+    ids: np.ndarray
+    log_p: np.ndarray
+    rank: np.ndarray  # from 1
+    best: np.ndarray  # the id of the likeliest token
+
+
+def request(engine: str, model: str, prompt: str | np.ndarray, first: int, ranked: bool) -> Body:
+    """Ask for the scores of the prompt's tokens from the position `first`, which is 1 or more."""
+    if engine == VLLM:
+        top = {"prompt_logprobs": int(ranked)}
+        return {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, **top}
+    # SGLang's own route, since its OpenAI routes give tokens as text, and cannot skip a prefix.
+    _, has_adapter, adapter = model.partition(":")
+    return {
+        "text" if isinstance(prompt, str) else "input_ids": prompt,
+        "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+        "return_logprob": True,
+        "logprob_start_len": first - 1,  # the first that it lists has no score
+        "top_logprobs_num": KNOWN_RANKS if ranked else 0,
+        **({"lora_path": adapter} if has_adapter else {}),
+    }
+
+
+def read(engine: str, sent: Body, reply: Any) -> TokenScores:
+    """The scores of all the tokens that the server has scored. They end with the prompt's last."""
+    try:
+        rows = _of_sglang(sent, reply) if engine == SGLANG else _of_vllm(sent, reply)
+        ids, log_p, rank, best = np.array(rows, float).reshape(-1, 4).T
+    except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
+        shown = json.dumps(reply)
+        raise Failed(f"the reply holds no log-probabilities of the prompt: {shown}") from None
+    return TokenScores(ids.astype(np.int64), log_p, rank, best)
+
+
+def _of_vllm(sent: Body, reply: Any) -> list[tuple]:
+    """A position has its own token's entry, and with `ranked` the likeliest token's."""
+    positions = reply["choices"][0]["prompt_logprobs"][1:]
+    if not sent["prompt_logprobs"]:
+        own = (next(iter(entries.items())) for entries in positions)
+        return [(int(token), entry["logprob"], None, None) for token, entry in own]
+    rows = []
+    for token, entries in zip(sent["prompt"][1:].tolist(), positions, strict=True):
+        entry, best = entries[str(token)], max(entries, key=lambda key: entries[key]["logprob"])
+        # vLLM counts a tie against the token. A local run does not.
+        rank = 1 if entry["logprob"] == entries[best]["logprob"] else entry["rank"]
+        rows.append((token, entry["logprob"], rank, int(best)))
+    return rows
+
+
+def _of_sglang(sent: Body, reply: Any) -> list[tuple]:
+    """Each entry is (log-probability, id, text)."""
+    own = reply["meta_info"]["input_token_logprobs"][1:]
+    if not sent["top_logprobs_num"]:
+        return [(token, log_p, None, None) for log_p, token, *_ in own]
+    tops = reply["meta_info"]["input_top_logprobs"][1:]
+    return [
+        (token, log_p, 1 + sum(other[0] > log_p and other[1] != token for other in top), top[0][1])
+        for (log_p, token, *_), top in zip(own, tops, strict=True)
+    ]
