@@ -11,10 +11,11 @@ from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import CausalSpace, unit
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
-from wtv.labels.projections import check_dump, project_states, weights_of
+from wtv.labels.projections import check_dump, pool_for, project_states
 from wtv.labels.variables import Variable
 from wtv.problems.concepts import Pair
 from wtv.store.directions import Directions, load_directions
+from wtv.store.origin import Origin
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
 
@@ -34,23 +35,25 @@ def project(
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Result:
-    """Each problem's projection on the directions that `concepts` or `steer` saved.
+    """Each problem's projection on the directions that `concepts`, `probe` or `steer` saved.
 
-    The table has the column `id`, and one for each direction. The file `out` has the problems'
-    texts too, so that it serves as labels.
+    The pool is by default the one that gave the directions. The table has the column `id`, and
+    one for each direction. `out` has the problems' texts too, so that it serves as labels.
     """
     outputs = Outputs(out=out, overwrite=overwrite)
     saved = load_directions(directions)
     with opened(dump) as source:
-        pool = problem_pool(source, pool)
-        table = pd.DataFrame(project_states(saved, source, pool, layer))
+        check_dump(saved, source, layer)
+        pool = pool_for(saved, source, pool)
+        notes = saved.origin.note(Origin.of_dump(source, pool))
+        table = pd.DataFrame(project_states(saved, source, pool))
         problems = source.problem_set
     table.insert(0, "id", problems.ids, allow_duplicates=True)
     finding = (
         f"These are the projections of {len(table):,} problems' {pool} states at layer "
         f"{saved.layer} on {listing(saved.names)}."
     )
-    result = Result(table, [finding])
+    result = Result(table, [finding, *notes])
     labels = table.copy()
     labels.insert(1, "problem", problems.texts, allow_duplicates=True)
     outputs.save(labels, result.figure)
@@ -71,7 +74,7 @@ def difference_of_means(
     dump: Dump, variable: Variable, layer: str, pool: str | None, classes: Pair | None = None
 ) -> Directions:
     """The step from one group's mean state to the other's."""
-    weights = weights_of(dump)
+    weights = Origin.of_dump(dump).weights
     if weights is None:
         raise WtvError(f"{dump.path} does not record its weights. Make it with wtv-extract.")
     pool = problem_pool(dump, pool)
@@ -86,7 +89,7 @@ def difference_of_means(
         raise WtvError(f"Both groups have the same {pool} state at layer {layer}. Choose another.")
     log.info(f"Layer {layer}, {pool} states: from {contrast}, a step of {length:.3g}.")
     name = f"{variable.name} direction"
-    return Directions(dump.attrs["model"], weights, layer, [name], unit(step), step)
+    return Directions(dump.attrs["model"], weights, layer, [name], unit(step), step, pool=pool)
 
 
 def _thirds(variable: Variable) -> list[tuple[str, np.ndarray]]:

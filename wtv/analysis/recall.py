@@ -170,7 +170,7 @@ def _class_names(target: str, present: list[str], wanted: Sequence[str] | None) 
 
 
 def _groups(labels: Labels, rows: np.ndarray) -> tuple[np.ndarray, str]:
-    groups = families(labels, rows)
+    groups = families(labels.as_problems, wordings=True)[rows]
     what = "templates" if "template" in labels else "families of like problems"
     return groups, f"{len(np.unique(groups)):,} {what}, each held out in one of {FOLDS} folds"
 

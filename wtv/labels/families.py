@@ -1,68 +1,124 @@
-"""Which problems are copies or variants of one another, and so must share a fold."""
+"""The one unit of independence. Every interval and every fold counts families, not rows.
 
-import re
-from collections.abc import Hashable, Iterator, Sequence
+A family is a problem with its samples, repeats, variants and near copies.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
+import pandas as pd
 
-from wtv.labels.load import Labels
+from wtv.labels.near_copies import near_copies
 from wtv.problems.keys import id_key, text_key
 from wtv.problems.names import role_of, same
+from wtv.problems.table import Problems
 
-FEWEST_WORDS = 4  # "Compute 2+2" and "Compute 7!" share a word, not a wording
-_WORD = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]|[^\W\d_]+")  # in CJK scripts, each sign
+# A set with fewer wordings, each of so many problems, is about those wordings, not a draw of them.
+FEW_WORDINGS = 10
 
-Link = tuple[int, Hashable]
+ProblemsOrTexts: TypeAlias = Problems | Sequence[str]
+Link: TypeAlias = tuple[int, Hashable]  # a row, and a key that it shares with its relatives
 
 
-def families(
-    labels: Labels, rows: np.ndarray, group: Sequence[str] = (), wordings: bool = True
-) -> np.ndarray:
-    """(rows,): one number for problems that are linked, directly or through others.
+def families(problems: ProblemsOrTexts, wordings: bool | None = None) -> np.ndarray:
+    """(rows,): each row's family, numbered from 0 as they first appear.
 
-    Links are the same text, the same original and the same value in a column of `group`. With
-    `wordings`, so are one `template` and the same words around other numbers.
+    Rows are linked by the same text or original, and with `wordings` by one `template` or by
+    being near copies. By default wordings count, unless the set is a few wordings with many
+    numbers each, such as sums of two numbers, which would leave nothing to count.
     """
-    links = list(_stated_links(labels, group))
-    if wordings:
-        links += [link for link in _wording_links(labels) if link[1]]
-    return _components(links, len(labels.table))[rows]
+    return joint_families([problems], wordings)[0]
 
 
-def _wording_links(labels: Labels) -> Iterator[Link]:
-    yield from enumerate(map(_wording, labels.problems.texts))
-    # One value for all, such as the name of a prompt's template, says nothing of the wording.
-    if "template" in labels and labels.table["template"].map(id_key).nunique() > 1:
-        yield from enumerate(map(id_key, labels.table["template"]))
+def joint_families(
+    sets: Sequence[ProblemsOrTexts], wordings: bool | None = None, also: Iterable[Link] = ()
+) -> list[np.ndarray]:
+    """`families` of several sets in one numbering. What one set links is linked in all.
+
+    `also` holds further links, with the rows of the sets counted end to end.
+    """
+    tables = list(map(_as_problems, sets))
+    starts = np.cumsum([0, *map(len, tables)]).tolist()
+    stated = [
+        (starts[number] + row, key)
+        for number, problems in enumerate(tables)
+        for row, key in _stated_links(problems, number)
+    ]
+    forest = _Forest(starts[-1])
+    forest.join(_pairs(chain(stated, also)))
+    found = forest.numbers()
+    if wordings is not False:
+        forest.join(_wording_pairs(tables, starts))
+        wider = forest.numbers()
+        count = wider.max(initial=0) + 1
+        are_few = count < FEW_WORDINGS and count * FEW_WORDINGS <= found.max(initial=0) + 1
+        found = wider if wordings or not are_few else found
+    return np.split(found, starts[1:-1])
 
 
-def _wording(text: str) -> tuple[str, ...]:
-    words = tuple(_WORD.findall(text.casefold()))
-    return words if len(words) >= FEWEST_WORDS else ()
+def is_link(column: str) -> bool:
+    """Whether a column beside the problem's text says which rows are related."""
+    return role_of(column) == "original" or same(column, "original_id") or column == "template"
 
 
-def _stated_links(labels: Labels, group: Sequence[str]) -> Iterator[Link]:
-    table, roles = labels.table, labels.problems.roles
+def _as_problems(problems: ProblemsOrTexts) -> Problems:
+    if isinstance(problems, Problems):
+        return problems
+    return Problems(pd.DataFrame({"problem": list(problems)}, dtype=object), {"problem": "problem"})
+
+
+def _stated_links(problems: Problems, number: int) -> Iterator[Link]:
+    """Two sets can number different problems alike, so an id holds within set `number` only."""
+    table, roles = problems.table, problems.roles
     originals = [c for c in table.columns if role_of(c) == "original" or c == roles.get("original")]
     for name in [roles["problem"], *originals]:
-        keys = (text_key(text).casefold() for text in table[name])
+        keys = (text_key(text).casefold() for text in table[name].tolist())
         yield from ((row, ("text", key)) for row, key in enumerate(keys) if key)
     for name in [c for c in table.columns if same(c, "original_id")]:
-        keys = (id_key(value) for value in table[name])
-        yield from ((row, ("id", key)) for row, key in enumerate(keys) if key)
+        named = list(map(id_key, table[name].tolist()))
         if "id" in roles:  # an original is in the family that its id names
-            own = zip(labels.problems.ids, map(id_key, table[name]), strict=True)
-            yield from ((row, ("id", id_key(i))) for row, (i, of) in enumerate(own) if not of)
-    for name in group:
-        for row, names in enumerate(labels.variable(name, "category").classes or []):
-            yield from ((row, ("group", name, each)) for each in names)
+            named = [of or own for of, own in zip(named, problems.keys, strict=True)]
+        yield from ((row, ("id", number, key)) for row, key in enumerate(named) if key)
 
 
-def _components(links: list[Link], size: int) -> np.ndarray:
-    """Join each row to the first row with the same key."""
+def _wording_pairs(tables: list[Problems], starts: list[int]) -> Iterator[tuple[int, int]]:
+    templates: list[Link] = []
+    for start, problems in zip(starts, tables, strict=False):
+        names = list(map(id_key, problems.table.get("template", ())))
+        # One value for all, such as the name of a prompt's template, says nothing of the wording.
+        if len(set(names)) > 1:
+            templates += [(row, name) for row, name in enumerate(names, start) if name]
+    yield from _pairs(templates)
+    texts = chain.from_iterable(problems.texts for problems in tables)
+    row_of = {text: row for row, text in enumerate(texts) if isinstance(text, str)}
+    rows = list(row_of.values())
+    yield from ((rows[one], rows[other]) for one, other in near_copies(list(row_of)))
+
+
+def _pairs(links: Iterable[Link]) -> Iterator[tuple[int, int]]:
+    """Each row with the first row of the same key."""
     first: dict[Hashable, int] = {}
-    edges = np.array([(row, first.setdefault(key, row)) for row, key in links])
-    graph = sparse.csr_array((np.ones(len(edges)), edges.T), shape=(size, size))
-    return connected_components(graph, directed=False)[1]
+    return ((row, first.setdefault(key, row)) for row, key in links)
+
+
+class _Forest:
+    """Union-find. SciPy has one, but takes longer to import than `wtv accuracy` takes to run."""
+
+    def __init__(self, size: int) -> None:
+        self._parents = list(range(size))
+
+    def _root(self, row: int) -> int:
+        parents = self._parents
+        while parents[row] != row:
+            parents[row] = parents[parents[row]]
+            row = parents[row]
+        return row
+
+    def join(self, pairs: Iterable[tuple[int, int]]) -> None:
+        for one, other in pairs:
+            self._parents[self._root(one)] = self._root(other)
+
+    def numbers(self) -> np.ndarray:
+        return pd.factorize(np.array([self._root(row) for row in range(len(self._parents))]))[0]

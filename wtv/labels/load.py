@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ from wtv.io.files import PathLike
 from wtv.labels import verdicts
 from wtv.labels.joining import match_rows
 from wtv.labels.numbers import is_mostly_numbers, read_numbers
-from wtv.labels.projections import project_states
+from wtv.labels.projections import check_dump, pool_for, project_states
 from wtv.labels.variables import Variable, as_variable
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
 from wtv.problems.keys import id_key, text_key
@@ -25,6 +25,7 @@ from wtv.problems.names import ROLES, TEXT_ROLES, role_of, same
 from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM, RESPONSE
 from wtv.store.directions import is_directions, load_directions
+from wtv.store.origin import Origin
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)
@@ -48,9 +49,15 @@ class Labels:
     lengths: np.ndarray  # (problems,) each problem's own tokens, or characters if there are none
     response_lengths: np.ndarray
     graded: dict[str, pd.DataFrame]  # by name of the run: the graded rows that match a problem
+    notes: list[str] = field(default_factory=list)  # on what comes from another model; warned of
 
     def __contains__(self, name: str) -> bool:
         return name in self.table.columns
+
+    @property
+    def as_problems(self) -> Problems:
+        """The problems with every joined column, which may say which of them are related."""
+        return replace(self.problems, table=self.table)
 
     @property
     def usual_colour(self) -> str:
@@ -62,6 +69,10 @@ class Labels:
             return self.problems.texts, self.lengths
         both = zip(self.problems.texts, _responses(self.problems), strict=True)
         return [f"{problem}\n{response}" for problem, response in both], self.response_lengths
+
+    def has(self, name: str) -> bool:
+        """Whether `column` finds one."""
+        return any(same(c, name) for c in self.table.columns) or name.lower() in self.problems.roles
 
     def column(self, name: str) -> str:
         """The column that a user means, in any letter case or by its role."""
@@ -89,16 +100,22 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] | None 
     if dump.scores is not None:
         columns = {name: cells.tolist() for name, cells in dump.scores.items()} | columns
     graded: Graded = {}
+    origins: list[Origin] = []
     if isinstance(sources, str | os.PathLike | pd.DataFrame):
         sources = [sources]
     for source in [] if sources is None else sources:
         if isinstance(source, pd.DataFrame) or not is_directions(source):
-            _join(columns, graded, problems, source)
+            origins += _join(columns, graded, problems, source)
             continue
-        for name, cells in project_states(load_directions(source), dump).items():
+        directions = load_directions(source)
+        check_dump(directions, dump)
+        for name, cells in project_states(directions, dump, pool_for(directions, dump)).items():
             _add(columns, name, cells, Path(source).stem, problems)
     if not graded:
         _own_verdicts(columns, graded, problems, dump.path.stem)
+        if graded:
+            origins += Origin.of_rows(problems.table, "the dump's own verdicts")
+    notes = [note for origin in origins for note in origin.note(Origin.of_dump(dump))]
     _derive(columns, problems)
     lengths = _lengths(dump, PROBLEM, problems.texts)
     response_lengths = _lengths(dump, RESPONSE, _responses(problems))
@@ -107,7 +124,7 @@ def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] | None 
         columns.setdefault("response_length", response_lengths.tolist())
     table = pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in columns.items()})
     runs = {name: _completed(*run, table, problems) for name, run in graded.items()}
-    return Labels(problems, table.infer_objects(), lengths, response_lengths, runs)
+    return Labels(problems, table.infer_objects(), lengths, response_lengths, runs, notes)
 
 
 def _responses(problems: Problems) -> list[str]:
@@ -136,9 +153,13 @@ def _own_verdicts(columns: Columns, graded: Graded, problems: Problems, name: st
         graded[run] = rows.drop(columns=_POSITION), [row_of.get(at, []) for at in range(count)]
 
 
-def _join(columns: Columns, graded: Graded, problems: Problems, source: LabelSource) -> None:
+def _join(
+    columns: Columns, graded: Graded, problems: Problems, source: LabelSource
+) -> list[Origin]:
+    """Add one file's columns and runs. Returns the models that it names."""
     name = "labels" if isinstance(source, pd.DataFrame) else os.fspath(source)
-    for run, rows in verdicts.runs(verdicts.read_labels(source, name), Path(name).stem):
+    table = verdicts.read_labels(source, name)
+    for run, rows in verdicts.runs(table, Path(name).stem):
         matches, run = match_rows(problems, rows, name), _unused(run, graded)
         skipped = ("correct", *verdicts.BOOKKEEPING) if "correct" in rows else ()
         new = {
@@ -154,6 +175,8 @@ def _join(columns: Columns, graded: Graded, problems: Problems, source: LabelSou
             graded[run] = rows, matches
         for column, cells in new.items():
             _add(columns, column, cells, run, problems)
+    kind = "verdicts" if "correct" in table else "values"
+    return Origin.of_rows(table, f"the {kind} in {Path(name).name}")
 
 
 def _completed(

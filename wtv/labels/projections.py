@@ -4,31 +4,30 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.store.directions import Directions
+from wtv.store.origin import Origin
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
 
 
-def weights_of(dump: Dump) -> str | None:
-    """The fingerprint of the dump's model. Imported vectors have none."""
-    return dump.attrs["identity"].get("weights")
-
-
 def check_dump(directions: Directions, dump: Dump, layer: str | int | None = None) -> None:
     """Refuse a dump of another model, a dump without the directions' layer, and another layer."""
-    directions.check_model(f"{dump.path} ({dump.attrs['model']})", weights_of(dump))
+    directions.check_origin(Origin.of_dump(dump))
     directions.check_layer(None if layer is None else dump.layer(layer))
     if directions.layer not in dump.layers:
         raise WtvError(
             f"These directions hold at layer {directions.layer} only, which {dump.path} lacks. "
             f"Extract with --layers {directions.layer}."
         )
+    directions.check_width(dump.array(directions.layer, dump.pools[0]).shape[1])
 
 
-def project_states(
-    directions: Directions, dump: Dump, pool: str | None = None, layer: str | int | None = None
-) -> dict[str, list[float]]:
+def project_states(directions: Directions, dump: Dump, pool: str) -> dict[str, list[float]]:
     """Each problem's projection on each direction, by the direction's name."""
-    check_dump(directions, dump, layer)
-    states = problem_states(dump, directions.layer, problem_pool(dump, pool), np.arange(len(dump)))
+    states = problem_states(dump, directions.layer, pool, np.arange(len(dump)))
     projections = directions.probes @ states.T
     return dict(zip(directions.names, projections.tolist(), strict=True))
+
+
+def pool_for(directions: Directions, dump: Dump, pool: str | None = None) -> str:
+    """The pool that was asked for, or else that of the states which gave the directions."""
+    return problem_pool(dump, pool or directions.pool)

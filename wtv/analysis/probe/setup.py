@@ -22,7 +22,7 @@ from wtv.errors import WtvError, listing
 from wtv.geometry.sampling import TooLittleData, sample_rows
 from wtv.geometry.scores import CLASS_METRICS, NUMBER_METRICS, ranks
 from wtv.kernels.backend import CPU, Backend
-from wtv.labels.families import families
+from wtv.labels.families import joint_families
 from wtv.labels.load import Labels
 from wtv.labels.variables import Variable
 from wtv.problems.tokens import RESPONSE
@@ -180,7 +180,7 @@ def prepare(sources: Sequence[Source], column: str, options: ProbeOptions) -> li
         for source, variable, link in zip(sources, variables, links, strict=True)
     ]
     first, metric = targets[0], targets[0].metric(options.metric)
-    groups = _groups(sources[0].labels, first.rows, options)
+    groups = _groups(sources, first.rows, options)
     model = Probe(first.truth, groups, metric, options.folds, options.seed, options.backend)
     found = [_probings(sources[0], first, model)]
     position_of = {problem: position for position, problem in enumerate(links[0][first.rows])}
@@ -227,11 +227,25 @@ def _target(
     return target
 
 
-def _groups(labels: Labels, rows: np.ndarray, options: ProbeOptions) -> np.ndarray:
-    """Each row's family. Too few wordings are refused, not split: the score would leak."""
-    groups = families(labels, rows, options.group, wordings=not options.split_wordings)
+def _families(sources: Sequence[Source], options: ProbeOptions, wordings: bool) -> list[np.ndarray]:
+    """Each source's families, by all that any of the sources says."""
+    everyone = [source.labels for source in sources]
+    starts = np.cumsum([0, *(len(labels.table) for labels in everyone)]).tolist()
+    also = []
+    for name in options.group:
+        # A column that no source has is refused by the first.
+        having = [at for at, labels in enumerate(everyone) if labels.has(name)] or [0]
+        for at in having:
+            classes = everyone[at].variable(name, "category").classes or []
+            also += [(row, (name, c)) for row, own in enumerate(classes, starts[at]) for c in own]
+    return joint_families([labels.as_problems for labels in everyone], wordings, also)
+
+
+def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) -> np.ndarray:
+    """The family of the first source's rows. Too few wordings are refused: the score would leak."""
+    groups = _families(sources, options, not options.split_wordings)[0][rows]
     count, needed = len(np.unique(groups)), 2 * options.folds
-    if count < needed <= len(np.unique(families(labels, rows, options.group, wordings=False))):
+    if count < needed <= len(np.unique(_families(sources, options, False)[0][rows])):
         fewer = f"use --folds {count // 2}, " if count >= 4 else ""
         raise TooLittleData(
             f"Numbers aside, the problems have too few wordings to hold any out: {count}, where "
