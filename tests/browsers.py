@@ -142,6 +142,6 @@ class Browser:
 
         self.click(selector, text)
         file = self.until(arrived)
-        content = file.read_bytes()
+        content, self.saved = file.read_bytes(), file.name
         file.unlink()
         return content

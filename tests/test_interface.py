@@ -14,7 +14,7 @@ from wtv.cli.main import main
 
 RENAMED = {"import": "import_vectors", "problems": "make_problems", "report": "write_report"}
 ONLY_PRINTING = {"as_json"}
-ONLY_IN_PYTHON = {"report": {"before", "after"}}
+ONLY_IN_PYTHON = {"report": {"before", "after", "summary"}}
 
 
 def command_defaults(command):

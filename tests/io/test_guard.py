@@ -71,7 +71,7 @@ def test_every_option_that_writes_is_known_to_the_guard():
         for option in command.params
         if writes.match(getattr(option, "help", None) or "") and not option.is_flag
     }
-    assert {"out", "plot"} <= found <= {*OUTPUTS, "dump"}  # a dump only gains scores
+    assert {"out", "plot"} <= found <= {*OUTPUTS, "dump", "at"}  # these two add to a dump
 
 
 def test_a_command_refuses_too_and_an_open_dump_or_a_folder_of_shards_counts(cli, tmp_path):
@@ -85,5 +85,5 @@ def test_a_command_refuses_too_and_an_open_dump_or_a_folder_of_shards_counts(cli
         assert "would write over" in said and "Tom" in shard.read_text()
     with wtv.open(save(tmp_path / "d.npz", *planted(6))) as dump:
         with pytest.raises(wtv.WtvError, match="would write over"):
-            wtv.pca(dump, layer="0", out=tmp_path / "d.npz", overwrite=True)
+            wtv.pca(dump, layer="0", k=2, out=tmp_path / "d.npz", overwrite=True)
         dump.verify()

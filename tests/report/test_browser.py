@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import numpy as np
@@ -27,6 +28,7 @@ TEXTS = [
     r"\begin{eqnarray*} a &=& b \\ c &=& d \end{eqnarray*}",
     "A long one. " + "first\n" * 200,
     "A long one. " + "second\n" * 200,
+    "A [i]box $x$[/i] has a[i] and [list=1]\n[*] [b]one[/b]\n[/list] of $[ABC]$.\n\n[i]",
 ]
 ANSWERS = ["2^10", "Yes, when n = 2^k", r"\frac{1}{2}", "3.20"]
 
@@ -39,6 +41,7 @@ def report(cli, tmp_path_factory):
         row["problem"] = TEXTS[n] if n < len(TEXTS) else f"Find {row['problem']}"
         row["answer"] = ANSWERS[n] if n < len(ANSWERS) else str(n)
         row[MARKUP] = MARKUP if n % 2 else "代数"
+        row["tags"] = [["even"], ["even", "odd"], ["odd"]][n % 3]
     rows[1]["id"] = "=1+1"
     states["2"][0, 0] = 100  # far out on this layer's map
     states["3"] = -states["2"]
@@ -46,6 +49,7 @@ def report(cli, tmp_path_factory):
     verdicts = [{"model": "org/other", "correct": n % 3 == 0} for n in range(COUNT)]
     graded = write_jsonl(folder / "g.jsonl", [a | b for a, b in zip(rows, verdicts, strict=True)])
     options = ["--labels", graded, "--colour", "domain", "--show", MARKUP, "--layer", 1, "-k", 15]
+    options += ["--show", "tags"]
     cli("report", dump, "--out", folder / "r.html", "--coordinates", folder / "c.csv", *options)
     return folder / "r.html"
 
@@ -279,13 +283,13 @@ def test_the_mouse_zooms_moves_and_opens_a_problem(page, report):
 
 def test_a_search_lists_all_results_and_a_problem_opens_at_its_top(page):
     page.type("#search", "FIND")
-    assert page.text("#found") == "445 of 450 problems"
+    assert page.text("#found") == "444 of 450 problems"
 
     def listed_after_scrolling():
         page.run("arguments[0].scrollTop = 1e6", page.find("#results"))
         return len(page.texts("#results button"))
 
-    page.until(lambda: listed_after_scrolling() == 445)
+    page.until(lambda: listed_after_scrolling() == 444)
     page.type("#search", Keys.BACKSPACE * 4, "one long")
     page.click("#results button", "p4")
     assert page.run(
@@ -332,3 +336,95 @@ def test_markup_in_a_column_stays_text(page):
     assert MARKUP in texts_of(svg, "caption")
     assert not page.all("img:not([src^='data:'])")
     assert page.run("return [...document.images].every(image => image.naturalWidth > 0)")
+
+
+@pytest.fixture(params=[DESKTOP, PHONE], ids=["laptop", "phone"])
+def sized(browser, report, request):
+    """Opens the report at an address, in each size of window."""
+    return lambda address="": browser.open(report, address, size=request.param) or browser
+
+
+def is_on_screen(page, selector):
+    found = box(page, selector)
+    return found["top"] >= 0 and found["top"] + 20 < page.run("return innerHeight")
+
+
+def press(page, *keys):
+    ActionChains(page.driver, duration=0).send_keys(*keys).perform()
+    page.settle()
+    return page.driver.switch_to.active_element
+
+
+def test_a_saved_map_counts_as_the_page_does_and_is_ready_for_a_paper(sized):
+    page = sized("#colour=tags&only=even&problem=p3")
+    assert page.texts("#legend button") == ["even (300)", "odd (300)"] and page.all("#axes .ring")
+    svg = ElementTree.fromstring(page.download(".explorer button", "Save SVG"))
+    assert "even (300)odd (150 of 300)" in texts_of(svg, "legend")
+    assert not [each for each in svg.iter() if each.get("class") == "ring"]
+    png = Image.open(io.BytesIO(page.download(".explorer button", "Save PNG")))
+    assert png.info["dpi"] == pytest.approx((300, 300), abs=0.01)
+    assert page.saved == "map-of-layer-1-by-tags-even.png"
+    png.verify()
+
+
+def test_a_double_click_picks_no_problem_and_a_picked_one_closes(sized, report):
+    page = sized("#layer=3")
+    far = pd.read_csv(report.with_name("c.csv")).query("layer == 3 and id == 'p0'").iloc[0]
+
+    def on_the_dot():
+        page.reach("#map")
+        actions = ActionBuilder(page.driver, duration=0)
+        actions.pointer_action.move_to_location(*map(int, on_screen(page, far["x"], far["y"])))
+        return actions
+
+    actions = on_the_dot()
+    actions.pointer_action.double_click()
+    actions.perform()
+    page.until(lambda: "zoom=2_" in page.driver.current_url)
+    assert not page.find("#detail").is_displayed() and "problem=" not in page.driver.current_url
+    page.click("#reset")
+    actions = on_the_dot()
+    actions.pointer_action.click()
+    actions.perform()
+    page.until(lambda: page.find("#detail").is_displayed() and is_on_screen(page, "#detail"))
+    page.click("#detail button", "Close")
+    assert not page.find("#detail").is_displayed() and not page.all("#axes .ring")
+
+
+def test_the_keyboard_goes_from_a_search_to_a_problem_and_back(sized):
+    page = sized()
+    page.type("#search", "find")
+    assert is_on_screen(page, "#results")
+    page.run("document.querySelector('#results button').focus()")
+    second = press(page, Keys.DOWN)
+    key = second.text.split(":")[0]
+    assert press(page, Keys.ENTER).get_attribute("id") == "detail"
+    assert is_on_screen(page, "#detail") and page.text("#detail h3") == f"Problem {key}"
+    assert press(page, Keys.TAB).text == "Close"
+    assert press(page, Keys.ESCAPE) == second and not page.find("#detail").is_displayed()
+    assert len(page.all("#results button:not([tabindex='-1'])")) == 1
+    page.click("nav a", "Clusters")
+    section = page.run("return arguments[0].closest('section').innerText", press(page, Keys.TAB))
+    assert section.startswith("Clusters")
+
+
+def test_back_undoes_one_choice_at_a_time(sized):
+    page = sized()
+    page.choose("#colour", "verdict")
+    page.type("#search", "one long")
+    page.click("#results button", "p4")
+    for undone in ("problem=p4", "search=", "colour=verdict"):
+        assert undone in unquote(page.driver.current_url)
+        page.driver.back()
+        page.until(lambda undone=undone: undone not in page.driver.current_url)
+    page.until(lambda: page.find("#colour").get_property("value") == "domain")
+    assert not page.find("#detail").is_displayed()
+
+
+def test_forum_tags_become_what_they_mean(sized):
+    page = sized("#problem=p6&search=p6")
+    assert page.text("#detail > .math i").startswith("box") and page.text("#detail b") == "one"
+    assert page.texts("#detail > .math annotation") == ["x", "[ABC]"]
+    for shown in (page.text("#detail > .math"), page.text("#results button")):
+        assert "has a[i] and" in shown and "• " in shown
+        assert not re.search(r"\[/|\[list|\[b]|\s\[i]", shown)

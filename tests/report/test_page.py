@@ -1,4 +1,4 @@
-"""The report as a file. test_browser_cases.py opens it."""
+"""The report as a file. test_browser.py opens it."""
 
 import re
 import unicodedata
@@ -154,7 +154,8 @@ def private(tmp_path):
     answers = {"model": "planted", "model_generation": "So 7.", "correct": True}
     others = {"contact": "other@example.org", "reviewer": "reviewer@example.org"}
     graded = write_jsonl(tmp_path / "g.jsonl", [row | answers | others for row in rows])
-    tricks = write_jsonl(tmp_path / "t.jsonl", [{"id": "p1", "trick": "telescoping"}])
+    notes = [{"id": row["id"], "annotator_email": "someone@example.org"} for row in rows]
+    tricks = write_jsonl(tmp_path / "t.jsonl", [note | {"trick": "telescoping"} for note in notes])
     dump = save(tmp_path / "d.h5", rows, {"0": states["0"]})
     outputs = ["--out", tmp_path / "r.html", "--coordinates", tmp_path / "c.csv"]
     return ["report", dump, "--labels", graded, "--labels", tricks, *outputs]
@@ -162,10 +163,10 @@ def private(tmp_path):
 
 @pytest.mark.slow
 def test_only_columns_with_a_role_or_asked_for_are_published(cli, private, tmp_path):
-    told = cli(*private).stderr
+    told = cli(*private, "--show", "trick").stderr
     for name in ("r.html", "c.csv"):
         assert "@example.org" not in (tmp_path / name).read_text(encoding="utf-8")
-    assert "contact" in told and "--show" in told
+    assert "contact" in told and "annotator_email" in told and "--show" in told
     published = {column["name"] for column in data(tmp_path / "r.html")["columns"]}
     assert {"answer", "domain", "difficulty", "verdict", "model_generation", "trick"} <= published
     assert "not by the model" not in (tmp_path / "r.html").read_text(encoding="utf-8")

@@ -22,7 +22,7 @@ from wtv.report.columns import published_columns, variables_and_texts, withheld_
 from wtv.report.explorer import Atlas
 from wtv.report.origin import Origin
 from wtv.report.page import Explorer, write_page
-from wtv.report.section import Section
+from wtv.report.section import Section, Summary
 from wtv.report.sections import accuracy_section, map_section, measure_sections
 from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
@@ -53,6 +53,7 @@ def write_report(
     title: str | None = None,
     before: Sequence[Section] = (),
     after: Sequence[Section] = (),
+    summary: Summary | None = None,
     seed: int = 0,
     device: Device = "auto",
     overwrite: bool = False,
@@ -60,7 +61,7 @@ def write_report(
     """Write the report of a dump. The options are those of `wtv report`.
 
     A label source is a file or a DataFrame. A caller's own sections go `before` the map, or
-    `after` the measures.
+    `after` the measures. A `summary` takes the first screen.
     """
     _check_outputs(out, coordinates, overwrite)
     if sample is None and not is_quadratic(method, distance):
@@ -71,7 +72,8 @@ def write_report(
         known = load_labels(dump, labels)
         colour = known.column(colour or known.usual_colour)
         targets = _columns(known, targets) or [name for name in USUAL_TARGETS if name in known]
-        published = _published(known, [colour, *targets], show)
+        scores = [] if dump.scores is None else list(dump.scores.columns.drop("id"))
+        published = _published(known, [colour, *targets, *scores], show)
         options = SurveyOptions(
             layers=names,
             layer=start,
@@ -101,6 +103,7 @@ def write_report(
             source=origin.source,
             explorer=explorer,
             before=before,
+            summary=summary,
             overwrite=overwrite,
         )
         if coordinates and found.maps:

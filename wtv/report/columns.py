@@ -13,7 +13,7 @@ from wtv.problems.fields import is_missing
 from wtv.problems.names import role_of
 
 LONGEST_CLASS = 80  # a column whose usual cell is longer is text to read, not a colour
-DERIVED = ("domain", "subdomain", "difficulty", "correct", "verdict")
+DERIVED = ("domain", "subdomain", "difficulty", "correct", "verdict", "length", "response_length")
 # What `wtv solve` and `wtv grade` add to the columns of their input.
 OF_ANSWERS = ("model", "sample", "model_generation", "model_reasoning", "model_answer")
 # The page shows these roles as the problem itself, or as derived columns.
@@ -22,28 +22,22 @@ COORDINATES = ("id", "layer", "x", "y")
 
 
 def published_columns(labels: Labels, asked_for: Sequence[str]) -> list[str]:
-    """The columns with a role, those that wtv computed, and those that the user asked for.
+    """The columns with a role, those that wtv computed, and those that the user named.
 
-    To give a file of labels is to ask for its columns. A graded file is the exception, since it
-    carries along every column of its input.
+    To give a file of labels is not to name its columns: it may hold who labelled each row.
     """
     roles = labels.problems.roles
     with_role = {name for role, name in roles.items() if role not in SHOWN_OTHERWISE}
-    wanted = {*with_role, *asked_for, *DERIVED, *OF_ANSWERS}
-    carried = {*labels.problems.table.columns}
+    wanted = {*with_role, *DERIVED, *OF_ANSWERS}
     for rows in labels.graded.values():
         added = [name for name in rows.columns if name not in labels.problems.table]
         wanted.update(name for name in added if role_of(name) == "response")
-        carried.update(added)
-
-    def is_published(name: str) -> bool:
-        if name in wanted or name in carried:
-            return name in wanted
-        # A column that clashes with another is renamed, as `correct (its file)` or `input_correct`.
-        plain_name = re.sub(r" \(.*\)$", "", name)
-        return plain_name in wanted or plain_name.removeprefix("input_") not in carried
-
-    return [name for name in labels.table.columns if is_published(name)]
+    # A column that clashes with another is renamed, as in `correct (its file)`.
+    return [
+        name
+        for name in labels.table.columns
+        if name in asked_for or re.sub(r" \(.*\)$", "", name) in wanted
+    ]
 
 
 def withheld_columns(labels: Labels, published: Sequence[str]) -> list[str]:

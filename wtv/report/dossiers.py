@@ -1,14 +1,19 @@
 """What a study's page shows when a problem is opened. Every field is plain text or data."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from wtv.figures.colours import colour
 from wtv.io.export import plain
 from wtv.report.budget import longest_allowed, without_middle
+from wtv.report.changes import changes
 
-Inks = dict[str, dict[str, str]]  # by the chart's title and the line's name
+# This share of a chart's values lies on its lower edge, so that a few do not flatten the rest.
+BELOW_THE_AXIS = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,9 @@ class Dossier:
     id: str
     versions: Sequence[Version]  # the original first
     curves: Sequence[Curves] = ()
-    facts: Mapping[str, object] = field(default_factory=dict)  # such as its place and exposure
+    facts: Mapping[str, object] = field(default_factory=dict)  # such as its exposure
+    lead: str = ""  # its place, in words
+    findings: Sequence[str] = ()  # when and where its answer appears
 
 
 def dossier_data(dossiers: Sequence[Dossier]) -> dict[str, Any]:
@@ -58,27 +65,39 @@ def dossier_data(dossiers: Sequence[Dossier]) -> dict[str, Any]:
     versions = [version for dossier in dossiers for version in dossier.versions]
     replies = [reply for version in versions for reply in version.replies]
     most = longest_allowed([text for reply in replies for text in (reply.text, reply.reasoning)])
-    inks = _line_inks([curves for dossier in dossiers for curves in dossier.curves])
-    return {"dossiers": [_dossier(dossier, most, inks) for dossier in dossiers]}
+    axes = _Axes.of([curves for dossier in dossiers for curves in dossier.curves])
+    return {"dossiers": [_dossier(dossier, most, axes) for dossier in dossiers]}
 
 
-def _line_inks(charts: Sequence[Curves]) -> Inks:
-    """A line has the same colour for every problem, whichever other lines that problem has."""
-    inks: Inks = {}
-    for curves in charts:
-        own = inks.setdefault(curves.title, {})
-        for name in curves.lines:
-            own.setdefault(name, colour(len(own)))
-    return inks
+@dataclass(frozen=True)
+class _Axes:
+    """What all problems' charts share, so that they can be compared by eye."""
+
+    inks: dict[str, str]  # by the line's name, in whichever chart
+    ranges: dict[str, list[float]]  # by the chart's title
+
+    @classmethod
+    def of(cls, charts: Sequence[Curves]) -> "_Axes":
+        names = dict.fromkeys(name for curves in charts for name in curves.lines)
+        values = defaultdict(list)
+        for curves in charts:
+            values[curves.title].extend(np.concatenate(list(curves.lines.values())))
+        ranges = {
+            title: plain(np.nanquantile(own, [BELOW_THE_AXIS, 1], method="lower"))
+            for title, own in values.items()
+        }
+        return cls({name: colour(index) for index, name in enumerate(names)}, ranges)
 
 
-def _dossier(dossier: Dossier, most: int, inks: Inks) -> dict[str, Any]:
+def _dossier(dossier: Dossier, most: int, axes: _Axes) -> dict[str, Any]:
     facts = {name: plain(value) for name, value in dossier.facts.items()}
     return {
         "id": str(dossier.id),
+        "lead": dossier.lead,
+        "findings": list(dossier.findings),
         "facts": [[name, _fact(value)] for name, value in facts.items() if value is not None],
-        "versions": [_version(version, most) for version in dossier.versions],
-        "curves": [_curves(curves, inks[curves.title]) for curves in dossier.curves],
+        "versions": [_version(each, dossier.versions[0], most) for each in dossier.versions],
+        "curves": [_curves(curves, axes) for curves in dossier.curves],
     }
 
 
@@ -88,7 +107,7 @@ def _fact(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _version(version: Version, most: int) -> dict[str, Any]:
+def _version(version: Version, original: Version, most: int) -> dict[str, Any]:
     replies = [
         {
             "outcome": reply.outcome,
@@ -98,15 +117,21 @@ def _version(version: Version, most: int) -> dict[str, Any]:
         }
         for reply in version.replies
     ]
-    return vars(version) | {"replies": replies}
+    marks, told = changes(original.problem, version.problem)
+    return vars(version) | {"replies": replies, "marks": marks, "changes": told}
 
 
-def _curves(curves: Curves, inks: dict[str, str]) -> dict[str, Any]:
+def _curves(curves: Curves, axes: _Axes) -> dict[str, Any]:
     lines = [
-        {"name": name, "ink": inks[name], "values": [_rounded(value) for value in plain(values)]}
+        {
+            "name": name,
+            "ink": axes.inks[name],
+            "values": [_rounded(value) for value in plain(values)],
+        }
         for name, values in curves.lines.items()
     ]
-    return vars(curves) | {"x": [str(name) for name in curves.x], "lines": lines}
+    x = [str(name) for name in curves.x]
+    return vars(curves) | {"x": x, "lines": lines, "y_range": axes.ranges[curves.title]}
 
 
 def _rounded(value: float | None) -> float | None:

@@ -10,6 +10,7 @@ from wtv.io.files import PathLike, replacing
 from wtv.report import bundle
 from wtv.report.dossiers import dossier_data
 from wtv.report.section import Section as Section
+from wtv.report.section import Summary
 from wtv.report.tables import table_html
 
 MOST_HEADLINES = 6  # more would not fit the first screen
@@ -33,6 +34,7 @@ def write_page(
     source: str = "",
     explorer: Explorer | None = None,
     before: Sequence[Section] = (),
+    summary: Summary | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write `before`, then the map, then `sections`.
@@ -44,10 +46,12 @@ def write_page(
     openable = {str(dossier.id) for dossier in dossiers}
     scripts = bundle.scripts(with_map=explorer is not None)
     links = "".join(_link(number, section) for number, section in enumerate(parts))
+    told = _facts(facts or {})
+    first_screen = _summary(summary) + told if summary else told + _headlines(parts)
     lines = [
         _head(title, scripts),
         f'<body data-source="{escape(source or title + ".")}">',
-        f"<header><h1>{escape(title)}</h1>{_facts(facts or {})}{_headlines(parts)}</header>",
+        f"<header><h1>{escape(title)}</h1>{first_screen}</header>",
         f"<nav><div>{links}</div></nav>",
         "<main>",
     ]
@@ -86,8 +90,20 @@ def _link(number: int, section: Section) -> str:
 
 
 def _facts(facts: Mapping[str, str]) -> str:
-    items = [f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in facts.items()]
-    return f'<dl class="facts">{"".join(items)}</dl>'
+    return f'<dl class="facts">{_terms(facts)}</dl>'
+
+
+def _terms(texts: Mapping[str, str]) -> str:
+    return "".join(
+        f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in texts.items()
+    )
+
+
+def _summary(summary: Summary) -> str:
+    return (
+        f'<div class="headlines"><h2>{escape(summary.question)}</h2>'
+        f'<p class="answer">{escape(summary.answer)}</p><dl>{_terms(summary.rows)}</dl></div>'
+    )
 
 
 def _headlines(sections: Sequence[Section]) -> str:

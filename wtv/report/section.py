@@ -1,6 +1,6 @@
 """A part of the page, as its callers describe it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -32,6 +32,15 @@ class Section:
             return []
         given = [self.table] if isinstance(self.table, pd.DataFrame) else self.table
         return [table for table in given if len(table)]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A first screen that answers one question, in place of the sections' headlines."""
+
+    question: str
+    answer: str
+    rows: Mapping[str, str]  # such as how sure it is, by heading
 
 
 def titled(table: pd.DataFrame, title: str) -> pd.DataFrame:

@@ -17,14 +17,21 @@ LONG_CELL = 60  # characters, from which a column is kept wide
 def table_html(table: pd.DataFrame, has_figure: bool, openable: Container[str]) -> str:
     """An `id` that is among `openable` becomes a button that opens that problem."""
     shown = table.head(MOST_ROWS)
+    has_cards = "problem" in table  # on a phone, where a cell then carries its own heading
     headings, columns = [], []
     for name, cells in shown.items():
         texts = _texts(cells)
         kind = _kind(name, cells, texts)
-        headings.append(f'<th class="{kind}">{escape(str(name).replace("_", " "))}</th>')
-        columns.append([_cell(text, kind, name == "id" and text in openable) for text in texts])
+        heading = escape(str(name).replace("_", " "))
+        headings.append(f'<th class="{kind}">{heading}</th>')
+        attributes = f'class="{kind}"'
+        if has_cards and name != "problem":
+            attributes += f' data-heading="{heading}"'
+        columns.append(
+            [_cell(text, attributes, name == "id" and text in openable) for text in texts]
+        )
     rows = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
-    box = "table paged" if len(table) > MOST_UNPAGED else "table"
+    box = "table" + " paged" * (len(table) > MOST_UNPAGED) + " cards" * has_cards
     html = (
         f'<div class="{box}"><table><thead><tr>{"".join(headings)}</tr></thead>'
         f"<tbody>{rows}</tbody></table></div>"
@@ -47,11 +54,11 @@ def _kind(name: object, cells: pd.Series, texts: list[str]) -> str:
     return "text long" if max(map(len, texts)) > LONG_CELL else "text"
 
 
-def _cell(text: str, kind: str, opens: bool) -> str:
+def _cell(text: str, attributes: str, opens: bool) -> str:
     content = escape(text)
     if opens:
         content = f'<button type="button" data-open="{content}">{content}</button>'
-    return f'<td class="{kind}">{content}</td>'
+    return f"<td {attributes}>{content}</td>"
 
 
 def _texts(cells: pd.Series) -> list[str]:

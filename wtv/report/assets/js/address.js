@@ -12,6 +12,7 @@ function writeAddress(changes, { step = false } = {}) {
     if (value === null) parts.delete(name);
     else parts.set(name, value);
   }
+  if (String(parts) === String(readAddress())) return;
   history[step ? "pushState" : "replaceState"](null, "", `#${parts}`);
 }
 
@@ -21,14 +22,20 @@ function followAddress(show) {
   show(readAddress());
 }
 
+// The focus goes along, so that the keyboard goes on from there.
+function goToSection(id) {
+  const section = byId(id);
+  if (!section) return;
+  section.scrollIntoView();
+  fill(section, { tabindex: -1 }, []).focus({ preventScroll: true });
+}
+
 // A plain link to a section would replace the rest of the address.
 for (const link of document.querySelectorAll("a[data-section]")) {
   link.addEventListener("click", (event) => {
     event.preventDefault();
     writeAddress({ section: link.dataset.section }, { step: true });
-    byId(link.dataset.section).scrollIntoView();
+    goToSection(link.dataset.section);
   });
 }
-addEventListener("load", () =>
-  followAddress((parts) => byId(parts.get("section"))?.scrollIntoView()),
-);
+addEventListener("load", () => followAddress((parts) => goToSection(parts.get("section"))));

@@ -1,5 +1,5 @@
 "use strict";
-// A study's problem, opened: its curves, its variants and the model's answers.
+// A study's problem, opened: its variants, the model's answers, and when and where they appear.
 // wtv/report/dossiers.py writes the data.
 
 const dossierData = embedded("dossier-data");
@@ -21,14 +21,11 @@ function drawLine({ values, ink }, isFirst, x, y) {
   return group;
 }
 
-function curvesChart({ x: names, x_label, y_label, lines }) {
+function curvesChart({ x: names, x_label, y_label, y_range, lines }) {
   const area = { left: 45, right: CURVES.width - 12, top: 6, bottom: CURVES.height - 28 };
   const last = names.length - 1;
   const x = d3.scaleLinear([0, last], [area.left + 5, area.right]);
-  const y = d3.scaleLinear(paddedExtent(lines.flatMap(({ values }) => values)), [
-    area.bottom,
-    area.top,
-  ]);
+  const y = d3.scaleLinear(paddedExtent(y_range), [area.bottom, area.top]).clamp(true);
   const step = Math.ceil(names.length / CURVES.mostTicks);
   const isNamed = (index) => index === last || (index % step === 0 && last - index >= step);
   const ticks = names
@@ -66,7 +63,8 @@ function curvesFigure(id, curves) {
 
 function replyBlock({ text, outcome, final, reasoning }) {
   const summary = [element("span", { class: "outcome", "data-outcome": outcome }, outcome), " "];
-  summary.push(final ? typesetAnswer(final) : "no final answer");
+  const without = outcome === "cut off" ? "at the token limit" : "no final answer";
+  summary.push(final ? typesetAnswer(final) : without);
   return folded(summary, () => {
     const body = element("div", { class: "reply" }, mathematics(text));
     if (reasoning) body.prepend(folded(["reasoning"], () => mathematics(reasoning)));
@@ -74,9 +72,10 @@ function replyBlock({ text, outcome, final, reasoning }) {
   });
 }
 
-function versionBlock({ name, problem, reference, replies }) {
+function versionBlock({ name, problem, reference, replies, marks, changes }) {
   const answers = replies.length ? element("div", {}, ...replies.map(replyBlock)) : "no answer";
   const facts = factList([
+    ...(changes ? [["changed", changes]] : []),
     ["reference", reference ? typesetAnswer(reference) : "none"],
     ["the model", answers],
   ]);
@@ -84,7 +83,7 @@ function versionBlock({ name, problem, reference, replies }) {
     "article",
     { class: "version" },
     element("h3", {}, name),
-    mathematics(problem),
+    mathematics(problem, marks),
     facts,
   );
 }
@@ -96,17 +95,16 @@ function showDossier(id) {
     dialog.close();
     return;
   }
-  const [original, ...variants] = dossier.versions.map(versionBlock);
+  const curves = dossier.curves.map((each) => curvesFigure(id, each));
+  const sentences = dossier.findings.map((finding) => element("p", {}, finding));
+  if (sentences.length) sentences.unshift(element("h3", {}, "When and where the answer appears"));
   byId("dossier-title").textContent = `Problem ${id}`;
   byId("dossier-body").replaceChildren(
+    element("p", { class: "lead" }, dossier.lead),
+    ...dossier.versions.map(versionBlock),
+    element("div", { class: "appears" }, ...sentences),
+    element("div", { class: "curves" }, ...curves),
     factList(dossier.facts),
-    original ?? "",
-    element(
-      "div",
-      { class: "curves" },
-      ...dossier.curves.map((curves) => curvesFigure(id, curves)),
-    ),
-    ...variants,
   );
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;

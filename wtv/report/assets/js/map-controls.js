@@ -2,8 +2,12 @@
 // The map's controls. Each changes `view`, shows the change and notes it in the address.
 
 const REACH = 16; // pixels from the pointer, within which a dot is meant
+const PEEK = 200; // pixels of a tapped problem that come into view, if it lies below the map
 
 const remember = () => writeAddress(viewAsAddress());
+const rememberAsStep = () => writeAddress(viewAsAddress(), { step: true }); // which Back undoes
+let chosenBeforeClick = null;
+let focusBeforeChoice = null;
 
 // Plain scrolling and one finger move the page. Ctrl + scroll, as a trackpad's pinch, zooms.
 function isForTheMap(event) {
@@ -90,24 +94,51 @@ function changeLayer() {
 }
 
 function changeChoice(changes) {
+  const goesOnTyping = "query" in changes && view.query !== "";
   Object.assign(view, changes);
   narrow();
   keepMatchInView();
   if ("only" in changes) showLegend(showOnly);
   showCaption();
-  showResults(choose);
+  showResults(chooseFromList);
   showZoom();
-  remember();
+  writeAddress(viewAsAddress(), { step: !goesOnTyping });
 }
 
 const showOnly = (only) => changeChoice({ only });
 
-function choose(row) {
+// Open a problem beside the map, or close it with null.
+function choose(row, note = rememberAsStep) {
   view.chosen = row;
-  if (!isInView(row)) centreOn(row);
-  showProblem();
+  if (row !== null && !isInView(row)) centreOn(row);
+  showProblem(closeProblem);
   showZoom();
-  remember();
+  note();
+}
+
+// The reader goes along: on a phone the problem lies below the map, and a keyboard is far from it.
+function chooseFromList(row) {
+  focusBeforeChoice = document.activeElement;
+  choose(row);
+  byId("detail").focus({ preventScroll: true });
+  byId("detail").scrollIntoView({ block: "nearest" });
+}
+
+function closeProblem() {
+  choose(null);
+  focusBeforeChoice?.focus();
+  focusBeforeChoice = null;
+}
+
+// A double click zooms, so it takes back what its first click picked.
+function clickOnMap(event) {
+  if (event.detail > 1) return;
+  chosenBeforeClick = view.chosen;
+  const row = rowAt(event);
+  if (row === null) return;
+  choose(row);
+  const { top } = byId("detail").getBoundingClientRect();
+  if (top > innerHeight - PEEK) scrollBy(0, top - innerHeight + PEEK);
 }
 
 // The matching problem nearest to the pointer, if one lies within reach.
@@ -138,8 +169,8 @@ function showAddress(parts) {
   byId("search").value = view.query;
   showLayer();
   showLegend(showOnly);
-  showResults(choose);
-  showProblem();
+  showResults(chooseFromList);
+  showProblem(closeProblem);
   showZoom();
 }
 
@@ -148,18 +179,22 @@ canvas.addEventListener("mousemove", (event) =>
   showTip(event, event.buttons ? null : rowAt(event)),
 );
 canvas.addEventListener("mouseleave", () => (byId("tip").hidden = true));
-canvas.addEventListener("click", (event) => {
-  const row = rowAt(event);
-  if (row !== null) choose(row);
+canvas.addEventListener("click", clickOnMap);
+// D3 stops this event, so it is caught on its way down.
+canvas.parentNode.addEventListener("dblclick", () => choose(chosenBeforeClick, remember), true);
+canvas.closest("section").addEventListener("keydown", ({ key }) => {
+  if (key === "Escape" && view.chosen !== null) closeProblem();
 });
+byId("results").addEventListener("keydown", stepThroughResults);
 byId("layer").addEventListener("input", changeLayer);
-byId("layer").addEventListener("change", remember);
+byId("layer").addEventListener("change", rememberAsStep);
 byId("colour").addEventListener("change", ({ target }) => {
   changeChoice({ column: mapData.columns[target.selectedIndex], only: null });
 });
 byId("search").addEventListener("input", ({ target }) => changeChoice({ query: target.value }));
 byId("results").addEventListener("scroll", ({ target: list }) => {
-  if (list.scrollHeight - list.scrollTop < 3 * list.clientHeight) listMoreResults(choose);
+  if (list.scrollHeight - list.scrollTop < 3 * list.clientHeight)
+    listMoreResults(chooseFromList);
 });
 byId("zoom-in").addEventListener("click", () => zoomBy(2));
 byId("zoom-out").addEventListener("click", () => zoomBy(0.5));

@@ -41,8 +41,9 @@ function legendClasses(column) {
   return [...(column.classes ?? []), ...(column.missing ? [none] : [])];
 }
 
-function classLabel({ name, count }, most) {
-  return `${name === NO_CLASS ? "no value" : shortened(name, most)} (${counted(count)})`;
+function classLabel({ name, count, total = count }, most) {
+  const size = count < total ? `${counted(count)} of ${counted(total)}` : counted(count);
+  return `${name === NO_CLASS ? "no value" : shortened(name, most)} (${size})`;
 }
 
 // Where a number lies on its column's colour scale, from 0 to 1.
@@ -86,4 +87,6 @@ function matchingRows(query, column, only) {
   return [...inClass.filter(isNamed), ...inClass.filter((row) => holdsWords(row) && !isNamed(row))];
 }
 
-const opening = (row) => `${mapData.ids[row]}: ${shortened(mapData.problems[row], 140)}`;
+function opening(row) {
+  return `${mapData.ids[row]}: ${shortened(withoutForumTags(mapData.problems[row]), 140)}`;
+}

@@ -80,23 +80,22 @@ function paintDots() {
   canvas.getContext("2d").putImageData(picture, -BORDER, -BORDER);
 }
 
-// The axes along `area`, and a ring around the open problem.
 function mapFrame(area, fontSize) {
   const { x, y } = scalesFor(area);
   const [xLabel, yLabel] = view.layer.axes;
-  const frame = drawAxes(
+  return drawAxes(
     area,
     numberAxis(x, xLabel, 7 * fontSize),
     numberAxis(y, yLabel, 5 * fontSize),
     fontSize,
   );
-  for (const dot of visibleDots(view.chosen === null ? [] : [view.chosen], area)) {
-    const look = { fill: "none", stroke: "black", "stroke-width": fontSize / 6 };
-    frame.append(
-      svgElement("circle", { class: "ring", cx: dot.x, cy: dot.y, r: 0.75 * fontSize, ...look }),
-    );
-  }
-  return frame;
+}
+
+// Around the open problem, if it is in view. It is the reader's, and no part of a saved map.
+function rings(area) {
+  const look = { class: "ring", r: 9, fill: "none", stroke: "black", "stroke-width": 2 };
+  const dots = visibleDots(view.chosen === null ? [] : [view.chosen], area);
+  return dots.map(({ x, y }) => svgElement("circle", { cx: x, cy: y, ...look }));
 }
 
 function paintMap() {
@@ -105,7 +104,7 @@ function paintMap() {
   paintDots();
   const { offsetLeft: left, offsetTop: top, clientWidth, clientHeight } = canvas;
   const area = { left, top, right: left + clientWidth, bottom: top + clientHeight };
-  byId("axes").replaceChildren(mapFrame(area, SCREEN.fontSize));
+  byId("axes").replaceChildren(mapFrame(area, SCREEN.fontSize), ...rings(area));
 }
 
 // Paint once before the next frame, however many events come first.

@@ -47,12 +47,24 @@ function showLegend(showOnly) {
     (legend.querySelector("[aria-pressed=true]") ?? buttons[0]).focus({ preventScroll: true });
 }
 
-// The list grows as it is scrolled, until it holds every match.
+// The list grows as it is scrolled, until it holds every match. It is one stop for the Tab key.
 function listMoreResults(choose) {
   const list = byId("results");
   const listed = list.childElementCount;
   const rows = view.matches.slice(listed, listed + RESULTS_AT_A_TIME);
-  list.append(...rows.map((row) => button(() => choose(row), opening(row))));
+  const entries = rows.map((row) => button(() => choose(row), opening(row)));
+  entries.forEach((entry, index) => (entry.tabIndex = listed + index ? -1 : 0));
+  list.append(...entries);
+}
+
+// The arrow keys move through the list.
+function stepThroughResults(event) {
+  const { nextSibling, previousSibling } = event.target;
+  const next = { ArrowDown: nextSibling, ArrowUp: previousSibling }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  [event.target.tabIndex, next.tabIndex] = [-1, 0];
+  next.focus();
 }
 
 function showResults(choose) {
@@ -74,7 +86,7 @@ function problemFacts(row) {
   );
 }
 
-function showProblem() {
+function showProblem(close) {
   const row = view.chosen;
   const detail = byId("detail");
   byId("hint").hidden = row !== null;
@@ -86,9 +98,9 @@ function showProblem() {
     ? button(() => openDossier(id), "Open its variants and answers")
     : "";
   detail.replaceChildren(
-    element("h3", {}, `Problem ${id}`),
+    element("header", {}, element("h3", {}, `Problem ${id}`), button(close, "Close")),
     mathematics(mapData.problems[row]),
-    element("div", { class: "tools" }, opener),
+    element("div", { class: "tools opener" }, opener),
     problemFacts(row),
     ...texts.map(({ name, cells }) => folded([name], () => mathematics(cells[row]))),
     folded(["the problem as typed"], () => element("pre", {}, mapData.problems[row])),

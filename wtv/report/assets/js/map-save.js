@@ -30,14 +30,14 @@ function paperDots(area) {
   return group;
 }
 
-// The classes of the coloured dots, each counted among those alone.
+// The classes of the coloured dots. `count` is among those alone, and `total` among all.
 function litClasses() {
   const counts = new Map();
   for (const row of view.matches) {
     for (const name of classNames(view.column, row)) counts.set(name, (counts.get(name) ?? 0) + 1);
   }
   const classes = legendClasses(view.column).filter(({ name }) => counts.has(name));
-  return classes.map((each) => ({ ...each, count: counts.get(each.name) }));
+  return classes.map((each) => ({ ...each, count: counts.get(each.name), total: each.count }));
 }
 
 function legendEntries() {
@@ -105,13 +105,13 @@ function paperCaption() {
   if (view.query.trim())
     sentences.push(`Only the problems that match “${view.query.trim()}” are coloured.`);
   if (view.zoom.k > 1) sentences.push("A part of the map is shown, enlarged.");
-  if (view.chosen !== null && isInView(view.chosen))
-    sentences.push(`The ring marks problem ${mapData.ids[view.chosen]}.`);
+  if (view.only !== null) sentences.push("Only the problems of one class are coloured.");
   return sentences.join(" ");
 }
 
 function describeMap() {
-  return { name: `map of layer ${view.layer.name}`, chart: paperMap(), caption: paperCaption() };
+  const name = [`map of layer ${view.layer.name} by ${view.column.name}`, view.only, view.query];
+  return { name: name.filter(Boolean).join(" "), chart: paperMap(), caption: paperCaption() };
 }
 
 // An apostrophe keeps a spreadsheet from running a text as a formula, as in wtv/io/export.py.

@@ -2,6 +2,12 @@
 // Every chart saves as SVG and as PNG, with its caption.
 
 const PNG_DOTS_A_POINT = 300 / 72; // 300 dots an inch
+// PNG's pHYs chunk for that resolution: 11,811 dots a metre in both directions, and its checksum.
+const PNG_RESOLUTION = Uint8Array.from(
+  "00000009 70485973 00002e23 00002e23 01 78a53f76".match(/\w\w/g),
+  (byte) => parseInt(byte, 16),
+);
+const PNG_HEADER_BYTES = 33;
 
 function svgFile(sheet) {
   return new Blob([new XMLSerializer().serializeToString(sheet)], { type: "image/svg+xml" });
@@ -19,7 +25,9 @@ async function pngFile(sheet) {
   const canvas = element("canvas", size);
   canvas.getContext("2d").drawImage(image, 0, 0);
   URL.revokeObjectURL(image.src);
-  return new Promise((resolve) => canvas.toBlob(resolve));
+  const png = await new Promise((resolve) => canvas.toBlob(resolve));
+  const parts = [png.slice(0, PNG_HEADER_BYTES), PNG_RESOLUTION, png.slice(PNG_HEADER_BYTES)];
+  return new Blob(parts, { type: png.type });
 }
 
 // `describe` gives the `name`, `chart` (a new SVG element) and `caption` at the time of the click.
@@ -29,7 +37,7 @@ function saveButtons(describe) {
     const stem = name
       .toLowerCase()
       .replace(/[^\p{L}\p{N}]+/gu, "-")
-      .slice(0, 80);
+      .slice(0, 120);
     const sheet = withCaption(chart, `${caption} ${document.body.dataset.source}`);
     download(`${stem}.${ending}`, await makeFile(sheet));
   }

@@ -3,6 +3,11 @@
 
 const ENVIRONMENTS =
   "(?:align|equation|gather|eqnarray|multline)\\*?|aligned|cases|array|[bpv]matrix";
+// The tags of the forums from which many olympiad problems come. A lone [i] is left where a
+// signature was cut off. After a letter, as in a[i], it is an index.
+const FORUM_TAG =
+  /\[\/?(?:list|hide|color|url|size|center|quote)(?:=[^\]\n]*)?\]|\[\*\]|(?<!\S)\[[ibu]\]\s*$/;
+const FORUM_STYLE = /(?<!\w)\[(?<tag>[ibu])\](?<tagged>[^]{0,5000}?)\[\/\k<tag>\]/;
 const MARKUP = new RegExp(
   [
     /\\(?<escaped>[$%])/.source,
@@ -13,6 +18,8 @@ const MARKUP = new RegExp(
     /\$(?<dollar>(?:\\[^]|[^$\\]){1,2000})\$/.source,
     /\\(?<style>textbf|textit|emph|underline|mbox|text)\{(?<styled>(?:[^{}]|\{[^{}]*\}){0,2000})\}/
       .source,
+    FORUM_STYLE.source,
+    `(?<forum>${FORUM_TAG.source})`,
   ].join("|"),
   "g",
 );
@@ -65,18 +72,41 @@ function formula(source, typed, displayMode) {
   return span;
 }
 
-function markedUp(
-  typed,
-  { escaped, style, styled, dollars, brackets, environment, parentheses, dollar },
-) {
+const forumText = (tag) => (tag === "[*]" ? "• " : "");
+
+function withoutForumTags(text) {
+  return text
+    .replace(new RegExp(FORUM_STYLE, "g"), "$<tagged>")
+    .replace(new RegExp(FORUM_TAG, "g"), forumText);
+}
+
+function markedUp(typed, groups) {
+  const { escaped, style, styled, tag, tagged, forum } = groups;
+  const { dollars, brackets, environment, parentheses, dollar } = groups;
   if (escaped) return escaped;
+  if (forum) return forumText(forum);
+  if (tag) return typeset(element(tag), tagged);
   if (style) return typeset(element(TAG_OF_STYLE[style]), styled);
   const displayed = dollars ?? brackets ?? environment;
   return formula(displayed ?? parentheses ?? dollar, typed, displayed !== undefined);
 }
 
-// Fill `target` with `text`, its mathematics typeset.
-function typeset(target, text) {
+// The part of `text` from `start` to `end`, with those of its characters marked that `marks` hold.
+function withMarks(text, start, end, marks) {
+  const nodes = [];
+  let done = start;
+  for (const mark of marks) {
+    const [from, to] = [Math.max(mark[0], start), Math.min(mark[1], end)];
+    if (from >= to) continue;
+    nodes.push(text.slice(done, from), element("mark", {}, text.slice(from, to)));
+    done = to;
+  }
+  return [...nodes, text.slice(done, end)];
+}
+
+// Fill `target` with `text`, its mathematics typeset. `marks` are ascending [start, end] ranges to
+// highlight. A formula that holds one is highlighted whole.
+function typeset(target, text, marks = []) {
   const markup = new RegExp(MARKUP); // a copy, with a position of its own
   let done = 0;
   target.replaceChildren();
@@ -88,14 +118,19 @@ function typeset(target, text) {
       markup.lastIndex = isPair ? end : match.index + 1;
       continue;
     }
-    target.append(text.slice(done, match.index), markedUp(match[0], match.groups));
+    const made = markedUp(match[0], match.groups);
+    const isMarked = marks.some(([from, to]) => from < end && to > match.index);
+    target.append(
+      ...withMarks(text, done, match.index, marks),
+      isMarked ? element("mark", {}, made) : made,
+    );
     done = end;
   }
-  target.append(text.slice(done));
+  target.append(...withMarks(text, done, text.length, marks));
   return target;
 }
 
-const mathematics = (text) => typeset(element("div", { class: "math" }), text);
+const mathematics = (text, marks) => typeset(element("div", { class: "math" }), text, marks);
 
 // An answer is often LaTeX without dollar signs. But TeX would garble 2^10, and run words together.
 function typesetAnswer(text) {
