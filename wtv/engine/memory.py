@@ -75,7 +75,7 @@ def token_budget(model: Model) -> int:
 def free_bytes(model: Model) -> int:
     """The free memory of the model's fullest device."""
     cards = {weight.device for weight in model.module.parameters() if weight.is_cuda}
-    return min(free_bytes_on(device) for device in cards | {model.device})
+    return model.least(min(free_bytes_on(device) for device in cards | {model.device}))
 
 
 def free_bytes_on(device: torch.device) -> int:
