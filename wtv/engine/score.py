@@ -1,7 +1,8 @@
 """How likely tokens are, given those before them, without ever holding a batch's logits."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from wtv.engine.forward.batch import Batch, upload
 from wtv.engine.forward.scheduler import schedule
-from wtv.engine.model.head import Head, NoHead, find_head
+from wtv.engine.model.head import Head, NoHead, find_head, plain_logits
 from wtv.engine.model.loading import Model
 from wtv.errors import WtvError
 from wtv.problems.tokens import Tokens, ranges
@@ -70,10 +71,11 @@ def score_tokens(
             raise NoHead(f"{error} Only --layers final can be read.") from error
         log.info(f"{error} So it scores one text at a time.")
         scored = _by_row(model, tokens, first_scored, reduction)
-    for row, values in scored:
-        if not np.isfinite(values).all():
-            raise not_finite()
-        yield int(rows[row]), values
+    with closing(scored):  # or an error's traceback would keep the model tuned
+        for row, values in scored:
+            if not np.isfinite(values).all():
+                raise not_finite()
+            yield int(rows[row]), values
 
 
 def not_finite() -> WtvError:
@@ -87,7 +89,7 @@ def _by_batch(
     first_scored: np.ndarray,
     reduction: Reduction,
     layers: Sequence[str],
-) -> Iterator[tuple[int, np.ndarray]]:
+) -> Generator[tuple[int, np.ndarray], None, None]:
     counts = tokens.lengths - first_scored
     step = max(1, SLICE[model.device.type] // model.config.vocab_size)
 
@@ -122,12 +124,11 @@ def _without_last(tokens: Tokens) -> Tokens:
 
 def _by_row(
     model: Model, tokens: Tokens, first_scored: np.ndarray, reduction: Reduction
-) -> Iterator[tuple[int, np.ndarray]]:
+) -> Generator[tuple[int, np.ndarray], None, None]:
     for row, first in enumerate(first_scored):
         ids = torch.from_numpy(tokens[row]).long().to(model.device)
         with torch.inference_mode():
-            logits = model.module(input_ids=ids[None], use_cache=False).logits[0]
-            values = _reduce(logits[first - 1 : -1], ids[first:], reduction)
+            values = _reduce(plain_logits(model, ids)[first - 1 : -1], ids[first:], reduction)
         yield row, values.cpu().numpy()[:, None]
 
 

@@ -1,141 +1,301 @@
-"""The self-check: a fast path must give the states and logits that the plain model gives."""
+"""The self-check: the one comparison of a fast path with the plain model, made at start-up.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import sqrt
+It has three parts, for forward passes and generation alike:
+
+- `SelfCheck` takes a few rows through the whole model. Its reference is each row alone, with
+  attention and logits in float32.
+- `survey` finds out how the model calls its attention, and whether tokens meet anywhere else.
+- `require_same_attention` gives the attention kernel a row as long as the run's longest, and as
+  many rows as the run may hold. It runs no model, so that a CPU can afford it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from wtv.engine.forward.batch import ForwardPath
-from wtv.engine.forward.packed import Packed
-from wtv.engine.forward.padded import Padded
+from wtv.engine.forward.attention import Scoring, Unpackable, packing
+from wtv.engine.forward.eager import float32_attention
 from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.head import float32_logits
 from wtv.engine.model.loading import Model
-from wtv.engine.tuning import swap
 from wtv.engine.tuning.fallback import Unfit
 from wtv.engine.tuning.swap import without_cudnn_attention
-from wtv.layers import block_of
-from wtv.problems.tokens import Tokens, ranges
 
-# Two rows make a batch, so the second shares within its batch, and the third across batches.
-LENGTHS = (11, 6, 8)
-SHARED = 3
-ROWS_A_BATCH = 2
-# For the median token of a row. Rounding alone moves 16-bit states by a few percent.
-STATE_TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 6e-2, torch.float16: 1e-2}
-# Rounding grows with the root of the depth, to 6% after 32 random blocks in bfloat16. Past this
-# many blocks the tolerance grows with it, and the first block is held to the narrow one.
-SHALLOW = 6
+LOGITS = "logits"  # may stand in place of the layers
+# On a card the rows share pages and fill others. On a CPU that would cost seconds.
+LENGTHS = {"cpu": (11, 8, 9), "cuda": (257, 75, 8)}
+OWN = 5  # a row's last tokens, which it shares with no other row, and by which it is judged
+STEPS = 3  # of generation
 
-STEPS = 3
-# For the median step of the worst row. In bfloat16, rounding alone moves the logits of 30 blocks
-# by 0.03 to 0.06 of their spread.
-LOGIT_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.float16: 2e-2}
+# The error that any model is allowed, for the median token of a row.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 6e-2, torch.float16: 1e-2}
+# A deep or sharp model magnifies rounding. It is allowed this many times the largest change that
+# one more rounding of its embeddings makes.
+NOISE_FACTOR = 2.5
+
+# For one row's attention. Scores that are rounded to 16 bits miss it several times over.
+ATTENTION_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
+SCORE_OFFSET = 64.0  # on every second row's scores, as large biases of q and k would put it there
+SHORT_ROW = 70  # the most tokens in one of many rows
+JUDGED_ROWS = 12  # of many
 
 
 @dataclass(frozen=True)
-class StateCheck:
-    tokens: Tokens
-    expected: dict[str, Tensor]  # by layer, from each row alone with eager attention
-    tolerances: dict[str, float]
+class SelfCheck:
+    """All rows begin like the first, and end in tokens of their own."""
+
+    rows: list[list[int]]
+    expected: dict[str, list[Tensor]]  # by layer and row: the last tokens' (tokens, width), float32
+    tolerances: dict[str, float]  # by layer
 
     @classmethod
-    def of(cls, model: Model, layers: Sequence[str], rows: Tokens) -> "StateCheck":
-        depths = {layer: model.anatomy.layers.index(block_of(layer)) for layer in layers}
-        if max(depths.values()) > SHALLOW:
-            depths["0"] = 1
-        narrow = STATE_TOLERANCE.get(model.dtype, STATE_TOLERANCE[torch.float32])
-        tolerances = {name: narrow * max(1, sqrt(n / SHALLOW)) for name, n in depths.items()}
-        with swap.attention(model, "eager"):
-            expected = _states(Padded(model, list(depths), "one row"), rows)
-        return cls(rows, expected, tolerances)
+    @torch.no_grad()
+    def of(
+        cls, model: Model, layers: Sequence[str], lengths: Sequence[int] | None = None
+    ) -> "SelfCheck":
+        """Call it before the model is tuned. `layers` may be `[LOGITS]`."""
+        rows = _rows(model, lengths or LENGTHS[model.device.type])
+        with quiet(), without_cudnn_attention(), float32_attention(model):
+            with _rounded_again(model):
+                noisy = _alone(model, layers, rows[0])
+            with float32_logits(model):
+                found = [_alone(model, layers, row) for row in rows]
+        least = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
+        noise = {layer: _errors(noisy[layer], found[0][layer]) for layer in layers}
+        tolerances = {
+            layer: max(least, NOISE_FACTOR * float(errors.nan_to_num(posinf=0).max()))
+            for layer, errors in noise.items()
+        }
+        return cls(rows, {layer: [each[layer] for each in found] for layer in layers}, tolerances)
 
-    def require_same(self, path: Packed | Padded) -> None:
-        for layer, got in _states(replace(path, layers=list(self.expected)), self.tokens).items():
-            want = self.expected[layer]
-            errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
-            # Where the plain model overflows, the run itself will say so, naming the problem.
-            errors = errors.where(want.isfinite().all(dim=1), 0).nan_to_num(torch.inf)
-            for row in errors.split(self.tokens.lengths.tolist()):
-                error = row[SHARED:].median()
-                if error > self.tolerances[layer]:
-                    raise Unfit(f"layer {layer} differs from the plain model by {error:.1e}")
+    @property
+    def prompts(self) -> list[list[int]]:
+        """For generation. Each of `STEPS` steps takes a row's next token, whatever its logits."""
+        return [row[: len(row) - STEPS + 1] for row in self.rows]
+
+    def require_same(self, layer: str, found: Sequence[Tensor] | Tensor, first: int = 0) -> None:
+        """`found[i]` is (tokens, width), for the last tokens of the row `first + i`.
+
+        Past the last row they count from the first again, so that copies can fill a large batch.
+        """
+        medians = []
+        for row, got in enumerate(found, first):
+            want = self.expected[layer][row % len(self.rows)]
+            judged = min(len(got), len(want), OWN)
+            medians.append(_errors(got[-judged:], want[-judged:]).median())
+        error = float(torch.stack(medians).max())
+        if error > self.tolerances[layer]:
+            what = "its logits differ" if layer == LOGITS else f"layer {layer} differs"
+            raise Unfit(f"{what} from the plain model by {error:.1e}")
 
 
-def short_rows(model: Model, tokens: Tokens) -> Tokens:
-    """Rows drawn from the run's own ids. Pad ids are left out: some models skip them."""
-    ids = np.unique(tokens.ids[:4096])
-    usable = ids[ids != getattr(model.config, "pad_token_id", None)]
-    if len(usable) < max(LENGTHS):  # rows of so few ids might all be alike
-        vocabulary = model.trunk.get_input_embeddings().weight.shape[0]
-        usable = np.arange(vocabulary // 8, vocabulary // 2)
-    draw = np.random.default_rng(0).choice(usable, (len(LENGTHS), max(LENGTHS)))
-    draw[1:, :SHARED] = draw[0, :SHARED]
-    draw = draw[:, : model.context]
-    return Tokens.join([row[:length] for row, length in zip(draw, LENGTHS, strict=True)])
+def _rows(model: Model, lengths: Sequence[int]) -> list[list[int]]:
+    """Of ordinary tokens. The pad token is left out, since some models skip it."""
+    size = min(len(model.tokenizer), model.trunk.get_input_embeddings().weight.shape[0])
+    usable = np.arange(size // 8, size // 2)
+    usable = usable[usable != getattr(model.config, "pad_token_id", None)]
+    generator = np.random.default_rng(0)
+    rows: list[list[int]] = []
+    for length in lengths:
+        row = generator.choice(usable, min(length, model.context or length)).tolist()
+        shared = rows[0][: max(0, len(row) - OWN)] if rows else []
+        rows.append(shared + row[len(shared) :])
+    return rows
 
 
-def _states(path: ForwardPath, tokens: Tokens) -> dict[str, Tensor]:
-    """By layer, (tokens, width) in float32 on the host."""
-    parts: dict[str, list[Tensor]] = {}
+def _alone(model: Model, layers: Sequence[str], row: list[int]) -> dict[str, Tensor]:
+    """By layer, the row's last tokens. More are kept than judged, to measure the noise by."""
+    kept = 2 * OWN
+    inputs = {"input_ids": torch.tensor([row], device=model.device)}
+    if LOGITS in layers:
+        can_spare = "logits_to_keep" in inspect.signature(model.module.forward).parameters
+        spare = {"logits_to_keep": kept} if can_spare else {}
+        return {LOGITS: model.module(**inputs, **spare, use_cache=False).logits[0, -kept:].float()}
+    found: dict[str, Tensor] = {}
 
     def keep(layer: str, states: Tensor) -> None:
-        parts.setdefault(layer, []).append(batch.gather(states))
+        found[layer] = states[-kept:].to(torch.float32, copy=True)
 
-    lineup = path.line_up(tokens, np.arange(len(tokens)))
-    start = 0
-    while start < len(tokens):
-        stop = start + int(np.isfinite(lineup.costs(start, start + ROWS_A_BATCH)).sum())
-        batch = lineup.batch(start, stop)
-        batch.run(keep)
-        start = stop
-    as_given = np.argsort(ranges(tokens.offsets[lineup.order], tokens.lengths[lineup.order]))
-    return {layer: torch.cat(states).cpu().float()[as_given] for layer, states in parts.items()}
+    model.anatomy.run(inputs, layers, keep)
+    return found
+
+
+@contextmanager
+def _changing_embeddings(model: Model, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    def hook(_: nn.Module, __: tuple, embedded: Tensor) -> Tensor:
+        return change(embedded)
+
+    with model.trunk.get_input_embeddings().register_forward_hook(hook):
+        yield
+
+
+def _rounded_again(model: Model) -> Any:
+    """Move each number of the embeddings by up to one step of its type."""
+
+    def jitter(embedded: Tensor) -> Tensor:
+        steps = 2 * torch.rand(embedded.shape, generator=torch.Generator().manual_seed(0)) - 1
+        share = steps.to(embedded.device) * torch.finfo(embedded.dtype).eps
+        return (embedded + embedded * share).to(embedded.dtype)
+
+    return _changing_embeddings(model, jitter)
+
+
+def _errors(got: Tensor, want: Tensor) -> Tensor:
+    """The error of each of (tokens, width), as a share of its spread.
+
+    Logits can share a large offset, which says nothing and would hide a difference. Some models
+    forbid tokens with -inf. Where the plain model overflows, the run itself will say so.
+    """
+    usable = want.isfinite()
+    differences = (got.to(want) - want).where(usable, 0)
+    spread = want.where(usable, 0).std(dim=1).clamp(min=1e-30)
+    return (differences.std(dim=1) / spread).nan_to_num(torch.inf, posinf=torch.inf)
+
+
+class AttentionCall(NamedTuple):
+    """How one block calls its attention."""
+
+    heads: int
+    key_heads: int
+    width: int  # of a head's queries and keys
+    value_width: int
+    dtype: torch.dtype
+    device: torch.device
+    scoring: Scoring
+
+    @property
+    def kind(self) -> tuple:
+        """Equal for calls that one kernel serves in one way."""
+        return *self[:-1], *self.scoring[:-1], self.scoring.sinks is None
+
+
+@dataclass
+class _Survey:
+    """An attention that only takes notes. With it, no token may affect another."""
+
+    audit: int
+    tokens: int
+    calls: list[AttentionCall] = field(default_factory=list)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *scoring: Any) -> Tensor:
+        if len(q) != self.tokens or len(k) != self.tokens:
+            raise Unpackable("its attention does not run over the tokens as given")
+        shapes = (q.shape[1], k.shape[1], k.shape[2], v.shape[2])
+        self.calls.append(AttentionCall(*shapes, k.dtype, k.device, Scoring(*scoring)))
+        return q.new_zeros((*q.shape[:2], v.shape[2]))
+
+
+@torch.no_grad()
+def survey(
+    model: Model, longest: int, layers: Sequence[str] = ("final",), *, packed: bool = True
+) -> list[AttentionCall]:
+    """Each call up to the last of `layers`. It needs the model's attention set to wtv's.
+
+    It checks the model's masks up to `longest`. Rows can be `packed` only if tokens meet nowhere
+    but in attention, so it makes one token NaN, which no rounding can hide in the others.
+    """
+    ids = torch.tensor(_rows(model, [OWN]), device=model.device)
+    positions = torch.arange(ids.shape[1], device=model.device)
+    inputs = {"input_ids": ids}
+    if packed:
+        inputs |= {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)}
+    notes = _Survey(audit=longest, tokens=ids.shape[1])
+    leaks: list[Tensor] = []
+
+    def poison(embedded: Tensor) -> Tensor:
+        return embedded.index_fill(1, positions[1:2].to(embedded.device), torch.nan)
+
+    def look(_: str, states: Tensor) -> None:
+        leaks.append(states[0].isnan().any() | states[2:].isnan().any())
+
+    with _changing_embeddings(model, poison if packed else torch.clone), packing(notes), quiet():
+        model.anatomy.run(inputs, layers, look)
+    if packed and any(leaks):
+        raise Unpackable("one sequence leaks into the next")
+    return notes.calls
+
+
+# Takes a call, the lengths of some rows, each row's last query as (rows, heads, width), and the
+# keys and values of the rows laid end to end. Returns the attention's output for those queries.
+Attend = Callable[[AttentionCall, np.ndarray, Tensor, Tensor, Tensor], Tensor]
+
+
+@torch.no_grad()
+def require_same_attention(
+    calls: Sequence[AttentionCall], attend: Attend, longest: int, most_rows: int
+) -> None:
+    """Kernels split their work by the count of rows, so try a few long rows and many short ones."""
+    long_rows = np.array([longest, longest // 3 + 1])
+    many_rows = np.random.default_rng(0).integers(min(longest, SHORT_ROW), size=most_rows) + 1
+    for call in {call.kind: call for call in calls}.values():
+        tolerance = ATTENTION_TOLERANCE.get(call.dtype, ATTENTION_TOLERANCE[torch.float32])
+        for lengths, rows in ((long_rows, "long rows"), (many_rows, f"{most_rows} rows")):
+            error = _attention_error(call, attend, lengths)
+            if not error <= tolerance:
+                raise Unfit(f"on {rows}, its attention is off by {error:.1e}")
+
+
+def _attention_error(call: AttentionCall, attend: Attend, lengths: np.ndarray) -> float:
+    """That of the worst of some rows, which include the first and the last."""
+    q, k, v = _attention_inputs(call, lengths)
+    found = attend(call, lengths, q, k, v)
+    ends = np.cumsum(lengths)
+    errors = []
+    for row in np.unique(np.linspace(0, len(lengths) - 1, JUDGED_ROWS).astype(int)).tolist():
+        seen = slice(ends[row] - min(lengths[row], call.scoring.window or lengths[row]), ends[row])
+        want = _exact_attention(q[row], k[seen], v[seen], call.scoring)
+        errors.append((found[row] - want).norm() / want.norm())
+    return float(torch.stack(errors).max())
+
+
+def _attention_inputs(call: AttentionCall, lengths: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+    """Random, with scores that spread by about 1 around 0 or around `SCORE_OFFSET`."""
+    generator = torch.Generator(call.device).manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:  # uniform numbers are the quickest to draw
+        empty = torch.empty(shape, dtype=call.dtype, device=call.device)
+        return empty.uniform_(-(3**0.5), 3**0.5, generator=generator)
+
+    tokens, scale = int(lengths.sum()), call.scoring.scale
+    q = noise(len(lengths), call.heads, call.width) / (scale * call.width**0.5)
+    k = noise(tokens, call.key_heads, call.width)
+    k[..., 0], q[::2, :, 0], q[1::2, :, 0] = 1, 0, SCORE_OFFSET / scale
+    return q, k, noise(tokens, call.key_heads, call.value_width)
+
+
+def _exact_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    """One query (heads, width) over (tokens, key heads, width), in float64, by the definition."""
+    groups = q.double().unflatten(0, (k.shape[1], -1))
+    scores = scoring.scale * torch.cat([g @ k[:, n].double().T for n, g in enumerate(groups)])
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.double()[:, None]], dim=1)
+    weights = scores.softmax(dim=1)[:, : len(k)].unflatten(0, (k.shape[1], -1))
+    return torch.cat([w @ v[:, n].double() for n, w in enumerate(weights)])
 
 
 @dataclass(frozen=True)
 class LogitCheck:
-    """After a row's prompt, each step takes the row's next token, whatever the logits say."""
-
-    rows: list[list[int]]
-    expected: Tensor  # (rows, steps, vocabulary) float32, on the host
-    tolerance: float
-    steps: int = STEPS
+    check: SelfCheck
+    steps = STEPS
 
     @classmethod
     def of(cls, model: Model, prompt_lengths: Sequence[int]) -> "LogitCheck":
-        """All rows begin like the first, and each goes its own way before its prompt ends."""
-        size = min(len(model.tokenizer), model.module.get_input_embeddings().num_embeddings)
-        generator = torch.Generator().manual_seed(0)
-        rows: list[list[int]] = []
-        expected = []
-        for length in prompt_lengths:
-            length = min(length, (model.context or length + STEPS) - STEPS)
-            row = torch.randint(size // 8, size // 2, (length + STEPS - 1,), generator=generator)
-            shared = rows[0][: length - 2] if rows else []
-            rows.append(shared + row.tolist()[len(shared) :])
-            ids = torch.tensor(rows[-1:], device=model.device)
-            with quiet(), without_cudnn_attention():
-                logits = model.module(input_ids=ids, use_cache=False).logits
-            expected.append(logits[0, -STEPS:].float().cpu())
-        tolerance = LOGIT_TOLERANCE.get(model.dtype, LOGIT_TOLERANCE[torch.float32])
-        return cls(rows, torch.stack(expected), tolerance)
+        return cls(SelfCheck.of(model, [LOGITS], [n + STEPS - 1 for n in prompt_lengths]))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.check, name)
 
     @property
-    def prompts(self) -> list[list[int]]:
-        return [row[: len(row) - self.steps + 1] for row in self.rows]
+    def expected(self) -> Tensor:
+        return torch.stack([row[-STEPS:] for row in self.check.expected[LOGITS]])
 
     def require_same(self, logits: Tensor) -> None:
-        """`logits` may leave out the first rows."""
-        expected = self.expected[-len(logits) :]
-        # Some models forbid tokens with -inf. Where the plain model overflows, the run says so.
-        usable = expected.isfinite()
-        differences = (logits.float().cpu() - expected).where(usable, 0)
-        # Logits can share a large offset, which says nothing and would hide a difference.
-        spread = expected.where(usable, 0).std(dim=2).clamp(min=1e-30)
-        errors = (differences.std(dim=2) / spread).nan_to_num(torch.inf)
-        error = errors.median(dim=1).values.max()
-        if error > self.tolerance:
-            raise Unfit(f"its logits differ from the plain model's by {error:.1e}")
+        self.check.require_same(LOGITS, logits, len(self.check.rows) - len(logits))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import transformers
@@ -39,6 +39,19 @@ class Reach:
         if not all(isinstance(part, slice) and part in wholes for part in parts):
             raise Unpackable("it uses a part of its attention mask")
         return self
+
+
+class Scoring(NamedTuple):
+    """How one attention call weighs its keys."""
+
+    scale: float
+    window: int = 0  # the tokens that a query sees, itself included; 0 for all
+    softcap: float | None = None
+    sinks: Tensor | None = None  # for each head, a logit that takes weight and adds nothing
+
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
 
 
 class Pass(Protocol):

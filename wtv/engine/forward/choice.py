@@ -8,16 +8,21 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from wtv.engine.forward import attention
 from wtv.engine.forward.attention import Unpackable
-from wtv.engine.forward.batch import ForwardPath
-from wtv.engine.forward.packed import Packed, require_no_leak, require_packable
+from wtv.engine.forward.batch import Batch, ForwardPath, upload
+from wtv.engine.forward.eager import float32_attention, plain_attention
+from wtv.engine.forward.packed import Packed, require_packable
 from wtv.engine.forward.padded import Mixing, Padded
+from wtv.engine.forward.prefix_tree import Tree
+from wtv.engine.forward.tree_attention import Pack
 from wtv.engine.model.loading import Model
-from wtv.engine.selfcheck import StateCheck, short_rows
+from wtv.engine.selfcheck import OWN, AttentionCall, SelfCheck, require_same_attention, survey
 from wtv.engine.tuning import fusing, products, swap
 from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
+from wtv.engine.tuning.restoring import restored_after_interrupt
 from wtv.engine.tuning.swap import forwards
 from wtv.problems.tokens import Tokens
 
@@ -27,6 +32,10 @@ WARM_UP_TOKENS = 4096
 # transformers' attention may hold a number for every pair of tokens. Past this length that is
 # too much, and padded rows take wtv's attention where it gives the same.
 LONG_ROW = 2048
+# Of the self-check's rows. So the second shares within its batch, and the third across batches.
+ROWS_A_BATCH = 2
+# A CPU has no kernel of wtv's outside attention, and a full batch would cost it seconds.
+CHECKS_A_FULL_BATCH = {"cpu": False, "cuda": True}
 
 
 @dataclass(frozen=True)
@@ -35,94 +44,144 @@ class Choice:
     blocks: str  # "compiled", "fused" or "plain"
 
 
+@dataclass(frozen=True)
+class Load:
+    """The most that one batch of the run can hold."""
+
+    longest: int  # tokens in a row
+    rows: int
+    tokens: int
+
+    @classmethod
+    def of(cls, tokens: Tokens, budget: int) -> "Load":
+        fitting = int((np.cumsum(np.sort(tokens.lengths)) <= budget).sum())
+        return cls(int(tokens.lengths.max()), max(1, fitting), min(budget, len(tokens.ids)))
+
+
 @contextmanager
 def fastest_exact_path(
-    model: Model, layers: Sequence[str], tokens: Tokens, *, pack: bool, compile: bool
+    model: Model, layers: Sequence[str], tokens: Tokens, budget: int, *, pack: bool, compile: bool
 ) -> Iterator[Choice]:
     """Yield the first path that passes its checks, with the model tuned for it."""
-    with ExitStack() as stack:
-        stack.enter_context(swap.without_cudnn_attention())
-        selfcheck = StateCheck.of(model, layers, short_rows(model, tokens))
+    with restored_after_interrupt(model), swap.without_cudnn_attention(), ExitStack() as stack:
+        if model.plain:
+            stack.enter_context(plain_attention(model))
+            yield Choice(Padded(model, layers, "one row", name="plain"), "plain")
+            return
+        load = Load.of(tokens, budget)
+        # Rounding grows with depth, so a fault shows most sharply after the first block.
+        selfcheck = SelfCheck.of(model, [*layers, "0"] if set(layers) - {"embed"} else layers)
         stack.enter_context(products.fast_products(model))
-        longest = int(max(tokens.lengths.max(), selfcheck.tokens.lengths.max()))
         path: Packed | Padded
         try:
             if not pack:
                 raise Unpackable("packing is switched off")
-            path = stack.enter_context(_packed(Packed(model, layers), selfcheck, longest))
+            require_packable(model, load.longest)
+            path = Packed(model, layers)
+            stack.enter_context(_own_attention(path, selfcheck, load))
         # An unknown architecture can fail in any way on inputs that it was not written for.
         except Exception as error:
             log.info("This model runs in padded batches: %s.", reason(error))
-            path = _padded(Padded(model, layers, "any lengths"), selfcheck, longest, stack)
+            path = _padded(Padded(model, layers, "any lengths"), selfcheck, load, stack)
 
-        if compile and isinstance(path, Packed) and _compile(path, tokens, selfcheck, stack):
-            yield Choice(path, "compiled")
-            return
-        check = partial(selfcheck.require_same, path)
+        if compile and isinstance(path, Packed):
+            log.info("Compiling the blocks.")
+            check = partial(_require_same_compiled, path, selfcheck, load, tokens)
+            if stack.enter_context(if_it_works(compiled_blocks(model), check, "compiling")):
+                yield Choice(path, "compiled")
+                return
+        check = partial(_require_same_blocks, path, selfcheck, load)
         fused = stack.enter_context(if_it_works(fusing.fused_blocks(model), check, "fused blocks"))
         yield Choice(path, "fused" if fused else "plain")
 
 
 @contextmanager
-def _packed(path: Packed, selfcheck: StateCheck, longest: int) -> Iterator[Packed]:
-    require_packable(path.model, longest)
-    with _own_attention(path.model):
-        audited = replace(path, audit=longest)
-        selfcheck.require_same(audited)
-        require_no_leak(audited, selfcheck.tokens)
-        yield path
-
-
-@contextmanager
-def _own_attention(model: Model) -> Iterator[None]:
+def _own_attention(path: Packed | Padded, selfcheck: SelfCheck, load: Load) -> Iterator[None]:
+    """Give the model wtv's attention, or raise if that would change its states."""
+    model = path.model
     with swap.attention(model, attention.NAME):
         if model.config._attn_implementation != attention.NAME:
             raise Unpackable("it has attention of its own")
+        calls = survey(model, load.longest, path.layers, packed=isinstance(path, Packed))
+        require_same_attention(calls, _attend_from_last_tokens, load.longest, load.rows)
+        _require_same(path, selfcheck)
         yield
 
 
-def _compile(path: Packed, tokens: Tokens, selfcheck: StateCheck, stack: ExitStack) -> bool:
-    def check() -> None:
-        # The first call's sizes choose the kernels, so it must not be the self-check's rows.
-        rows = max(1, int((tokens.offsets[1:] <= WARM_UP_TOKENS).sum()))
-        path.line_up(tokens, np.arange(rows)).batch(0, rows).run(lambda *_: None)
-        selfcheck.require_same(path)
-
-    log.info("Compiling the blocks.")
-    compiled = compiled_blocks(path.model)
-    return stack.enter_context(if_it_works(compiled, check, "compiling"))
-
-
-def _padded(path: Padded, selfcheck: StateCheck, longest: int, stack: ExitStack) -> Padded:
+def _padded(path: Padded, selfcheck: SelfCheck, load: Load, stack: ExitStack) -> Padded:
+    """Every attention that is tried here scores in float32, as the packed path's does."""
     model = path.model
-    if longest > LONG_ROW and model.anatomy.causal:
+    if load.longest > LONG_ROW and model.anatomy.causal:
         with suppress(Exception):  # most such models have an attention of their own, or none
-            return stack.enter_context(_padded_with_own_attention(path, selfcheck, longest))
-    for implementation in dict.fromkeys([model.config._attn_implementation, "eager"]):
-        stack.enter_context(swap.attention(model, implementation))
-        try:
-            selfcheck.require_same(path)
+            stack.enter_context(_own_attention(path, selfcheck, load))
             return path
-        except Unfit as error:
-            difference = str(error)
-    shortest = selfcheck.tokens.lengths.min()
-    equal = Tokens.join([selfcheck.tokens[row][:shortest] for row in range(len(selfcheck.tokens))])
+    with suppress(Unfit), ExitStack() as attempt:
+        attempt.enter_context(plain_attention(model))
+        _require_same(path, selfcheck)
+        stack.enter_context(attempt.pop_all())
+        return path
+    equal_rows = SelfCheck.of(model, path.layers, [len(selfcheck.rows[-1])] * len(selfcheck.rows))
+    stack.enter_context(float32_attention(model))
+    try:
+        _require_same(path, selfcheck)
+        return path
+    except Unfit as error:
+        difference = str(error)
     mixing: Mixing = "equal lengths"
     try:
-        StateCheck.of(model, path.layers, equal).require_same(replace(path, mixing=mixing))
+        _require_same(replace(path, mixing=mixing), equal_rows)
     except Unfit:
         mixing = "one row"
     log.info("With padding, %s, so a batch holds %s.", difference, mixing)
     return replace(path, mixing=mixing)
 
 
-@contextmanager
-def _padded_with_own_attention(
-    path: Padded, selfcheck: StateCheck, longest: int
-) -> Iterator[Padded]:
-    with _own_attention(path.model):
-        selfcheck.require_same(replace(path, audit=longest))
-        yield path
+def _require_same_blocks(path: Packed | Padded, selfcheck: SelfCheck, load: Load) -> None:
+    _require_same(path, selfcheck)
+    if CHECKS_A_FULL_BATCH[path.model.device.type]:
+        padded_size = len(selfcheck.rows) * max(map(len, selfcheck.rows))
+        size = sum(map(len, selfcheck.rows)) if isinstance(path, Packed) else padded_size
+        _require_same(path, selfcheck, copies=max(1, load.tokens // size))
+
+
+def _require_same_compiled(path: Packed, selfcheck: SelfCheck, load: Load, tokens: Tokens) -> None:
+    # The first call's sizes choose the kernels, so it must not be the self-check's rows.
+    rows = max(1, int((tokens.offsets[1:] <= WARM_UP_TOKENS).sum()))
+    path.line_up(tokens, np.arange(rows)).batch(0, rows).run(lambda *_: None)
+    _require_same_blocks(path, selfcheck, load)
+
+
+def _require_same(path: Packed | Padded, selfcheck: SelfCheck, copies: int = 0) -> None:
+    """Take the self-check's rows through the path. `copies` of them go in one batch, unshared."""
+    tokens = Tokens.join(selfcheck.rows * max(1, copies))
+    private_from = np.zeros(len(tokens), np.int64) if copies else None
+    path = replace(path, layers=list(selfcheck.expected))
+    lineup = path.line_up(tokens, np.arange(len(tokens)), private_from)
+    found: dict[str, list[Tensor]] = {layer: [] for layer in path.layers}
+
+    def keep(batch: Batch, layer: str, states: Tensor) -> None:
+        starts, ends = batch.tokens.offsets[:-1, None], batch.tokens.offsets[1:, None]
+        last = np.maximum(starts, ends + np.arange(-OWN, 0))
+        found[layer].extend(batch.gather(states, last.ravel()).split(OWN))
+
+    start = 0
+    while start < len(tokens):
+        costs = lineup.costs(start, len(tokens) if copies else start + ROWS_A_BATCH)
+        stop = start + int(np.isfinite(costs).sum())
+        batch = lineup.batch(start, stop)
+        batch.run(partial(keep, batch))
+        start = stop
+    for layer, states in found.items():
+        selfcheck.require_same(layer, [states[at] for at in np.argsort(lineup.order)])
+
+
+def _attend_from_last_tokens(
+    call: AttentionCall, lengths: np.ndarray, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    last = upload(np.cumsum(lengths) - 1, q.device)
+    queries = q.new_zeros((len(k), *q.shape[1:])).index_copy_(0, last, q)
+    pack = Pack(Tree(lengths, np.zeros_like(lengths)))
+    return pack.attend(queries, k, v, *call.scoring).index_select(0, last)
 
 
 @contextmanager

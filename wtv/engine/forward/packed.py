@@ -32,7 +32,6 @@ class Packed:
 
     model: Model
     layers: Sequence[str]
-    audit: int = 0
     name: str = "packed"
 
     def line_up(
@@ -124,7 +123,7 @@ class _PackedLineup:
                 states = torch.cat([keeper.given.states[layer], states])
             tap(layer, states)
 
-        with packing(Pack(tree, keeper.given.attention, keeper.keep_keys, self._path.audit)):
+        with packing(Pack(tree, keeper.given.attention, keeper.keep_keys)):
             model.anatomy.run(inputs, self._path.layers, see)
 
 
@@ -188,23 +187,3 @@ def require_packable(model: Model, longest: int) -> None:
         raise Unpackable("it takes no positions")
     if any(longest > limit for limit in length_thresholds(config)):
         raise Unpackable("long prompts change the scaling of its positions")
-
-
-def require_no_leak(path: Packed, tokens: Tokens) -> None:
-    """Make the second row's own tokens NaN, which no rounding can hide, and look at the rest."""
-    batch = path.line_up(tokens, np.arange(len(tokens))).batch(0, len(tokens))
-    first, second, others = np.split(batch.rows, batch.tokens.offsets[1:3])
-    clean = np.union1d(first, others)
-    poisoned = np.setdiff1d(second, clean)
-    leaks: list[Tensor] = []
-
-    def poison(_: nn.Module, __: tuple, embedded: Tensor) -> Tensor:
-        return embedded.index_fill(1, upload(poisoned, embedded.device), torch.nan)
-
-    def look(_: str, states: Tensor) -> None:
-        leaks.append(states[upload(clean, states.device)].isnan().any())
-
-    with path.model.trunk.get_input_embeddings().register_forward_hook(poison):
-        batch.run(look)
-    if any(leaks):
-        raise Unpackable("one sequence leaks into the next")

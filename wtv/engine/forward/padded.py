@@ -22,7 +22,6 @@ class Padded:
     model: Model
     layers: Sequence[str]
     mixing: Mixing  # which rows may share a batch
-    audit: int = 0
     name: str = "padded"
 
     def line_up(
@@ -56,7 +55,7 @@ class Padded:
         tree = Tree(np.full(shape[0], shape[1]), np.zeros(shape[0], np.int64))
 
         def run(tap: Tap) -> None:
-            with packing(Pack(tree, audit=self.audit)):
+            with packing(Pack(tree)):
                 anatomy.run(tensors, self.layers, tap)
 
         return Batch(tokens, rows, run)

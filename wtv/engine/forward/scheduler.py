@@ -93,9 +93,9 @@ def schedule(
 ) -> Iterator[Scheduler]:
     """Tune the model for these sequences. Inside the block, only the scheduler may run it."""
     budget = Budget(batch_tokens or token_budget(model), "tokens")
-    with (
-        torch.inference_mode(),
-        fastest_exact_path(model, layers, tokens, pack=pack, compile=bool(compile)) as choice,
-    ):
+    tuning = fastest_exact_path(
+        model, layers, tokens, budget.size, pack=pack, compile=bool(compile)
+    )
+    with torch.inference_mode(), tuning as choice:
         most_result_bytes = MOST_RESULT_BYTES[model.device.type]
         yield Scheduler(choice.path, choice.blocks, tokens, budget, most_result_bytes)

@@ -10,21 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wtv.engine.forward.attention import Unpackable
+from wtv.engine.forward.attention import Scoring, Unpackable
 from wtv.engine.forward.batch import upload
 from wtv.engine.forward.chunks import ChunkGroup, chunk_groups
 from wtv.engine.forward.prefix_tree import Tree
-
-
-class Scoring(NamedTuple):
-    scale: float
-    window: int  # the tokens that a query sees, itself included; 0 for all
-    softcap: float | None
-    sinks: Tensor | None  # for each head, a logit that takes weight and adds nothing
-
-    @property
-    def is_plain(self) -> bool:
-        return self.softcap is None and self.sinks is None
 
 
 class KeysAndValues(NamedTuple):
@@ -97,7 +86,7 @@ class Pack:
 
 
 def kernel_for(q: Tensor, scoring: Scoring) -> Callable[..., Tensor]:
-    if not scoring.is_plain:
+    if scoring.softcap is not None:
         return by_chunk
     if _suits_flash(q.device, q.dtype, q.shape[-1]):
         return varlen
@@ -127,7 +116,7 @@ def varlen(
         k = k.index_select(0, layout.key_indices)
         v = v.index_select(0, layout.key_indices)
     # The operator behind torch's varlen_attn, whose own keywords differ from 2.11 to 2.13.
-    return torch.ops.aten._flash_attention_forward(
+    out, log_weight, *_ = torch.ops.aten._flash_attention_forward(
         q,
         k,
         v,
@@ -141,7 +130,15 @@ def varlen(
         scale=scoring.scale,
         window_size_left=scoring.window - 1 if scoring.window else None,
         window_size_right=0 if scoring.window else None,
-    )[0]
+    )
+    return _less_sinks(out, log_weight.T, scoring.sinks)
+
+
+def _less_sinks(out: Tensor, log_weight: Tensor, sinks: Tensor | None) -> Tensor:
+    """Take off the sinks' share. `log_weight` is the log-sum-exp of the scores, (tokens, heads)."""
+    if sinks is None:
+        return out
+    return out.mul_(torch.sigmoid(log_weight - sinks)[..., None])
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
@@ -175,7 +172,7 @@ def merged(
     join(tree.views_of_computed, k, v)
     if kept is not None:
         join(tree.views_of_kept, *map(_heads_first, kept))
-    return out.to(q.dtype)
+    return _less_sinks(out, log_weight, scoring.sinks).to(q.dtype)
 
 
 def by_chunk(
@@ -199,7 +196,7 @@ def _masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring:
             q, k, v, visible[:, None], scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
         )
     groups = (k.shape[1], -1)  # each key head serves several query heads
-    scores = torch.einsum("ckgqd,cktd->ckgqt", q.unflatten(1, groups), k).float()
+    scores = torch.einsum("ckgqd,cktd->ckgqt", q.unflatten(1, groups).float(), k.float())
     scores *= scoring.scale
     if scoring.softcap is not None:
         scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)

@@ -1,16 +1,20 @@
 """The way from a model's last states to its logits, checked against the model's own."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from wtv.engine.forward.eager import plain_attention
 from wtv.engine.model.anatomy import first_states, probe_ids
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
+from wtv.engine.tuning import swap
+from wtv.engine.tuning.restoring import restored_after_interrupt
+from wtv.engine.tuning.widening import float32_product
 from wtv.errors import WtvError
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -30,8 +34,9 @@ class Head:
     last_steps: tuple[nn.Module, ...] | None = None
 
     def logits(self, final: Tensor) -> Tensor:
-        """(tokens, vocabulary) from states (tokens, width) of the layer `final`."""
-        logits = self.linear(final)
+        """(tokens, vocabulary) in float32, from states (tokens, width) of the layer `final`."""
+        with _in_float32(self.linear):
+            logits = self.linear(final).float()
         if self.scale != 1:
             logits.mul_(self.scale)
         if self.cap:
@@ -48,6 +53,29 @@ class Head:
         return _through(self.last_steps, states)
 
 
+def float32_logits(model: Model) -> AbstractContextManager[None]:
+    """Inside the block, the model's own logits are float32, and never rounded to 16 bits.
+
+    bfloat16 has steps of 0.125 at a logit of 20, and of 4 at Pythia's 800, so rivals would tie.
+    """
+    return _in_float32(model.module.get_output_embeddings())
+
+
+@torch.no_grad()
+def plain_logits(model: Model, ids: Tensor) -> Tensor:
+    """(tokens, vocabulary) in float32, by the model's own forward pass over one row of ids."""
+    with restored_after_interrupt(model), quiet(), plain_attention(model), float32_logits(model):
+        return model.module(input_ids=ids[None], use_cache=False).logits[0].float()
+
+
+def _in_float32(linear: Any) -> AbstractContextManager[None]:
+    if type(linear) is not nn.Linear or linear.weight.dtype.itemsize != 2:
+        return nullcontext()
+    # Where accelerate moves a layer's weights or inputs, its `forward` does so and calls this one.
+    method = "_old_forward" if hasattr(linear, "_hf_hook") else "forward"
+    return swap.attribute(linear, method, lambda x: float32_product(x, linear.weight, linear.bias))
+
+
 @torch.no_grad()
 def find_head(model: Model) -> Head:
     """Watch the model on a few tokens. Call it before the model is tuned for batches.
@@ -55,9 +83,9 @@ def find_head(model: Model) -> Head:
     Configurations name a scale of the logits in many ways, so the scale is measured.
     """
     inputs = {"input_ids": probe_ids(model.trunk)[:1].to(model.device)}
-    with quiet():
+    with restored_after_interrupt(model), quiet(), plain_attention(model):
         last, final, steps = _watch_trunk(model, inputs)
-        expected = model.module(**inputs, use_cache=False).logits[0]
+    expected = plain_logits(model, inputs["input_ids"][0])
     if not expected.isfinite().all():
         raise WtvError("The model's logits are not finite. Try --dtype bfloat16 or float32.")
     tolerance = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
@@ -123,7 +151,7 @@ def _candidates(
     heads = [Head(model.name, linear, last_steps=steps)]
     if cap := getattr(model.config, "final_logit_softcapping", None):
         heads.append(Head(model.name, linear, cap=cap, last_steps=steps))
-    raw, wanted = linear(final).double().cpu(), expected.double().cpu()
+    raw, wanted = heads[0].logits(final).double().cpu(), expected.double().cpu()
     if raw.shape == wanted.shape and raw.any():
         scale = float((raw * wanted).sum() / raw.square().sum())
         if abs(scale - 1) > 1e-3:
