@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# sbatch scripts/extract.sbatch PROBLEMS --model NAME --out DUMP.h5
+# sbatch scripts/extract.sbatch PROBLEMS --model NAME --out DUMP.h5 [--tensor-parallel K]
+# With --tensor-parallel K, each K workers share one copy of the model. Keep a group on one node.
+# WTV_COMMAND=memorization, or any other command that takes --gpus, runs that one instead.
 # A pre-empted job is requeued by Slurm, one near its time limit requeues itself, and either
 # resumes. Do not pass --overwrite: every restart would begin again.
 #SBATCH --job-name=wtv
@@ -13,11 +15,12 @@
 #SBATCH --signal=B:USR1@120
 set -euo pipefail
 
-workers_a_node=${WORKERS_A_NODE:-8} # 4 gives each worker two cards, for a model that needs them
+# One a card. For a model without a parallel plan, 4 gives each worker two cards for its layers.
+workers_a_node=${WORKERS_A_NODE:-8}
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
 srun --kill-on-bad-exit torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$workers_a_node" \
     --rdzv-backend c10d --rdzv-endpoint "$head:29500" --rdzv-id "$SLURM_JOB_ID" \
-    --no-python wtv-extract "$@" &
+    --no-python wtv "${WTV_COMMAND:-extract}" "$@" &
 wait $!

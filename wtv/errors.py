@@ -12,8 +12,9 @@ class WtvError(ValueError):
 class WorkerLost(WtvError):
     """Another worker of this job has failed. How to resume depends on the job."""
 
-    def __init__(self, advice: str = "") -> None:
-        super().__init__(f"Another worker has failed; its own log says why. {advice}".strip())
+    def __str__(self) -> str:
+        """Its argument, if any, is that advice."""
+        return " ".join(["Another worker has failed; its own log says why.", *self.args])
 
 
 def require(module: str, extra: str, needed_by: str = "This") -> ModuleType:

@@ -14,9 +14,9 @@ from wtv.errors import WtvError, listing
 
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("float32", "bfloat16", "float16")
-CONCURRENCY = 8
+CONCURRENCY: int | None = None  # None leaves it to the kind of server
 RETRIES = 5
-TIMEOUT = 1800.0
+TIMEOUT: float | None = None
 GENERATE_AT_A_SERVER = (
     "wtv does not generate in tensor parallel: at that size it is a server's job. Start one, as in "
     "`vllm serve MODEL --tensor-parallel-size 8`, and give its address with --base-url."
@@ -75,6 +75,6 @@ class EndpointOptions:
 
     base_url: str
     api_key_env: str | None = None
-    concurrency: int = CONCURRENCY
+    concurrency: int | None = CONCURRENCY
     retries: int = RETRIES
-    timeout: float = TIMEOUT
+    timeout: float | None = TIMEOUT

@@ -20,11 +20,11 @@ def product(monkeypatch):
             return mm(a.float(), b.float()).to(rounding).to(out_dtype)
 
         monkeypatch.setattr(torch, "mm", stand_in)
-        pooling._multiplies_into_float32.cache_clear()
+        pooling.multiplies_into_float32.cache_clear()
         return calls
 
     yield provide
-    pooling._multiplies_into_float32.cache_clear()
+    pooling.multiplies_into_float32.cache_clear()
 
 
 @pytest.mark.parametrize(("rounding", "used"), [(torch.float32, True), (torch.bfloat16, False)])

@@ -11,7 +11,7 @@ import wtv
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store import schema
-from wtv.store.whole import store_scores, write_dump
+from wtv.store.whole import check_scores_fit, store_scores, write_dump
 
 LENGTHS = [3, 1, 40, 7, 2]
 STATES = np.random.default_rng(0).normal(size=(sum(LENGTHS), 6)).astype(np.float32)
@@ -121,3 +121,28 @@ def test_scores(written):
     with wtv.open(written) as dump:
         dump.verify()
         assert dump.scores.equals(scores)
+
+
+def test_scores_go_into_a_dump_that_is_open(written):
+    scores = pd.DataFrame({"exposure": np.linspace(0, 1, 5)})
+    with wtv.open(written) as dump:
+        array = dump.array("0", "tokens")
+        assert dump.scores is None
+        check_scores_fit(written, 5)
+        store_scores(written, scores)
+        assert dump.scores.equals(scores) and np.array_equal(array.read(0, 99), STATES)
+    with h5py.File(written), pytest.raises(wtv.WtvError, match="open through h5py"):
+        check_scores_fit(written, 5, overwrite=True)
+    with h5py.File(written, locking=False), pytest.raises(wtv.WtvError, match="cannot be added"):
+        check_scores_fit(written, 5, overwrite=True)
+
+
+def test_a_program_cannot_reorder_a_dumps_own_tables(written):
+    store_scores(written, pd.DataFrame({"exposure": np.arange(5.0)}))
+    with wtv.open(written) as dump:
+        for table in (dump.problems, dump.problem_set.table, dump.scores, dump.tokens):
+            table.sort_index(ascending=False, inplace=True)
+        assert dump.problem_set.texts == list("abcde")
+        assert dump.scores["exposure"].iloc[0] == dump.tokens["problem"].iloc[0] == 0
+        with pytest.raises(ValueError, match="read-only"):
+            dump.ids.sort()

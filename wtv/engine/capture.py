@@ -109,23 +109,9 @@ def _raw(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def capture(
-    model: Model,
-    pools: Collection[str],
-    problems: np.ndarray,
-    batch: Batch,
-    added_to_final: np.ndarray | None = None,
-) -> Captured:
-    """`added_to_final` is a steering vector that the model's head would be given with `final`."""
+def capture(model: Model, pools: Collection[str], problems: np.ndarray, batch: Batch) -> Captured:
     pooler = Pooler(batch, pools, model.anatomy.causal)
     captured = Captured(problems, dtype_name(model.dtype))
-
-    def keep(layer: str, states: Tensor) -> None:
-        if layer == "final" and added_to_final is not None:
-            vector = torch.tensor(added_to_final, dtype=torch.float32, device=states.device)
-            states = (states + vector).to(states.dtype)
-        captured.add(layer, pooler(states))
-
-    batch.run(keep)
+    batch.run(lambda layer, states: captured.add(layer, pooler(states)))
     captured.send()
     return captured

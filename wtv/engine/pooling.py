@@ -1,7 +1,6 @@
 """Reduce one layer's states to what is stored, on the device and without waiting for it."""
 
 from collections.abc import Collection
-from functools import cache
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from wtv.engine.forward.batch import Batch, upload
+from wtv.engine.tuning.widening import multiplies_into_float32
 from wtv.problems.tokens import MARKS, PROBLEM, RESPONSE
 
 SINK_FACTOR = 10.0
@@ -107,7 +107,7 @@ def _sinks(states: Tensor, index: Index) -> tuple[Tensor, Tensor]:
 def _mean(states: Tensor, sinks: Tensor, index: Index, pool: str) -> Tensor:
     kept, bounds = ~sinks[index[f"{pool} members"]], index[f"{pool} bounds"]
     rows, problems = index[f"{pool} rows"], len(bounds) - 1
-    if problems <= MOST_PROBLEMS_IN_A_PRODUCT and _multiplies_into_float32(
+    if problems <= MOST_PROBLEMS_IN_A_PRODUCT and multiplies_into_float32(
         states.device, states.dtype
     ):
         weights = states.new_zeros(problems, len(states))
@@ -125,18 +125,3 @@ def _mean(states: Tensor, sinks: Tensor, index: Index, pool: str) -> Tensor:
     counts = functional.pad(kept.cumsum(0), (1, 0))[bounds].diff()[:, None]
     fallback = states.index_select(0, index[pool.replace("mean", "last")])
     return torch.where(counts > 0, sums / counts, fallback)
-
-
-@cache
-def _multiplies_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this device sums 16-bit rows in float32 with no float32 copy of them, and rightly."""
-    if dtype.itemsize != 2:
-        return False
-    states = torch.randn(4096, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
-    try:
-        ones = torch.ones(8, len(states), dtype=dtype, device=device)
-        sums = torch.mm(ones, states.to(device), out_dtype=torch.float32)
-    except RuntimeError:  # torch has this product for some devices only
-        return False
-    expected = states.double().sum(dim=0)
-    return bool((sums.cpu() - expected).abs().max() <= 1e-5 * expected.abs().max())

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import h5py
 import numpy as np
@@ -25,9 +26,15 @@ if TYPE_CHECKING:  # importing pandas takes longer than `wtv dim` needs for a sm
 JSON_ATTRIBUTES = ("versions", "identity", "pools", "layers", "column_roles", "options")
 VERIFY_BYTES = 64 << 20
 
+_opened: "WeakSet[Dump]" = WeakSet()
+
 
 class Dump:
-    """An open dump. With `partial`, an unfinished one opens and its finished problems read."""
+    """An open dump. With `partial`, an unfinished one opens and its finished problems read.
+
+    Its tables are handed out as copies and its shared arrays read-only, so that nothing which a
+    program does to them can pair a row with another row's states.
+    """
 
     def __init__(self, path: PathLike, *, partial: bool = False) -> None:
         self.path = Path(path)
@@ -36,7 +43,7 @@ class Dump:
         if not h5py.is_hdf5(path):
             raise WtvError(f"{path} is not a wtv dump: it is not an HDF5 file.")
         with self.reading():
-            self.file = h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+            self.file = _read_only(path)
             try:
                 self.attrs = self._attributes()
                 self.done: np.ndarray = self.file["done"][()] == 1  # (problems,)
@@ -47,6 +54,8 @@ class Dump:
                 raise
         self.layers: list[str] = self.attrs["layers"]
         self.pools: list[str] = self.attrs["pools"]
+        self._real_path = self.path.resolve()
+        _opened.add(self)
 
     def __enter__(self) -> "Dump":
         return self
@@ -70,12 +79,16 @@ class Dump:
         except (WtvError, PermissionError):
             raise
         except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            if "locking flag" in str(error):
+                raise WtvError(
+                    f"This program has {self.path} open through h5py. Close it."
+                ) from error
             raise damaged(self.path, str(error)) from error
 
     def unfinished(self) -> WtvError:
         return WtvError(
             f"{self.path} is unfinished: {self.done.sum():,} of {len(self):,} problems are done. "
-            "Run the same wtv-extract command again to resume."
+            "To resume, run the same wtv-extract command again, without --overwrite."
         )
 
     def _attributes(self) -> dict[str, Any]:
@@ -95,11 +108,17 @@ class Dump:
 
     def _get(self, name: str) -> np.ndarray:
         with self.reading():
-            return get(self.file, name)
+            values = get(self.file, name)
+        values.flags.writeable = False
+        return values
 
-    @cached_property
+    @property
     def problems(self) -> "pd.DataFrame":
         """Every input column, in input order."""
+        return self._problems.copy()
+
+    @cached_property
+    def _problems(self) -> "pd.DataFrame":
         with self.reading():
             return get_table(self.file["problems"])
 
@@ -108,7 +127,7 @@ class Dump:
         """`problems`, with the role of each column."""
         return Problems(self.problems, self.attrs["column_roles"], self.attrs.get("input_name", ""))
 
-    @cached_property
+    @property
     def scores(self) -> "pd.DataFrame | None":
         """The table that `wtv memorization` stored, one row a problem."""
         with self.reading():
@@ -134,16 +153,22 @@ class Dump:
         """(tokens,) bool: the tokens of a response's reasoning, with its markers."""
         with self.reading():
             stored = "reasoning" in self.file["tokens"]
-        return self._get("tokens/reasoning") != 0 if stored else np.zeros(len(self.ids), bool)
+        if stored:
+            return self._get("tokens/reasoning").view(bool)
+        return np.broadcast_to(False, len(self.ids))
 
     @cached_property
     def vocabulary(self) -> np.ndarray:
         """The text of each token id that occurs, indexed by id."""
         return self._get("tokens/vocabulary")
 
-    @cached_property
+    @property
     def tokens(self) -> "pd.DataFrame":
         """One row a token: problem, position, id, text, role, reasoning."""
+        return self._tokens.copy()
+
+    @cached_property
+    def _tokens(self) -> "pd.DataFrame":
         import pandas as pd
 
         problem = np.repeat(np.arange(len(self)), np.diff(self.offsets))
@@ -271,12 +296,18 @@ class StoredArray:
     def __init__(self, dump: Dump, path: str) -> None:
         self._dump = dump
         with dump.reading():
-            self._dataset = dump.file[path]
+            self._file, self._opened = dump.file, dump.file[path]
             self.spec = ArraySpec.of(self._dataset)
             self.raw_dtype = schema.RAW[self.spec.dtype]
         self.shape: tuple[int, ...] = self._dataset.shape
         self.dtype = self.spec.dtype
         self.nbytes = self.shape[0] * self.spec.row_bytes
+
+    @property
+    def _dataset(self) -> h5py.Dataset:
+        if self._file is not self._dump.file:  # it was opened anew, for scores to be stored
+            self._file, self._opened = self._dump.file, self._dump.file[self.spec.path]
+        return self._opened
 
     @cached_property
     def _bounds(self) -> np.ndarray:
@@ -334,6 +365,23 @@ class StoredArray:
             raise damaged(
                 self._dump.path, f"/{self.spec.path} fails its checksum at problem {which}"
             )
+
+
+def _read_only(path: PathLike) -> h5py.File:
+    return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+
+
+@contextmanager
+def released(path: Path) -> Iterator[None]:
+    """HDF5 writes to no file that the program is reading. Its open dumps let go for this block."""
+    readers = [dump for dump in _opened if dump.file and dump._real_path == path.resolve()]
+    for dump in readers:
+        dump.file.close()
+    try:
+        yield
+    finally:
+        for dump in readers:
+            dump.file = _read_only(path)
 
 
 def open(path: PathLike, *, partial: bool = False) -> Dump:

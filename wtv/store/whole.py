@@ -1,8 +1,8 @@
 """Write in one go: a dump from arrays that already exist, and scores into a finished dump."""
 
 import io
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store import schema
 from wtv.store.create import Layout, drafted, is_full_disk
-from wtv.store.reader import Dump
+from wtv.store.reader import Dump, released
 from wtv.store.schema import ArraySpec
 from wtv.store.tables import put_table, table_digest
 from wtv.store.writer import Writer
@@ -92,14 +92,40 @@ def _finite(spec: ArraySpec, values: Any, layout: Layout, block: np.ndarray) -> 
     return raw
 
 
+def check_scores_fit(path: PathLike, rows: int, overwrite: bool = False) -> None:
+    """Refuse, before any score is computed, a dump that could not take so many of them."""
+    with Lock(Path(path)):
+        _require_place(Path(path), rows, overwrite)
+
+
+def _require_place(path: Path, rows: int, overwrite: bool) -> None:
+    with Dump(path) as dump:
+        if rows != len(dump):
+            raise WtvError(f"{path} holds {len(dump):,} problems, not {rows:,}.")
+        if not overwrite and dump.scores is not None:
+            raise WtvError(f"{path} has scores already. Replace them with --overwrite.")
+    try:
+        with _for_writing(path):
+            pass
+    except OSError as error:
+        raise WtvError(
+            f"Scores cannot be added to {path}: it is read-only, or open through h5py ({error})."
+        ) from error
+
+
+@contextmanager
+def _for_writing(path: Path) -> Iterator[h5py.File]:
+    with (
+        released(path),
+        h5py.File(path, "r+", libver="earliest", locking=False, rdcc_nbytes=0) as file,
+    ):
+        yield file
+
+
 def store_scores(path: PathLike, scores: pd.DataFrame, overwrite: bool = False) -> None:
     """Keep a table with one row a problem in a finished dump, as `Dump.scores`."""
     with Lock(Path(path)):
-        with Dump(path) as dump:
-            if len(scores) != len(dump):
-                raise WtvError(f"{path} holds {len(dump):,} problems, not {len(scores):,}.")
-            if dump.scores is not None and not overwrite:
-                raise WtvError(f"{path} has scores already. Replace them with --overwrite.")
+        _require_place(Path(path), len(scores), overwrite)
         # Only the group /scores changes, so a kill here cannot reach the states.
         try:
             _replace_scores(Path(path), scores)
@@ -119,7 +145,7 @@ def _replace_scores(path: Path, scores: pd.DataFrame) -> None:
         needed = 2 * trial.getbuffer().nbytes
     with path.open("ab") as raw:
         raw.write(bytes(needed))
-    with h5py.File(path, "r+", libver="earliest", locking=False, rdcc_nbytes=0) as file:
+    with _for_writing(path) as file:
         group = file["scores"]
         group.pop("names", None)
         group.clear()

@@ -141,7 +141,7 @@ class Writer:
         except OSError as error:
             raise WtvError(
                 f"Writing {self.path} failed: {error.strerror}. Finished problems are safe. "
-                "Mend the cause, then run the same command to resume."
+                "Mend the cause, then run the command again, without --overwrite, to resume."
             ) from error
 
 

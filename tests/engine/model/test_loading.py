@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import huggingface_hub
@@ -14,8 +15,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import wtv
+from scripts.support.offline import LLAMA_3_8B
+from wtv.engine.model.loading import placement
 
 peft = pytest.importorskip("peft")
+GB = 10**9
 
 
 def save_adapter(base, folder, auto=transformers.AutoModelForCausalLM, **settings):
@@ -142,19 +146,128 @@ def with_quantization(llama, folder, settings):
     return folder
 
 
-def test_quantization_is_part_of_the_identity(llama, tmp_path, extract, out):
+def in_fp8(plain, folder, skipped):
+    """A copy whose projections are quantized, but for `skipped`. Returns the same in float32."""
     settings = {"quant_method": "fp8", "weight_block_size": [8, 8], "dequantize": True}
-    folder = with_quantization(llama, tmp_path / "m", settings)
-    weights, exact = load_file(folder / "model.safetensors"), tiny.plain_model(llama)
-    for name in [name for name in weights if name.endswith("proj.weight")]:
-        weights[name] = (weights[name] * 4).to(torch.float8_e4m3fn)
-        blocks = [size // 8 for size in weights[name].shape]
-        weights[f"{name}_scale_inv"] = torch.full(blocks, 0.25)
-        exact.get_parameter(name.removeprefix("model.")).data = weights[name].float() / 4
+    with_quantization(plain, folder, settings | {"modules_to_not_convert": skipped})
+    weights = load_file(folder / "model.safetensors")
+    exact = dict(weights)
+    for name in exact:
+        if name.endswith("proj.weight") and not name.startswith(tuple(skipped)):
+            weights[name] = (weights[name] * 4).to(torch.float8_e4m3fn)
+            blocks = [size // 8 for size in weights[name].shape]
+            weights[f"{name}_scale_inv"] = torch.full(blocks, 0.25)
+            exact[name] = weights[name].float() / 4
     save_file(weights, folder / "model.safetensors")
-    extract(folder)
+    unquantized = shutil.copytree(plain, folder.with_name("exact"))
+    save_file(exact, unquantized / "model.safetensors")
+    return tiny.plain_model(unquantized)
+
+
+def test_quantization_is_part_of_the_identity(llama, tmp_path, extract, out):
+    exact = in_fp8(llama, tmp_path / "m", ["model.layers.1.mlp"])
+    extract(tmp_path / "m")
     assert identity(out)["quantization"] == "fp8"
     assert tiny.worst_error(out, exact) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def qwen3_5(tmp_path_factory):
+    """A model that also reads images, and whose causal class leaves that part out."""
+    text = tiny.config("qwen3_5_text", num_hidden_layers=2, layer_types=["full_attention"] * 2)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5Config(text_config=text.to_dict(), vision_config=vision)
+    folder = tmp_path_factory.mktemp("qwen3_5")
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3_5"])
+def test_layers_that_a_quantizer_skips_by_their_full_path(model, request, tmp_path, monkeypatch):
+    """Only a GPU keeps FP8, so this one is made to. It loads the weights and runs nothing."""
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    def keep_fp8(quantizer, *_, **__):
+        quantizer.quantization_config.dequantize = False
+
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", keep_fp8)
+    trunk = "model" if model == "llama" else "model.language_model"
+    skipped = [f"{trunk}.layers.1.mlp", "model.visual", "lm_head"]
+    in_fp8(request.getfixturevalue(model), tmp_path / "m", skipped)
+    loaded = wtv.load_model(tmp_path / "m", device="cpu", head=False).module
+    blocks = loaded.get_submodule(f"{trunk}.layers")
+    assert [block.mlp.up_proj.weight.itemsize for block in blocks[:2]] == [1, 4]
+
+
+@pytest.mark.parametrize("auto", ["AutoModelForImageTextToText", "AutoModelForCausalLM"])
+def test_an_adapter_on_either_class_of_a_model_that_reads_images(
+    auto, qwen3_5, tmp_path, extract, out
+):
+    merged = save_adapter(qwen3_5, tmp_path / "a", getattr(transformers, auto))
+    extract(tmp_path / "a")
+    assert tiny.worst_error(out, merged) < 1e-4
+
+
+@pytest.mark.parametrize("change", ["other weights", "one number", "two rows swapped"])
+def test_weights_that_change_in_memory_are_another_model(change, llama, tmp_path, extract):
+    model = wtv.load_model(llama, device="cpu")
+    extract(model, ["1+1"])
+    before = {name: tensor.clone() for name, tensor in model.module.state_dict().items()}
+    weight = model.anatomy.blocks[1].mlp.up_proj.weight.data
+    if change == "other weights":
+        model.module.load_state_dict({name: tensor / 2 for name, tensor in before.items()})
+    elif change == "one number":
+        weight[3, 5] += 1e-3
+    else:
+        weight[[0, 1]] = weight[[1, 0]]
+    with pytest.raises(wtv.WtvError, match="differs in the model's weights"):
+        extract(model, ["1+1"], overwrite=False)
+    model.module.load_state_dict(before)
+    assert extract(model, ["1+1"], overwrite=False)["problems"] == 0
+
+
+def test_a_revision_of_a_folder_is_refused(llama):
+    with pytest.raises(wtv.WtvError, match="--revision .* is a folder"):
+        wtv.load_model(llama, revision="step1000")
+
+
+@pytest.fixture
+def four_cards(monkeypatch):
+    """Of 40 GB each. The driver counts what torch has cached as taken."""
+    taken, cached = [0] * 4, [0] * 4
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: cached.__setitem__(slice(4), [0] * 4))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda n: (40 * GB - taken[n] - cached[n], 0))
+    return taken, cached
+
+
+def gigabytes_by_device(**sizes):
+    """Where transformers puts a Llama of these sizes, in 16 bits."""
+    from transformers.integrations.accelerate import _get_device_map
+
+    with torch.device("meta"):
+        config = tiny.config("llama", **LLAMA_3_8B | sizes)
+        module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    settings = placement("cuda", 2 * module.num_parameters())
+    held = Counter()
+    for name, device in _get_device_map(module, **settings, hf_quantizer=None).items():
+        held[device] += sum(weight.nbytes for weight in module.get_submodule(name).parameters())
+    return {device: size / GB for device, size in held.items()}
+
+
+@pytest.mark.slow
+def test_a_large_model_leaves_room_on_every_card(four_cards):
+    held = gigabytes_by_device(hidden_size=5120, intermediate_size=27648, num_hidden_layers=64)
+    assert sorted(held) == [0, 1, 2, 3] and sum(held.values()) > 60 and max(held.values()) < 19
+
+
+@pytest.mark.slow
+def test_a_second_model_takes_one_free_card_whatever_torch_has_cached(four_cards):
+    taken, cached = four_cards
+    taken[:], cached[:] = [16 * GB, 0, 0, 0], [23 * GB, 39 * GB, 39 * GB, 39 * GB]
+    assert list(gigabytes_by_device()) == [1]
 
 
 def test_an_unknown_quantization_is_refused(llama, tmp_path, extract):

@@ -31,17 +31,20 @@ def without_adapter(files: ModelFiles) -> Iterator[Repository]:
         yield Repository(folder, Path(folder))
 
 
-def apply_adapter(module: Any, adapter: Repository) -> Any:
+def read_adapter(adapter: Repository) -> dict[str, torch.Tensor]:
+    adapter.weights(ADAPTER_WEIGHTS)
+    return require("peft", "adapters").load_peft_weights(str(adapter.folder), device="cpu")
+
+
+def apply_adapter(module: Any, adapter: Repository, saved: dict[str, torch.Tensor]) -> Any:
     """The adapted model, as a plain transformers model. Every saved weight must find its place."""
     peft = require("peft", "adapters")
-    adapter.weights(ADAPTER_WEIGHTS)
     config = peft.PeftConfig.from_pretrained(adapter.folder)
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise WtvError(
             f"{adapter.name} is an adapter that acts through the prompt. wtv takes those that "
             "change weights, such as LoRA."
         )
-    saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
     target = _named_in(saved, module)
     _grow_embeddings(module, saved)
     config.inference_mode = True

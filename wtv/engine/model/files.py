@@ -117,6 +117,10 @@ class ModelFiles:
 
     @classmethod
     def at(cls, name: str, revision: str | None) -> "ModelFiles":
+        if revision and Path(name).is_dir():
+            raise WtvError(
+                f"--revision chooses among a hub model's commits, and {name} is a folder."
+            )
         with explaining(name):
             named = Repository.at(name, revision)
             settings = named.read(ADAPTER_CONFIG)

@@ -3,8 +3,9 @@
 import gc
 import logging
 import tempfile
+from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,18 +16,20 @@ import transformers
 from transformers.quantizers import AutoHfQuantizer
 
 from wtv.engine.model import tensor_parallel
-from wtv.engine.model.adapters import apply_adapter, without_adapter
+from wtv.engine.model.adapters import apply_adapter, read_adapter, without_adapter
 from wtv.engine.model.anatomy import Anatomy, examine
 from wtv.engine.model.checkpoint import Checkpoint, quiet
+from wtv.engine.model.checksum import weights_checksum
 from wtv.engine.model.files import ModelFiles, explaining
 from wtv.errors import WtvError, listing
-from wtv.io.identity import Identity
+from wtv.io.identity import Identity, digest
 from wtv.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
 WEIGHT_SHARE = 0.88  # of free memory; the rest is for activations
 ROOMY_SHARE = 0.5  # weights that would fill more of their cards get another, if there is one
+WITH_HEAD = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how such classes end
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -43,6 +46,7 @@ class Model:
     identity: Identity = field(default_factory=Identity)
     plain: bool = False  # whether jobs must run it with no speed-up
     group: tensor_parallel.Group | None = None  # the workers that share it, if any do
+    as_loaded: tuple[Identity, list[int]] | None = None  # with the weights' checksum at that time
 
     def __repr__(self) -> str:
         return f"<wtv model {self.name} on {self.device}, in {dtype_name(self.dtype)}>"
@@ -100,6 +104,17 @@ class Model:
         """The blocks and the shapes of their outputs, found by running a few tokens."""
         return examine(self.trunk, self.device)
 
+    def notice_changes(self) -> None:
+        """A program may change the weights between two jobs. It is then another model."""
+        checksum = weights_checksum(self.module)
+        self.as_loaded = self.as_loaded or (self.identity, checksum)
+        self.identity, first = self.as_loaded
+        if checksum != first:
+            weights = digest([self.identity.weights, checksum])
+            self.identity = replace(
+                self.identity, weights=weights, precision=dtype_name(self.dtype)
+            )
+
     def least(self, size: int) -> int:
         """The smallest `size` among the workers that share the model, so that all plan alike."""
         return self.group.least(size) if self.group else size
@@ -152,9 +167,8 @@ def load_weights(
         raise WtvError(f"--tensor-parallel takes no adapter. Merge {files.name} into its base.")
     with explaining(files.name), quiet(), without_adapter(files) as base, ExitStack() as stack:
         _check_quantization(checkpoint)
-        # An adapter's weights are named by their place in the model with its head.
-        adapted_head = files.adapter is not None and checkpoint.is_causal
-        kind = _auto_class(checkpoint, head or adapted_head)
+        tuned = read_adapter(files.adapter) if files.adapter else {}
+        kind = _auto_class(checkpoint, head, tuned)
         if workers > 1:
             plan = tensor_parallel.distributed_config(kind, checkpoint, workers)
             settings["distributed_config"] = plan
@@ -170,7 +184,7 @@ def load_weights(
                 f"{files.name} lacks weights that would be random: {listing(missing, 3)}."
             )
         if files.adapter:
-            module = apply_adapter(module, files.adapter)
+            module = apply_adapter(module, files.adapter, tuned)
     used = set(map(str, getattr(module, "hf_device_map", {}).values()))
     if len(used) > 1:
         log.info("The model is spread over these devices: %s.", listing(sorted(used)))
@@ -205,7 +219,8 @@ def _check_quantization(checkpoint: Checkpoint) -> None:
         )
 
 
-def _auto_class(checkpoint: Checkpoint, head: bool) -> Any:
+def _auto_class(checkpoint: Checkpoint, head: bool, tuned: Collection[str]) -> Any:
+    """`tuned` names an adapter's weights."""
     config, own_classes = checkpoint.config, checkpoint.own_classes
     if config.is_encoder_decoder:
         raise WtvError(
@@ -215,12 +230,22 @@ def _auto_class(checkpoint: Checkpoint, head: bool) -> Any:
         raise WtvError(f"{checkpoint.name} is an encoder. This needs a causal language model.")
     has_trunk = type(config) in transformers.MODEL_MAPPING or "AutoModel" in own_classes
     saved_with_head = any(name.endswith("ForCausalLM") for name in config.architectures or [])
+    # An adapter, and a quantizer's list of layers to skip, name weights by their full path. So
+    # these load in the class that they were made in, with its head and what it has for images.
+    saved_whole = any(name.endswith(WITH_HEAD) for name in config.architectures or [])
+    is_quantized_whole = bool(checkpoint.quantization) and saved_whole
+    head = head or (checkpoint.is_causal and (bool(tuned) or is_quantized_whole))
+    needs_images = any(".language_model." in name for name in tuned) or (
+        is_quantized_whole and not saved_with_head and not tuned
+    )
     # A model with a head finds its weights whatever the trunk is called inside it.
     decoder_alone = saved_with_head and config.model_type in _seq2seq_types()
     if has_trunk and not head and not decoder_alone:
         return transformers.AutoModel
     reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if reads_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if reads_images and (
+        needs_images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

@@ -108,6 +108,7 @@ def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True
     loaded: Any = model
     if head and loaded.module.get_output_embeddings() is None:
         raise WtvError(f"{loaded.name} was loaded without a head. This needs its logits.")
+    loaded.notice_changes()
     precision = loaded.identity.precision
     if precision and options.dtype not in ("auto", precision):
         raise WtvError(
@@ -132,4 +133,6 @@ def load_model(
     `head=False` leaves out the unembedding, which extraction does not need.
     """
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
-    return open_model(model, options, head).load()
+    loaded = open_model(model, options, head).load()
+    loaded.notice_changes()
+    return loaded

@@ -51,9 +51,9 @@ def extract(
     tensor_parallel: int = 1,
     base_url: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int = CONCURRENCY,
+    concurrency: int | None = CONCURRENCY,
     retries: int = RETRIES,
-    timeout: float = TIMEOUT,
+    timeout: float | None = TIMEOUT,
     max_characters: int | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from wtv.errors import WtvError
 from wtv.io.identity import Identity, digest
 from wtv.jobs.extract.options import Request
 from wtv.jobs.extract.token_positions import with_marks
-from wtv.jobs.intervention import Steering
+from wtv.jobs.intervention import Intervention
 from wtv.jobs.sequences import Sequences, corpus_windows, problem_sequences
 from wtv.layers import describe
 from wtv.problems.tokens import MARKS
@@ -81,11 +81,11 @@ def dump_layout(
     source: ModelSource,
     sequences: Sequences,
     layers: list[str],
-    steering: Steering | None,
+    intervention: Intervention | None,
 ) -> Layout:
     model = source.load()
     identity = _identity(request, model, sequences, layers)
-    identity = identity.with_settings(steering=steering and steering.identity)
+    identity = identity.with_settings(steering=intervention and intervention.identity)
     attributes = {
         "model": model.name,
         "revision": model.checkpoint.revision or "",

@@ -1,22 +1,19 @@
 """One worker's part of an extraction: a problem's way from the file's table to the dump."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from wtv.engine.capture import capture
 from wtv.engine.forward.scheduler import Scheduler, schedule
 from wtv.engine.model.loading import Model, dtype_name
 from wtv.engine.model.source import ModelSource
-from wtv.errors import WtvError
 from wtv.jobs.distributed import Workers
 from wtv.jobs.extract.options import Request
 from wtv.jobs.extract.output import Output
 from wtv.jobs.extract.plan import dump_layout, tokenize_and_load
-from wtv.jobs.intervention import Steering, recorded_steering
+from wtv.jobs.intervention import Intervention, applied, replayed
 from wtv.layers import is_part
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
@@ -32,25 +29,31 @@ def run(request: Request, source: ModelSource, workers: Workers) -> list[dict[st
         # Each row of the file becomes a prompt, with its response if it has one, and then ids.
         sequences, model = tokenize_and_load(request, source)
         layers = model.anatomy.select(request.layers, model.device)
-        steering = _steering(sequences.problems, model)
+        intervention = _intervention(sequences.problems, model)
         # That fixes every shape, so the whole file is laid out now, or an earlier one taken up.
-        layout = dump_layout(request, source, sequences, layers, steering)
+        layout = dump_layout(request, source, sequences, layers, intervention)
         problems = output.unfinished_share(layout)
 
         way: dict[str, str | None] = {"path": None, "blocks": None}
         with output.writing(problems) as write:
             if len(problems):
-                hooks, added_to_final = _steered(steering, model)
                 # The scheduler packs problems into batches. `capture` runs one, and pools each
                 # layer as it appears. A thread writes the rows while the next batch runs.
-                pools = request.pools if workers.reports else []
-                job = partial(capture, model, pools, added_to_final=added_to_final)
+                job = partial(capture, model, request.pools if workers.reports else [])
+                hooks = applied(intervention, model, head=False)
                 with hooks, _scheduled(request, model, sequences.tokens, layers) as scheduler:
                     way = _announce(scheduler, model)
                     for captured in scheduler.map(job, problems, layout.problem_bytes):
                         write(captured)
                         del captured  # or its buffers would last through the next batch
         return output.finish(way)
+
+
+def _intervention(problems: Problems, model: Model) -> Intervention | None:
+    """The steering or ablation behind the answers, if this is the model that gave them."""
+    if "response" not in problems.roles:
+        return None
+    return replayed(problems.table, model.name, model.fingerprint)
 
 
 def _scheduled(
@@ -74,28 +77,3 @@ def _announce(scheduler: Scheduler, model: Model) -> dict[str, str | None]:
         f"through {scheduler.blocks} blocks on {model.device}, in {dtype_name(model.dtype)}."
     )
     return {"path": scheduler.path.name, "blocks": scheduler.blocks}
-
-
-def _steering(problems: Problems, model: Model) -> Steering | None:
-    """The steering behind the answers, if this is the model that gave them."""
-    steering = recorded_steering(problems.table) if "response" in problems.roles else None
-    if steering is None:
-        return None
-    try:
-        steering.directions.check_model(model.name, model.fingerprint)
-    except WtvError:
-        log.info("Another model gave these answers under steering. This one reads them unsteered.")
-        return None
-    log.info(f"Steering at layer {steering.directions.layer}, as the answers were steered.")
-    return steering
-
-
-def _steered(
-    steering: Steering | None, model: Model
-) -> tuple[AbstractContextManager[None], np.ndarray | None]:
-    """Steering at a block is a hook. That at `final` acts in the head, which is not run here."""
-    if steering is None:
-        return nullcontext(), None
-    if steering.directions.layer == "final":
-        return nullcontext(), steering.alpha * steering.vector
-    return steering.on(model), None

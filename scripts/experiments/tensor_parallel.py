@@ -1,0 +1,121 @@
+"""Workers in tensor parallel against one process, on tiny random models, over gloo on the CPU.
+
+python -m scripts.experiments.tensor_parallel
+"""
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+
+import wtv
+from scripts.support.offline import byte_tokenizer, config
+from scripts.support.reference import relative
+from scripts.support.workers import on_forked
+from wtv.engine.model.source import open_model
+from wtv.engine.model.tensor_parallel import own_share
+from wtv.jobs.distributed import Workers
+from wtv.options import ModelOptions
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma3_text": {"sliding_window": 4},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 4, "mlp_only_layers": [0], **EXPERTS},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    "deepseek_v3": {
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 8,
+        "kv_lora_rank": 8,
+        "v_head_dim": 8,
+        "num_key_value_heads": 4,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        **EXPERTS,
+    },
+}
+PROBLEMS = [{"problem": f"Add {n} and {7**n}.", "answer": str(n + 7**n)} for n in range(6)]
+JOBS = ("extract", "memorization", "lens")
+
+
+def save_family(family: str, folder: Path, **settings: Any) -> Path:
+    torch.manual_seed(0)
+    settings = {"num_hidden_layers": 2} | FAMILIES[family] | settings
+    model = transformers.AutoModelForCausalLM.from_config(config(family, **settings))
+    model.save_pretrained(folder / family)
+    byte_tokenizer().save_pretrained(folder / family)
+    return folder / family
+
+
+def run_jobs(models: Sequence[Path], jobs: Sequence[str], size: int) -> dict[str, dict[str, Any]]:
+    """By model, what each job gives with groups of `size` workers, and this worker's share."""
+    workers, found = Workers(size), {}
+    for model in models:
+        source = open_model(model, workers.place(ModelOptions(device="cpu")))
+        blocks = torch.nn.ModuleList(source.load().anatomy.blocks)
+        found[model.name] = {"share": own_share(blocks)}
+        for job in jobs:
+            out = model.with_name(f"{model.name}-{job}-{workers.count}-{size}")
+            options = {"model": model, "device": "cpu", "tensor_parallel": size}
+            found[model.name] |= _run(job, out, options)
+    return found
+
+
+def _run(job: str, out: Path, options: dict[str, Any]) -> dict[str, Any]:
+    if job == "memorization":
+        scores = wtv.memorization(PROBLEMS, out=out.with_suffix(".jsonl"), **options)
+        return {job: scores.filter(regex="loss|min_k").to_numpy(float)}
+    if job == "lens":
+        return {job: wtv.lens(PROBLEMS, **options).table.filter(["logp"]).to_numpy(float)}
+    layers = "all,1.attn,1.mlp"
+    if "num_experts_per_tok" in FAMILIES[options["model"].name]:
+        layers += ",all.router"
+    options = options | {"layers": layers, "pool": "mean,tokens", "batch_tokens": 32}
+    records = wtv.extract(PROBLEMS, out=out.with_suffix(".h5"), **options)
+    return {job: out.with_suffix(".h5"), "paths": [record["path"] for record in records]}
+
+
+def difference(ours: Any, theirs: Any) -> float:
+    """The largest: relative for a state in two dumps, and in nats for scores."""
+    if not isinstance(ours, Path):
+        return float(np.abs(ours - theirs).max())
+    with wtv.open(ours) as a, wtv.open(theirs) as b:
+        pairs = [(layer, pool) for layer in b.layers for pool in b.pools]
+        return max(float(relative(a.states(*pair), b.states(*pair)).max()) for pair in pairs)
+
+
+def compare(
+    models: Sequence[Path], jobs: Sequence[str], shapes: Sequence[tuple[int, int]]
+) -> pd.DataFrame:
+    """A row for each model and each shape, which is a number of workers and a group's size."""
+    alone, rows = run_jobs(models, jobs, 1), []
+    for count, size in shapes:
+        everyone = on_forked(count, run_jobs, models, jobs, size)
+        for name, ours in everyone[0].items():
+            row = {"model": name, "workers": count, "group": size, "paths": ours["paths"]}
+            row["share"] = max(found[name]["share"] for found in everyone)
+            rows.append(row | {job: difference(ours[job], alone[name][job]) for job in jobs})
+    return pd.DataFrame(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    with tempfile.TemporaryDirectory() as folder:
+        models = [save_family(family, Path(folder)) for family in parser.parse_args().families]
+        print(compare(models, JOBS, [(2, 2), (4, 2)]).to_string(index=False))
+
+
+if __name__ == "__main__":
+    main()
