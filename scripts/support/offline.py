@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -46,12 +47,36 @@ QWEN_2_5_1_5B = {
     "tie_word_embeddings": True,
     "initializer_range": 0.02,
 }
+# Tiny models for `plant_outliers`. Their heads' last pair of numbers hardly turns with position.
+PLANTED = {
+    "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    "phi": {"num_key_value_heads": 4},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+PLANTED_SIZE = {"hidden_size": 64, "initializer_range": 0.15}
 
 
 def config(kind: str, **settings: Any) -> Any:
     fields = vars(transformers.AutoConfig.for_model(kind))
     known = {key: value for key, value in WHERE_KNOWN.items() if key in fields}
     return transformers.AutoConfig.for_model(kind, **(SMALL | known | settings))
+
+
+@torch.no_grad()
+def plant_outliers(module: Any) -> None:
+    """Give a random model of `PLANTED` what training gives a real one, and 16 bits suffer from."""
+    heads = module.config.num_attention_heads
+    for block in module.base_model.layers:
+        width = block.self_attn.q_proj.out_features // heads
+        # As in Qwen2 and Pythia, every q.k holds a large constant. This one overflows float16.
+        for projection in (block.self_attn.q_proj, block.self_attn.k_proj):
+            projection.weight[width // 2 - 1 :: width // 2] = 0
+            projection.bias[width - 1 :: width] = 288
+    # Massive activations: a few tokens have a few numbers that are 10,000 times the others.
+    massive = [SMALL["bos_token_id"], byte_tokenizer().convert_tokens_to_ids(".")]
+    module.get_input_embeddings().weight[massive, :2] = 2000
+    if getattr(module.get_output_embeddings(), "bias", None) is not None:
+        module.get_output_embeddings().bias += 800  # where pythia-160m's logits lie
 
 
 def byte_tokenizer() -> Any:

@@ -24,6 +24,7 @@ from wtv.engine.tuning import fusing, products, swap
 from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.restoring import restored_after_interrupt
 from wtv.engine.tuning.swap import forwards
+from wtv.layers import block_of, is_router
 from wtv.problems.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ WARM_UP_TOKENS = 4096
 LONG_ROW = 2048
 # Of the self-check's rows. So the second shares within its batch, and the third across batches.
 ROWS_A_BATCH = 2
+EQUAL_LENGTH = 8
+FEW_TOKENS = 16  # for a row to compute, in a batch of many rows
 # A CPU has no kernel of wtv's outside attention, and a full batch would cost it seconds.
 CHECKS_A_FULL_BATCH = {"cpu": False, "cuda": True}
 
@@ -46,7 +49,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Load:
-    """The most that one batch of the run can hold."""
+    """About the most that one batch of the run holds."""
 
     longest: int  # tokens in a row
     rows: int
@@ -54,8 +57,8 @@ class Load:
 
     @classmethod
     def of(cls, tokens: Tokens, budget: int) -> "Load":
-        fitting = int((np.cumsum(np.sort(tokens.lengths)) <= budget).sum())
-        return cls(int(tokens.lengths.max()), max(1, fitting), min(budget, len(tokens.ids)))
+        rows = min(len(tokens), budget // FEW_TOKENS + 1)
+        return cls(int(tokens.lengths.max()), rows, min(budget, len(tokens.ids)))
 
 
 @contextmanager
@@ -69,8 +72,7 @@ def fastest_exact_path(
             yield Choice(Padded(model, layers, "one row", name="plain"), "plain")
             return
         load = Load.of(tokens, budget)
-        # Rounding grows with depth, so a fault shows most sharply after the first block.
-        selfcheck = SelfCheck.of(model, [*layers, "0"] if set(layers) - {"embed"} else layers)
+        selfcheck = SelfCheck.of(model, _judged(layers))
         stack.enter_context(products.fast_products(model))
         path: Packed | Padded
         try:
@@ -93,6 +95,16 @@ def fastest_exact_path(
         check = partial(_require_same_blocks, path, selfcheck, load)
         fused = stack.enter_context(if_it_works(fusing.fused_blocks(model), check, "fused blocks"))
         yield Choice(path, "fused" if fused else "plain")
+
+
+def _judged(layers: Sequence[str]) -> list[str]:
+    """The layers that the self-check compares.
+
+    A router's block stands for it, since rounding can flip a near tie between experts. The first
+    block is added: rounding grows with depth, so a fault shows most sharply there.
+    """
+    judged = [block_of(layer) if is_router(layer) else layer for layer in layers]
+    return judged if judged == ["embed"] else list(dict.fromkeys([*judged, "0"]))
 
 
 @contextmanager
@@ -120,7 +132,7 @@ def _padded(path: Padded, selfcheck: SelfCheck, load: Load, stack: ExitStack) ->
         _require_same(path, selfcheck)
         stack.enter_context(attempt.pop_all())
         return path
-    equal_rows = SelfCheck.of(model, path.layers, [len(selfcheck.rows[-1])] * len(selfcheck.rows))
+    equal_rows = SelfCheck.of(model, _judged(path.layers), [EQUAL_LENGTH] * len(selfcheck.rows))
     stack.enter_context(float32_attention(model))
     try:
         _require_same(path, selfcheck)
