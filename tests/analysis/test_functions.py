@@ -63,8 +63,8 @@ def test_labels_may_be_a_data_frame(dump):
 
 def test_findings_claim_a_lead_only_where_there_is_one(dump):
     found = wtv.probe(dump, target="domain").findings
-    assert "best at layer 1: its accuracy is 1.000" in found[0] and "at 1 of 7 layers" in found[1]
-    assert "not shown to beat" in wtv.probe(dump, target="domain", layers="0,2").findings[1]
+    assert "best at layer 1: its accuracy is 1.000" in found[0] and "1 of the 7 layers" in found[1]
+    assert "at none of the 2 layers" in wtv.probe(dump, target="domain", layers="0,2").findings[1]
 
 
 def test_the_survey_gives_what_each_function_gives(dump):

@@ -12,8 +12,8 @@ from wtv.analysis.cluster import Clustering, ClusterOptions, cluster_states
 from wtv.analysis.dim import Dimensions, dim
 from wtv.analysis.isotropy import Cloud, Isotropy, Measures
 from wtv.analysis.map import Dots, LayerMap, MapOptions, MapQuality
-from wtv.analysis.probe.result import Curve, Point, Probes, probe_result
-from wtv.analysis.probe.setup import ProbeOptions, Probing, Reading, Source, prepare, read_layer
+from wtv.analysis.probe.result import Probes, probe_result
+from wtv.analysis.probe.setup import ProbeOptions, Source, prepare, read_layer
 from wtv.analysis.states import over_layers, some_of
 from wtv.geometry.cka import signature
 from wtv.geometry.sampling import TooLittleData, attempt
@@ -58,7 +58,6 @@ class _Measured:
     isotropy: dict[str, Any]
     signature: np.ndarray | TooLittleData | None
     clusters: Clustering | TooLittleData | None
-    readings: dict[str, Reading]
 
 
 class _Surveyor:
@@ -72,14 +71,11 @@ class _Surveyor:
         [self.compared] = compare.compared_rows([dump], compare.SAMPLE, seed)
         self.cluster_options = ClusterOptions(k=options.k, seed=seed, backend=backend)
         self.probe_options = ProbeOptions(seed=seed, backend=backend)
-        self.source = Source(dump, labels, options.pool)
-        self.probings: dict[str, Probing] = {}
-        self.unprobed: dict[str, TooLittleData] = {}
-        for target in options.targets:
-            try:
-                [[self.probings[target]]] = prepare([self.source], target, self.probe_options)
-            except TooLittleData as reason:
-                self.unprobed[target] = reason
+        source = Source(dump.path.stem, dump, labels, options.pool, options.layers)
+        self.curves = {
+            target: attempt(prepare, [source], target, self.probe_options)
+            for target in options.targets
+        }
 
     def measure(self, layer: str) -> _Measured:
         options, everyone = self.options, np.arange(len(self.dump))
@@ -95,10 +91,9 @@ class _Surveyor:
             clusters = attempt(
                 cluster_states, layer, states, everyone, self.labels, self.cluster_options
             )
-        probings = list(self.probings.values())
-        readings = read_layer(probings, states, everyone) if probings else []
-        by_target = dict(zip(self.probings, readings, strict=True))
-        return _Measured(drawn, isotropy, signed, clusters, by_target)
+        ready = [own[0] for own in self.curves.values() if isinstance(own, list)]
+        read_layer(ready, layer, states)
+        return _Measured(drawn, isotropy, signed, clusters)
 
     def similarity(self, found: list[_Measured]) -> compare.Similarity | TooLittleData | None:
         signatures = [each.signature for each in found if isinstance(each.signature, np.ndarray)]
@@ -106,16 +101,6 @@ class _Surveyor:
             return found[0].signature
         side = compare.Side(self.dump.path.name, self.options.layers, signatures)
         return compare.Similarity.of(side, side, len(self.compared))
-
-    def probes(self, target: str, found: list[_Measured]) -> Probes | TooLittleData:
-        if target in self.unprobed:
-            return self.unprobed[target]
-        points = [
-            Point(layer, self.probings[target], each.readings[target])
-            for layer, each in zip(self.options.layers, found, strict=True)
-        ]
-        curve = Curve(self.dump.path.stem, self.source, points)
-        return probe_result([curve], self.probe_options)
 
 
 def survey(dump: Dump, labels: Labels, options: SurveyOptions) -> Survey:
@@ -132,7 +117,10 @@ def survey(dump: Dump, labels: Labels, options: SurveyOptions) -> Survey:
         isotropy=Isotropy.of([each.isotropy for each in found], surveyor.measures),
         similarity=surveyor.similarity(found),
         clusters=clusters,
-        probes={target: surveyor.probes(target, found) for target in options.targets},
+        probes={
+            target: probe_result(own, surveyor.probe_options) if isinstance(own, list) else own
+            for target, own in surveyor.curves.items()
+        },
     )
 
 

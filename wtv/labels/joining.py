@@ -43,6 +43,34 @@ def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> Matches:
     return matches
 
 
+def without_others(
+    problems: Problems, others: Problems, rows: pd.DataFrame, source: str
+) -> pd.DataFrame:
+    """The rows, less those that are about `others` only. An id must not stand for two texts."""
+    by_text = [_text_columns(each, rows) for each in (problems, others)]
+    id_column = next(iter(_columns_for("id", problems, rows)), None)
+    if any(by_text):
+        ours, theirs = (
+            match_texts(rows[found[1]], found[0]) if found else [[]] * len(rows)
+            for found in by_text
+        )
+    elif id_column:
+        *sides, keys = _comparable_ids(problems.ids, others.ids, rows[id_column].tolist())
+        ours, theirs = ([at[key] for key in keys] for at in map(_positions, sides))
+        texts, other_texts = problems.texts, others.texts
+        for key, own, other in zip(keys, ours, theirs, strict=True):
+            if own and other and text_key(texts[own[0]]) != text_key(other_texts[other[0]]):
+                raise WtvError(
+                    f"{source}: the id {key} names another problem in each of the two dumps. "
+                    "Add a `problem` column with the text."
+                )
+    else:
+        return rows
+    is_kept = [bool(own) or not other for own, other in zip(ours, theirs, strict=True)]
+    is_ours = any(ours) or not any(theirs)
+    return rows[is_kept].reset_index(drop=True) if is_ours else rows[:0]
+
+
 def match_texts(texts: Iterable[Any], others: Iterable[Any]) -> Matches:
     """For each text, the positions of all the others that are the same problem."""
     ours, theirs = _comparable_texts(texts, others)

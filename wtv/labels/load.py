@@ -15,7 +15,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.export import plain
 from wtv.io.files import PathLike
 from wtv.labels import verdicts
-from wtv.labels.joining import match_rows
+from wtv.labels.joining import match_rows, without_others
 from wtv.labels.numbers import is_mostly_numbers, read_numbers
 from wtv.labels.projections import check_dump, pool_for, project_states
 from wtv.labels.variables import Variable, as_variable
@@ -93,19 +93,29 @@ class Labels:
         return variable
 
 
-def load_labels(dump: Dump, sources: LabelSource | Sequence[LabelSource] | None = ()) -> Labels:
-    """The labels of a dump's problems, with any number of files or tables joined by problem."""
+def as_sources(sources: LabelSource | Sequence[LabelSource] | None) -> list[LabelSource]:
+    if isinstance(sources, str | os.PathLike | pd.DataFrame):
+        return [sources]
+    return [] if sources is None else list(sources)
+
+
+def load_labels(
+    dump: Dump, sources: LabelSource | Sequence[LabelSource] | None = (), beside: Dump | None = None
+) -> Labels:
+    """The labels of a dump's problems, with any number of files or tables joined by problem.
+
+    `beside` is a dump of other problems that gets the same files, each of which may be about one.
+    """
     problems = dump.problem_set
     columns: Columns = {name: plain(cells.tolist()) for name, cells in problems.table.items()}
     if dump.scores is not None:
         columns = {name: cells.tolist() for name, cells in dump.scores.items()} | columns
     graded: Graded = {}
     origins: list[Origin] = []
-    if isinstance(sources, str | os.PathLike | pd.DataFrame):
-        sources = [sources]
-    for source in [] if sources is None else sources:
+    others = None if beside is None else beside.problem_set
+    for source in as_sources(sources):
         if isinstance(source, pd.DataFrame) or not is_directions(source):
-            origins += _join(columns, graded, problems, source)
+            origins += _join(columns, graded, problems, source, others)
             continue
         directions = load_directions(source)
         check_dump(directions, dump)
@@ -154,11 +164,19 @@ def _own_verdicts(columns: Columns, graded: Graded, problems: Problems, name: st
 
 
 def _join(
-    columns: Columns, graded: Graded, problems: Problems, source: LabelSource
+    columns: Columns,
+    graded: Graded,
+    problems: Problems,
+    source: LabelSource,
+    beside: Problems | None,
 ) -> list[Origin]:
     """Add one file's columns and runs. Returns the models that it names."""
     name = "labels" if isinstance(source, pd.DataFrame) else os.fspath(source)
     table = verdicts.read_labels(source, name)
+    if beside is not None:
+        table = without_others(problems, beside, table, name)
+        if table.empty:
+            return []
     for run, rows in verdicts.runs(table, Path(name).stem):
         matches, run = match_rows(problems, rows, name), _unused(run, graded)
         skipped = ("correct", *verdicts.BOOKKEEPING) if "correct" in rows else ()

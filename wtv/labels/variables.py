@@ -29,6 +29,9 @@ class Variable:
     numbers: np.ndarray | None = None  # (problems,) float, NaN where there is none
     classes: list[list[str]] | None = None  # each problem's classes: none, one or several
 
+    def __len__(self) -> int:
+        return len(np.asarray(self.numbers) if self.classes is None else self.classes)
+
     def take(self, rows: np.ndarray) -> "Variable":
         if self.classes is not None:
             return Variable(self.name, classes=[self.classes[row] for row in rows])

@@ -52,7 +52,7 @@ def test_correctness_that_is_only_difficulty_is_no_lead(tmp_path):
     found = wtv.probe(save(tmp_path / "d.h5", rows, {"2": states["2"]}), target="correct")
     (record,) = found.table.to_dict("records")
     assert record["difference_low"] > 0.2 and record["difficulty_baseline"] > 0.99
-    assert "not shown to beat" in found.findings[1] and "the difficulty" in found.findings[1]
+    assert record["lead_low"] < 0 and "reads only the difficulty" in found.findings[0]
 
 
 @pytest.mark.parametrize("knows_sample", [False, True])

@@ -97,7 +97,7 @@ def test_a_signal_behind_large_components_is_found():
     loud = random.normal(size=(COUNT, 12)) @ random.normal(size=(12, 200))
     quiet = 0.1 * np.outer(truth, random.normal(size=200)) + 0.1 * random.normal(size=loud.shape)
     probe = Probe(truth, np.arange(COUNT), "auroc")
-    assert probe.score_of(iterated(Standardised(loud + quiet), probe.design())).value > 0.99
+    assert probe.reading(iterated(Standardised(loud + quiet), probe.design())).score.value > 0.99
 
 
 def test_targets_that_share_their_passes_get_what_each_gets_alone():

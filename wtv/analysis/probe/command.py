@@ -2,27 +2,32 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 
-from wtv.analysis.pairing import dump_names, matching_layer
-from wtv.analysis.probe.result import Curve, Point, Probes, probe_result
+import numpy as np
+
+from wtv.analysis.pairing import dump_names
+from wtv.analysis.probe.result import Point, Probes, best_point, probe_result
 from wtv.analysis.probe.setup import (
+    Curve,
     ProbeOptions,
-    Probing,
     Source,
     is_correctness,
     prepare,
     read_layer,
-    rows_needed,
 )
 from wtv.analysis.result import Outputs
-from wtv.analysis.states import DumpLike, all_opened, over_layers, states_at
-from wtv.errors import WtvError
+from wtv.analysis.states import DumpLike, all_opened, one_or_several, over_layers, states_at
+from wtv.errors import WtvError, listing
+from wtv.geometry.concepts import unit
+from wtv.geometry.sampling import TooLittleData
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
 from wtv.kernels.device import Device, select_backend
-from wtv.labels.load import LabelSource, load_labels
+from wtv.labels.load import LabelSource, as_sources, load_labels
 from wtv.layers import LayerSpec
+from wtv.store.directions import Directions, check_directions_path
+from wtv.store.origin import Origin
 from wtv.store.pooled import chosen_pool
 from wtv.store.reader import Dump
 
@@ -39,10 +44,13 @@ def probe(
     layers: LayerSpec = "all",
     pool: str | None = None,
     labels: LabelSource | Sequence[LabelSource] = (),
+    baseline: str | Sequence[str] = (),
+    test: DumpLike | None = None,
     group: str | Sequence[str] = (),
     split_wordings: bool = False,
     folds: int = 5,
     sample: int = 5000,
+    out: PathLike | None = None,
     plot: PathLike | None = None,
     seed: int = 0,
     device: Device = "auto",
@@ -51,69 +59,148 @@ def probe(
     """Predict the column `target` from each layer, on held-out problems, beside its baselines.
 
     `kind` is the command's --as. With a list of dumps, each is compared with the first on the
-    problems that all share.
+    problems that all share. `baseline` names columns to beat as well, `test` is another dump to
+    score the probe on, and `out` saves the best layer's probe as a direction.
     """
-    outputs = Outputs(plot, overwrite=overwrite)
+    outputs, given = Outputs(plot, overwrite=overwrite), one_or_several(dump)
     if folds < 2:
         raise WtvError(f"A probe needs 2 folds or more, not {folds}.")
+    if len(given) > 1 and (out or test is not None):
+        raise WtvError("--out and --test take one probe. Name one dump to train it on.")
+    if out:
+        check_directions_path(out, overwrite)
     options = ProbeOptions(
         kind=kind,
         metric=metric,
         group=[group] if isinstance(group, str) else group,
+        baseline=[baseline] if isinstance(baseline, str) else baseline,
         split_wordings=split_wordings,
         folds=folds,
         sample=sample,
         seed=seed,
         backend=select_backend(device),
     )
-    with all_opened(dump) as dumps:
-        names, chosen = dump_names(dumps), [each.select_layers(layers) for each in dumps]
-        pool = chosen_pool(dumps[0], pool)
-        sources = [
-            Source(each, load_labels(each, own), chosen_pool(each, pool))
-            for each, own in zip(dumps, _labels_of_each(labels, names, target), strict=True)
-        ]
-        probings = prepare(sources, target, options)
-        curves = list(map(_curve, names, sources, chosen, probings))
-        for number in range(1, len(curves)):
-            curves[number] = _with_partners(curves[number], dumps[number], curves[0], dumps[0])
-    result = probe_result(curves, options)
+    with all_opened(given if test is None else [*given, test]) as dumps:
+        pool, files = chosen_pool(dumps[0], pool), _labels_of_each(labels, len(dumps), target)
+        if test is None:
+            sources, tested = _compared(dumps, files, pool, layers), None
+        else:
+            trained, tested = _trained_and_tested(dumps, files, pool, layers)
+            sources = [trained]
+        curves = prepare(sources, target, options, tested)
+        for curve in curves:
+            _read_layers(curve)
+        result = probe_result(curves, options)
+        if out:
+            best = best_point(curves[0])
+            directions = _directions(sources[0], best)
+            result.findings.append(_saved(directions, best, out))
     outputs.save(result.table, result.figure)
+    if out:
+        directions.save(out, overwrite)
     return result
 
 
 def _labels_of_each(
-    labels: LabelSource | Sequence[LabelSource], names: list[str], target: str
-) -> list[LabelSource | Sequence[LabelSource]]:
+    labels: LabelSource | Sequence[LabelSource], dumps: int, target: str
+) -> list[list[LabelSource]]:
     """Each model has verdicts of its own. Any other label serves all dumps."""
-    sources = labels if isinstance(labels, list | tuple) else [labels]
-    if len(names) == 1 or not sources or not is_correctness(target):
-        return [labels] * len(names)
-    if len(sources) != len(names):
+    sources = as_sources(labels)
+    if dumps == 1 or not sources or not is_correctness(target):
+        return [sources] * dumps
+    if len(sources) != dumps:
         raise WtvError(
-            f"Each model has its own `{target}`: give --labels once for each of the {len(names)} "
+            f"Each model has its own `{target}`: give --labels once for each of the {dumps} "
             "dumps, in their order. To predict one model's verdicts from all, repeat its file."
         )
-    return list(sources)
+    return [[source] for source in sources]
 
 
-def _curve(name: str, source: Source, layers: list[str], probings: list[Probing]) -> Curve:
-    rows, backend = rows_needed(probings), probings[0].probe.backend
+def _compared(
+    dumps: list[Dump], files: list[list[LabelSource]], pool: str, layers: LayerSpec
+) -> list[Source]:
+    return [
+        Source(
+            name, dump, load_labels(dump, own), chosen_pool(dump, pool), dump.select_layers(layers)
+        )
+        for name, dump, own in zip(dump_names(dumps), dumps, files, strict=True)
+    ]
 
-    def points_of(layer: str) -> list[Point]:
-        readings = read_layer(probings, states_at(source.dump, layer, source.pool, rows), rows)
-        return [Point(layer, *pair) for pair in zip(probings, readings, strict=True)]
 
-    log.info(f"Probing {probings[0].target.name} in {name}.")
-    found = over_layers(points_of, source.dump, layers, len(rows), backend)
-    return Curve(name, source, [point for points in found for point in points])
+def _trained_and_tested(
+    dumps: list[Dump], files: list[list[LabelSource]], pool: str, layers: LayerSpec
+) -> tuple[Source, Source]:
+    """Both have the layers that both dumps hold, and the labels that are about their problems."""
+    first, test = dumps
+    chosen_pool(test, pool)
+    wanted = first.select_layers(layers)
+    shared = [layer for layer in wanted if layer in test.layers]
+    if not shared:
+        raise WtvError(f"{test.path} has none of the layers {listing(wanted)} of {first.path}.")
+    if lacking := [layer for layer in wanted if layer not in shared]:
+        log.warning(f"{test.path} lacks the layers {listing(lacking)}, which are left out.")
+    for layer in shared:
+        ours, theirs = (dump.array(layer, dump.pools[0]).shape[1] for dump in dumps)
+        if ours != theirs:
+            raise WtvError(
+                f"A probe of {first.path} reads {ours:,} values at layer {layer}, and {test.path} "
+                f"has {theirs:,}. To compare such models, name both dumps, without --test."
+            )
+    is_shared = [id(each) for each in files[0]] == [id(each) for each in files[1]]
+    trained, tested = (
+        Source(
+            dump.path.name, dump, load_labels(dump, own, other if is_shared else None), pool, shared
+        )
+        for dump, own, other in zip(dumps, files, (test, first), strict=True)
+    )
+    return trained, tested
 
 
-def _with_partners(curve: Curve, dump: Dump, first: Curve, first_dump: Dump) -> Curve:
-    by_place = {(point.layer, point.probing.share): point for point in first.points}
-    layers = [point.layer for point in first.points]
-    partners = []
-    for point in curve.points:
-        layer = matching_layer(dump, point.layer, first_dump, layers)
-        partners.append(by_place.get((layer, point.probing.share)) if layer else None)
-    return replace(curve, partners=partners)
+def _read_layers(curve: Curve) -> None:
+    source, last = curve.source, curve.probings[-1]
+    rows = len(np.unique(np.concatenate([probing.state_rows for probing in curve.probings])))
+    rows += len(last.test.state_rows) if last.test else 0
+    log.info(f"Probing {last.target.name} in {source.name}.")
+    over_layers(partial(read_layer, [curve]), source.dump, source.layers, rows, last.probe.backend)
+
+
+def _directions(source: Source, point: Point) -> Directions:
+    """One for a number or for two classes, and else one for each class against the rest.
+
+    A probe's weights also cancel noise, so they need not point where the target moves the
+    states. The states' covariance with its output does (Haufe et al. 2014): that is `vectors`.
+    """
+    probing, target = point.probing, point.probing.target
+    states = states_at(source.dump, point.layer, source.pool, probing.state_rows)
+    classes = range(len(target.classes))[len(target.classes) == 2 :]
+    weights = probing.probe.fit(states)[list(classes) or [0]]
+    if not weights.any(axis=1).all():
+        raise TooLittleData(f"The states at layer {point.layer} are all alike: nothing to save.")
+    probes, centred = unit(weights), states - states.mean(axis=0)
+    outputs = probes @ centred.T  # (directions, rows)
+    steps = [
+        own[target.truth == at].mean() - own[target.truth != at].mean()
+        for at, own in zip(classes, outputs, strict=False)
+    ] or [outputs.std()]
+    vectors = (outputs @ centred) * (np.array(steps) / (outputs**2).sum(axis=1))[:, None]
+    names = [f"{target.name}={target.classes[at]} probe" for at in classes]
+    origin = Origin.of_dump(source.dump)
+    return Directions(
+        model=origin.model or "",
+        weights=origin.weights,
+        layer=point.layer,
+        names=names if len(names) > 1 else [f"{target.name} probe"],
+        probes=probes,
+        vectors=vectors,
+        pool=source.pool,
+    )
+
+
+def _saved(directions: Directions, point: Point, out: PathLike) -> str:
+    classes = point.probing.target.classes
+    way = f"with one direction for each of the {len(classes)} classes"
+    if len(classes) <= 2:
+        way = "and points " + (
+            f"from {classes[0]} to {classes[1]}" if classes else "to high values"
+        )
+    return f"The probe of {point.place} is saved in {out}, {way}."

@@ -1,7 +1,7 @@
 """Cross-validated linear probes. All features of one `Probe` meet the same folds and resamples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,8 @@ from wtv.kernels.backend import CPU, Backend
 SHUFFLES = 3
 RESAMPLES = 1000
 STRATA = 5  # of a number
+_BY_ORDER = ("auroc", *NUMBER_METRICS)
+UNRELATED = -1  # the fold of another dump's row that has no relative among the probe's rows
 
 
 @dataclass(frozen=True)
@@ -26,24 +28,27 @@ class Score:
     groups: int
     least: float  # of the values possible
     most: float = 1.0
+    widening: float = 2**0.5
 
     @property
     def interval(self) -> tuple[float, float]:
-        """A 95% interval: the bootstrap's, widened by √2.
+        """A 95% interval: the bootstrap's, widened by √2 for a cross-validated score.
 
         Each problem is scored once and also trains the other folds' probes. Resampling the
         predictions misses that second part of the variance, which on noise equals the first.
         A flawless score has no spread, so there the rule of three sets the width.
         """
         low, high = np.nanquantile(self.resampled, [0.025, 0.975])
-        down = max(2**0.5 * (self.value - low), 3 / self.groups)
-        up = max(2**0.5 * (high - self.value), 3 / self.groups)
+        down = max(self.widening * (self.value - low), 3 / self.groups)
+        up = max(self.widening * (high - self.value), 3 / self.groups)
         return float(max(self.value - down, self.least)), float(min(self.value + up, self.most))
 
     def __sub__(self, other: "Score") -> "Score":
         """The paired difference: both were scored on the same resamples."""
         gains, span = self.resampled - other.resampled, self.most - self.least
-        return Score(self.value - other.value, gains, np.nan, self.groups, -span, span)
+        return replace(
+            self, value=self.value - other.value, resampled=gains, least=-span, most=span
+        )
 
 
 def joint_margin(scores: Sequence[Score]) -> float:
@@ -53,6 +58,27 @@ def joint_margin(scores: Sequence[Score]) -> float:
     """
     errors = np.abs([score.resampled - score.value for score in scores])
     return float(max(2**0.5 * np.nanquantile(errors.max(axis=0), 0.95), 3 / scores[0].groups))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How well one set of features predicts the target, and what it predicts for each row."""
+
+    score: Score
+    outputs: np.ndarray  # (rows, classes or 1), as they were scored
+    estimates: np.ndarray  # (rows, classes or 1): of each class's 0 or 1, or of a number's rank
+
+
+@dataclass(frozen=True)
+class OtherRows:
+    """Rows of another dump. Each array is (rows,)."""
+
+    truth: np.ndarray
+    groups: np.ndarray
+    folds: np.ndarray  # the fold that holds each row's family out, or UNRELATED
+
+    def take(self, rows: np.ndarray) -> "OtherRows":
+        return OtherRows(self.truth[rows], self.groups[rows], self.folds[rows])
 
 
 class Probe:
@@ -96,10 +122,11 @@ class Probe:
         other.weights = self.weights.take(positions, axis=1)
         return other
 
-    def design(self, rows: np.ndarray | None = None) -> Design:
-        """`rows` are this probe's rows of the features, where those hold others too."""
+    def design(self, rows: np.ndarray | None = None, others: np.ndarray | None = None) -> Design:
+        """`rows` are this probe's rows of the features. `others` are predicted as well."""
         rows = np.arange(len(self.groups)) if rows is None else rows
-        return Design(rows, self.folds, self.groups, self.targets @ self._axes)
+        others = np.zeros(0, int) if others is None else others
+        return Design(rows, self.folds, self.groups, self.targets @ self._axes, others)
 
     def predict(self, features: np.ndarray | Features | Split) -> np.ndarray:
         """`features` is (n, width), `Features`, or a function from a fold's rows to both sides."""
@@ -110,23 +137,62 @@ class Probe:
         return held_out_predictions(features, [self.design()], self.backend)[0]
 
     def score(self, features: np.ndarray | Features | Split) -> Score:
-        return self.score_of(self.predict(features))
+        return self.reading(self.predict(features)).score
 
-    def score_of(self, predictions: np.ndarray) -> Score:
-        """The score of held-out predictions of this probe's design."""
-        outputs = self._pooled(predictions)
+    def reading(self, predictions: np.ndarray) -> Reading:
+        """Of this probe's own rows, from the predictions of its design."""
+        plain = predictions[: len(self.folds)] @ self._axes.T
+        shifts, sizes = self._pooling(plain)
+        outputs = (plain + shifts[self._fold_codes]) / sizes[self._fold_codes]
         once = np.ones((1, len(outputs)))
-        value, *shuffled = (
-            float(weighted_score(self.metric, truth, outputs[:, task], once)[0])
-            for task, truth in enumerate(self.truths)
-        )
-        resampled = weighted_score(self.metric, self.truths[0], outputs[:, 0], self.weights)
-        least = -1.0 if self.metric in NUMBER_METRICS else 0.0
-        return Score(value, resampled, float(np.mean(shuffled)), len(np.unique(self.groups)), least)
+        shuffled = [
+            weighted_score(self.metric, truth, outputs[:, task], once)[0]
+            for task, truth in enumerate(self.truths[1:], 1)
+        ]
+        score = self._score(self.truths[0], outputs[:, 0], self.groups, self.weights)
+        estimates = plain[:, 0] + self._intercepts[self._fold_codes, 0]
+        return Reading(replace(score, shuffled=float(np.mean(shuffled))), outputs[:, 0], estimates)
 
-    def score_within(self, predictions: np.ndarray, problems: Sequence[np.ndarray]) -> Score:
+    def reading_of_others(self, predictions: np.ndarray, rows: OtherRows) -> Reading:
+        """Of the design's other rows. One with a relative here meets only the probe that held
+        its family out. The rest meet the mean of the folds' probes, which is what `fit` gives.
+        """
+        plain = self._of_others(predictions)
+        own = predictions[: len(self.folds)] @ self._axes.T
+        shifts, sizes = (each[:, :1] for each in self._pooling(own))
+        # Where only the order counts: another dump's mean state shifts each fold's probe otherwise.
+        centred = plain - plain.mean(axis=1, keepdims=True) * (self.metric in _BY_ORDER)
+
+        def chosen(by_fold: np.ndarray) -> np.ndarray:
+            by_fold = np.broadcast_to(by_fold, plain.shape)
+            held_out = by_fold[rows.folds, np.arange(len(rows.folds))]
+            return np.where(rows.folds[:, None] == UNRELATED, by_fold.mean(axis=0), held_out)
+
+        outputs = chosen(centred + shifts) / chosen(sizes)
+        weights = bootstrap_weights(rows.groups, RESAMPLES, self.seed)
+        score = self._score(rows.truth, outputs, rows.groups, weights)
+        if (rows.folds == UNRELATED).all():  # none of them has trained any probe
+            score = replace(score, widening=1.0)
+        return Reading(score, outputs, chosen(plain + self._intercepts[:, :1]))
+
+    def fit(self, states: np.ndarray) -> np.ndarray:
+        """(classes or 1, width): the weights of the states, as the mean of the folds' probes.
+
+        A probe is linear, so they are what a step along each axis adds to its prediction.
+        """
+        count, spread = len(states), states.std(axis=0)
+        spread[spread <= 1e-6 * np.abs(states).max(axis=0)] = 0  # only rounding
+        centred = (states - states.mean(axis=0)) * (spread > 0)
+        stacked = np.vstack([centred, np.zeros_like(spread), np.diag(spread)])
+        design = self.design(others=np.arange(count, len(stacked)))
+        features = Standardised(stacked, self.backend, count)
+        [predictions] = held_out_predictions(features, [design], self.backend)
+        at_rest, *moved = self._of_others(predictions).mean(axis=0)
+        return (moved - at_rest).T / np.where(spread > 0, spread, np.inf)
+
+    def score_within(self, reading: Reading, problems: Sequence[np.ndarray]) -> Score:
         """For two classes: the mean AUROC among the rows of each of `problems`, which has both."""
-        outputs, truth = self._pooled(predictions)[:, 0], self.truths[0]
+        outputs, truth = reading.outputs, self.truths[0]
         each = np.array(
             [
                 weighted_score("auroc", truth[rows], outputs[rows], np.ones((1, len(rows))))[0]
@@ -139,23 +205,41 @@ class Probe:
             resampled = weights @ each / weights.sum(axis=1)
         return Score(float(each.mean()), resampled, np.nan, len(set(self.groups[first_rows])), 0.0)
 
-    def _pooled(self, predictions: np.ndarray) -> np.ndarray:
-        """(n, tasks, classes or 1): each fold's predictions, fit to be scored with the others'."""
-        outputs = predictions @ self._axes.T
-        for fold in np.unique(self.folds):
-            test = self.folds == fold
-            means = self.targets[~test].mean(axis=0)
-            if self.metric == "accuracy":
-                outputs[test] += means
-            elif self.metric == "balanced":
-                outputs[test] /= np.maximum(means, 1 / np.count_nonzero(~test))
-            else:
-                # A fold's intercept and scale come from the other folds, and so run against its
-                # own labels. Ranked together as they are, predictions of noise would score below
-                # chance.
-                size = np.sqrt((outputs[test] ** 2).mean(axis=(0, 2), keepdims=True))
-                outputs[test] /= np.where(size > 0, size, 1)
-        return outputs
+    def _score(
+        self, truth: np.ndarray, outputs: np.ndarray, groups: np.ndarray, weights: np.ndarray
+    ) -> Score:
+        value = weighted_score(self.metric, truth, outputs, np.ones((1, len(truth))))[0]
+        resampled = weighted_score(self.metric, truth, outputs, weights)
+        least = -1.0 if self.metric in NUMBER_METRICS else 0.0
+        return Score(float(value), resampled, np.nan, len(np.unique(groups)), least)
+
+    def _of_others(self, predictions: np.ndarray) -> np.ndarray:
+        """(folds, other rows, classes or 1), for the true labels."""
+        outputs = predictions[len(self.folds) :, 0] @ self._axes.T
+        return outputs.reshape(len(self._intercepts), -1, len(self._axes))
+
+    @cached_property
+    def _fold_codes(self) -> np.ndarray:
+        return np.unique(self.folds, return_inverse=True)[1]
+
+    @cached_property
+    def _intercepts(self) -> np.ndarray:
+        """(folds, tasks, classes or 1): the mean target of each fold's training rows."""
+        return np.array([self.targets[self.folds != f].mean(axis=0) for f in np.unique(self.folds)])
+
+    def _pooling(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What to add to each fold's outputs, and to divide them by, to score all folds as one."""
+        means = self._intercepts
+        if self.metric == "accuracy":
+            return means, np.ones_like(means)
+        if self.metric == "balanced":
+            training = len(self.folds) - np.bincount(self._fold_codes)
+            return np.zeros_like(means), np.maximum(means, 1 / training[:, None, None])
+        # A fold's intercept and scale come from the other folds, and so run against its own
+        # labels. Ranked together as they are, predictions of noise would score below chance.
+        squares = [(outputs[self.folds == f] ** 2).mean(axis=(0, 2)) for f in np.unique(self.folds)]
+        sizes = np.sqrt(squares)[:, :, None]
+        return np.zeros_like(means), np.where(sizes > 0, sizes, 1)
 
 
 def _contrasts(classes: int) -> np.ndarray:

@@ -1,22 +1,26 @@
-"""What a probe reads: one matrix, which each fit scales by its own training rows alone."""
+"""What a probe or its baseline reads: a matrix, which each fit scales by its own training rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from wtv.geometry.scores import ranks
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.rows import Array
 from wtv.labels.load import Labels
+from wtv.labels.variables import Variable
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE
 from wtv.store.reader import Dump
 
 # Words, LaTeX commands, numbers and each other sign, so that `\angle` and `!` count as words.
 TOKEN = r"[\u3040-\u9fff]|\\?[^\W\d_]+|\d+|\S"
+MOST_CLASSES = 100  # a column with more holds names or texts
 SPARSE_SLOWDOWN = 60  # a stored entry of a sparse product takes as long as this many dense ones
 
 
@@ -55,13 +59,14 @@ class Features(ABC):
 class Standardised(Features):
     """Columns in units of the training rows' deviation. Constant columns become zero."""
 
-    def __init__(self, values: np.ndarray, backend: Backend = CPU) -> None:
-        self.values, self.backend = values, backend
+    def __init__(self, values: np.ndarray, backend: Backend = CPU, own: int | None = None) -> None:
+        """Only the first `own` rows ever train. The others may lie far from them."""
+        self.values, self.backend, self._own = values, backend, own
         self.shape = values.shape
 
     @cached_property
     def _offset(self) -> np.ndarray:
-        return self.values.mean(axis=0)
+        return self.values[: self._own].mean(axis=0)
 
     @cached_property
     def matrix(self) -> Array:
@@ -163,23 +168,37 @@ def texts_seen(dump: Dump, labels: Labels, pool: str) -> tuple[list[str], np.nda
     return texts, lengths
 
 
-def words_so_far(
-    dump: Dump, problems: np.ndarray, lengths: Sequence[np.ndarray]
-) -> list[sparse.csr_array]:
-    """For each array of `lengths`, the word counts of so many first tokens of each problem.
+def pieces_between(dump: Dump, problems: np.ndarray, lengths: np.ndarray) -> list[list[str]]:
+    """For each row of `lengths` (steps, problems), the text since the row before, in tokens."""
+    ends = dump.offsets[problems] + np.vstack([np.zeros_like(lengths[0]), lengths])
+    return [
+        [_spelled(dump, tokens, dump.roles[tokens] != TEMPLATE) for tokens in map(slice, *step)]
+        for step in pairwise(ends)
+    ]
 
-    The lengths never fall from one array to the next, so each token is read once.
-    """
-    starts, pieces = dump.offsets[problems], []
-    for before, after in zip([0, *lengths], lengths, strict=False):
-        for tokens in map(slice, starts + before, starts + after):
-            pieces.append(_spelled(dump, tokens, dump.roles[tokens] != TEMPLATE))
-    counts = word_counts(pieces)
-    totals: list[sparse.csr_array] = []
-    for first in range(0, len(pieces), len(problems)):
-        new = counts[first : first + len(problems)]
-        totals.append(totals[-1] + new if totals else new)
-    return totals
+
+def words_so_far(pieces: Sequence[Sequence[str]]) -> list[sparse.csr_array]:
+    """For each step, the word counts of each text's pieces so far. Each piece is read once."""
+    counts, size = word_counts([piece for step in pieces for piece in step]), len(pieces[0])
+    return list(accumulate(counts[at : at + size] for at in range(0, counts.shape[0], size)))
+
+
+def with_square(values: np.ndarray) -> np.ndarray:
+    """(n, 2): a number and its square, so that a baseline need not be a straight line."""
+    return np.c_[values, values**2]
+
+
+def column_features(variable: Variable) -> np.ndarray | Features:
+    """A number's ranks, a flag for each class, or the words of a column of texts."""
+    if variable.classes is None:
+        values = np.asarray(variable.numbers)
+        is_known = np.isfinite(values)
+        usual = np.median(values[is_known]) if is_known.any() else 0
+        return np.c_[with_square(ranks(np.where(is_known, values, usual))), is_known]
+    names = list(variable.counts)
+    if not 0 < len(names) <= MOST_CLASSES:
+        return tf_idf([" ".join(own) for own in variable.classes])
+    return np.array([[name in own for name in names] for own in variable.classes], float)
 
 
 def _spelled(dump: Dump, tokens: slice, is_kept: np.ndarray) -> str:

@@ -1,70 +1,75 @@
 """A probe's readings as a table, as sentences and as a figure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.probe.cross_validation import Score, joint_margin
-from wtv.analysis.probe.setup import ProbeOptions, Probing, Reading, Source
+from wtv.analysis.pairing import matching_layer
+from wtv.analysis.probe.cross_validation import UNRELATED, Reading, Score, joint_margin
+from wtv.analysis.probe.setup import (
+    COMBINED,
+    Curve,
+    ProbeOptions,
+    Probing,
+    Readings,
+    Source,
+    Target,
+)
 from wtv.analysis.result import Result
 from wtv.figures.colours import GREY, colour
 from wtv.figures.sites import by_site, titled
 from wtv.figures.style import heat_map, layer_ticks, marker, new_figure, short, styled
-from wtv.geometry.scores import METRIC_NAMES
+from wtv.geometry.scores import METRIC_NAMES, ranks
+from wtv.store.origin import Origin
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 BASELINES = {
-    "text": "TF-IDF of the text",
+    "text": "the text's words",
     "length": "the length",
     "position": "the position in the response",
     "difficulty": "the difficulty",
+    COMBINED: "the baseline columns together",
 }
-ONLY_IN_FULL = (
-    "first_layer",
-    "within_problems",
-    "within_text_baseline",
-    "within_length_baseline",
-)
-
-CURVES = {
-    "score": "hidden states",
-    "text_baseline": "TF-IDF",
-    "length_baseline": "length",
-    "shuffled": "shuffled labels",
-    "difficulty_baseline": "difficulty",
-    "position_baseline": "position",
-    "within": "states, within problems",
+SCALES = {
+    "auroc": "The AUROC is the chance that two problems of different classes are put in the right "
+    "order: 0.5 is guessing and 1 is flawless.",
+    "accuracy": "Always guessing the largest class gives {chance:.3f}.",
+    "balanced": "Balanced accuracy gives every class the same weight. Guessing gives {chance:.3f}.",
+    "spearman": "The rank correlation is 0 for guessing and 1 for the right order.",
 }
-BANDS = {
-    "score": ("low", "high"),
-    "difference": ("difference_low", "difference_high"),
-    "within": ("within_low", "within_high"),
-    "change": ("change_low", "change_high"),
-}
+WITH_INTERVALS = ("score", "difference", "lead", "within", "change", "test")
+ONLY_IN_FULL = "^(first_layer|difference|change_margin|within_.*|test_.*)$"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Probes(Result):
-    """`table` has one row a layer, and for a marked pool one for each share of the response."""
+    """`table` has one row a layer, and for a marked pool one for each share of the response.
+
+    `predictions` has one row for each of those and each problem, from a probe that never saw the
+    problem's family. Its `output` is what an AUROC or a rank correlation puts in order.
+    """
 
     target: str
+    predictions: pd.DataFrame
 
     def summary(self) -> pd.DataFrame:
         """Each interval stands beside its score, and what never changes is in the findings."""
         table = self.table.copy()
-        for name in ("score", "difference", "within", "change"):
+        for name in WITH_INTERVALS:
             if name in table:
                 low, high = (table.pop(end) for end in _interval_names(name))
                 table[name] = list(map(_with_interval, table[name], low, high))
-        steady = [name for name in ("metric", "n", "chance") if table[name].nunique() == 1]
-        hidden = [name for name in (*ONLY_IN_FULL, *steady) if name in table]
-        return table.drop(columns=hidden).round(3)
+        fixed = ["metric", "n", "chance", *table.filter(regex="(?<!^text)_baseline$")]
+        if "dump" in table:  # their findings do not list the baselines
+            fixed = fixed[:3]
+        steady = [name for name in fixed if table[name].nunique() == 1]
+        return table.drop(columns=[*table.filter(regex=ONLY_IN_FULL), *steady]).round(3)
 
     def figure(self) -> "Figure":
         return probe_figure(self.table, self.target)
@@ -72,11 +77,15 @@ class Probes(Result):
 
 @dataclass(frozen=True)
 class Point:
-    """One row of the table: one probing's reading of one layer."""
+    """One row of the table: one probing's readings of one layer."""
 
     layer: str
     probing: Probing
-    reading: Reading
+    readings: Readings
+
+    @property
+    def score(self) -> Score:
+        return self.readings.held_out.score
 
     @property
     def place(self) -> str:
@@ -85,65 +94,89 @@ class Point:
         return f"layer {self.layer}, by {self.probing.share:.0%} of the response"
 
     @property
-    def strongest_baseline(self) -> str:
-        baselines = self.probing.baselines
-        return max(baselines, key=lambda name: baselines[name].score.value)
+    def baselines(self) -> dict[str, Score]:
+        return {name: each.held_out.score for name, each in self.probing.baselines.items()}
+
+    @property
+    def test_baselines(self) -> dict[str, Score]:
+        return {name: own.test.score for name, own in self.probing.baselines.items() if own.test}
 
     @property
     def lead(self) -> Score:
-        return self.reading.score - self.probing.baselines[self.strongest_baseline].score
+        return self.score - self.baselines[_strongest(self.baselines)]
 
-    def record(self) -> dict[str, Any]:
-        probing, score, metric = self.probing, self.reading.score, self.probing.probe.metric
-        text = probing.baselines["text"]
-        record: dict[str, Any] = {"layer": self.layer}
-        if probing.share is not None:
-            record["share"] = probing.share
-        record |= {"metric": metric, "n": len(probing.state_rows), **_columns("score", score)}
-        record["text_baseline"] = text.score.value
-        record |= _columns("difference", score - text.score)
-        for name, baseline in probing.baselines.items():
-            record[f"{name}_baseline"] = baseline.score.value
+    @property
+    def key(self) -> dict[str, Any]:
+        share = self.probing.share
+        return {"layer": self.layer} if share is None else {"layer": self.layer, "share": share}
+
+    def record(self, margin: float) -> dict[str, Any]:
+        """`margin` is that of the lead, which holds for all of a curve's points at once."""
+        probing, score, metric = self.probing, self.score, self.probing.probe.metric
+        text, lead = self.baselines["text"], self.lead.value
+        record = self.key | {"metric": metric, "n": len(probing.state_rows)}
+        record |= _columns("score", score) | {"text_baseline": text.value}
+        record |= _columns("difference", score - text)
+        record |= {f"{name}_baseline": each.value for name, each in self.baselines.items()}
+        record |= {"lead": lead, "lead_low": lead - margin, "lead_high": lead + margin}
         record |= {"shuffled": score.shuffled, "chance": probing.target.chance(metric)}
-        if self.reading.within:
-            record |= _columns("within", self.reading.within)
+        if self.readings.within:
+            record |= _columns("within", self.readings.within)
             record["within_problems"] = len(probing.mixed)
             for name in ("text", "length"):
                 if within := probing.baselines[name].within:
                     record[f"within_{name}_baseline"] = within.value
+        if test := self.readings.test:
+            record |= _columns("test", test.score) | {"test_n": len(test.outputs)}
+            record |= {f"test_{name}_baseline": s.value for name, s in self.test_baselines.items()}
         return record
 
 
-@dataclass(frozen=True)
-class Curve:
-    """All points of one dump."""
+Pair = tuple[Point, Point | None]  # a point, and the first dump's that it is set against
 
-    name: str
-    source: Source
-    points: list[Point]
-    partners: Sequence[Point | None] = ()  # for each point, the first dump's that it is set against
 
-    @property
-    def best(self) -> Point:
-        return max(self.points, key=lambda point: point.reading.score.value)
+def points_of(curve: Curve) -> list[Point]:
+    return [
+        Point(layer, probing, readings)
+        for layer in curve.source.layers
+        for probing, readings in zip(curve.probings, curve.readings[layer], strict=True)
+    ]
 
-    @property
-    def pairs(self) -> list[tuple[Point, Point]]:
-        pairs = zip(self.points, self.partners, strict=False)
-        return [(point, partner) for point, partner in pairs if partner]
+
+def best_point(curve: Curve) -> Point:
+    """By the held-out score. Choosing by any other score would flatter that one."""
+    return max(points_of(curve), key=lambda point: point.score.value)
 
 
 def probe_result(curves: Sequence[Curve], options: ProbeOptions) -> Probes:
-    first, target = curves[0], curves[0].best.probing.target
-    if len(curves) == 1:
-        table = pd.DataFrame([point.record() for point in first.points])
-        findings = _findings(first)
-    else:
-        table = pd.DataFrame([record for curve in curves for record in _paired_records(curve)])
-        findings = [_comparison(curve, first) for curve in curves[1:]]
+    first, *others = curves
+    table = pd.DataFrame([record for curve in curves for record in _records(curve, first)])
+    predictions = pd.concat([part for c in curves for part in _predictions(c)], ignore_index=True)
+    if others:
+        findings = [_comparison(curve, first) for curve in others]
         for curve in curves:
-            findings += [f"{curve.name}: {each}" for each in (_findings(curve)[0], *_within(curve))]
-    return Probes(table, [*findings, *_conditions(first, options)], target.name)
+            own = [_headline(curve), *_within(best_point(curve))]
+            findings += [f"{curve.source.name}: {each}" for each in own]
+    else:
+        table, best = table.drop(columns="dump"), best_point(first)
+        findings = [_headline(first), *_tested(best, first.source), *_extent(points_of(first))]
+        findings += [_controls(best), *_within(best)]
+    sources = [curve.source for curve in curves] + [p.test.source for p in first.probings if p.test]
+    notes = dict.fromkeys(note for source in sources for note in source.labels.notes)
+    findings += [*notes, *_conditions(first, options)]
+    return Probes(table, findings, first.probings[0].target.name, predictions)
+
+
+def _strongest(baselines: dict[str, Score]) -> str:
+    return max(baselines, key=lambda name: baselines[name].value)
+
+
+def _named(baseline: str) -> str:
+    return BASELINES.get(baseline, f"the column {baseline.removesuffix('_column')}")
+
+
+def _margin(points: Sequence[Point]) -> float:
+    return joint_margin([point.lead for point in points])
 
 
 def _interval_names(name: str) -> tuple[str, str]:
@@ -163,101 +196,168 @@ def _stated(score: Score) -> str:
     return f"{score.value:z.3f} (95% interval {low:z.3f} to {high:z.3f})"
 
 
-def _paired_records(curve: Curve) -> list[dict[str, Any]]:
-    records = [{"dump": curve.name, **point.record()} for point in curve.points]
-    for record, point, partner in zip(records, curve.points, curve.partners, strict=False):
+def _pairs(curve: Curve, first: Curve) -> list[Pair]:
+    """At the same share of the response, and the nearest relative depth."""
+    if curve is first:
+        return [(point, None) for point in points_of(curve)]
+    theirs = {(point.layer, point.probing.share): point for point in points_of(first)}
+    ours, other = curve.source, first.source
+    layers = {own: matching_layer(ours.dump, own, other.dump, other.layers) for own in ours.layers}
+    return [(p, theirs.get((layers[p.layer] or "", p.probing.share))) for p in points_of(curve)]
+
+
+def _records(curve: Curve, first: Curve) -> Iterator[dict[str, Any]]:
+    margin, pairs = _margin(points_of(curve)), _pairs(curve, first)
+    changes = [point.score - partner.score for point, partner in pairs if partner]
+    change_margin = joint_margin(changes) if changes else np.nan
+    for point, partner in pairs:
+        record = {"dump": curve.source.name, **point.record(margin)}
         if partner:
             record["first_layer"] = partner.layer
-            record |= _columns("change", point.reading.score - partner.reading.score)
-    return records
+            record |= _columns("change", point.score - partner.score)
+            record["change_margin"] = change_margin
+        yield record
 
 
-def _findings(curve: Curve) -> list[str]:
-    best = curve.best
-    probing, metric = best.probing, best.probing.probe.metric
-    scores = {name: baseline.score.value for name, baseline in probing.baselines.items()}
-    text = BASELINES["text"] if probing.share is None else f"{BASELINES['text']} so far"
-    margin = joint_margin([point.lead for point in curve.points])
-    where = f"at {best.place}" if len(curve.points) == 1 else f"best at {best.place}"
-    main = (
-        f"A linear probe reads {probing.target.name} {where}: its {METRIC_NAMES[metric]} is "
-        f"{_stated(best.reading.score)}, against {scores.pop('text'):z.3f} for {text}. "
-        f"{_verdict(best, margin)}"
-    )
-    others = ", ".join(f"{value:z.3f} from {BASELINES[name]}" for name, value in scores.items())
-    controls = (
-        f"The same probe scores {others}, and {best.reading.score.shuffled:z.3f} on shuffled "
-        f"labels. Chance is {probing.target.chance(metric):z.3f}."
-    )
-    return [main, _lead(curve.points, margin), controls, *_within(curve)]
+def _predictions(curve: Curve) -> Iterator[pd.DataFrame]:
+    for point in points_of(curve):
+        probing, probe, test = point.probing, point.probing.probe, point.probing.test
+        own = _predicted(point, curve.source, probing.target, point.readings.held_out)
+        yield own.assign(family=probe.groups, fold=probe.folds, test=False)
+        if test and point.readings.test:
+            other = _predicted(point, test.source, test.target, point.readings.test)
+            yield other.assign(family=test.rows.groups, fold=test.rows.folds, test=True)
 
 
-def _verdict(point: Point, margin: float) -> str:
-    """The main finding may be read alone, so it says whether its figures show a lead."""
-    if point.lead.value > margin:
-        return "That is a lead over every baseline, beyond chance."
-    if point.strongest_baseline == "text":
-        return "That is not shown to be a lead."
-    return f"That is not shown to be a lead over {BASELINES[point.strongest_baseline]}."
+def _predicted(point: Point, source: Source, target: Target, reading: Reading) -> pd.DataFrame:
+    problems, outputs = source.labels.problems, reading.outputs
+    table: dict[str, Any] = {"dump": source.name, **point.key}
+    for name, cells in (("id", problems.ids), ("problem", problems.texts)):
+        table[name] = pd.Series([cells[row] for row in target.rows], dtype=object)
+    if not target.classes:  # the probe predicts a rank among its own values
+        known = np.sort(point.probing.target.truth)
+        predicted = np.interp(reading.estimates[:, 0], ranks(known), known)
+        table |= {"actual": target.truth, "predicted": predicted, "output": outputs[:, 0]}
+        return pd.DataFrame(table)
+    names = np.array(target.classes, object)
+    deciding = reading.estimates if point.probing.probe.metric == "auroc" else outputs
+    table |= {"actual": names[target.truth], "predicted": names[deciding.argmax(axis=1)]}
+    if len(names) == 2:
+        table["output"] = outputs[:, 1] - outputs[:, 0]
+    return pd.DataFrame(table)
 
 
-def _lead(points: Sequence[Point], margin: float) -> str:
-    """Whether the states beat every baseline, by an interval that holds for all points at once."""
-    leads = [point.lead for point in points]
-    lead, point = max(zip(leads, points, strict=True), key=lambda pair: pair[0].value)
-    figures = (
-        f"{lead.value:+z.3f} ± {margin:z.3f} against {BASELINES[point.strongest_baseline]}, "
-        f"at {point.place}"
-    )
-    ahead = sum(each.value > margin for each in leads)
-    verdict = "beat" if ahead else "are not shown to beat"
-    if len(points) == 1:
-        return f"The states {verdict} the strongest baseline: the difference is {figures}."
-    unit = _unit(points)
-    count = f"{ahead} of {len(points)}" if ahead else f"any of {len(points)}"
+def _headline(curve: Curve) -> str:
+    """It may be read alone, so it says whether the states beat the baselines."""
+    best, points = best_point(curve), points_of(curve)
+    where = f"at {best.place}" if len(points) == 1 else f"best at {best.place}"
+    margin, leader = _margin(points), max(points, key=lambda point: point.lead.value)
+    # Along a response the baselines change too, so the lead may lie at another share.
+    judged = leader if best.lead.value <= margin < leader.lead.value else best
+    subject = "That" if judged is best else f"At {judged.place}, its score"
     return (
-        f"The states {verdict} the strongest baseline at {count} {unit}, by a 95% interval that "
-        f"holds for all {unit} at once. At best the difference is {figures}."
+        f"A linear probe reads {best.probing.target.name} {where}: its "
+        f"{METRIC_NAMES[best.probing.probe.metric]} is {_stated(best.score)}. {subject} "
+        f"{_against(judged.score, judged.baselines, margin)}"
     )
+
+
+def _against(score: Score, baselines: dict[str, Score], margin: float) -> str:
+    name = _strongest(baselines)
+    lead = score.value - baselines[name].value
+    baseline = f"the best baseline, which reads only {_named(name)} ({baselines[name].value:z.3f})"
+    if lead > margin:
+        return f"beats {baseline}, by more than the margin of error (±{margin:.3f})."
+    if lead > 0:
+        return (
+            f"is {lead:.3f} above {baseline}, but within the margin of error (±{margin:.3f}), so "
+            "the states may be no better."
+        )
+    return f"is no better than {baseline}."
+
+
+def _extent(points: Sequence[Point]) -> Iterator[str]:
+    if len(points) > 1:
+        margin, unit = _margin(points), _unit(points)
+        ahead = sum(point.lead.value > margin for point in points)
+        yield (
+            f"The states beat every baseline at {ahead or 'none'} of the {len(points)} {unit}, by "
+            f"a 95% margin of error that allows for trying all {unit}."
+        )
+
+
+def _controls(best: Point) -> str:
+    metric = best.probing.probe.metric
+    scores = [f"{each.value:z.3f} from {_named(name)}" for name, each in best.baselines.items()]
+    return (
+        f"The same probe scores {', '.join(scores)}, and {best.score.shuffled:z.3f} on shuffled "
+        f"labels. {SCALES[metric].format(chance=best.probing.target.chance(metric))}"
+    )
+
+
+def _tested(best: Point, trained: Source) -> Iterator[str]:
+    test, reading = best.probing.test, best.readings.test
+    if not test or not reading:
+        return
+    score, metric, baselines = reading.score, best.probing.probe.metric, best.test_baselines
+    ours, theirs = Origin.of_dump(trained.dump), Origin.of_dump(test.source.dump)
+    whose = f" (states of {theirs.model})" if theirs.model else ""
+    chance, (low, high) = test.target.chance(metric), score.interval
+    verdict = "carries over to" if low > chance else "may be only guessing on"
+    if high < chance:
+        verdict = "does worse than guessing on"
+    gain = score - baselines[_strongest(baselines)]
+    yield (
+        f"The probe of {best.place} {verdict} {test.source.name}{whose}: on its "
+        f"{len(test.state_rows):,} rows, the {METRIC_NAMES[metric]} is {_stated(score)}. That "
+        f"{_against(score, baselines, gain.value - gain.interval[0])}"
+    )
+    if difference := theirs.difference(ours):
+        yield difference
+    if related := np.count_nonzero(test.rows.folds != UNRELATED):
+        yield (
+            f"{related:,} of those rows are copies or variants of problems in {trained.name}. Each "
+            "was scored by a probe that never saw its family."
+        )
+    if test.target.left_out:
+        yield f"Left out of {test.source.name}: {'; '.join(test.target.left_out)}."
 
 
 def _unit(points: Sequence[Point]) -> str:
-    return "layers" if points[0].probing.share is None else "places"
+    return "layers" if points[0].probing.share is None else "points"
 
 
-def _within(curve: Curve) -> list[str]:
-    """At the best layer overall: picking it by this score would flatter this score."""
-    best = curve.best
-    within, text = best.reading.within, best.probing.baselines["text"].within
-    if not within or not text:
-        return []
-    sentence = (
-        f"Among the samples of one problem, the AUROC at {best.place} is {_stated(within)}, "
-        f"against {text.value:z.3f} for the text, over {len(best.probing.mixed):,} problems with "
-        "samples of both classes."
-    )
-    return [sentence]
+def _within(best: Point) -> Iterator[str]:
+    within, text = best.readings.within, best.probing.baselines["text"].within
+    if within and text:
+        yield (
+            f"Among the samples of one problem, the AUROC at {best.place} is {_stated(within)}, "
+            f"against {text.value:z.3f} for the text, over {len(best.probing.mixed):,} problems "
+            "with samples of both classes."
+        )
 
 
 def _comparison(curve: Curve, first: Curve) -> str:
-    if not curve.pairs:
-        return f"{curve.name} and {first.name} have no layers at the same depth to compare."
-    points = [point for point, _ in curve.pairs]
-    changes = [point.reading.score - partner.reading.score for point, partner in curve.pairs]
+    pairs = [(point, partner) for point, partner in _pairs(curve, first) if partner]
+    ours, theirs = curve.source.name, first.source.name
+    if not pairs:
+        return f"{ours} and {theirs} have no layers at the same depth to compare."
+    points = [point for point, _ in pairs]
+    changes = [point.score - partner.score for point, partner in pairs]
     margin = joint_margin(changes)
     change, point = max(zip(changes, points, strict=True), key=lambda pair: abs(pair[0].value))
     higher = sum(each.value > margin for each in changes)
     lower = sum(each.value < -margin for each in changes)
     return (
-        f"On the same problems and folds, {curve.name} scores higher than {first.name} at {higher} "
-        f"and lower at {lower} of {len(points)} {_unit(points)}, by a 95% interval that holds for "
-        f"all at once. The largest change is {change.value:+z.3f} ± {margin:.3f}, "
+        f"On the same problems and folds, {ours} scores higher than {theirs} at {higher} and "
+        f"lower at {lower} of {len(points)} {_unit(points)}, by a 95% margin of error that allows "
+        f"for trying them all. The largest change is {change.value:+z.3f} ± {margin:.3f}, "
         f"at {point.place}."
     )
 
 
 def _conditions(curve: Curve, options: ProbeOptions) -> list[str]:
-    probing, dump, pool = curve.points[-1].probing, curve.source.dump, curve.source.pool
+    probing, dump, pool = curve.probings[-1], curve.source.dump, curve.source.pool
     has_responses = "response_mean" in dump.pools or dump.is_marked(pool)
     rows = f"{len(probing.state_rows):,} {'responses' if has_responses else 'problems'}"
     conditions = [
@@ -280,7 +380,7 @@ def _conditions(curve: Curve, options: ProbeOptions) -> list[str]:
 
 @styled
 def probe_figure(table: pd.DataFrame, target: str) -> "Figure":
-    """Scores on the left. On the right, a paired difference or all layers along the response."""
+    """Scores on the left. On the right, the difference on which the main finding rests."""
     sites = by_site(table)
     figure, panels = new_figure(len(sites), 2, (5, 3.6))
     draw: Callable[..., dict[str, Any]] = _along_response if _is_curve(table) else _layers
@@ -305,8 +405,8 @@ def _line(axes: Any, x: Any, rows: pd.DataFrame, column: str, index: int) -> Any
     """One column, with its interval if it has one."""
     ink = colour(index)
     (line,) = axes.plot(x, rows[column].to_numpy(float), color=ink, marker=marker(index))
-    if column in BANDS:
-        low, high = (rows[name].to_numpy(float) for name in BANDS[column])
+    if column in WITH_INTERVALS:
+        low, high = (rows[name].to_numpy(float) for name in _interval_names(column))
         if len(rows) == 1:  # a band over one point has no width
             axes.vlines(x, low, high, color=ink)
         axes.fill_between(x, low, high, color=ink, alpha=0.2, linewidth=0)
@@ -315,14 +415,23 @@ def _line(axes: Any, x: Any, rows: pd.DataFrame, column: str, index: int) -> Any
 
 
 def _beside_baselines(axes: Any, x: Any, rows: pd.DataFrame) -> dict[str, Any]:
-    drawn = set(rows.dropna(axis=1, how="all"))
-    if rows["metric"].iloc[0] != "auroc":  # the score within problems is always an AUROC
-        drawn.discard("within")
-    return {
-        name: _line(axes, x, rows, column, index)
-        for index, (column, name) in enumerate(CURVES.items())
-        if column in drawn
-    }
+    drawn = rows.dropna(axis=1, how="all")
+    names = {"score": "hidden states", "text_baseline": "the text's words"}
+    names |= {"length_baseline": "length", "shuffled": "shuffled labels"}
+    names["test"] = "states, on the test dump"
+    if rows["metric"].iloc[0] == "auroc":  # the score within problems is always an AUROC
+        names["within"] = "states, within problems"
+    for column in drawn.filter(regex="^(?!test_|within_).*_baseline$"):
+        names.setdefault(column, short(column.removesuffix("_baseline")))
+    shown = [column for column in names if column in drawn]
+    return {names[column]: _line(axes, x, rows, column, at) for at, column in enumerate(shown)}
+
+
+def _draw_lead(axes: Any, x: Any, rows: pd.DataFrame, metric: str) -> None:
+    _line(axes, x, rows, "lead", 0)
+    axes.axhline(0, color=GREY)
+    axes.set_title("Better than every baseline where\nthe 95% band lies above 0")
+    axes.set_ylabel(f"{metric} minus the best baseline's")
 
 
 def _name_layers(axes: Any, layers: list[str]) -> None:
@@ -333,29 +442,32 @@ def _name_layers(axes: Any, layers: list[str]) -> None:
 def _layers(scores: Any, gains: Any, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
     x = np.arange(len(rows))
     legend = _beside_baselines(scores, x, rows)
-    _line(gains, x, rows, "difference", 0)
-    gains.axhline(0, color=GREY)
-    gains.set(title="Paired difference, with its 95% interval", ylabel=f"{metric} minus TF-IDF's")
+    _draw_lead(gains, x, rows, metric)
     for axes in (scores, gains):
         _name_layers(axes, rows["layer"].tolist())
     return legend
 
 
-def _along_response(curve: Any, grid: Any, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
-    layer = rows.loc[rows["score"].idxmax(), "layer"]
-    own = rows[rows["layer"] == layer]
+def _along_response(curve: Any, lead: Any, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
+    """At the layer that the main finding judges. Beside it, the lead there or at every layer."""
+    best = rows.loc[rows["score"].idxmax()]
+    if best["lead_low"] <= 0 < rows["lead_low"].max():
+        best = rows.loc[rows["lead"].idxmax()]
+    own = rows[rows["layer"] == best["layer"]]
     legend = _beside_baselines(curve, own["share"], own)
-    curve.set(title=f" at layer {layer}", xlabel="share of the response")
+    curve.set(title=f" at layer {best['layer']}", xlabel="share of the response")
     if rows["layer"].nunique() == 1:
-        _line(grid, own["share"], own, "difference", 0)
-        grid.axhline(0, color=GREY)
-        grid.set(xlabel="share of the response", ylabel=f"{metric} minus TF-IDF's")
-        grid.set_title("Paired difference, with its 95% interval")
+        _draw_lead(lead, own["share"], own, metric)
+        lead.set_xlabel("share of the response")
         return legend
-    scores = rows.pivot(index="layer", columns="share", values="score").loc[rows["layer"].unique()]
-    heat_map(grid, scores.rename_axis(columns="share of the response"), metric)
-    layer_ticks(grid.yaxis, scores.index.tolist(), most=12)
-    grid.set_title("Every layer")
+    scores, lows = (
+        rows.pivot(index="layer", columns="share", values=name).loc[rows["layer"].unique()]
+        for name in ("score", "lead_low")
+    )
+    marks = lows.map(lambda low: "•" if low > 0 else None)
+    heat_map(lead, scores.rename_axis(columns="share of the response"), metric, cells=marks)
+    layer_ticks(lead.yaxis, scores.index.tolist(), most=12)
+    lead.set_title("Every layer. A dot marks a score\nthat beats every baseline")
     return legend
 
 
@@ -374,9 +486,10 @@ def _dumps(scores: Any, changes: Any, rows: pd.DataFrame, metric: str) -> dict[s
         x = own["share"] if _is_curve(rows) else own["layer"].map(layers.index).astype(float)
         legend[short(name)] = _line(scores, x, own, "score", index)
         if index and "change" in own:
-            _line(changes, x, own, "change", index)
+            low, high = own["change"] - own["change_margin"], own["change"] + own["change_margin"]
+            _line(changes, x, own.assign(change_low=low, change_high=high), "change", index)
     changes.axhline(0, color=GREY)
-    changes.set_title("Paired difference, with its 95% interval")
+    changes.set_title("Different from the first dump where\nthe 95% band leaves out 0")
     changes.set_ylabel(f"{metric} minus that of {short(first['dump'].iloc[0], 20)}")
     for axes in (scores, changes):
         if _is_curve(rows):

@@ -10,7 +10,7 @@ penalties, and large penalties converge first. The iteration never forms or fact
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -222,14 +222,24 @@ class Design:
     folds: np.ndarray  # (m,) from 0
     groups: np.ndarray  # (m,) rows of one group share a fold
     targets: np.ndarray  # (m, tasks, outputs): the labels, then their shuffles
+    # Further rows of the features, which no fit trains on and every fold's fit predicts.
+    others: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    @property
+    def asked(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the fold of each prediction: the m rows, then `others` fold by fold."""
+        folds = np.unique(self.folds)
+        rows = np.r_[self.rows, np.tile(self.others, len(folds))]
+        return rows, np.r_[self.folds, folds.repeat(len(self.others))]
 
 
 def by_factoring(split: Split, design: Design, backend: Backend) -> np.ndarray:
-    """Predictions in the shape of the targets, without the intercept."""
-    predictions = np.empty(design.targets.shape)
-    for fold in np.unique(design.folds):
-        train, test = design.folds != fold, design.folds == fold
-        seen, unseen = split(design.rows[train], design.rows[test])
+    """(asked, tasks, outputs): the design's predictions, without the intercept."""
+    rows, folds = design.asked
+    predictions = np.empty((len(rows), *design.targets.shape[1:]))
+    for fold in np.unique(folds):
+        train, test = design.folds != fold, folds == fold
+        seen, unseen = split(design.rows[train], rows[test])
         targets, groups = design.targets[train], design.groups[train]
         predictions[test] = ridge_predictions(seen, targets, groups, unseen, backend)
     return predictions
@@ -238,7 +248,7 @@ def by_factoring(split: Split, design: Design, backend: Backend) -> np.ndarray:
 def held_out_predictions(
     features: Features, designs: Sequence[Design], backend: Backend
 ) -> list[np.ndarray]:
-    """For each design, predictions in the shape of its targets, without the intercept."""
+    """For each design, (asked, tasks, outputs): its predictions, without the intercept."""
     steps = [affordable_steps(features, design) for design in designs]
     iterated = by_iterating(features, designs, [n if n >= USUAL_STEPS else 0 for n in steps])
     return [
@@ -289,6 +299,8 @@ class Fits:
         self.design, self.backend = design, features.backend
         names, self.folds = np.unique(design.folds, return_inverse=True)
         self.parts = self.folds % PARTS
+        self.asked_rows, asked_folds = design.asked
+        self.asked_fits = np.searchsorted(names, asked_folds)
         self.pairs = list(combinations(range(self.parts.max() + 1), 2))
         self.first_pair = len(names)
         flags = [self.folds != fold for fold in range(len(names))]
@@ -320,7 +332,7 @@ class Search:
         everywhere = np.zeros((self._targets.shape[1], fits.training.shape[1]))
         everywhere[:, fits.design.rows] = self._targets.T
         self.lanczos = Lanczos(everywhere, fits.training, fits.penalties, fits.backend)
-        self._predictions: list[np.ndarray] = []  # for each penalty so far: (m, outputs)
+        self._predictions: list[np.ndarray] = []  # for each penalty so far: (asked, outputs)
         # For each part: its errors so far on the other parts, as shares of their variance.
         self._errors: list[list[float]] = [[] for _ in range(fits.parts.max() + 1)]
         # A part that has settled looks no further, or the others' labels would move its choice.
@@ -341,8 +353,9 @@ class Search:
 
     def _try_next_penalty(self) -> None:
         fits, targets, penalty = self.fits, self._targets, len(self._predictions)
-        predictions = self.lanczos.predictions(penalty)[:, :, fits.design.rows].transpose(0, 2, 1)
-        self._predictions.append(predictions[fits.folds, np.arange(len(targets))])
+        everywhere = self.lanczos.predictions(penalty).transpose(0, 2, 1)
+        self._predictions.append(everywhere[fits.asked_fits, fits.asked_rows])
+        predictions = everywhere[:, fits.design.rows]
         on_own_rows = self.lanczos.training_errors(penalty) / fits.training.sum(axis=1)
         for part in sorted(self._unsettled):
             others = targets[fits.parts != part]
@@ -367,9 +380,10 @@ class Search:
         return training_error < OVERFITTED * errors[-1] or errors[-1] > min(errors) + RISEN
 
     def result(self) -> np.ndarray:
-        """(m, outputs): each row's prediction under the penalty that its part chose."""
+        """(asked, outputs): each prediction under the penalty that its part chose."""
         best = np.array([np.argmin(errors) for errors in self._errors])
-        return np.stack(self._predictions)[best[self.fits.parts], np.arange(len(self._targets))]
+        chosen = best[self.fits.asked_fits % PARTS]
+        return np.stack(self._predictions)[chosen, np.arange(len(chosen))]
 
 
 def _iterate(features: Features, searches: list[Search]) -> None:

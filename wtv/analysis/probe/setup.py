@@ -3,33 +3,37 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 
 from wtv.analysis.pairing import UNSHARED, in_all, shared_problems
-from wtv.analysis.probe.cross_validation import Probe, Score
+from wtv.analysis.probe.cross_validation import UNRELATED, OtherRows, Probe, Reading, Score
 from wtv.analysis.probe.features import (
+    MOST_CLASSES,
     Features,
     Standardised,
     TfIdf,
+    column_features,
+    pieces_between,
     texts_seen,
-    tf_idf,
+    with_square,
     words_so_far,
 )
 from wtv.analysis.probe.ridge import held_out_predictions
-from wtv.analysis.states import sample_problems, some_of
+from wtv.analysis.states import sample_problems, some_of, states_at
 from wtv.errors import WtvError, listing
 from wtv.geometry.sampling import TooLittleData, sample_rows
-from wtv.geometry.scores import CLASS_METRICS, NUMBER_METRICS, ranks
+from wtv.geometry.scores import CLASS_METRICS, NUMBER_METRICS
 from wtv.kernels.backend import CPU, Backend
 from wtv.labels.families import joint_families
 from wtv.labels.load import Labels
-from wtv.labels.variables import Variable
+from wtv.labels.variables import Variable, as_variable
 from wtv.problems.tokens import RESPONSE
 from wtv.store.reader import Dump
 
-MOST_CLASSES = 100
 CORRECTNESS = ("correct", "verdict")
+COMBINED = "combined"  # the baseline of all the user's columns together
 
 SHARES = np.arange(1, 11) / 10  # of a response, at which a marked pool is probed
 FEWEST_MIXED = 10  # problems with samples of both classes, for a score within problems
@@ -122,6 +126,7 @@ class ProbeOptions:
     kind: str = "auto"
     metric: str | None = None
     group: Sequence[str] = ()
+    baseline: Sequence[str] = ()
     split_wordings: bool = False
     folds: int = 5
     sample: int = 5000
@@ -133,43 +138,73 @@ class ProbeOptions:
 class Source:
     """Where a probe's states and labels come from."""
 
+    name: str
     dump: Dump
     labels: Labels
     pool: str
+    layers: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How well one set of features predicts the target."""
+class Readings:
+    """What one set of features gives."""
 
-    score: Score
+    held_out: Reading
     within: Score | None  # among the samples of one problem
+    test: Reading | None
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The rows of the dump that a probe is tested on."""
+
+    source: Source
+    target: Target
+    rows: OtherRows
+    state_rows: np.ndarray  # (target's rows,) of the pool's states
 
 
 @dataclass(frozen=True)
 class Probing:
-    """A probe at one place. A marked pool has one for each share of the response."""
+    """A probe at one position. A marked pool has one for each share of the response."""
 
     target: Target
     probe: Probe
     state_rows: np.ndarray  # (target's rows,) of the pool's states
     mixed: list[np.ndarray]  # the positions of the samples of each problem that has both classes
-    share: float | None = None
-    baselines: dict[str, Reading] = field(default_factory=dict)
+    share: float | None
+    test: Transfer | None
+    baselines: dict[str, Readings] = field(default_factory=dict)
 
-    def reading(self, predictions: np.ndarray) -> Reading:
-        within = self.probe.score_within(predictions, self.mixed) if self.mixed else None
-        return Reading(self.probe.score_of(predictions), within)
+    def readings(self, predictions: np.ndarray) -> Readings:
+        probe, held_out = self.probe, self.probe.reading(predictions)
+        within = probe.score_within(held_out, self.mixed) if self.mixed else None
+        if self.test is None or len(predictions) == len(self.state_rows):
+            return Readings(held_out, within, None)
+        return Readings(held_out, within, probe.reading_of_others(predictions, self.test.rows))
 
-    def beside(self, baselines: dict[str, np.ndarray | Features]) -> "Probing":
-        readings = {
-            name: self.reading(self.probe.predict(each)) for name, each in baselines.items()
-        }
-        return replace(self, baselines=readings)
+    def read_baseline(self, features: np.ndarray | Features) -> Readings:
+        """`features` has this probing's rows, and then the test's, if its dump has the column."""
+        own, backend = len(self.state_rows), self.probe.backend
+        if isinstance(features, np.ndarray):
+            features = Standardised(features, backend, own)
+        design = self.probe.design(others=np.arange(own, features.shape[0]))
+        return self.readings(held_out_predictions(features, [design], backend)[0])
 
 
-def prepare(sources: Sequence[Source], column: str, options: ProbeOptions) -> list[list[Probing]]:
-    """The probings of each source. Several sources share their problems, folds and resamples."""
+@dataclass(frozen=True)
+class Curve:
+    """One target in one dump. `read_layer` fills it."""
+
+    source: Source
+    probings: list[Probing]
+    readings: dict[str, list[Readings]] = field(default_factory=dict)  # by layer, for each probing
+
+
+def prepare(
+    sources: Sequence[Source], column: str, options: ProbeOptions, test: Source | None = None
+) -> list[Curve]:
+    """A curve for each source. Several sources share their problems, folds and resamples."""
     kind = options.kind
     if kind == "auto" and options.metric:
         kind = "number" if options.metric in NUMBER_METRICS else "category"
@@ -180,16 +215,20 @@ def prepare(sources: Sequence[Source], column: str, options: ProbeOptions) -> li
         for source, variable, link in zip(sources, variables, links, strict=True)
     ]
     first, metric = targets[0], targets[0].metric(options.metric)
-    groups = _groups(sources, first.rows, options)
-    model = Probe(first.truth, groups, metric, options.folds, options.seed, options.backend)
-    found = [_probings(sources[0], first, model)]
+    groups = _groups([*sources, test] if test else sources, first.rows, options)
+    probe = Probe(
+        first.truth, groups[0][first.rows], metric, options.folds, options.seed, options.backend
+    )
+    transfer = _transfer(test, first, groups[-1], probe, options) if test else None
+    curves = [_curve(sources[0], first, probe, transfer, options.baseline)]
     position_of = {problem: position for position, problem in enumerate(links[0][first.rows])}
     for source, target, link in zip(sources[1:], targets[1:], links[1:], strict=True):
         target.metric(metric)  # refuses a column of another kind than the first dump's
         target = target.where(np.isin(link[target.rows], list(position_of)))
         positions = np.array([position_of[problem] for problem in link[target.rows]])
-        found.append(_probings(source, target, model.paired(target.truth, positions)))
-    return found
+        paired = probe.paired(target.truth, positions)
+        curves.append(_curve(source, target, paired, None, options.baseline))
+    return curves
 
 
 def _has_states(source: Source) -> np.ndarray:
@@ -241,10 +280,10 @@ def _families(sources: Sequence[Source], options: ProbeOptions, wordings: bool) 
     return joint_families([labels.as_problems for labels in everyone], wordings, also)
 
 
-def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) -> np.ndarray:
-    """The family of the first source's rows. Too few wordings are refused: the score would leak."""
-    groups = _families(sources, options, not options.split_wordings)[0][rows]
-    count, needed = len(np.unique(groups)), 2 * options.folds
+def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) -> list[np.ndarray]:
+    """The families. Too few wordings in the first source's `rows` are refused: they would leak."""
+    groups = _families(sources, options, not options.split_wordings)
+    count, needed = len(np.unique(groups[0][rows])), 2 * options.folds
     if count < needed <= len(np.unique(_families(sources, options, False)[0][rows])):
         fewer = f"use --folds {count // 2}, " if count >= 4 else ""
         raise TooLittleData(
@@ -255,49 +294,129 @@ def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) 
     return groups
 
 
-def _probings(source: Source, target: Target, probe: Probe) -> list[Probing]:
-    if source.dump.is_marked(source.pool):
-        return _along_response(source, target, probe)
-    texts, lengths = texts_seen(source.dump, source.labels, source.pool)
-    baselines: dict[str, np.ndarray | Features] = {
-        "text": tf_idf([texts[row] for row in target.rows]),
-        "length": _curve(np.log1p(lengths[target.rows])),
+def _transfer(
+    source: Source, trained: Target, groups: np.ndarray, probe: Probe, options: ProbeOptions
+) -> Transfer:
+    """The test dump's rows that have a number, or one of the classes that the probe knows."""
+    if not source.labels.has(trained.name):
+        raise WtvError(f"{source.dump.path} has no column {trained.name}. Add it with --labels.")
+    variable = source.labels.variable(trained.name, "category" if trained.classes else "number")
+    truth = variable.numbers
+    if truth is None:
+        known = {name.casefold(): at for at, name in enumerate(trained.classes)}
+        known |= {name: at for at, name in enumerate(trained.classes)}
+        names = [own[0] if len(own) == 1 else "" for own in variable.classes or []]
+        truth = np.array([known.get(name, known.get(name.casefold(), np.nan)) for name in names])
+    usable = np.flatnonzero(np.isfinite(truth) & _has_states(source))
+    rows = sample_problems(usable, options.sample, options.seed)
+    if len(np.unique(truth[rows])) < 2:
+        raise TooLittleData(
+            f"{source.dump.path} has under two of the values of {trained.name} that the probe "
+            "knows, so it cannot test the probe."
+        )
+    lacking = len(truth) - len(usable)
+    left_out = [f"{lacking:,} without such a value or without a state"] if lacking else []
+    truth = truth[rows].astype(trained.truth.dtype)
+    fold_of = dict(zip(probe.groups.tolist(), probe.folds.tolist(), strict=True))
+    folds = np.array([fold_of.get(group, UNRELATED) for group in groups[rows].tolist()])
+    target = Target(trained.name, rows, truth, trained.classes, left_out)
+    return Transfer(source, target, OtherRows(truth, groups[rows], folds), rows)
+
+
+@dataclass(frozen=True)
+class _Positions:
+    """What some problems have at each position that is probed. Arrays are (positions, problems)."""
+
+    state_rows: np.ndarray  # of the pool's states, or -1 where there is none yet
+    pieces: list[list[str]]  # the text that is new there
+    counts: dict[str, np.ndarray]  # of tokens, by the name of their baseline
+
+
+def _shares(source: Source) -> list[float | None]:
+    if not source.dump.is_marked(source.pool):
+        return [None]
+    return [1.0] if source.pool == "answer" else SHARES.tolist()
+
+
+def _positions(source: Source, problems: np.ndarray) -> _Positions:
+    """In a marked pool, each response's latest row at each share."""
+    dump, pool = source.dump, source.pool
+    if not dump.is_marked(pool):
+        texts, lengths = texts_seen(dump, source.labels, pool)
+        pieces = [[texts[row] for row in problems]]
+        return _Positions(problems[None], pieces, {"length": lengths[None, problems]})
+    places, offsets = dump.places(pool), dump.row_offsets(pool)
+    first, end = offsets[problems], offsets[problems + 1]
+    is_passed = places["share"].to_numpy() <= np.array(_shares(source))[:, None] + 1e-9
+    passed = np.pad(is_passed.cumsum(axis=1), ((0, 0), (1, 0)))
+    rows = first + passed[:, end] - passed[:, first] - 1
+    read = np.where(rows >= first, places["position"].to_numpy()[rows] + 1, 0)
+    counts = {
+        "length": np.broadcast_to(source.labels.lengths[problems], read.shape),
+        "position": read - _prompt_lengths(dump)[problems],
     }
-    probing = Probing(target, probe, target.rows, _mixed(source.labels, target))
-    return [probing.beside(baselines | _difficulty(source.labels, target))]
+    return _Positions(np.where(read, rows, -1), pieces_between(dump, problems, read), counts)
 
 
-def _along_response(source: Source, target: Target, probe: Probe) -> list[Probing]:
-    """At each share, each response's latest row so far. Half of the responses must have one."""
-    places = source.dump.places(source.pool)
-    offsets = source.dump.row_offsets(source.pool)
-    first, end = offsets[target.rows], offsets[target.rows + 1]
-    shares = SHARES[-1:] if source.pool == "answer" else SHARES
-    latest, lengths = [], []
-    for share in shares:
-        passed = np.r_[0, np.cumsum(places["share"].to_numpy() <= share + 1e-9)]
-        rows = first + passed[end] - passed[first] - 1
-        latest.append(rows)
-        lengths.append(np.where(rows >= first, places["position"].to_numpy()[rows] + 1, 0))
-    counts = words_so_far(source.dump, target.rows, lengths)
+def _curve(
+    source: Source, target: Target, probe: Probe, test: Transfer | None, columns: Sequence[str]
+) -> Curve:
+    """A probing with its baselines at each position that has new states for half of the rows."""
+    sides = [(source, target), *([(test.source, test.target)] if test else [])]
+    positions = [_positions(side, own.rows) for side, own in sides]
+    words = words_so_far(
+        [[*chain(*step)] for step in zip(*(p.pieces for p in positions), strict=True)]
+    )
+    variables = _baseline_columns(sides, columns)
     probings: list[Probing] = []
-    for share, rows, length, words in zip(shares, latest, lengths, counts, strict=True):
-        present = np.flatnonzero(length)
-        own = target.where(present)
-        is_new = not probings or not np.array_equal(rows[present], probings[-1].state_rows)
+    for step, share in enumerate(_shares(source)):
+        rows = [each.state_rows[step] for each in positions]
+        probing = _probing(source, target, probe, test, rows, share)
+        if not probing or (
+            probings and np.array_equal(probing.state_rows, probings[-1].state_rows)
+        ):
+            continue
+        present = np.flatnonzero(np.concatenate(rows[: 2 if probing.test else 1]) >= 0)
+        baselines: dict[str, np.ndarray | Features] = {"text": TfIdf(words[step][present])}
+        for name in positions[0].counts:
+            counts = np.concatenate([each.counts[name][step] for each in positions])
+            baselines[name] = with_square(np.log1p(counts[present]))
+        for name, variable in variables.items():
+            baselines[name] = column_features(variable.take(present[present < len(variable)]))
+        asked = [baselines[name] for name in _baseline_names(source.labels, columns)]
+        if len(dense := [each for each in asked if isinstance(each, np.ndarray)]) > 1:
+            baselines[COMBINED] = np.hstack([each[: min(map(len, dense))] for each in dense])
+        read = {name: probing.read_baseline(each) for name, each in baselines.items()}
+        probings.append(replace(probing, baselines=read))
+    if not probings:
+        raise TooLittleData(f"Too few responses have a state in the pool {source.pool}.")
+    return Curve(source, probings)
+
+
+def _probing(
+    source: Source,
+    target: Target,
+    probe: Probe,
+    test: Transfer | None,
+    state_rows: list[np.ndarray],
+    share: float | None,
+) -> Probing | None:
+    """Of the rows that have a state at one position, if those are enough."""
+    present = np.flatnonzero(state_rows[0] >= 0)
+    own = target.where(present)
+    if len(present) < len(target.rows):
         has_all_folds = set(probe.folds[present]) == set(probe.folds)
         has_all_classes = not own.classes or len(set(own.truth)) == len(own.classes)
-        if 2 * len(present) < len(rows) or not (is_new and has_all_folds and has_all_classes):
-            continue
-        baselines: dict[str, np.ndarray | Features] = {
-            "text": TfIdf(words[present]),
-            "length": _curve(np.log1p(source.labels.lengths[own.rows])),
-            "position": _curve(np.log1p(length[present] - _prompt_lengths(source.dump)[own.rows])),
-        }
-        own_probe = probe.paired(own.truth, present)
-        probing = Probing(own, own_probe, rows[present], _mixed(source.labels, own), float(share))
-        probings.append(probing.beside(baselines | _difficulty(source.labels, own)))
-    return probings
+        if 2 * len(present) < len(target.rows) or not (has_all_folds and has_all_classes):
+            return None
+    if share is not None:
+        probe = probe.paired(own.truth, present)
+    if test:
+        there = np.flatnonzero(state_rows[1] >= 0)
+        rows = test.rows.take(there)
+        test = Transfer(test.source, test.target.where(there), rows, state_rows[1][there])
+        test = test if len(set(rows.truth)) > 1 else None
+    return Probing(own, probe, state_rows[0][present], _mixed(source.labels, own), share, test)
 
 
 def _prompt_lengths(dump: Dump) -> np.ndarray:
@@ -307,24 +426,36 @@ def _prompt_lengths(dump: Dump) -> np.ndarray:
     return np.where(first < dump.offsets[1:], first - dump.offsets[:-1], 0)
 
 
-def _curve(values: np.ndarray) -> np.ndarray:
-    """(n, 2): a number and its square, so that a baseline need not be a straight line."""
-    return np.c_[values, values**2]
+def _baseline_names(labels: Labels, columns: Sequence[str]) -> dict[str, str]:
+    """The columns of --baseline, each under a name that none of the usual baselines has."""
+    taken = ("text", "position", COMBINED)
+    found = map(labels.column, columns)
+    return {f"{column}_column" if column in taken else column: column for column in found}
 
 
-def _difficulty(labels: Labels, target: Target) -> dict[str, np.ndarray | Features]:
-    """A baseline for correctness, much of which follows from how hard the problem is."""
-    if not is_correctness(target.name) or "difficulty" not in labels:
-        return {}
-    variable = labels.variable("difficulty").take(target.rows)
-    if not has_value(variable).any():
-        return {}
-    if variable.classes is not None:
-        flags = [[name in own for name in variable.counts] for own in variable.classes]
-        return {"difficulty": np.array(flags, float)}
-    values, is_known = np.asarray(variable.numbers), has_value(variable)
-    filled = np.where(is_known, values, np.median(values[is_known]))
-    return {"difficulty": np.c_[_curve(ranks(filled)), is_known]}
+def _baseline_columns(
+    sides: Sequence[tuple[Source, Target]], columns: Sequence[str]
+) -> dict[str, Variable]:
+    """Each has the rows of the first side, and then those of the test, if it has the column."""
+    labels, target = sides[0][0].labels, sides[0][1]
+    named = _baseline_names(labels, columns)
+    for column in named.values():
+        if column == target.name:
+            raise WtvError(f"--baseline {column} is the target itself.")
+        if not has_value(labels.variable(column).take(target.rows)).any():
+            raise WtvError(f"--baseline {column}: none of the probed problems has a value.")
+    # Much of correctness follows from how hard the problem is.
+    is_rated = (
+        "difficulty" in labels and has_value(labels.variable("difficulty"))[target.rows].any()
+    )
+    if is_correctness(target.name) and is_rated:
+        named = {"difficulty": "difficulty"} | named
+
+    def cells(column: str) -> list[object]:
+        having = [(side.labels, own.rows) for side, own in sides if side.labels.has(column)]
+        return [cell for own, rows in having for cell in own.table[own.column(column)].iloc[rows]]
+
+    return {name: as_variable(column, cells(column)) for name, column in named.items()}
 
 
 def _mixed(labels: Labels, target: Target) -> list[np.ndarray]:
@@ -337,16 +468,52 @@ def _mixed(labels: Labels, target: Target) -> list[np.ndarray]:
     return mixed if len(mixed) >= FEWEST_MIXED else []
 
 
-def rows_needed(probings: Sequence[Probing]) -> np.ndarray:
-    return np.unique(np.concatenate([probing.state_rows for probing in probings]))
+def read_layer(curves: Sequence[Curve], layer: str, everyone: np.ndarray | None = None) -> None:
+    """Read one layer for curves of one source, in shared passes over its states.
+
+    `everyone` holds all of the pool's states, where the caller has them already.
+    """
+    probings = [probing for curve in curves for probing in curve.probings]
+    if not probings:
+        return
+    own = _States.read(curves[0].source, layer, [each.state_rows for each in probings], everyone)
+    tests = [each.test for each in probings if each.test]
+    other = _States.read(tests[0].source, layer, [t.state_rows for t in tests]) if tests else None
+    are_alike = len(own.rows) <= MOST_SPARE_ROWS * max(len(each.state_rows) for each in probings)
+    passes = [probings] if are_alike else [[each] for each in probings]
+    readings = iter([found for together in passes for found in _read(together, own, other)])
+    for curve in curves:
+        curve.readings[layer] = [next(readings) for _ in curve.probings]
 
 
-def read_layer(probings: Sequence[Probing], states: np.ndarray, rows: np.ndarray) -> list[Reading]:
-    """Each probing's reading of one layer. `states` are those of the pool's rising `rows`."""
-    needed, backend = rows_needed(probings), probings[0].probe.backend
-    if len(needed) > MOST_SPARE_ROWS * max(len(probing.state_rows) for probing in probings):
-        return [read_layer([probing], states, rows)[0] for probing in probings]
-    features = Standardised(some_of(states, np.searchsorted(rows, needed)), backend)
-    designs = [each.probe.design(np.searchsorted(needed, each.state_rows)) for each in probings]
+@dataclass(frozen=True)
+class _States:
+    rows: np.ndarray  # rising, of the pool
+    values: np.ndarray  # (rows, width)
+
+    @classmethod
+    def read(
+        cls, source: Source, layer: str, rows: list[np.ndarray], everyone: np.ndarray | None = None
+    ) -> "_States":
+        needed = np.unique(np.concatenate(rows))
+        if everyone is not None:
+            return cls(needed, some_of(everyone, needed))
+        return cls(needed, states_at(source.dump, layer, source.pool, needed))
+
+    def only(self, rows: list[np.ndarray]) -> "_States":
+        needed = np.unique(np.concatenate(rows))
+        return _States(needed, some_of(self.values, self.rows.searchsorted(needed)))
+
+
+def _read(probings: Sequence[Probing], own: _States, other: _States | None) -> list[Readings]:
+    own, backend = own.only([each.state_rows for each in probings]), probings[0].probe.backend
+    values = np.vstack([own.values, other.values]) if other else own.values
+    designs = []
+    for each in probings:
+        rows, others = own.rows.searchsorted(each.state_rows), None
+        if each.test and other:
+            others = len(own.rows) + other.rows.searchsorted(each.test.state_rows)
+        designs.append(each.probe.design(rows, others))
+    features = Standardised(values, backend, len(own.rows))
     predictions = held_out_predictions(features, designs, backend)
-    return [each.reading(own) for each, own in zip(probings, predictions, strict=True)]
+    return [each.readings(found) for each, found in zip(probings, predictions, strict=True)]
