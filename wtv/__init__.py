@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.analysis.result import Result as Result
     from wtv.analysis.topology import topology as topology
     from wtv.engine.model.source import load_model as load_model
+    from wtv.jobs.audit.command import audit as audit
     from wtv.jobs.audit.memorization import memorization as memorization
     from wtv.jobs.concepts.command import concepts as concepts
     from wtv.jobs.concepts.steer import steer as steer
@@ -61,6 +62,7 @@ _HOMES = {
     "Result": "wtv.analysis.result",
     "topology": "wtv.analysis.topology",
     "load_model": "wtv.engine.model.source",
+    "audit": "wtv.jobs.audit.command",
     "concepts": "wtv.jobs.concepts.command",
     "doctor": "wtv.jobs.doctor",
     "extract": "wtv.jobs.extract.command",

@@ -13,7 +13,9 @@ import wtv
 from wtv.cli.common import emit
 from wtv.engine.text.cue import Cue
 from wtv.engine.tuning.products import fast_products
-from wtv.jobs.audit.texts import Scoring, Texts, measure, raw_tokens
+from wtv.jobs.audit.texts import Scoring, Texts, measure, text_tokens
+from wtv.jobs.scoring import open_scorer
+from wtv.options import ModelOptions
 from wtv.problems.read import read_problems
 
 
@@ -33,7 +35,8 @@ def tuned_forward(model, tokens, count):
 
 
 def min_k(model, texts):
-    return [row["min_k_plus_plus"] for row in measure(model, texts, Scoring(Cue.from_option(None)))]
+    found = measure(open_scorer(model, ModelOptions()), texts, Scoring(Cue.from_option(None)))
+    return [row["min_k_plus_plus"] for row in found]
 
 
 @torch.inference_mode()
@@ -55,7 +58,7 @@ def main():
     args = parser.parse_args()
     model = wtv.load_model(args.model)
     texts = [Texts(text) for text in read_problems(args.problems, limit=args.limit).texts]
-    tokens = raw_tokens(model.tokenizer, texts)
+    tokens = text_tokens(model.tokenizer, texts)
     runs = {
         "wtv: Min-K%++": lambda n: min_k(model, texts[:n]),
         "plain forward, one at a time": lambda n: plain_forward(model, tokens, n, 1),

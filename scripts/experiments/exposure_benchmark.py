@@ -9,7 +9,8 @@ import pandas as pd
 from scripts.experiments import exposure_training as training
 from scripts.experiments.exposure_signals import Measurements
 from scripts.experiments.planting import auroc
-from wtv.jobs.audit.exposure import FEWEST_UNSEEN, calibrate
+from wtv.jobs.audit.exposure import calibrate
+from wtv.jobs.audit.verdict import FEWEST
 
 SEEN = training.GROUPS[1:]
 
@@ -74,7 +75,7 @@ def _flagged(scores: pd.DataFrame, groups: pd.Series) -> list[dict]:
     """The share of each group that is flagged. Every second unseen problem serves as --unseen."""
     null = groups.index[groups == "unseen"][::2]
     tests = {"completed exactly": scores.completion_exact}
-    if len(null) >= FEWEST_UNSEEN:
+    if len(null) >= FEWEST:
         statistics = scores.filter(regex="loss|min_k")
         rates = calibrate(statistics.drop(null), statistics.loc[null]).false_positive_rate
         tests["false_positive_rate at most 0.05"] = rates <= 0.05

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from wtv.cli.common import (
+    Decorator,
     command,
     emit,
     input_options,
@@ -13,18 +14,20 @@ from wtv.cli.common import (
     options,
     overwrite_option,
     shuffle_option,
+    worker_options,
 )
 from wtv.cli.forcing import cue_option, model_option
-from wtv.cli.running import resumable, same_command
+from wtv.cli.intervention import ablate_options
+from wtv.cli.running import resumable, same_command, server_options
 
 SHOWN_ROWS = 10
 SHOWN_COLUMNS = (
-    *("id", "exposure", "false_positive_rate", "text_exposure", "answer_exposure"),
+    *("id", "exposure", "false_positive_rate", "q_value", "text_exposure", "answer_exposure"),
     *("completion", "problem"),
 )
 
 exposure_options = options(
-    click.option("--unseen", metavar="INPUT", help="Like problems that the model never saw."),
+    click.option("--unseen", metavar="INPUT", help="A control: like problems that it never saw."),
     click.option("--reference-model", metavar="NAME", help="A model that saw none of the input."),
     click.option(
         "--completion-tokens",
@@ -34,6 +37,27 @@ exposure_options = options(
     ),
     cue_option,
 )
+scoring_options = options(
+    click.option(
+        "--max-tokens", type=click.IntRange(2), help="Score only the first N tokens of a row."
+    ),
+    input_options,
+    shuffle_option,
+    server_options,
+    model_options,
+    worker_options,
+    overwrite_option,
+    json_option,
+)
+
+
+def parts_option(default: str) -> Decorator:
+    return click.option(
+        "--parts",
+        default=default,
+        metavar="LIST",
+        help="What to score: the problem, and any of answer, solution and chat (the chat form).",
+    )
 
 
 @command()
@@ -42,19 +66,14 @@ exposure_options = options(
 @click.option("--out", required=True, metavar="SCORES.jsonl")
 @exposure_options
 @click.option("--dump", metavar="DUMP.h5", help="Also store the scores in this dump of INPUT.")
-@click.option(
-    "--max-tokens", type=click.IntRange(2), help="Score only the first N tokens of a row."
-)
-@input_options
-@shuffle_option
-@model_options
-@click.option("--gpus", type=click.IntRange(1), help="Start N workers on this node.")
-@overwrite_option
-@json_option
+@parts_option("problem,answer,solution")
+@ablate_options
+@scoring_options
 def memorization(input: str, as_json: bool, **settings: Any) -> None:
     """Score how likely each problem was seen in training.
 
-    Prints the ten highest, or with --json every row. A stopped run resumes.
+    Prints the ten highest, or with --json every row, and the conclusion of `wtv audit`. A stopped
+    run resumes.
     """
     from wtv.jobs.audit.memorization import memorization as run
 

@@ -13,10 +13,12 @@ import transformers
 import wtv
 from wtv.engine import score as scoring
 from wtv.errors import WtvError
-from wtv.jobs.audit import memorization as run
+from wtv.jobs.audit import scores as run
 from wtv.jobs.audit import texts
 from wtv.jobs.audit.exposure import calibrate, overlap
 from wtv.jobs.audit.memorization import memorization
+from wtv.jobs.scoring import SEQUENCES_A_SAVE, open_scorer
+from wtv.options import ModelOptions
 from wtv.problems.generate import generate
 from wtv.problems.tokens import Tokens
 
@@ -81,7 +83,51 @@ def test_scores_match_float64(tmp_path, monkeypatch, kind, settings):
         else:
             assert np.isnan(got["solution_exposure"]) and np.isnan(got["answer_exposure"])
             answer = scores.answer_exposure.median()
-        assert got["exposure"] == pytest.approx(got["text_exposure"] + answer, abs=1e-4)
+        assert got["exposure"] == pytest.approx(got["text_exposure"] + answer / 2, abs=1e-4)
+
+
+def test_the_chat_form_matches_float64(llama, tmp_path):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float64)
+    model, row = wtv.load_model(llama, device="cpu"), ROWS[0]
+    parts = "answer,solution,chat"
+    got = memorization([row], model=model, out=tmp_path / "s.jsonl", parts=parts).iloc[0]
+    turn = [{"role": "user", "content": row["problem"]}]
+    prompt = model.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+    ends = {
+        "chat_loss": (prompt[: prompt.index(row["problem"])], row["problem"]),
+        "chat_solution_loss": (prompt, row["solution"]),
+        "chat_answer_loss": (prompt + "The final answer is \\boxed{", "42}"),
+    }
+    for name, (start, text) in ends.items():
+        ids = model.tokenizer(start + text, add_special_tokens=False).input_ids
+        assert got[name] == pytest.approx(by_definition(plain, ids, text)[0], abs=1e-4)
+
+
+def test_ablation_matches_a_plain_hook(llama, tmp_path):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float64)
+    model = wtv.load_model(llama, device="cpu")
+    direction = np.eye(plain.config.hidden_size)[:1]
+    np.savez(
+        tmp_path / "d.npz", names=["first"], vectors=direction, layer="final", model=model.name
+    )
+    keep = torch.tensor(1 - direction)
+    plain.model.norm.register_forward_hook(lambda _, __, states: states * keep)
+    options = {"model": model, "parts": "problem", "ablate": tmp_path / "d.npz"}
+    scores = memorization(ROWS[:1], out=tmp_path / "s.jsonl", **options)
+    text = ROWS[0]["problem"]
+    loss = by_definition(plain, model.tokenizer(text).input_ids, text)[0]
+    assert scores.loss[0] == pytest.approx(loss, abs=1e-5) and "answer_loss" not in scores
+    whole = memorization(ROWS[:1], model=model, out=tmp_path / "whole.jsonl")
+    assert abs(whole.loss[0] - loss) > 1e-4
+
+
+def test_scores_go_into_a_dump_that_is_open(llama, tmp_path):
+    model, path = wtv.load_model(llama, device="cpu"), tmp_path / "d.h5"
+    wtv.extract(ROWS, model=model, out=path)
+    with wtv.open(path):
+        scores = memorization(ROWS, model=model, out=tmp_path / "s.jsonl", dump=path)
+    with wtv.open(path) as dump:
+        assert dump.scores.loss.tolist() == scores.loss.tolist()
 
 
 def test_logits_come_in_slices(llama, tmp_path, monkeypatch):
@@ -104,7 +150,8 @@ def test_completion_is_whole_for_the_models_own_continuation(llama):
     start = torch.tensor([model.tokenizer("Six by").input_ids])
     own = model.module.generate(start, max_new_tokens=4, do_sample=False)[0].tolist()
     rows = [{}, {}]
-    texts._complete(model, Tokens.join([own, [*own[:8], 5, 5]]), 64, rows)
+    tokens = Tokens.join([own, [*own[:8], 5, 5]])
+    texts._complete(open_scorer(model, ModelOptions()), tokens, 64, dict(enumerate(rows)))
     assert [(r["completion"], r["completion_exact"]) for r in rows] == [(1, True), (0.5, False)]
 
 
@@ -176,7 +223,7 @@ def test_the_command_calibrates_and_stores(cli, llama, tmp_path):
     with wtv.open(dump) as opened:
         assert opened.scores.exposure.tolist() == [row["exposure"] for row in rows]
     assert "--overwrite" in cli(*command, fails=True).stderr
-    assert "ranks these problems" in cli(*command, "--overwrite").stderr
+    assert "Cannot tell" in cli(*command, "--overwrite").stderr
 
 
 def test_long_rows(tmp_path):
@@ -190,7 +237,7 @@ def test_long_rows(tmp_path):
 
 
 def test_a_stopped_run_resumes(llama, tmp_path, monkeypatch):
-    monkeypatch.setitem(run.PROBLEMS_A_SAVE, "cpu", 2)
+    monkeypatch.setitem(SEQUENCES_A_SAVE, "cpu", 2)
     problems, real, calls = generate(5), texts.measure, []
     options = {"model": wtv.load_model(llama, device="cpu"), "completion_tokens": 2}
     whole = memorization(problems, out=tmp_path / "whole.jsonl", **options)

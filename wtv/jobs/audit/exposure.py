@@ -1,17 +1,23 @@
 """Statistics of a text's token scores, and the exposure that they add up to."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
 from wtv.errors import WtvError
+from wtv.jobs.audit.ranks import conformal_p
+from wtv.jobs.audit.verdict import FEWEST
 
 LOWEST_SHARE = 0.2
 # A paraphrase keeps a problem's numbers, so their loss counts apart. It spreads about three times
 # as widely as the whole text's and the answer's, so this weight gives the three an equal say.
 NUMBER_WEIGHT = 1 / 3
-FEWEST_UNSEEN = 20  # with fewer, no false-positive rate could fall below 5%
+# A paraphrase is found mostly by its answer. But a released model that saw a problem may still not
+# expect its answer without reasoning, and at full weight that noise hides the trace of the text.
+ANSWER_WEIGHT = 1 / 2
+FORM_PREFIXES = ("", "chat_")
 RANKING = "none: a ranking"
 
 
@@ -49,13 +55,15 @@ def calibrate(table: pd.DataFrame, unseen: pd.DataFrame | None) -> pd.DataFrame:
     Columns that start with `reference_` are a reference model's. `unseen` has the same columns,
     for problems known not to have been trained on.
     """
-    added = _exposures(table)
-    if unseen is None:
-        # A problem without a reference answer is given an ordinary answer's score.
-        usual_answer = added["answer_exposure"].median() if "answer_exposure" in added else 0
-        added["exposure"] = added["exposure"].fillna(added["text_exposure"] + usual_answer)
+    added = exposures(table)
+    if unseen is not None:
+        added = _against_unseen(added, exposures(unseen))
     else:
-        added = _against_unseen(added, _exposures(unseen))
+        for form in FORM_PREFIXES:
+            if f"{form}answer_exposure" in added:
+                added[f"{form}exposure"] = with_usual_answer(added, form)
+            elif f"{form}text_exposure" in added:
+                added[f"{form}exposure"] = added[f"{form}text_exposure"]
     ways = []
     if "reference_loss" in table:
         ways.append("reference model")
@@ -89,23 +97,35 @@ def exposure_findings(scores: pd.DataFrame) -> list[str]:
 def too_few_unseen(count: int) -> WtvError:
     return WtvError(
         f"--unseen has {count} usable problems, and a false-positive rate needs "
-        f"{FEWEST_UNSEEN} or more. A few hundred are better."
+        f"{FEWEST} or more. A few hundred are better."
     )
 
 
-def _exposures(table: pd.DataFrame) -> pd.DataFrame:
-    """In nats a token, less the reference model's if there is one."""
-    exposures = _one_models(table)
-    if "reference_loss" in table:
-        theirs = table.filter(regex="^reference_")
-        exposures -= _one_models(theirs.rename(columns=lambda name: name.partition("_")[2]))
-    present = [name for name, values in exposures.items() if values.notna().any()]
-    return exposures[list(dict.fromkeys(["exposure", "text_exposure", *present]))]
+def with_usual_answer(scores: pd.DataFrame, form: str) -> pd.Series:
+    """A form's exposure, where a problem without a reference answer gets the median one's score."""
+    answer = scores[f"{form}answer_exposure"]
+    return scores[f"{form}text_exposure"] + ANSWER_WEIGHT * answer.fillna(answer.median())
 
 
-def _one_models(table: pd.DataFrame) -> pd.DataFrame:
+def exposures(table: pd.DataFrame) -> pd.DataFrame:
+    """In nats a token, less the reference model's if there is one. That model reads raw text."""
+    forms = []
+    for form in FORM_PREFIXES:
+        if not form or f"{form}loss" in table:
+            own = _one_models(table, form)
+            if "reference_loss" in table:
+                own -= _one_models(table, "reference_")
+            present = [name for name, values in own.items() if values.notna().any()]
+            names = list(dict.fromkeys(["exposure", "text_exposure", *present]))
+            forms.append(own[names].add_prefix(form))
+    return pd.concat(forms, axis=1)
+
+
+def _one_models(table: pd.DataFrame, start: str) -> pd.DataFrame:
+    """From the columns whose names begin with `start`."""
+
     def column(name: str) -> pd.Series:
-        return table.get(name, pd.Series(np.nan, table.index)).astype(float)
+        return table.get(start + name, pd.Series(np.nan, table.index)).astype(float)
 
     def of_text(prefix: str) -> pd.Series:
         loss = column(f"{prefix}loss")
@@ -114,7 +134,7 @@ def _one_models(table: pd.DataFrame) -> pd.DataFrame:
     text, answer = of_text(""), -column("answer_loss")
     return pd.DataFrame(
         {
-            "exposure": text + answer,
+            "exposure": text + ANSWER_WEIGHT * answer,
             "text_exposure": text,
             "answer_exposure": answer,
             "solution_exposure": of_text("solution_"),
@@ -122,26 +142,21 @@ def _one_models(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _against_unseen(exposures: pd.DataFrame, unseen: pd.DataFrame) -> pd.DataFrame:
+def _against_unseen(scores: pd.DataFrame, unseen: pd.DataFrame) -> pd.DataFrame:
     """Each exposure in standard deviations of the unseen set's, with its false-positive rate."""
     columns = {}
-    for name, values in exposures.items():
+    for name, values in scores.items():
         null = unseen[name].dropna() if name in unseen else pd.Series([], dtype=float)
         rate = str(name).replace("exposure", "false_positive_rate")
-        if len(null) >= FEWEST_UNSEEN and null.std() > 0:
+        if len(null) >= FEWEST and null.std() > 0:
             columns[name] = (values - null.mean()) / null.std()
-            columns[rate] = _tail_share(values, null)
+            columns[rate] = pd.Series(conformal_p(values.to_numpy(), null.to_numpy()), values.index)
         elif name == "text_exposure":
             raise too_few_unseen(null.nunique())
         else:  # left raw, it would be taken for a standard score like the others
             columns[name] = columns[rate] = values * np.nan
     # Where either side has no reference answers, the text alone is compared.
-    for name in ("exposure", "false_positive_rate"):
-        columns[name] = columns[name].fillna(columns[f"text_{name}"])
+    for form, name in product(FORM_PREFIXES, ("exposure", "false_positive_rate")):
+        if form + name in columns:
+            columns[form + name] = columns[form + name].fillna(columns[f"{form}text_{name}"])
     return pd.DataFrame(columns)
-
-
-def _tail_share(values: pd.Series, null: pd.Series) -> pd.Series:
-    """The conformal p-value: how often an unseen problem scores at least this high."""
-    above = len(null) - np.searchsorted(np.sort(null), values, side="left")
-    return pd.Series((above + 1) / (len(null) + 1), values.index).where(values.notna())

@@ -1,4 +1,4 @@
-"""One model's statistics of problems, their solutions and their answers, as raw text."""
+"""One model's statistics of problems, their solutions and their answers, raw or in chat form."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,19 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wtv.engine.generate.engine import generate
-from wtv.engine.model.loading import Model
-from wtv.engine.score import score_tokens, standard_scores
-from wtv.engine.text import encoding
+from wtv.engine.text import encoding, reasoning
 from wtv.engine.text.cue import Cue, Question, forced_tokens
-from wtv.engine.text.prompts import Prompt
+from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.engine.text.spelling import vocabulary
 from wtv.jobs.audit.exposure import overlap, text_statistics
-from wtv.options import Sampling
+from wtv.jobs.scoring import Scorer
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
 
 PREFIX_SHARE = 0.6
 PARTS = {"": PROBLEM, "solution_": RESPONSE}  # a column's prefix, and the role of its tokens
+# Some chat templates write the date. A score must not depend on the day of its run.
+CHAT = PromptStyle("chat", day="2025-01-01")
 Statistics = dict[str, Any]  # of one problem, by column
 
 
@@ -28,10 +27,7 @@ class Texts(NamedTuple):
     problem: str
     solution: str = ""
     answer: str = ""
-
-    @property
-    def prompt(self) -> Prompt:
-        return Prompt(self.problem, (0, len(self.problem)), chat=False)
+    chat: bool = False  # the problem is a user's turn, and the rest is the reply
 
 
 @dataclass(frozen=True)
@@ -43,18 +39,27 @@ class Scoring:
     completion_tokens: int = 0
 
 
-def raw_tokens(tokenizer: Any, texts: Sequence[Texts]) -> Tokens:
-    """Each problem with no chat template, then a line break and its solution, if it has one.
+def _prompts(tokenizer: Any, texts: Sequence[Texts]) -> list[Prompt]:
+    turns = [own.problem for own in texts if own.chat]
+    rendered = iter(CHAT.render(tokenizer, turns) if turns else [])
+    return [
+        next(rendered) if own.chat else Prompt(own.problem, (0, len(own.problem)), chat=False)
+        for own in texts
+    ]
+
+
+def text_tokens(tokenizer: Any, texts: Sequence[Texts]) -> Tokens:
+    """Each problem and then its solution, if it has one: as the reply, or after a line break.
 
     A problem's tokens do not depend on its solution.
     """
-    heads = encoding.encode(tokenizer, [own.prompt for own in texts])
+    heads = encoding.encode(tokenizer, _prompts(tokenizer, texts))
     (gap,) = encoding.continuations(tokenizer, ["a"], ["\n"])
     solutions = [own.solution for own in texts]
     tails = encoding.continuations(tokenizer, ["\n"] * len(texts), solutions)
     ids, roles = [], []
     for row, tail in enumerate(tails):
-        between = gap if tail else []
+        between = gap if tail and not texts[row].chat else []
         ids.append([*heads[row], *between, *tail])
         roles.append([*_roles(heads, row), *[TEMPLATE] * len(between), *[RESPONSE] * len(tail)])
     return Tokens.join(ids, roles)
@@ -64,66 +69,69 @@ def _roles(tokens: Tokens, row: int) -> np.ndarray:
     return tokens.role[tokens.offsets[row] : tokens.offsets[row + 1]]
 
 
-def measure(model: Model, texts: Sequence[Texts], scoring: Scoring) -> list[Statistics]:
+def measure(scorer: Scorer, texts: Sequence[Texts], scoring: Scoring) -> list[Statistics]:
     """A text and its forced answer share one pass over the problem."""
-    whole = raw_tokens(model.tokenizer, texts)
-    most = min(scoring.max_tokens or np.inf, model.context or np.inf, whole.lengths.max())
+    whole = text_tokens(scorer.tokenizer, texts)
+    most = min(scoring.max_tokens or np.inf, scorer.context or np.inf, whole.lengths.max())
     rows, kept = range(len(whole)), slice(int(most))
     tokens = Tokens.join([whole[r][kept] for r in rows], [_roles(whole, r)[kept] for r in rows])
     uncut = [row for row in rows if PROBLEM not in _roles(whole, row)[kept.stop :]]
-    forced = _forced(model, tokens, {row: texts[row] for row in uncut}, scoring.cue)
+    forced = _forced(scorer, {row: texts[row] for row in uncut if texts[row].answer}, scoring.cue)
 
     sequences = [*(tokens[row] for row in rows), *(ids for ids, _ in forced.values())]
-    first_scored = np.array([1] * len(tokens) + [first for _, first in forced.values()])
-    scored = dict(score_tokens(model, Tokens.join(sequences), first_scored, standard_scores))
+    # A chat template's opening is the same for all, and needs no logits.
+    starts = [max(1, int(np.argmax(_roles(tokens, row) == PROBLEM))) for row in rows]
+    first_scored = np.array(starts + [first for _, first in forced.values()])
+    scored = dict(scorer.standard_scores(Tokens.join(sequences), first_scored))
 
-    spelled = vocabulary(model.tokenizer, tokens)
+    spelled = vocabulary(scorer.tokenizer, tokens)
     digits = [token for token, text in spelled.items() if any(map(str.isdigit, text))]
     found: list[Statistics] = [{"truncated": bool(length > most)} for length in whole.lengths]
-    for row in rows:
+    for row, start in enumerate(starts):
         log_p, standard = scored[row][:, 0].T if row in scored else np.empty((2, 0))
-        roles, is_number = _roles(tokens, row), np.isin(tokens[row][1:], digits)
+        roles, is_number = _roles(tokens, row), np.isin(tokens[row][start:], digits)
         for prefix, role in PARTS.items():
             if role in roles:
-                own = roles[1:] == role
+                own = roles[start:] == role
                 statistics = text_statistics(log_p[own], standard[own], is_number[own])
                 found[row] |= {prefix + name: value for name, value in statistics.items()}
     for sequence, row in enumerate(forced, len(tokens)):
         found[row]["answer_loss"] = -scored[sequence][:, 0, 0].mean()
     if scoring.completion_tokens:
-        _complete(model, tokens, scoring.completion_tokens, found)
+        raw = [row for row in rows if not texts[row].chat]
+        _complete(scorer, tokens, scoring.completion_tokens, {row: found[row] for row in raw})
     return found
 
 
-def _forced(
-    model: Model, tokens: Tokens, texts: dict[int, Texts], cue: Cue
-) -> dict[int, tuple[np.ndarray, int]]:
+def _forced(scorer: Scorer, texts: dict[int, Texts], cue: Cue) -> dict[int, tuple[np.ndarray, int]]:
     """By row, the problem followed by the cue and its answer, and the first scored position."""
-    questions = {}
-    for row, own in texts.items():
-        if own.answer:
-            end = np.flatnonzero(_roles(tokens, row) == PROBLEM)[-1] + 1
-            questions[row] = Question(tokens[row][:end], cue.lead(own.prompt), own.answer)
-    if not questions:
+    if not texts:
         return {}
-    forced, first_scored = forced_tokens(model.tokenizer, cue, list(questions.values()))
-    fits = forced.lengths <= (model.context or np.inf)
-    return {row: (forced[at], first_scored[at]) for at, row in enumerate(questions) if fits[at]}
+    prompts = _prompts(scorer.tokenizer, list(texts.values()))
+    heads = encoding.encode(scorer.tokenizer, prompts)
+    markers = reasoning.markers_of(scorer.tokenizer)
+    questions = [
+        Question(heads[at], cue.lead(prompts[at], "", markers), own.answer)
+        for at, own in enumerate(texts.values())
+    ]
+    forced, first_scored = forced_tokens(scorer.tokenizer, cue, questions)
+    fits = forced.lengths <= (scorer.context or np.inf)
+    return {row: (forced[at], first_scored[at]) for at, row in enumerate(texts) if fits[at]}
 
 
-def _complete(model: Model, tokens: Tokens, longest: int, found: list[Statistics]) -> None:
+def _complete(scorer: Scorer, tokens: Tokens, longest: int, found: dict[int, Statistics]) -> None:
     """Wu et al. 2025: continue the first 60% of a text greedily, and compare with the rest."""
-    places, prompts, rests = [], [], []
-    for row in range(len(tokens)):
+    parts, prompts, rests = [], [], []
+    for row in found:
         for prefix, role in PARTS.items():
             own = np.flatnonzero(_roles(tokens, row) == role)
             if len(own) > 1:
                 split = own[int(len(own) * PREFIX_SHARE)]
-                places.append((row, prefix))
+                parts.append((row, prefix))
                 prompts.append(tokens[row][:split])
                 rests.append(tokens[row][split : own[-1] + 1][:longest].tolist())
     limits = [len(rest) for rest in rests]
-    for made in generate(model, prompts, Sampling(), limits=limits):
-        (row, prefix), rest = places[made.index], rests[made.index]
-        found[row][f"{prefix}completion"] = overlap(made.ids, rest)
-        found[row][f"{prefix}completion_exact"] = made.ids == rest
+    for at, made in scorer.complete(prompts, limits) if prompts else ():
+        row, prefix = parts[at]
+        found[row][f"{prefix}completion"] = overlap(made, rests[at])
+        found[row][f"{prefix}completion_exact"] = made == rests[at]

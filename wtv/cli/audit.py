@@ -1,0 +1,35 @@
+"""`wtv audit`."""
+
+from typing import Any
+
+import click
+
+from wtv.cli.common import command, show
+from wtv.cli.forcing import model_option
+from wtv.cli.memorization import exposure_options, parts_option, scoring_options
+from wtv.cli.running import resumable
+
+
+@command()
+@click.argument("input")
+@model_option
+@click.option("--out", required=True, metavar="FOLDER", help="Keeps every score, and report.html.")
+@exposure_options
+@click.option(
+    "--answers", metavar="GRADED", help="The model's answers, to show what exposure is worth."
+)
+@parts_option("problem,answer,chat")
+@scoring_options
+def audit(input: str, as_json: bool, **settings: Any) -> None:
+    """Was the model trained on these problems?
+
+    The verdict is seen, no evidence or cannot tell. With --unseen, the problems are compared with
+    that control, and each gets a p-value. Without it, each is compared with a twin that has new
+    numbers. A stopped run resumes.
+    """
+    from wtv.jobs.audit.command import audit as run
+
+    with resumable("To resume, run the same command."):  # --overwrite keeps the scores too
+        result = run(input, **settings)
+    if result.verdict:  # under torchrun, the first worker prints
+        show(result, as_json)
