@@ -105,6 +105,29 @@ def test_a_share_within_rounding_of_eps_is_settled_in_float64(backend):
     ]
 
 
+@pytest.mark.parametrize("case", ["plain", "outlier", "sinks"])
+def test_only_the_doubtful_share_is_settled(backend, case, monkeypatch):
+    matrix = activations(4000, 67) + 100
+    sinks = np.arange(4000) % 50 == 0 if case == "sinks" else None
+    matrix[:, 3] *= 10 if case == "outlier" else 1
+    variances = singular_values(matrix if sinks is None else matrix[~sinks]) ** 2
+    sums, passes = variances.cumsum() / variances.sum(), []
+
+    def watched(*args, **options):
+        passes.append(options["precise"])
+        return moments(*args, **options)
+
+    monkeypatch.setattr(spectrum, "moments", watched)
+    rows, near = replace(as_rows(matrix), sinks=sinks), backend.doubt / 20
+    found = spectrum.measure([rows], [sums[9] - near, sums[9] + near], backend)[0][-1]
+    assert (found.dimensions, passes) == ((10, 11), [False])
+    left = abs(found.shares.cumsum() - sums)[:11].max()
+    assert left < spectrum.SETTLED_DOUBT * backend.doubt / 100
+    # Nearer than that doubt, all products are made again.
+    found = spectrum.measure([rows], [sums[9] - 1e-10, sums[9] + 1e-10], backend)[0][-1]
+    assert (found.dimensions, passes) == ((10, 11), [False, False, True])
+
+
 def test_defined_answers(backend):
     def dimension(matrix, eps=0.8):
         return wtv.effective_dimension(matrix, eps, device=backend)

@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 from spectra import activations, singular_values, to_bfloat16
+from threadpoolctl import ThreadpoolController
 
 import wtv
+from wtv.kernels import neighbours
 from wtv.kernels.backend import CPU
 from wtv.kernels.cost import sketch_is_cheaper
+from wtv.kernels.products import Products
 from wtv.kernels.rows import BFLOAT16, Rows, as_rows
 from wtv.kernels.svd import decompose, pca
 
@@ -108,3 +112,32 @@ def test_auto_chooses_by_cost():
 
     assert sketches(6000, 8192) and sketches(10**6, 4096)
     assert not sketches(200_000, 768) and not sketches(100, 8192)
+
+
+def test_a_map_makes_its_products_on_one_thread_for_each_core(monkeypatch):
+    """A threaded BLAS would wait, in each of hundreds of products, for a core that others use."""
+    matrix, blas_threads = activations(3000, 40) + 50, set()
+    queries, others = np.arange(400), np.arange(1, 401)[:, None]
+
+    def watch(owner, name):
+        step = getattr(owner, name)
+
+        def watched(*args):
+            blas_threads.update(pool["num_threads"] for pool in blas.info())
+            return step(*args)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    blas = ThreadpoolController().select(user_api="blas")
+    watch(Products, "times")
+    watch(neighbours, "_ranks")
+    with blas.limit(limits=2):
+        found = decompose(matrix, 3, centre=True, method="randomized", device="cpu")
+        ranks = neighbours.neighbour_ranks(matrix, queries, others)
+    assert blas_threads == {1}
+    np.testing.assert_allclose(found.S, singular_values(matrix)[:3], rtol=1e-5)
+    np.testing.assert_allclose(found.scores, (matrix - found.mean) @ found.Vt.T, atol=1e-4)
+    gaps = cdist(matrix[queries], matrix)
+    assert (
+        ranks == (gaps < np.take_along_axis(gaps, others, 1)).sum(1, keepdims=True)
+    ).mean() > 0.98

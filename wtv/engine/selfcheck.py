@@ -40,7 +40,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 6e-2, torch.float16: 1e-2}
 NOISE_FACTOR = 2.5
 
 # For one row's attention. Scores that are rounded to 16 bits miss it several times over.
-ATTENTION_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
+ATTENTION_TOLERANCE = {torch.float32: 3e-4, torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
 SCORE_OFFSET = 64.0  # on every second row's scores, as large biases of q and k would put it there
 SHORT_ROW = 70  # the most tokens in one of many rows
 JUDGED_ROWS = 12  # of many

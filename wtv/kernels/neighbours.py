@@ -12,11 +12,13 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels.backend import CPU, Backend
+from wtv.kernels.parallel import for_each, ignore, threads_for
 from wtv.kernels.rows import Array, slices
 
 BLOCK = 1 << 24  # entries of a block of distances
 TILE = 1024  # points that are centred and multiplied at once, so that no whole copy is needed
 GATHERED = 1 << 19  # entries of a block of differences, which should stay in the cache
+QUERIES_A_THREAD = 100  # or more, since each thread centres all the points
 SPARE = 8  # candidates beyond the k wanted: the gap to the last one certifies the rest
 NEGLIGIBLE = 1e4  # roundings of a squared distance: 0.1% in float32, as a bound that is far off
 
@@ -57,7 +59,11 @@ def neighbour_ranks(
     """(queries, k): 1 where `others[i, j]` is the nearest point to `queries[i]`, 2 if second..."""
     given, rows, wanted = (backend.asarray(array) for array in (points, queries, others))
     dtype = np.result_type(points.dtype, np.float32)
-    ranks, sure = _ranks(_Cloud(backend.xp, given, dtype), rows, wanted)
+    cloud = _Cloud(backend.xp, given, dtype)
+    threads = threads_for(len(rows) // QUERIES_A_THREAD, BLOCK * (dtype.itemsize + 1), backend)
+    parts = slices(0, len(rows), -(-len(rows) // threads))
+    found = for_each(lambda at, _: _ranks(cloud, rows[at], wanted[at]), parts, threads, ignore)
+    ranks, sure = (backend.xp.concatenate(each) for each in zip(*found, strict=True))
     if dtype == np.float32 and not bool(sure.all()):
         precise = _Cloud(backend.xp, given, np.float64)
         ranks[~sure], _ = _ranks(precise, rows[~sure], wanted[~sure])

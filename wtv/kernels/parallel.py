@@ -2,6 +2,8 @@
 
 A threaded BLAS spreads only the products. Reading, checksums, the shift and most of an
 eigenproblem stay on one core while the others wait. With a matrix a core, nothing waits.
+The BLAS's threads also meet many times in each product, so where another job holds one of the
+cores, all of them wait for its turn to end.
 """
 
 from collections.abc import Callable, Sequence

@@ -5,12 +5,15 @@ with every power step orthonormalised. All steps are kept and searched together 
 2015), which reaches a given error in fewer passes over the rows.
 """
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
 
 from wtv.kernels.backend import Backend
 from wtv.kernels.moments import Moments
+from wtv.kernels.parallel import Advance, for_each, ignore, threads_for
 from wtv.kernels.rows import Array, Rows
 
 OVERSAMPLE = 10
@@ -26,7 +29,7 @@ class Operator:
     """
 
     def __init__(self, rows: Rows, backend: Backend, survey: Moments, centre: bool) -> None:
-        self.rows, self.backend = rows, backend
+        self.rows, self.backend, self._precise = rows, backend, survey.precise
         self.products = backend.products(survey.precise)
         mean = survey.mean
         large = float(mean @ mean) >= OFFSET_LIMIT * survey.trace / survey.count
@@ -39,9 +42,20 @@ class Operator:
 
     def __call__(self, basis: Array, image: Array = None) -> Array:
         """X'X Q in one pass, for float64 Q (width, k). X Q goes into `image` if that is given."""
-        xp, products, rows = self.backend.xp, self.products, self.rows
-        size = products.product_rows(rows.width)
+        rows, size = self.rows, self.products.product_rows(self.rows.width)
         size = min(size, rows.block_rows) if self.backend.streams(rows) else size
+        threads = threads_for(len(rows) // (2 * size), 12 * size * rows.width, self.backend)
+        runs = rows.split(threads) if threads > 1 else [rows]
+        starts = np.cumsum([0, *map(len, runs)]).tolist()
+
+        def of_run(at: int, _: Advance) -> Array:
+            own = None if image is None else image[starts[at] : starts[at + 1]]
+            return self._of_rows(runs[at], size, basis, own)
+
+        return reduce(add, for_each(of_run, range(threads), threads, ignore))
+
+    def _of_rows(self, rows: Rows, size: int, basis: Array, image: Array) -> Array:
+        xp, products = self.backend.xp, self.backend.products(self._precise)
         thin, total = products.thin(basis), xp.zeros(basis.shape[::-1])
         moved = None if self._step is None else self._step @ basis
         sums = xp.zeros(basis.shape[1])

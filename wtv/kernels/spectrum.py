@@ -11,9 +11,9 @@ import numpy as np
 from wtv.errors import WtvError
 from wtv.kernels import gram
 from wtv.kernels.backend import Backend
-from wtv.kernels.cost import check_method, sketch_is_cheaper
+from wtv.kernels.cost import EIGEN, check_method, sketch_is_cheaper
 from wtv.kernels.device import Device, select_backend
-from wtv.kernels.moments import moments, need_two_rows
+from wtv.kernels.moments import Moments, moments, need_two_rows
 from wtv.kernels.parallel import Advance, footprint, for_each, ignore, threads_for
 from wtv.kernels.products import decode
 from wtv.kernels.randomized import OVERSAMPLE, Operator, leading, sketch_size
@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 TIE = 1e-12  # a share this near to eps has reached it, so that d(1) is the rank
 ALWAYS_EXACT = 16_384  # up to this many rows or columns; the matrix to factor is then 2 GiB
+# What is left of the back end's doubt once a share is settled. That holds while the components
+# near the share are larger than the rounding, so that only a few of them are in doubt.
+SETTLED_DOUBT, MOST_IN_DOUBT = 0.01, 16
 FIRST_RANK, GUESSED_RANK, GROWTH_STEPS = 54, 1024, 6
 
 
@@ -64,21 +67,14 @@ def measure(
 
     def spectra_of(rows: Rows, advance: Advance) -> list[Spectrum]:
         if not _sketches(rows, backend, method):
-            return _exact(rows, backend, False, advance)
-        parts = [rows, rows.where(~rows.sinks)] if rows.has_sinks else [rows]
+            return _exact(rows, backend, targets, advance)
+        parts = _with_and_without_sinks(rows)
         spectra = [_sketched(part, backend, targets.max(), seed) for part in parts]
         advance(len(rows))
         return spectra
 
     threads = threads_for(len(matrices), max(map(footprint, matrices)), backend)
     found = for_each(spectra_of, matrices, threads, advance)
-    low, high = (_count(found, targets + side * backend.doubt, backend) for side in (-1, 1))
-    for i, spectra in enumerate(found):
-        if spectra[0].exact and not spectra[0].precise and low[i] != high[i]:
-            log.debug(
-                "A share of %s is within rounding of eps: again in float64.", matrices[i].name
-            )
-            found[i] = _exact(matrices[i], backend, True, ignore)
     return [
         [replace(spectrum, dimensions=each) for spectrum, each in zip(*pair, strict=True)]
         for pair in zip(found, _count(found, targets * (1 - TIE), backend), strict=True)
@@ -98,6 +94,10 @@ def _count(
     return [[tuple(next(counts)) for _ in spectra] for spectra in found]
 
 
+def _with_and_without_sinks(rows: Rows) -> list[Rows]:
+    return [rows, rows.where(~rows.sinks)] if rows.has_sinks else [rows]
+
+
 def _sketches(rows: Rows, backend: Backend, method: str) -> bool:
     if method != "auto":
         return method == "randomized"
@@ -105,16 +105,66 @@ def _sketches(rows: Rows, backend: Backend, method: str) -> bool:
     return large and sketch_is_cheaper(rows, backend, 2 * GUESSED_RANK, GROWTH_STEPS)
 
 
-def _exact(rows: Rows, backend: Backend, precise: bool, advance: Advance) -> list[Spectrum]:
+def _exact(
+    rows: Rows, backend: Backend, targets: np.ndarray | None, advance: Advance
+) -> list[Spectrum]:
+    """Right for these shares. With None, all products are float64."""
     if len(rows) >= rows.width:
-        parts = moments(rows, backend, precise=precise, advance=advance)
-        return [_spectrum(part.scatter, part.count, part.precise, backend) for part in parts]
+        parts = moments(rows, backend, precise=targets is None, advance=advance)
+        spectra = [_spectrum(part.scatter, part.count, part.precise, backend) for part in parts]
+        if targets is None or parts[0].precise:
+            return spectra
+        for at, (own, part) in enumerate(zip(_with_and_without_sinks(rows), parts, strict=True)):
+            if (settled := _settled(spectra[at], own, part, targets, backend)) is None:
+                log.debug("A share of %s is within rounding of eps: again in float64.", rows.name)
+                return _exact(rows, backend, None, ignore)
+            spectra[at] = settled
+        return spectra
     matrices = [gram.load(rows, backend, advance)]
     if rows.has_sinks:
         matrices.append(matrices[0][backend.asarray(np.logical_not(rows.sinks))])
     for matrix in matrices:
         gram.centre(matrix)
     return [_spectrum(matrix @ matrix.T, len(matrix), True, backend) for matrix in matrices]
+
+
+def _settled(
+    spectrum: Spectrum, rows: Rows, found: Moments, targets: np.ndarray, backend: Backend
+) -> Spectrum | None:
+    """A spectrum whose rounding changes no d(eps). None if that takes all products in float64.
+
+    Where a sum of shares is in doubt, the rows' variance along the leading components is measured
+    in float64. Rounding has turned those components a little, which changes the sum only to the
+    second order.
+    """
+    low, high = _bounds(spectrum.shares, targets, backend.doubt)
+    if (low == high).all():
+        return spectrum
+    rank = int(high[low != high].max()) + 1
+    saved = len(rows) * (rows.width - 2 * rank)
+    if (high - low).max() > MOST_IN_DOUBT or saved < EIGEN / 2 * rows.width**2:
+        return None
+    vectors = backend.xp.linalg.eigh(found.scatter)[1][:, ::-1][:, :rank]
+    head, tail = _shares_along(rows, found.mean, vectors, backend), spectrum.shares[rank:]
+    shares = np.r_[head, tail * (1 - head.sum()) / (tail.sum() or 1)]
+    low, high = _bounds(shares, targets, SETTLED_DOUBT * backend.doubt)
+    return replace(spectrum, shares=shares) if (low == high).all() else None
+
+
+def _bounds(shares: np.ndarray, targets: np.ndarray, doubt: float) -> np.ndarray:
+    """(2, targets): the first and the last component, from 0, that may reach each target."""
+    return np.searchsorted(shares.cumsum(), [targets - doubt, targets + doubt])
+
+
+def _shares_along(rows: Rows, mean: Array, vectors: Array, backend: Backend) -> np.ndarray:
+    """The share of the variance along each of `vectors` (width, k), falling, in float64."""
+    xp, products = backend.xp, backend.products(precise=True)
+    thin, held, whole = products.thin(vectors), xp.zeros(vectors.shape[1]), 0.0
+    for raw in backend.blocks(rows, rows.block_rows):
+        block = products.operand(raw, mean)
+        held += (products.times(block, thin) ** 2).sum(axis=0)
+        whole += block.values.ravel() @ block.values.ravel()
+    return np.sort(backend.to_host(held / whole))[::-1]
 
 
 def _spectrum(scatter: Array, count: int, precise: bool, backend: Backend) -> Spectrum:
@@ -140,7 +190,7 @@ def _sketched(rows: Rows, backend: Backend, eps: float, seed: int) -> Spectrum:
             log.warning("d(eps) of %s comes from a sketch: it is an upper bound.", rows.name)
             return Spectrum(len(rows), shares, survey.trace / (len(rows) - 1), exact=False)
         rank, drawn = 2 * rank, drawn + fresh
-    return _exact(rows, backend, True, ignore)[0]
+    return _exact(rows, backend, None, ignore)[0]
 
 
 def effective_dimension(
