@@ -64,7 +64,7 @@ def test_open_rows_are_counted_with_their_range():
         row(9, False, model_generation=None, error="HTTP 500"),
     ]
     (overall,) = wtv.accuracy(rows).to_dict("records")
-    expected = {"n": 10, "correct": 4, "wrong": 3, "undecided": 2, "failed": 1, "cut_off": 3}
+    expected = {"n": 10, "correct": 4, "wrong": 2, "undecided": 1, "failed": 1, "cut_off": 3}
     expected |= {"accuracy": 4 / 8, "at_least": 0.4, "at_most": 0.8}
     assert {name: overall[name] for name in expected} == pytest.approx(expected)
 

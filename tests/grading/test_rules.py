@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from fractions import Fraction
 from random import Random
@@ -209,6 +210,23 @@ def test_where_the_answer_starts(marked):
     assert answer_start(marked.replace("^", "")) == marked.index("^")
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "89 - 10 = 79\n\n¦Final Answer: Mary has ‹79› of her 89 stickers left.",
+        "<think>Add.</think>He pays 35. ¦So, Mr. Li had $‹65› left. I hope this helps!",
+        "Add.\n¦**Final Answer**\n\n\\[\n\\boxed{‹12›}\n\\]",
+        "Add.\n¦<answer>\n‹42›\n</answer>",
+        "It is even. ¦Thus $x = 2 \\cdot 3 = ‹6›$.",
+        "9 + 4 = 13\n¦#### ‹13›",
+    ],
+)
+def test_where_the_answer_is_stated(marked):
+    final = find_final(re.sub("[¦‹›]", "", marked), problem="Mary had 89 stickers.")
+    expected = [marked.index(mark) - before for before, mark in enumerate("¦‹›")]
+    assert [final.statement, final.start, final.end] == expected
+
+
 def test_reasoning_that_a_prompt_opened_holds_no_answer():
     assert answer_start(r"Maybe \boxed{1}", "Add.<think>\n") is None
 
@@ -253,8 +271,8 @@ def test_rows_without_a_comparison(rules):
     assert [(verdict.correct, verdict.reason) for verdict in found] == [
         (None, "failed request"),
         (False, "empty"),
-        (None, "no final answer"),
-        (None, "no final answer"),
+        (None, "no clear answer"),
+        (None, "no clear answer"),
         (None, "no reference"),
         (None, "several boxes"),
         (True, "equal"),

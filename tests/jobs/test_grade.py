@@ -28,7 +28,7 @@ def report(verdict, answer="3"):
 ROWS = [
     {"problem": "a", "answer": "3", "model_generation": r"\boxed{3}"},
     {"problem": "b", "answer": "3", "model_generation": r"\boxed{4}"},
-    {"problem": "c", "answer": "3", "model_generation": "It makes three."},
+    {"problem": "c", "answer": "3", "model_generation": "It makes 3 or so, out of 5 or 6."},
     {"problem": "d", "answer": "3", "model_generation": "Garbled."},
     {"problem": "e", "answer": "3", "model_generation": "Flaky."},
     {"problem": "f", "answer": "3", "model_generation": ""},
@@ -148,9 +148,9 @@ def test_an_unfinished_file_counts_each_answer_once(tmp_path, caplog):
 
 
 def test_a_box_inside_unfinished_reasoning_is_no_answer():
-    row = ROWS[0] | {"model_prompt": "a<think>\n"}
+    row = ROWS[0] | {"model_prompt": "a<think>\n", "model_generation": r"\boxed{3} if it is odd."}
     rows = [row, row | {"model_generation": r"</think>\boxed{3}", "problem": "b"}]
-    assert wtv.accuracy(rows).loc[0, ["correct", "undecided"]].tolist() == [1, 1]
+    assert wtv.accuracy(rows).loc[0, ["correct", "wrong"]].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,8 @@ def wordings():
 
 @pytest.mark.slow
 def test_no_verdict_is_wrong_and_plain_cases_are_decided(tmp_path):
-    cases = [*read_rows(CASES / "grading.jsonl"), *wordings()]
+    cases = [*read_rows(CASES / "grading.jsonl"), *read_rows(CASES / "grading_answer_lines.jsonl")]
+    cases += wordings()
     cases = [case | {"id": number} for number, case in enumerate(cases)]
     missed = [
         (row["answer"], row["model_generation"], row["correct"])

@@ -11,7 +11,7 @@ from scripts.support.thinking import ALREADY_THINKING, WITH_A_SWITCH
 from wtv.engine.generate import engine
 from wtv.grading.judge import Case, judge_messages, parse_report
 
-OPEN = {"problem": "c", "answer": "3", "model_generation": "It makes three."}
+OPEN = {"problem": "c", "answer": "3", "model_generation": "It makes 3 or 4."}
 OMNI_TOKENIZER = """
 from transformers import PreTrainedTokenizerFast
 
@@ -19,7 +19,7 @@ class OwnTokenizer(PreTrainedTokenizerFast):
     def get_context(self, question, reference_answer, student_solution):
         return f"{question}|{reference_answer}|{student_solution}## Student Final Answer"
 """
-OMNI_PROMPT = "c|3|It makes three.## Student Final Answer"
+OMNI_PROMPT = "c|3|It makes 3 or 4.## Student Final Answer"
 
 
 def report(verdict, answer="3"):

@@ -162,7 +162,7 @@ def test_the_answers_that_a_stopped_run_lacks_are_counted(solve, out):
 
 
 def test_reports_of_two_servers_with_one_model_name_are_not_mixed(tmp_path):
-    rows = [{"problem": "p", "answer": "3", "model_generation": "It makes three."}]
+    rows = [{"problem": "p", "answer": "3", "model_generation": "It makes 3 or 4."}]
     graded, again = tmp_path / "graded.jsonl", tmp_path / "again.jsonl"
     options = {"judge": "j", "overwrite": True, "workers": 1}
     with (

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from wtv.answers import columns
+from wtv.engine.text.reasoning import THINK
 from wtv.grading.final import Final, find_final
 from wtv.grading.rules import FAILED, Attempt
 from wtv.problems.derive import unwrapped
@@ -15,6 +16,7 @@ from wtv.problems.fields import answer_text, is_missing
 Record = dict[str, Any]  # a row of an answers file, by column
 
 _AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length")
+_AT_THE_END = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "completed", "unknown")
 
 
 class Outcome(StrEnum):
@@ -83,8 +85,18 @@ class Answer:
         return (self._text(columns.FINISH_REASON) or "").strip().lower()
 
     @property
+    def _whole_turn(self) -> str:
+        """The generation. Where a server has put all of it under reasoning, it is that."""
+        thought = self._text(columns.REASONING)
+        if thought and not (self.generation or "").strip():
+            return THINK.begin + thought
+        return self.generation or ""
+
+    @property
     def has_failed(self) -> bool:
-        if self._finish_reason == "content_filter":  # the server withheld all or some of it
+        if self._finish_reason.startswith("content_filter"):  # all or some of it was withheld
+            return True
+        if not self._whole_turn and self._finish_reason not in (*_AT_THE_END, *_AT_THE_LIMIT):
             return True
         if self.generation is not None or self.is_missing:
             return False
@@ -116,7 +128,7 @@ class Answer:
         """What the rules need to grade it."""
         return Attempt(
             reference=self.reference,
-            generation=None if self.has_failed else self.generation,
+            generation=None if self.has_failed or self.generation is None else self._whole_turn,
             problem=self.problem,
             prompt=self.prompt,
             cut_off=self.is_cut_off,

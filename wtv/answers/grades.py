@@ -74,16 +74,13 @@ def with_report(answer: Answer, judge_all: bool) -> Answer:
 
 
 def count_verdicts(answers: Sequence[Answer]) -> dict[str, int]:
-    """These add up to the number of rows. An answer that was cut off counts under its verdict."""
-    outcomes: Counter[Outcome] = Counter()
-    verdicts: Counter[bool | None] = Counter()
-    for (outcome, verdict), count in Counter((a.outcome, a.verdict) for a in answers).items():
-        outcomes[outcome] += count
-        verdicts[verdict] += count if outcome.is_attempt else 0
+    """Each answer counts once, under its outcome."""
+    outcomes = Counter(answer.outcome for answer in answers)
     return {
-        "correct": verdicts[True],
-        "wrong": verdicts[False],
-        "undecided": verdicts[None],
+        "correct": outcomes[Outcome.RIGHT],
+        "wrong": outcomes[Outcome.WRONG],
+        "undecided": outcomes[Outcome.UNDECIDED],
+        "cut_off": outcomes[Outcome.CUT_OFF],
         "failed": outcomes[Outcome.FAILED],
         "no_reference": outcomes[Outcome.NO_REFERENCE],
     }
@@ -92,7 +89,7 @@ def count_verdicts(answers: Sequence[Answer]) -> dict[str, int]:
 def summarize(graded: Sequence[Answer], file: AnswerFile) -> dict[str, int]:
     """Count the verdicts, and log why answers are undecided and where graders disagree."""
     records = [answer.record for answer in graded]
-    undecided = [a for a in graded if a.verdict is None and a.outcome.is_attempt]
+    undecided = [answer for answer in graded if answer.outcome is Outcome.UNDECIDED]
     if reasons := Counter(answer.record[columns.GRADE_REASON] for answer in undecided):
         log.info(f"Undecided: {listing(f'{n:,} {why}' for why, n in reasons.most_common())}.")
     summary = {"n": len(graded), **count_verdicts(graded), "missing": len(file.missing)}

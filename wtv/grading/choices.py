@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from wtv.grading.notation import tidy
+from wtv.grading.notation import squeeze, tidy
 
 USUAL_OPTIONS = 5  # so many letters name an option even where no options are known
 MOST_OPTIONS = 10  # and so many in brackets, or beside other letters
@@ -18,7 +18,7 @@ _LABEL_STYLES = [
         rf"(?<![^\s$,;]){_FONT}?([A-Z])\)(?: ?\}})?",
         rf"(?<![^\s$,;]){_FONT}?([A-Z])[:：](?: ?\}})?",
         r"(?m)^[ \t*-]*([A-Z])[.．、]",
-        rf"(?<![^\s$,;]){_FONT}?([A-Z])[.．、](?: ?\}})?",
+        rf"(?<![^\s$,;.)）。？]){_FONT}?([A-Z])[.．、](?: ?\}})?",
         r"(?<![\w\\])\(([a-z])\)",
         r"(?<![^\s$,;])([a-z]) ?\)",
     )
@@ -94,6 +94,16 @@ def read_pick(text: str, count: int = 0) -> Pick | None:
     is_bare = len(text) == 1
     most = count or (USUAL_OPTIONS if is_bare else MOST_OPTIONS)
     return pick if set(pick.letters) <= set(ascii_uppercase[:most]) else None
+
+
+def beside_its_option(text: str, options: list[str]) -> Pick | None:
+    """A letter with its own option's text, whatever that is, and after any working."""
+    found = _LETTER_FIRST.fullmatch(re.sub(r"^.*= ?(?=\([A-J]\))", "", text))
+    if not found:
+        return None
+    pick = Pick((found["bracketed"] or found["lower"] or found["upper"]).upper(), found["text"])
+    is_own = pick.index < len(options) and squeeze(options[pick.index]) == squeeze(pick.text)
+    return pick if is_own else None
 
 
 def _letters_alone(text: str, count: int) -> Pick | None:

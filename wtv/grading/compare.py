@@ -3,7 +3,7 @@
 import re
 
 from wtv.grading import phrases
-from wtv.grading.choices import Pick, read_pick
+from wtv.grading.choices import Pick, beside_its_option, read_pick
 from wtv.grading.context import Context
 from wtv.grading.notation import has_words, squeeze, tidy
 from wtv.grading.readings import (
@@ -39,7 +39,7 @@ def compare(reference: str, answer: str, context: Context = NO_CONTEXT) -> tuple
 def _same_choice(reference: str, answer: str, context: Context) -> bool | None:
     """An option's letter and its value are both right."""
     options = [tidy(option) for option in context.options]
-    wanted, given = read_pick(reference, len(options)), read_pick(answer, len(options))
+    wanted, given = _pick(reference, options), _pick(answer, options)
     if given and not given.text and answer.islower() and answer in options:
         given = None  # the value e, not the option E
     if wanted and given:
@@ -57,6 +57,10 @@ def _same_choice(reference: str, answer: str, context: Context) -> bool | None:
         if right and chosen:  # this tells `Paris` from `Rome`, which are only words
             return bool(right & chosen)
     return _same_answer(reference, answer, context)
+
+
+def _pick(text: str, options: list[str]) -> Pick | None:
+    return beside_its_option(text, options) or read_pick(text, len(options))
 
 
 def _same_letters(wanted: Pick, given: Pick, context: Context) -> bool | None:
@@ -190,7 +194,7 @@ def vote(answer: str, context: Context = NO_CONTEXT) -> str:
     """Text that equal answers share, by which a majority is counted."""
     text = tidy(answer)
     options = [tidy(option) for option in context.options]
-    if pick := read_pick(text, len(options)):
+    if pick := _pick(text, options):
         return "".join(sorted(pick.letters))
     if matching := _matching(text, options):
         return chr(ord("A") + min(matching))

@@ -2,11 +2,15 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from wtv.engine.text import reasoning
-from wtv.grading import statements
+from wtv.grading import closing, statements
 from wtv.grading.boxes import ANY_BOX, BOX, Span, boxes
+from wtv.grading.choices import options_in
+from wtv.grading.notation import has_words
+from wtv.grading.prose import result_in
 
 # Each pattern is searched on its own: one that holds them all is ten times as slow.
 _BOUNDARIES = (
@@ -49,12 +53,31 @@ LONGEST_PROBLEM = 1500
 
 @dataclass(frozen=True)
 class Final:
-    """A response's final answer."""
+    """A response's final answer. Offsets count from the start of the whole response."""
 
     text: str
-    start: int  # the offset of its first character in the whole response
+    start: int  # of the answer itself: for a box, the first character inside it
+    end: int
+    statement: int = 0  # the start of the sentence or line that states it
+    in_prose: bool = False  # it was picked out of a sentence
+    wording: str | None = None  # all that follows the lead, where `text` is only a part of it
+    earlier: str | None = None  # a box that this answer came after, and may only restate
     rival: str | None = None  # something else that the response may have meant as its answer
     all_parts: str | None = None  # an answer in several parts may mark each, far apart
+
+
+class Firmness(IntEnum):
+    """How plainly a response commits itself."""
+
+    MENTION = 1  # a last sentence that holds a result
+    REMARK = 2  # one that draws a conclusion, or `the answer is` in passing
+    MARKED = 3  # a box, a tag, or a statement of its own
+
+
+class Commitment(NamedTuple):
+    final: Final
+    firmness: Firmness
+    is_doubted: bool = False
 
 
 def after_reasoning(text: str) -> str:
@@ -121,36 +144,34 @@ def _is_new_problem(following: str, problem: str) -> bool:
 def find_final(
     response: str, prompt: Any = None, cut_off: bool = False, problem: str = ""
 ) -> Final | None:
-    """The last box, tag or statement of an answer after the reasoning, or None.
+    """The response's last commitment after its reasoning, or None.
 
     `prompt` is the rendered prompt, where it is known. `cut_off` says that the response ran into
-    the token limit.
+    the token limit. `problem` tells a sentence's result from the numbers that were given.
     """
     own_end = run_on_start(response, problem, prompt)
     if own_end is not None:
         response, cut_off = response[:own_end], False
     parts = reasoning.split(response, prompt)
     text, offset = parts.final, len(parts.reasoning)
-    if tag := statements.tagged(text if cut_off else statements.last_tag_closed(text)):
-        inside = _boxed(tag.text) or _said(tag.text) or Final(tag.text, 0)
-        return _moved(inside, offset + tag.start) if tag.text else None
-    if found := boxes(text):
-        is_aloud = bool(parts.reasoning) or isinstance(prompt, str)
-        if cut_off and not _is_settled(text, found[-1], is_aloud):
-            return None
-        return _moved(_with_earlier_rival(_boxed(text), text), offset)
-    # "The answer is 12" at the token limit may have been on its way to 123.
-    if cut_off or BOX.search(text.replace("\\boxed{}", "")):
+    if not text.strip():
+        text, offset = response, 0
+        final = None if cut_off else _ends_the_reasoning(text, problem)
+    elif cut_off:
+        final = _settled(text, problem, bool(parts.reasoning) or isinstance(prompt, str))
+    else:
+        final = _last_commitment(statements.last_tag_closed(text), problem)
+    if final is None:
         return None
-    return _moved(_with_earlier_rival(_said(text), text), offset)
+    statement = closing.statement_start(text, final.start, final.end)
+    return _moved(replace(final, statement=statement), offset)
 
 
-def answer_start(response: str, prompt: Any = None, cut_off: bool = False) -> int | None:
-    """The offset of the final answer's first character, reasoning included in the count.
-
-    For a box, that is the first character inside it. None if there is no final answer.
-    """
-    final = find_final(response, prompt, cut_off)
+def answer_start(
+    response: str, prompt: Any = None, cut_off: bool = False, problem: str = ""
+) -> int | None:
+    """The offset of the final answer's first character, or None if there is no final answer."""
+    final = find_final(response, prompt, cut_off, problem)
     return final.start if final else None
 
 
@@ -159,23 +180,98 @@ def is_still_reasoning(response: str, prompt: Any = None) -> bool:
     return parts.unfinished is not None and not parts.final.strip()
 
 
-def _boxed(text: str) -> Final | None:
-    found = boxes(text)
-    if not found:
-        return None
-    last = found[-1]
-    later = statements.stated(text[last.end :])
-    rival = later.text if later else None
-    return Final(last.text, last.start, rival, _together([box.text for box in found]))
+def marks_an_answer(text: str) -> bool:
+    """Whether a box, a tag or a lead is there, whatever has become of it."""
+    return _FIRM_ANSWER.search(text) is not None
 
 
-def _said(text: str) -> Final | None:
-    span = statements.stated(text) or statements.bare(text) or statements.refusal(text)
-    if span is None:
+def _last_commitment(text: str, problem: str, marked_only: bool = False) -> Final | None:
+    """A later commitment replaces one that is no firmer, and rivals one that is a step firmer."""
+    if BOX.search(text.replace("\\boxed{}", "")) and not boxes(text):
+        return None  # it breaks off inside a box
+    held, position = _marked(text, problem)
+    for find in (_statement,) if marked_only else (_statement, _closing):
+        if found := find(text, position, problem):
+            later, position = found
+            held = _weighed(held, later, text) if held else later
+    if held is None and not marked_only:
+        span = statements.bare(text) or statements.refusal(text)
+        return _plain(span) if span else None
+    if held is None or held.is_doubted:
         return None
-    exclaimed = re.fullmatch(r"(\d+)!", span.text)  # or a factorial
-    rival = exclaimed[1] if exclaimed else None
-    return Final(span.text, span.start, rival, _together(statements.all_stated(text)))
+    return _with_earlier_rival(held.final, text, problem)
+
+
+def _weighed(held: Commitment, later: Commitment, text: str) -> Commitment:
+    first, second = held.final, later.final
+    if _bare_text(first) == _bare_text(second):
+        return held._replace(is_doubted=held.is_doubted and later.is_doubted)
+    if later.is_doubted:
+        return held
+    firmness = held.firmness
+    if statements.TAKES_BACK.search(text, first.end, second.start):
+        firmness = min(firmness, Firmness.REMARK)
+    if later.firmness >= firmness:
+        is_box = held.firmness == Firmness.MARKED and firmness == held.firmness
+        return later._replace(final=replace(second, earlier=first.text if is_box else None))
+    if later.firmness == firmness - 1:
+        return Commitment(replace(first, rival=second.text), held.firmness)
+    return held
+
+
+def _bare_text(final: Final) -> str:
+    return re.sub(r"[\s$,*]|\\[()\[\]$]", "", final.text)
+
+
+def _plain(span: Span) -> Final:
+    return Final(span.text, span.start, min(span.end, span.start + len(span.text)))
+
+
+def _marked(text: str, problem: str) -> tuple[Commitment | None, int]:
+    """The last pair of tags, or else the last box, and the offset past it."""
+    if (tag := statements.tagged(text)) and tag.text:
+        inside = _last_commitment(tag.text, problem) or Final(tag.text, 0, len(tag.text))
+        if inside.in_prose and not inside.wording:
+            inside = replace(inside, wording=tag.text)
+        return Commitment(_moved(inside, tag.start), Firmness.MARKED), tag.end
+    if found := boxes(text):
+        final = replace(_plain(found[-1]), all_parts=_together([box.text for box in found]))
+        return Commitment(final, Firmness.MARKED), found[-1].end
+    return None, 0
+
+
+def _statement(text: str, position: int, problem: str) -> tuple[Commitment, int] | None:
+    found = statements.last_statement(text[position:])
+    if found is None:
+        return None
+    value = found.value
+    exclaimed = re.fullmatch(r"(\d+)!", value.text)  # or a factorial
+    final = replace(_plain(value), rival=exclaimed[1] if exclaimed else None)
+    if has_words(value.text):
+        written = text[position + value.start : position + value.end]
+        if result := result_in(written, problem, bool(options_in(problem))):
+            span = (value.start + result.start, value.start + result.end)
+            final = Final(result.text, *span, in_prose=True, wording=value.text)
+    final = replace(final, all_parts=_together(statements.all_stated(text)))
+    firmness = Firmness.REMARK if found.is_remark else Firmness.MARKED
+    if found.is_remark and re.search(rf"\bis {re.escape(value.text)}\b", problem):
+        firmness = Firmness.MENTION  # it repeats the problem: "... and the answer is 57"
+    return Commitment(_moved(final, position), firmness, found.is_doubted), position + value.end
+
+
+def _closing(text: str, position: int, problem: str) -> tuple[Commitment, int] | None:
+    own = statements.CONTROL_TOKEN.split(text)[0]
+    sentence = closing.closing_sentence(own)
+    if sentence is None or sentence.start < position or closing.gives_up(own):
+        return None
+    if statements.bare(text):
+        return None
+    result = result_in(sentence.text, problem, bool(options_in(problem)))
+    if result is None:
+        return None
+    final = Final(result.text, result.start, result.end, in_prose=True)
+    firmness = Firmness.REMARK if closing.CONCLUDES.search(sentence.text) else Firmness.MENTION
+    return Commitment(_moved(final, sentence.start), firmness), sentence.end
 
 
 def _together(parts: list[str]) -> str | None:
@@ -183,37 +279,49 @@ def _together(parts: list[str]) -> str | None:
     return ", ".join(distinct) if len(distinct) > 1 else None
 
 
-def _with_earlier_rival(final: Final | None, text: str) -> Final | None:
+def _with_earlier_rival(final: Final, text: str, problem: str) -> Final:
     """A question between two answers may be a problem of the model's own, without a heading."""
-    if final is None or final.rival or "?" not in text:
-        return final
-    first = _FIRM_ANSWER.search(text)
+    first = None if final.rival or "?" not in text else _FIRM_ANSWER.search(text)
     if first is None:
         return final
     between = text[first.end() : final.start][:LONGEST_PROBLEM]
     question = _QUESTION.search(between)
     if question is None or statements.DOUBT.search(between):
         return final
-    own = text[: first.end() + question.start()]
-    earlier = _boxed(own) or _said(own)
+    earlier = _last_commitment(text[: first.end() + question.start()], problem, marked_only=True)
     return replace(final, rival=earlier.text) if earlier else final
 
 
-def _is_settled(text: str, box: Span, is_aloud: bool) -> bool:
-    """Whether the last box of a response that was cut off is more than a guess on the way.
+def _settled(text: str, problem: str, is_aloud: bool) -> Final | None:
+    """What a response that was cut off has marked, if that is more than a guess on the way.
 
     Unless it `is_aloud`, the response may be reasoning that an unrecorded prompt opened. Then the
-    box counts only if nothing new follows it.
+    answer counts only if nothing new follows it.
     """
-    rest = text[box.end :]
-    if is_aloud:
-        return not statements.DOUBT.search(rest)
-    words = re.findall(r"[^\W\d_]{2,}", rest)
-    if not words:
-        return True
-    repeats_itself = text.count(f"{{{box.text}}}") > 2 and rest.strip() in text[: box.start]
-    return repeats_itself and not statements.DOUBT.search(rest)
+    final = _last_commitment(text, problem, marked_only=True)
+    if final is None:
+        return None
+    rest = text[final.end :]
+    # "The answer is 12" at the token limit may have been on its way to 123.
+    if not re.search(r"[}>\n]|\. ", rest) or statements.DOUBT.search(rest):
+        return None
+    if is_aloud or statements.tagged(text) or not re.search(r"[^\W\d_]{2}", rest):
+        return final
+    repeats_itself = text.count(final.text) > 2 and rest.lstrip("}").strip() in text[: final.start]
+    return final if repeats_itself else None
 
 
-def _moved(final: Final | None, offset: int) -> Final | None:
-    return replace(final, start=final.start + offset) if final else None
+def _ends_the_reasoning(text: str, problem: str) -> Final | None:
+    """The answer of a model that stops inside its reasoning, right after marking it."""
+    for end in reasoning.ENDS:
+        text = text.rstrip().removesuffix(end)
+    final = _last_commitment(text, problem, marked_only=True)
+    if final is None or re.search(r"[^\W\d_]{3}", re.sub(r"^\W*\w+", "", text[final.end :])):
+        return None
+    statement = text[closing.statement_start(text, final.start, final.end) : final.start]
+    return None if statements.DOUBT.search(statement) else final
+
+
+def _moved(final: Final, offset: int) -> Final:
+    start, end, statement = (at + offset for at in (final.start, final.end, final.statement))
+    return replace(final, start=start, end=end, statement=statement)

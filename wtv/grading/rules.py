@@ -9,13 +9,28 @@ from functools import lru_cache
 
 from wtv.grading import statements
 from wtv.grading.boxes import boxes
+from wtv.grading.closing import breaks_off, gives_up
 from wtv.grading.context import context_of
-from wtv.grading.final import Final, find_final, is_still_reasoning
+from wtv.grading.final import (
+    Final,
+    after_reasoning,
+    find_final,
+    is_still_reasoning,
+    marks_an_answer,
+    run_on_start,
+)
 from wtv.grading.pool import Job, Pool
 
 FAILED = "failed request"
 EMPTY = "empty"
 NO_REFERENCE = "no reference"
+NO_ANSWER = "no final answer"  # it gives up or breaks off
+UNCLEAR = "no clear answer"  # it may hold one that the rules cannot find
+_UNREAD = ("words", "not understood", UNCLEAR)
+_NUMBER = re.compile(
+    r"[\s$\\]*-?[$\\]*(?:\d+(?:(?:,|\{,\}|,\\!)\d{3})*(?:\.\d+)?(?:/\d+)?|[dt]?frac\{\d+\}\{\d+\})"
+    r"(?: ?\\?%|\^\{?\\circ\}?| \(?[a-z]{2,}\)?| ?\\text\{ ?[a-z ]+\})?[\s$]*"
+)
 _OVER_A_LIMIT = ("time limit", "memory limit")
 _QUOTED_LIST = re.compile(r"""[\[(]\s*(['"]).*\1,?\s*(?:\]|(?<=,)\))""", re.S)
 
@@ -48,7 +63,7 @@ class Rules(Pool):
         jobs = [_jobs(attempt, final) for attempt, final in zip(attempts, finals, strict=True)]
         self.run(job for own in jobs for job in own.values())
         return [
-            self._compared(own) if own else _without_comparison(attempt, final)
+            self._compared(own, final) if final and own else _without_comparison(attempt, final)
             for attempt, final, own in zip(attempts, finals, jobs, strict=True)
         ]
 
@@ -67,14 +82,41 @@ class Rules(Pool):
                 votes[at] = vote
         return votes
 
-    def _compared(self, jobs: dict[str, Job]) -> Verdict:
-        correct, reason = self[jobs["final"]]
-        answer = jobs["final"].answer
+    def _compared(self, jobs: dict[str, Job], final: Final) -> Verdict:
+        verdict = self._read(jobs, final)
+        correct, answer = verdict.correct, verdict.final_answer
+        if correct is None and "earlier" in jobs:
+            # `\boxed{90}`, and then the same in words or rounded.
+            earlier, reason = self[jobs["earlier"]]
+            if earlier or (earlier is False and verdict.reason in _UNREAD):
+                return Verdict(earlier, reason, final.earlier)
         if correct is False and "all parts" in jobs and self[jobs["all parts"]][0]:
             return Verdict(None, "several boxes", answer)
         if "rival" in jobs and {correct, self[jobs["rival"]][0]} == {True, False}:
             return Verdict(None, "several answers", answer)
-        return Verdict(correct, reason, answer)
+        return verdict
+
+    def _read(self, jobs: dict[str, Job], final: Final) -> Verdict:
+        """A result that was picked out of a sentence is the whole answer only beside a number."""
+        job = jobs["final"]
+        verdict = Verdict(*self[job], final.text)
+        if not final.in_prose:
+            return verdict
+        whole = Verdict(*self[jobs["wording"]], final.wording) if "wording" in jobs else None
+        if is_number(job.reference or "") or job.context.options:
+            # "She lost $20" may be the reference's -20.
+            is_unsigned = job.reference == f"-{final.text}"
+            if whole and whole.correct is not None and (whole.correct or verdict.correct is None):
+                return verdict if verdict.correct else whole
+            return Verdict(None, "ambiguous", final.text) if is_unsigned else verdict
+        if whole and whole.reason not in _UNREAD:
+            return whole
+        return verdict if verdict.correct else whole or Verdict(None, UNCLEAR)
+
+
+def is_number(reference: str) -> bool:
+    """Whether a reference is one plain number or fraction, with or without a unit."""
+    return _NUMBER.fullmatch(reference) is not None
 
 
 @lru_cache(maxsize=64)  # the samples of a problem follow each other
@@ -101,9 +143,13 @@ def _jobs(attempt: Attempt, final: Final | None) -> dict[str, Job]:
     """The comparisons that a verdict rests on: none without a reference or a final answer."""
     if final is None or not (attempt.reference or "").strip():
         return {}
-    jobs = {"final": _job(attempt, final.text)}
-    if final.rival:
-        jobs["rival"] = _job(attempt, final.rival)
+    texts = {
+        "final": final.text,
+        "wording": final.wording,
+        "earlier": final.earlier,
+        "rival": final.rival,
+    }
+    jobs = {name: _job(attempt, text) for name, text in texts.items() if text}
     if final.all_parts and re.search(r"[,;]|\b(?:and|or)\b|\\pm", attempt.reference or ""):
         jobs["all parts"] = _job(attempt, final.all_parts)
     return jobs
@@ -116,6 +162,14 @@ def _without_comparison(attempt: Attempt, final: Final | None) -> Verdict:
         return Verdict(None, NO_REFERENCE, final.text if final else None)
     if not attempt.generation.strip():
         return Verdict(False, EMPTY)
-    if attempt.cut_off and is_still_reasoning(attempt.generation, attempt.prompt):
-        return Verdict(False, "cut off while reasoning")
-    return Verdict(None, "no final answer")
+    if is_still_reasoning(attempt.generation, attempt.prompt):
+        return Verdict(False, "cut off while reasoning" if attempt.cut_off else NO_ANSWER)
+    own = attempt.generation[: run_on_start(attempt.generation, attempt.problem, attempt.prompt)]
+    said = after_reasoning(own)
+    if attempt.cut_off and not marks_an_answer(said):
+        return Verdict(False, "cut off")
+    wants_number = is_number(final_reference(attempt.reference or ""))
+    has_stopped = not said.strip() or breaks_off(said, wants_number)
+    if gives_up(said) or (has_stopped and not marks_an_answer(said)):
+        return Verdict(False, NO_ANSWER)
+    return Verdict(None, UNCLEAR)

@@ -140,8 +140,10 @@ def _same_amount(a: Scalar, b: Scalar) -> bool | None:
         spellings = a.unit.rstrip("s") == b.unit.rstrip("s")
         return verdict if spellings else None
     marked, bare = (a, b) if a.unit else (b, a)
-    if marked.unit.startswith("base "):  # the bare number may be in that base or in ten
-        return None
+    if marked.unit.startswith("base "):
+        # A reference in a base shows that the problem asks for one. Any other bare number may be
+        # in that base or in ten.
+        return True if verdict and marked is a else None
     if marked.unit in ("%", "°"):
         factor = sympy.Rational(1, 100) if marked.unit == "%" else sympy.pi / 180
         converted = _same_value(replace(marked, value=marked.value * factor), bare)

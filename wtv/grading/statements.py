@@ -2,6 +2,7 @@
 
 import re
 from itertools import islice
+from typing import NamedTuple
 
 from wtv.grading.boxes import Span
 from wtv.grading.phrases import UNANSWERABLE
@@ -13,13 +14,27 @@ _DECORATION = r"[^\w\n]{0,12}(?:text(?:bf)?\{)?"  # a heading's hashes, bold typ
 _ADJECTIVES = r"(?:(?:final|correct|right|short|exact) )"
 _NOUN = r"(?:answer|choice|option)(?: to (?:the|this|your) (?:question|problem))?[*_]*"
 _ADVERBS = r"(?: (?:therefore|thus|then|indeed|simply|exactly|approximately|about|just)\b)?"
+_FOREIGN_NOUN = (
+    r"(?:(?:end)?antwort|réponse|respuesta|resposta|risposta|antwoord|odpowiedź|ответ|відповідь|"
+    r"cevap|jawaban(?:nya)?|jibu|đáp án|उत्तर|উত্তর|సమాధానం|คำตอบ|الإجابة|الجواب|正解|정답|답)"
+    r"(?: (?:finale?|corre[ct]ta|correcte|correta))?"
+)
+_FOREIGN_IS = r"(?:ist|lautet|est|es|é|è|is|adalah|ni|là|है|হল|คือ|هي)"
+# At the start of a line, `####` may also open a heading: `#### 2. Add them`, `#### Summary`.
+_HASHES = (
+    r"(?<!#)####(?!#)(?! *\**\d+[.):][ *]*[^\W\d_].*\n)"
+    r"(?= *\**[-$\d\\]| *\(?(?-i:[A-J])\)?\.? *$| *\S.{0,80}\s*\Z)"
+)
 # These leads announce the end of the work, however much text follows.
 FIRM_LEAD = re.compile(
-    r"^####(?= *\**[-$\d])"
-    rf"|(?:\b(?:the|my|our|final) {_ADJECTIVES}*{_NOUN}|^answer) (?:is|would be)\b{_ADVERBS}[*_]*:?"
+    rf"{_HASHES}"
+    rf"|(?:\b(?:the|my|our|final) {_ADJECTIVES}*{_NOUN}|^answer) (?:is|would be)\b"
+    rf"{_ADVERBS}[*_]*:?"
     r"|(?<![a-z])final answer[*_} ]*(?:[:：=]|[-–—] )"
     rf"|^{_DECORATION}(?:the )?final answer[*_}} ]*$"
-    r"|答案(?:是|为|为?[:：])[:：]?|故选[:：]?",
+    r"|答案(?:[是为為】]|[为為]?[:：])[:：]?"
+    r"|[故应應我以][选選][择擇]?(?=[:： ]*[(（]?[A-J\d])[:：]?"
+    r"|答え(?:は|[:：])|정답은",
     re.I | re.M,
 )
 # A base model also writes `Answer:` before its working.
@@ -29,23 +44,37 @@ _PLAIN_LEAD = (
     r'|"(?:final_)?answer" ?:'  # a reply in JSON
     r"|\b(?:option|choice)(?= \(?(?-i:[A-J])\)? is (?:the )?(?:correct|right)\b)"
     r"|(?-i:^A:)(?= *[-$\d][^\n]{0,30}\s*\Z)"  # GSM8K's own model solutions end so
+    rf"|(?<!\w){_FOREIGN_NOUN}(?:[*_ ]*[:：]| ?{_FOREIGN_IS}(?![a-z]):?)|^答[:：]"
 )
 LEAD = re.compile(f"{FIRM_LEAD.pattern}|{_PLAIN_LEAD}", re.I | re.M)
+# What may stand before a lead that speaks of the problem's own answer, and not of a step's.
+_OPENS_A_STATEMENT = re.compile(
+    r"(?:^|\b(?:so|therefore|thus|hence|means|conclude|think|believe)\b(?: that)?)\W*"
+    r"(?:[^\W\d_]{1,4}\W+)?$",
+    re.I,
+)
 OPENING_TAG = re.compile(r"<(?:final[_ ]?)?answer>|<SOLUTION>|<\|begin_of_box\|>|\[ANSWER\]", re.I)
 CLOSING_TAG = re.compile(r"</(?:final[_ ]?)?answer>|</SOLUTION>|<\|end_of_box\|>|\[/ANSWER\]", re.I)
 CONTROL_TOKEN = re.compile(
-    r"<[|｜][^<>\n]{1,40}[|｜]>|</s>|<(?:eos|pad|end_of_turn|turn\|)>|\[/?INST\]"
+    r"<[|｜][^<>\n]{1,40}[|｜]>|</s>|<(?:eos|eoa|pad|end_of_turn|turn\|)>|\[/?INST\]"
+)
+TAKES_BACK = re.compile(
+    r"\b(?:actually|oops|mistake|slip|misread|forgot|reconsider|correction|"
+    r"th(?:at|is)(?: is|'s| was) (?:wrong|incorrect|not))\b|\bno[,.!]",
+    re.I,
 )
 _RETRACTION = re.compile(
-    r"\b(?:wait|actually|hmm+|alternatively|oops|mistake|slip|reconsider|correction|maybe|perhaps|"
-    r"doubt|th(?:at|is)(?: is|'s) (?:wrong|incorrect|not)|let(?: me| us|'s) (?!know)\w+)\b"
-    r"|\bno[,.!]",
+    rf"{TAKES_BACK.pattern}"
+    r"|\b(?:wait|hmm+|alternatively|maybe|perhaps|doubt|let(?: me| us|'s) (?!know)\w+)\b",
     re.I,
 )
 DOUBT = re.compile(rf"{_RETRACTION.pattern}|\b(?:but|however|instead|rather|though|unless)\b", re.I)
 _BEFORE_VALUE = re.compile(r"(?:[\s:>}✅]|[*_]+(?=\s))*+")
 _DISPLAY = re.compile(r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]", re.S)
-_FULL_STOP = r"(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[A-J])(?<!\.)\.[*_\"”]*(?= +[^\d\s]| +\d+ [a-z]| *$)"
+_FULL_STOP = (
+    r"(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[MD][rs])(?<!\bMrs)(?<!\b[A-J])(?<!\.)"
+    r"\.[*_\"”]*(?= +[^\d\s]| +\d+ [a-z]| *$)"
+)
 # After a comma, these words go on with the answer. Any other starts a remark.
 _GOES_ON = "and|or|where|for|with|if|when|plus|minus|but|then|not|unless|except|provided|otherwise"
 _END_OF_VALUE = re.compile(
@@ -59,11 +88,6 @@ _END_OF_VALUE = re.compile(
 _LIST_ITEM = re.compile(r"(?:\d+[.)]|[-*•]) +\S")
 _WORKING = re.compile(r"\d *[-+*/x×] *\$?\d[^=]*=")
 _BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*(?![\w(])")
-# "There are **58** students": the one number of a sentence, in bold type.
-_COUNTED = re.compile(
-    r"[^\d*]*\b(?:is|are|be|ha[sd]|have|total of|[a-z]+(?:s|ed)) "
-    r"\*\*(?P<number>[^*]*\d[^*]*)\*\*(?! (?:or|more|less|fewer|times|\w*illion|thousand))[^\d*]*"
-)
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
 
 
@@ -88,23 +112,32 @@ def last_tag_closed(text: str) -> str:
     return text + "</answer>" if is_open and re.search(r"\w", rest) else text
 
 
-def stated(text: str) -> Span | None:
-    """What follows the last lead such as `The answer is`, unless the text then takes it back."""
+class Statement(NamedTuple):
+    value: Span
+    is_remark: bool  # it may be about a step or a case, as in `for n = 2 the answer is 3`
+    is_doubted: bool  # by the text after it
+
+
+def last_statement(text: str) -> Statement | None:
+    """What follows the last lead such as `The answer is`."""
     leads = [lead for lead in LEAD.finditer(text) if not _is_supposed(lead)]
-    if not leads:
-        return None
-    value = _value_at(text, leads[-1].end())
+    value = _value_at(text, leads[-1].end()) if leads else None
     if value is None:
         return None
-    rest = text[value.end :]
-    if _RETRACTION.search(rest) or (DOUBT.search(rest) and re.search(r"\d", rest)):
-        return None
-    is_announced = re.search("final|####", leads[-1][0], re.I)
-    if len(rest) > LONGEST_LINE and not is_announced:
-        return None
+    lead, rest = leads[-1], text[value.end :]
     if _WORKING.search(value.text) and re.search(r"\d", rest):  # the first step of several
         return None
-    return value
+    is_announced = bool(re.search("final|####", lead[0], re.I))
+    is_doubted = bool(_RETRACTION.search(rest) or (DOUBT.search(rest) and re.search(r"\d", rest)))
+    is_own = is_announced or _OPENS_A_STATEMENT.search(_sentence_before(lead))
+    is_doubted |= len(rest) > LONGEST_LINE and not is_announced
+    return Statement(value, not is_own, is_doubted)
+
+
+def stated(text: str) -> Span | None:
+    """The last statement's value, unless the text then takes it back."""
+    found = last_statement(text)
+    return found.value if found and not found.is_doubted else None
 
 
 def all_stated(text: str) -> list[str]:
@@ -115,9 +148,13 @@ def all_stated(text: str) -> list[str]:
 
 def _is_supposed(lead: re.Match[str]) -> bool:
     """As in `If it were 5 rows, the answer would be 35`."""
+    is_conditional = re.search(r"\b(?:if|had|otherwise)\b", _sentence_before(lead), re.I)
+    return "would" in lead[0] and is_conditional is not None
+
+
+def _sentence_before(lead: re.Match[str]) -> str:
     before = lead.string[max(0, lead.start() - LONGEST_LINE) : lead.start()]
-    sentence = re.split(r"\n|\. ", before)[-1]
-    return "would" in lead[0] and re.search(r"\b(?:if|had|otherwise)\b", sentence, re.I) is not None
+    return re.split(r"\n|[.!?] |[。，]", before)[-1]
 
 
 def _value_at(text: str, position: int) -> Span | None:
@@ -146,8 +183,6 @@ def _goes_on_below(text: str, next_line: int) -> bool:
 
 
 def _without_emphasis(sentence: str, start: int) -> Span | None:
-    if counted := _COUNTED.fullmatch(sentence):
-        return Span(counted["number"], start + counted.start("number"), start + len(sentence))
     value = _BOLD.sub(r"\1", sentence).strip(" *_").rstrip(".").strip(" *_")
     if len(re.findall('["“”]', value)) == 1:  # its closing quote has gone with the full stop
         value = value.lstrip('"“')

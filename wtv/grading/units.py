@@ -27,6 +27,12 @@ _MEASURE = (
     r"|min|sec|USD|erg|mol|[sghL]|[a-zA-Z]{2,}s)"
 )
 _MEASURES = re.compile(rf"{_MEASURE}(?: ?\^\d)?(?: ?(?:/|per) ?(?:{_MEASURE}|[a-z]+)(?:\^\d)?)?")
+# A number in one of these may equal another number in another one.
+MEASURE_WORD = re.compile(
+    r"(?:(?:second|minute|hour|day|week|month|year|cent|(?:kilo|centi|milli)?(?:met(?:er|re)|gram|"
+    r"lit(?:er|re))|mile|yard|pound|ounce)s?|feet|foot|inch(?:es)?|percent|degrees|[ckm]?m|[km]?g|"
+    r"m[lL])\b"
+)
 _NUMBER_THEN_WORDS = re.compile(r"(?P<number>.*?[\d})!]|.*\\pi)(?P<gap> ?)(?P<words>[^\W\d_].*)")
 _MOST_WORDS = 4
 # These change what the number before them says.
@@ -67,6 +73,11 @@ def _scale(words: str) -> tuple[int, str]:
             further, rest = _scale(words[found.end() :].lstrip(". "))
             return factor * further, rest
     return 1, words
+
+
+def scale_at(words: str) -> str:
+    """The scale words that the text starts with."""
+    return words[: len(words) - len(_scale(words)[1])].rstrip(". ")
 
 
 def has_scale(words: str) -> bool:

@@ -163,8 +163,10 @@ def _equation(text: str) -> Value:
         return _most_exact(sides)
     if signs == [r"\approx"] or len(sides) == 1:
         return left
-    if len(sides) > 2:
-        raise NotUnderstood
+    if len(sides) > 2:  # m + n = 12 + 17 = 29
+        if any(read_scalar(side).value.free_symbols for side in sides[1:]):
+            raise NotUnderstood
+        return Named(sides[0], _most_exact(sides[1:]))
     if not re.search(r"\d", sides[0]):  # a + b = 5 names a quantity, and is an equation too
         return Named(sides[0], _item(sides[1]))
     return relation(left, "=", read_scalar(sides[1]))

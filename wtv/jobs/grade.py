@@ -42,9 +42,9 @@ def grade(
     template_args: Mapping[str, Any] | None = None,
     base_url: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int = CONCURRENCY,
+    concurrency: int | None = CONCURRENCY,
     retries: int = RETRIES,
-    timeout: float = TIMEOUT,
+    timeout: float | None = TIMEOUT,
     reasoning_effort: str | None = None,
     extra_body: Mapping[str, Any] | None = None,
     revision: str | None = None,
@@ -58,7 +58,7 @@ def grade(
     """Grade a file or a table of answers into `out`. The keywords are the command's options.
 
     `judge` is a model's name or folder, or a loaded model. Returns the counts `n`, `correct`,
-    `wrong`, `undecided`, `failed`, `no_reference` and `missing`, and a judge's own.
+    `wrong`, `undecided`, `cut_off`, `failed`, `no_reference` and `missing`, and a judge's own.
     """
     out = check_table_path(out, overwrite)
     if judge is None and (base_url or reasoning_effort or extra_body or template_args):

@@ -1,0 +1,285 @@
+"""The one result that a plain sentence states: 79 in `Of her 89 stickers, Mary has 79 left.`"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from wtv.grading.boxes import Span
+from wtv.grading.units import MEASURE_WORD, scale_at
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_SPELLED = {word: number for number, word in enumerate(_SMALL.split())}
+_SPELLED |= {word: 10 * number for number, word in enumerate(_TENS.split(), 2)}
+_IN_WORDS = re.compile(
+    rf"\b(?:(?:{_TENS.replace(' ', '|')})[- ](?:{'|'.join(_SMALL.split()[1:10])})"
+    rf"|{'|'.join(_SPELLED)})\b(?!-|'s| another)",
+    re.I,
+)
+# A dollar sign opens mathematics by Pandoc's rule, so that `$5 and $6` are two prices.
+_MATH = r"\$\$(?:.+?)\$\$|\\\[.+?\\\]|\\\(.+?\\\)|(?<!\\)\$(?=\S)(?:\\.|[^$\n\\])+?(?<=\S)\$(?!\d)"
+_PIECE = r"[!-~£€¥₹°π√×÷−²³½¼¾\d]"
+_OPERATOR = r"(?:[-+*/x×÷·−^:]|\\(?:times|cdot|div))"
+_TERM = rf"(?:(?![,;=]){_PIECE}|(?<=\d),(?=\d))"
+_NUMBER = (
+    rf"(?:(?<![^\s=*(])(?:[-−] ?(?=\\?\$)|(?:negative|minus) ))?(?<!{_TERM})(?={_TERM}*\d){_TERM}+"
+    rf"(?:(?<=[\d)}}%]) (?:{_OPERATOR} )?(?={_TERM}*[\dπ]){_TERM}+)*"
+)
+_VALUE = re.compile(rf"(?P<math>{_MATH})|{_NUMBER}", re.S)
+_OPTION = re.compile(
+    r"(?<![\w$\\])(?:\([A-J]\)|(?<=[oO]ption )[A-J]|(?<=[cC]hoice )[A-J]|(?<=\S )[B-H]|"
+    r"(?<=[a-z*] )A(?! [a-z])|(?<=\*\*)[A-J](?=[*.)]))(?![\w$'-])"
+)
+_IS_NO_RESULT = re.compile(
+    r"\d+(?:st|nd|rd|th)|[A-Za-z]+\d+|\d[dD]|(?:\\[a-z]+ ?)?(?!\\pi)[A-Za-z]+(?:_\{?\w\}?)?"
+)
+_AROUND = re.compile(
+    r"""(?:[\s*_"'`$~]|\\[(\[$]|[£€¥₹])*+(?P<core>.*?)"""
+    r"""(?:[\s*_"'`.,:;!$]|\\[)\]]|(?<=\d)[-/][a-z]{3}[-/a-z]*)*""",
+    re.S,
+)
+# What stands beside the sentence's claim: a remark in brackets, a reason, and earlier steps.
+_ASIDES = re.compile(
+    r"(?<!\\)(?<=\s)\((?!or\b)(?=[^()]*(?:[a-z]{2}|\d ?[-+*/x×] ?\$?\d))[^()]*\)"
+    r"|^\W*Step \d+|^\W*(?:\w+, )?(?:[Ss]ince|[Bb]ecause|As|Given)\b.*?, (?!and\b)"
+    r"|(?<=[\w$*)]),? (?:since|because)\b(?![^,]*, [a-z]).*"
+    r"|(?<=\d), which is .*\b(?:than|as)\b.*"
+    r"|^.*(?:[,;]| and) (?:so|therefore|thus|hence|giving|leaving|making|for a total"
+    r"|which (?:makes|gives|leaves|means|comes))\b(?=.*\d)",
+    re.S,
+)
+_EQUALS = re.compile(r"(?<![<>!])=|≈|\\approx")
+_JOINS_EQUATIONS = re.compile(r", |;|,[a-zA-Z]|\b(?:and|or)\b|\\quad|\\\\")
+_UNSURE = re.compile(
+    r"[?？]|或|不是|\b(?:maybe|perhaps|probably|possibly|might|guess|either|between|suppose|assum\w+"
+    r"|let(?: me| us|'s)?|try|oder|nicht|или)\b|^\W*(?:first|next|now)\b,? (?:we|I|find|calculate)",
+    re.I,
+)
+_QUALIFIED_BEFORE = re.compile(
+    r"(?:\b(?:not|never|cannot)|n't)(?: (?:be|equal|to|have|get|need))* \W*$"
+    r"|(?:\b(?:or|ou|than|except|root of|multiples? of|mod(?:ulo)?|divisible by|(?:half|third|"
+    r"quarter) of|twice|(?:all|any) [a-z ]+ and)|[<>≤≥≠+×÷^]) \W*$",
+    re.I,
+)
+_BOUND_BEFORE = re.compile(r"\b(?:at (?:least|most)|up to) \W*$")
+_ASKS_FOR_A_BOUND = re.compile(r"\b(?:least|most|minim|maxim|fewest|smallest|largest|greatest)")
+_QUALIFIED_AFTER = re.compile(
+    r"[\s*]*(?:(?:\w+ )?or (?!so\b)|(?:ou|o|to) \$?\d|[<>≤≥≠+×÷^]|(?:squared|cubed|factorial|"
+    r"and a|halves|thirds?|quarters? of|\w+(?<!mon)(?<!leng)ths?|[ap]\.?m|times (?:the|a)|"
+    r"(?:more|less|fewer) than|plus|minus|pi|root|is (?:not|wrong|incorrect|impossible)|fails)\b)"
+)
+# A number here sets the scene: `in 4 weeks`, `of the 20 apples`, `when Bella turns 14`.
+_IN_A_CLAUSE = re.compile(
+    r"\b(?:when|if|after|before|while|once|until|unless)\b(?:[^,]|,\d)*$", re.I
+)
+_AFTER_A_PREPOSITION = re.compile(
+    r"\b(?:in|for|per|each|every|over|during|within|among|across|from|with|at|on|by|to|out of|"
+    r"all|the|these|those|his|her|their|its|last \w+|first|next|other|day|week|year|month)"
+    r" [\\$*£€]*$|^\W*of \W*$",
+    re.I,
+)
+_AFTER_A_COPULA = re.compile(r"(?:\b(?:is|are|was|were|be|equals|equal to)|:)[\s*]*$")
+_NEXT_WORD = re.compile(r"[\s*$%-]*([^\W\d_]+)")
+_ASKED = re.compile(r"[Hh]ow many ((?:[a-z]+ ?){1,3})|\bin ([a-z]+s)\b(?=[^.?]*[.?]?\W*$)")
+_ADDITIVE = r"(?:(?:more|additional|extra|fewer|total) )?"
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A number or formula in a sentence."""
+
+    span: Span
+    before: str
+    after: str
+    is_money: bool
+
+    @property
+    def noun(self) -> str:
+        found = _NEXT_WORD.match(re.sub(f"^ {_ADDITIVE}", " ", self.after))
+        return found[1].lower() if found else ""
+
+    @property
+    def sets_the_scene(self) -> bool:
+        return bool(_IN_A_CLAUSE.search(self.before) or _AFTER_A_PREPOSITION.search(self.before))
+
+
+def result_in(sentence: str, problem: str = "", has_options: bool = False) -> Span | None:
+    """The sentence's one result. None if it has none or several, or if it qualifies the result."""
+    claim = _claim(sentence)
+    if claim is None or _UNSURE.search(claim):
+        return None
+    letters = _values(claim, _OPTION) if has_options else []
+    values = letters or _values(claim, _VALUE) or _spelled_values(claim)
+    if not values or any(map(_is_qualified, values)):
+        return None
+    values = _narrowed(values, problem)
+    if len({value.span.text for value in values}) > 1:
+        return None
+    value = values[-1]
+    if _BOUND_BEFORE.search(value.before) and not _ASKS_FOR_A_BOUND.search(problem):
+        return None
+    if _is_given(value, problem) and re.search(r"\b(?:in|after|for|each|per) \W*$", value.before):
+        return None
+    return value.span if letters else _with_unit(value, problem)
+
+
+def _claim(sentence: str) -> str | None:
+    """The sentence with its asides and its working blanked, so that offsets keep their meaning."""
+    blank = lambda found: " " * len(found[0])  # noqa: E731
+    math = [found.span() for found in re.finditer(_MATH, sentence, re.S)]
+    claim = sentence
+    for _ in range(2):  # one aside may hide another
+        claim = _ASIDES.sub(
+            lambda found: found[0] if _is_inside(found, math) else blank(found), claim
+        )
+    signs = list(_EQUALS.finditer(claim))
+    if not signs:
+        return claim
+    if _JOINS_EQUATIONS.search(claim, signs[0].end(), signs[-1].start()):
+        return None
+    # In `x = \frac{1}{3} \approx 0.33` the result is the exact one.
+    last = next((sign for sign in reversed(signs) if sign[0] == "="), signs[0])
+    if last[0] != "=" and re.search(r"\d", claim[: last.start()]) is None:
+        last = signs[-1]
+    rest = claim[last.end() :]
+    if last is not signs[-1] and re.search(r"\\frac|\\sqrt|\\pi|π|√", rest):
+        rest = _EQUALS.sub(lambda sign: ("$" if math else ".").ljust(len(sign[0])), rest, count=1)
+        rest = rest[: signs[signs.index(last) + 1].end() - last.end()]
+    elif last is not signs[-1]:
+        last, rest = signs[-1], claim[signs[-1].end() :]
+    if _UNSURE.search(claim, 0, last.start()):
+        return None
+    if any(start < last.start() < end for start, end in math):  # the formula goes on
+        inside, *later = re.split(r"(?<!\\)\$\$?|\\[)\]]", rest, maxsplit=1)
+        rest = "$" + inside.strip() + "$" + (later[0] if later else "")
+        return " " * (last.end() + len(inside) - len(inside.lstrip()) - 1) + rest
+    return " " * last.end() + rest
+
+
+def _is_inside(found: re.Match[str], spans: list[tuple[int, int]]) -> bool:
+    return any(start < found.start() < end for start, end in spans)
+
+
+def _values(text: str, form: re.Pattern[str]) -> list[_Value]:
+    values = []
+    for found in form.finditer(text):
+        parts = _AROUND.fullmatch(found[0])
+        assert parts is not None
+        core, start = parts["core"], found.start() + parts.start("core")
+        if not core or (form is _VALUE and _IS_NO_RESULT.fullmatch(core) and core != r"\pi"):
+            continue
+        shown = re.sub(r"^(?:negative |minus |[-−] ?\\?\$)", "-", core)
+        is_money = bool(re.search(r"[£€¥₹]|\\\$", found[0])) or found[0].count("$") == 1
+        after = found[0][parts.end("core") :].lstrip("$\\)]") + text[found.end() :]
+        span = Span(shown, start, start + len(core))
+        values.append(_Value(span, text[: found.start()], after, is_money))
+    return values
+
+
+def _spelled_values(text: str) -> list[_Value]:
+    values = []
+    for found in _IN_WORDS.finditer(text):
+        before, after = text[: found.start()], text[found.end() :]
+        is_pronoun = found[0].lower() == "one" and (
+            re.search(
+                r"(?:\b(?:the|each|this|that|no|which|any|a|an)(?: \w+)? |^\W*)$", before, re.I
+            )
+            or re.match(r" (?:of|who|that|which)\b", after)
+        )
+        number = sum(_SPELLED[word] for word in re.split("[- ]", found[0].lower()))
+        value = _Value(Span(str(number), *found.span()), before, after, is_money=False)
+        if re.match(r" (?:hundred|thousand)\W+(?:and|\w+ty|" + "|".join(_SPELLED) + r")\b", after):
+            return []
+        if not is_pronoun and not _AFTER_A_PREPOSITION.search(before):
+            values.append(value)
+    return values
+
+
+def _is_qualified(value: _Value) -> bool:
+    return bool(_QUALIFIED_BEFORE.search(value.before) or _QUALIFIED_AFTER.match(value.after))
+
+
+def _narrowed(values: list[_Value], problem: str) -> list[_Value]:
+    """Each test in turn sets some values aside, unless that would leave none."""
+
+    def is_given(value: _Value) -> bool:
+        return _is_given(value, problem)
+
+    tests: list[Callable[[_Value, list[_Value]], bool]] = [
+        lambda value, _: is_given(value) and value.sets_the_scene,
+        lambda value, rest: is_given(value) and _ends_the_claim(rest[-1]) and value is not rest[-1],
+        lambda value, rest: not _is_bold(value) and any(map(_is_bold, rest)),
+        lambda value, _: (_key(value.span.text), value.noun) in _given(problem),
+        lambda value, rest: _counts_another_thing(value, rest, problem),
+        lambda value, rest: (
+            is_given(value)
+            and not any(other.sets_the_scene for other in rest if not is_given(other))
+        ),
+    ]
+    for is_beside_the_point in tests:
+        values = [value for value in values if not is_beside_the_point(value, values)] or values
+    return values
+
+
+def _is_bold(value: _Value) -> bool:
+    return value.after.count("**") % 2 == 1
+
+
+def _ends_the_claim(value: _Value) -> bool:
+    return _AFTER_A_COPULA.search(value.before) is not None
+
+
+def _counts_another_thing(value: _Value, values: list[_Value], problem: str) -> bool:
+    """As 120 does in `8 packs for 120 pieces`, where the problem asks how many packs."""
+    if not value.noun.endswith("s") or value.noun in _asked(problem) or value.is_money:
+        return False
+    wants_money = "how much" in problem.lower() and not _asked(problem)
+    return any(other.is_money if wants_money else other.noun in _asked(problem) for other in values)
+
+
+def _key(number: str) -> str:
+    return re.sub(r"[\s,]|\.0+$", "", number)
+
+
+def _is_given(value: _Value, problem: str) -> bool:
+    key = _key(value.span.text)
+    is_formula = not re.fullmatch(r"[-\d.%]+", key)
+    if is_formula and key in _key(problem):
+        return True
+    return any(key == number for number, _ in _given(problem))
+
+
+@lru_cache(maxsize=64)  # the samples of a problem follow each other
+def _given(problem: str) -> frozenset[tuple[str, str]]:
+    """Each number of the problem, with the word after it."""
+    pairs = set()
+    for found in re.finditer(rf"\d+(?:[,./]\d+)*%?|{_IN_WORDS.pattern}", problem, re.I):
+        words = re.split("[- ]", found[0].lower())
+        number = found[0] if found[0][0].isdigit() else str(sum(_SPELLED[w] for w in words))
+        noun = _NEXT_WORD.match(problem, found.end())
+        pairs.add((_key(number), noun[1].lower() if noun else "."))
+    return frozenset(pairs)
+
+
+def _asked(problem: str) -> set[str]:
+    """What the problem wants counted, or the unit that it wants."""
+    found = _ASKED.findall(problem[-400:])
+    return {word for groups in found[-2:] for word in " ".join(groups).split()}
+
+
+def _with_unit(value: _Value, problem: str) -> Span:
+    """A scale or a measure stays with the number, unless it is the one that was asked for."""
+    span, asked = value.span, _asked(problem)
+    gap = len(value.after) - len(value.after.lstrip(" "))
+    unit = scale_at(value.after[gap:])
+    if not unit and (found := MEASURE_WORD.match(value.after, gap)):
+        unit = found[0]
+    if not unit and value.is_money and "cents" in asked:
+        return Span(f"{span.text} dollars", span.start, span.end)
+    if not unit or {unit, f"{unit}s"} & asked:
+        return span
+    return Span(f"{span.text} {unit}", span.start, span.end)
