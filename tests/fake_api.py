@@ -26,14 +26,18 @@ def error(status, message, code=None, **headers):
 
 
 @contextmanager
-def serving(reply, port=0):
+def serving(reply, port=0, models=None):
     """`reply(request)` returns a body, or (status, body, headers), or None to hang up.
 
-    A body that is a generator of bytes is sent piece by piece.
+    A body that is a generator of bytes is sent piece by piece. `models` are the cards it lists.
     """
     seen, lock = SimpleNamespace(requests=[], active=0, most_active=0), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_listed = models and self.path == "/v1/models"
+            self.send(*((200, {"data": models}, {}) if is_listed else error(404, "Not Found")))
+
         def do_POST(self):
             try:
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -71,7 +75,7 @@ def serving(reply, port=0):
             pass
 
     class Server(ThreadingHTTPServer):
-        request_queue_size = 64
+        request_queue_size = 1024
 
     with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -9,7 +9,7 @@ import pytest
 from fake_api import read_rows
 
 from wtv import WtvError
-from wtv.answers.writer import AnswersWriter
+from wtv.answers.writer import AnswersWriter, Plan
 from wtv.io.identity import Identity
 from wtv.jobs.distributed import Workers, share_out
 
@@ -20,7 +20,7 @@ ANSWER = {"model_generation": "4"}
 def writer(tmp_path):
     problems = {n: {"problem": f"Double {n}."} for n in range(200)}
     made = AnswersWriter(tmp_path / "answers.jsonl", problems, 1, overwrite=False)
-    made.begin("m", Identity(served="m"), {n: {"model_prompt": "p"} for n in problems}, None)
+    made.begin(Plan("m", Identity(served="m"), {n: {"model_prompt": "p"} for n in problems}), {})
     return made
 
 

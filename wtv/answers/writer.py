@@ -2,24 +2,24 @@
 
 import json
 import logging
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wtv.answers import columns
 from wtv.answers.answer import Answer, Record
 from wtv.errors import WtvError
-from wtv.io.identity import Identity
+from wtv.io.identity import Identity, digest
 from wtv.io.journal import Journal
 
 log = logging.getLogger(__name__)
 
-# Parts of an identity that a row may not know: the Batch API has no server, and wtv 0.1
-# recorded none of these.
-_MAY_BE_UNKNOWN = ("server", "precision", "quantization")
+# These make up nearly all of a file, and stay on the disk. Memory holds the generation's digest.
+_LONG = (columns.TOKEN_IDS, columns.PROMPT_TOKEN_IDS, columns.REASONING, columns.MESSAGES)
 
 
 class Slot(NamedTuple):
@@ -29,44 +29,56 @@ class Slot(NamedTuple):
     sample: int
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What a run records with each answer, and what the stored answers must agree with."""
+
+    model: str
+    identity: Identity
+    prompts: Mapping[int, Record]  # the prompt's columns, by the problem's position
+    day: str | None = None  # the date that a chat template prints
+    steering_source: Mapping[str, Any] | None = None
+
+
 class AnswersWriter:
     """An answer that is stored stays stored, also under a smaller --limit or fewer --samples.
 
-    `problems` holds each problem's columns by its position. The caller holds the file's lock.
+    `problems` holds each chosen problem's columns by its position. The caller holds the lock.
     """
 
     def __init__(
         self, path: Path, problems: Mapping[int, Record], samples: int, overwrite: bool
     ) -> None:
         self.path = path
+        self.slots = [Slot(index, sample) for index in problems for sample in range(samples)]
         self._problems = problems
-        self._slots = [Slot(index, sample) for index in problems for sample in range(samples)]
-        self._journal = Journal(path, overwrite)
-        self._records: dict[Slot, Record] = {}
-        self._prompts: Mapping[int, Record] = {}
-        self._of_the_run: Record = {}
+        self._journal = Journal(path)
+        self._briefs: dict[Slot, Record] = {}  # see `_brief`
+        self._offsets: dict[Slot, int] = {}
+        self._lines: list[Slot] = []  # in the file's order
         self._adding = threading.Lock()
-        self._unwritten: list[Record] = []
+        self._unwritten: list[tuple[Slot, Record]] = []
         self._next_write: Future[None] | None = None
         self._disk = ThreadPoolExecutor(1)
-        for record in self._journal.rows:
-            self._take_up(record)
-        planned = [*self._slots, *self.answers]
-        self._plan = {
+        for offset, record in () if overwrite else self._journal.read():
+            self._take_up(offset, record)
+        planned = [*self.slots, *self.answers]
+        self._size = {
             columns.PLANNED_PROBLEMS: len({slot.problem for slot in planned}),
             columns.PLANNED_SAMPLES: len({slot.sample for slot in planned}),
         }
 
-    def _take_up(self, record: Record) -> None:
+    def _take_up(self, offset: int, record: Record) -> None:
         index, sample = record.get(columns.PROBLEM_INDEX), record.get(columns.SAMPLE)
-        if type(index) is not int or type(sample) is not int:
+        if type(index) is not int or type(sample) is not int or min(index, sample) < 0:
             raise self.refusal("it was not written by `wtv solve`")
         if columns.GRADED_BY in record:
             raise self.refusal("it is a graded file")
-        slot = Slot(index, sample)
-        if self._is_answered(slot) and record != self._records[slot]:
+        slot, brief = Slot(index, sample), _brief(record)
+        if self._is_answered(slot) and brief != self._briefs[slot]:
             raise self.refusal(f"it holds two answers for problem {index}, sample {sample}")
-        self._records[slot] = record
+        self._briefs[slot], self._offsets[slot] = brief, offset
+        self._lines.append(slot)
 
     def refusal(self, cause: str) -> WtvError:
         return WtvError(
@@ -75,68 +87,45 @@ class AnswersWriter:
         )
 
     def _is_answered(self, slot: Slot) -> bool:
-        return self._records.get(slot, {}).get(columns.GENERATION) is not None
+        return self._briefs.get(slot, {}).get(columns.GENERATION) is not None
 
     @property
-    def answers(self) -> dict[Slot, Record]:
-        """The stored answers, without the failures."""
-        return {slot: record for slot, record in self._records.items() if self._is_answered(slot)}
+    def answers(self) -> list[Slot]:
+        """Those that are stored, without the failures."""
+        return [slot for slot in self._briefs if self._is_answered(slot)]
+
+    def holds(self, slot: Slot, generation: Any) -> bool:
+        stored = self._briefs.get(slot, {}).get(columns.GENERATION)
+        return isinstance(generation, str) and stored == digest(generation)
 
     def recorded(self, setting: str) -> Any:
         """A setting of the stored answers, or None if none of them has it."""
-        values = (_settings(record).get(setting) for record in self.answers.values())
+        values = (_settings(self._briefs[slot]).get(setting) for slot in self.answers)
         return next((value for value in values if value is not None), None)
 
-    def begin(
-        self, model: str, identity: Identity, prompts: Mapping[int, Record], day: str | None
-    ) -> None:
-        """Refuse the answers of another run. `prompts` holds each problem's prompt columns.
-
-        `day` is the date that a chat template prints.
-        """
-        for slot, record in self.answers.items():
-            self._require_same(slot, record, identity, prompts.get(slot.problem))
+    def begin(self, plan: Plan, texts: Mapping[int, str]) -> None:
+        """Refuse the answers of another run. `texts` has the input's problems by position."""
+        own, stored = plan.identity.parts, [(slot, self._briefs[slot]) for slot in self.answers]
+        for slot, record in stored:
+            if texts.get(slot.problem) != record.get(columns.PROBLEM):
+                fault = "is another problem than" if slot.problem in texts else "is missing, which"
+                raise self.refusal(f"row {slot.problem + 1} of the input {fault} it answers")
+            if (parts := _comparable(record, own)) != own:
+                plan.identity.require_same(parts, self.path)
+            prompt = record.get(columns.PROMPT)  # a user's own batch has none
+            if prompt is not None and prompt != plan.prompts[slot.problem][columns.PROMPT]:
+                raise self.refusal(
+                    "its prompts differ (see --prompt, --system, --template, --instruction and "
+                    "--tokenizer)"
+                )
         # The same weights may lie in another folder now. A file has one name for its model.
-        names = (record[columns.MODEL] for record in self.answers.values())
-        settings = replace(identity, served=None).with_settings(day=day).parts
-        self._of_the_run = {columns.MODEL: next(names, model), columns.SETTINGS: settings}
-        self._prompts = prompts
-
-    def _require_same(
-        self, slot: Slot, record: Record, identity: Identity, prompt: Record | None
-    ) -> None:
-        stored = _settings(record)
-        stored.pop("day", None)
-        if "weights" not in stored:
-            stored["served"] = record.get(columns.MODEL)
-        own = identity.parts
-        for name in _MAY_BE_UNKNOWN:
-            if name not in stored or name not in own:
-                stored[name] = own.get(name)
-        knows_request = record.get(columns.PROMPT) is not None  # a user's own batch does not
-        if not knows_request:
-            stored = own | stored
-        identity.require_same(stored, self.path)
-        if prompt is None:  # it lies beyond --limit
-            return
-        if record.get(columns.PROBLEM) != self._problems[slot.problem][columns.PROBLEM]:
-            raise self.refusal(
-                f"row {slot.problem + 1} of the input is another problem than it answers"
-            )
-        if knows_request and record[columns.PROMPT] != prompt[columns.PROMPT]:
-            raise self.refusal(
-                "its prompts differ (see --prompt, --system, --template and --instruction)"
-            )
+        name = stored[0][1].get(columns.MODEL) if stored else plan.model
+        settings = replace(plan.identity, served=None).with_settings(day=plan.day).parts
+        self._plan = plan
+        self._of_the_run = {columns.MODEL: name, columns.SETTINGS: settings}
 
     def missing(self) -> list[Slot]:
-        return [slot for slot in self._slots if not self._is_answered(slot)]
-
-    def to_do(self) -> list[Slot]:
-        """The missing slots. Tells the user how many are not."""
-        missing = self.missing()
-        if stored := len(self._slots) - len(missing):
-            log.info(f"{stored:,} of {len(self._slots):,} answers are stored already.")
-        return missing
+        return [slot for slot in self.slots if not self._is_answered(slot)]
 
     def add(self, replies: Iterable[tuple[Slot, Record]]) -> None:
         """Store replies and failures, except where a slot has its answer. Any thread may call it.
@@ -146,8 +135,9 @@ class AnswersWriter:
         with self._adding:
             for slot, reply in replies:
                 if not self._is_answered(slot):
-                    self._records[slot] = self._whole(slot, reply)
-                    self._unwritten.append(self._records[slot])
+                    record = self._whole(slot, reply)
+                    self._briefs[slot] = _brief(record)
+                    self._unwritten.append((slot, record))
             if self._next_write is None:
                 self._next_write = self._disk.submit(self._write)
             write = self._next_write
@@ -155,38 +145,52 @@ class AnswersWriter:
 
     def _write(self) -> None:
         with self._adding:
-            records, self._unwritten = self._unwritten, []
+            unwritten, self._unwritten = self._unwritten, []
             self._next_write = None
-        self._journal.extend(records)
+        slots = [slot for slot, _ in unwritten]
+        offsets = self._journal.extend(record for _, record in unwritten)
+        self._offsets.update(zip(slots, offsets, strict=True))
+        self._lines += slots
 
     def _whole(self, slot: Slot, reply: Record) -> Record:
         return {
             **self._problems[slot.problem],
             columns.PROBLEM_INDEX: slot.problem,
             columns.SAMPLE: slot.sample,
-            **self._plan,
+            **self._size,
             **self._of_the_run,
-            **self._prompts[slot.problem],
+            **self._plan.prompts[slot.problem],
+            **self._source,
             **reply,
         }
 
-    def finish(self, steering_source: Mapping[str, Any] | None = None) -> None:
+    @property
+    def _source(self) -> Record:
+        source = self._plan.steering_source
+        return {columns.STEERING_SOURCE: source} if source else {}
+
+    def _news(self, slot: Slot) -> Record:
+        """The columns that follow the input and the run, as they are now."""
+        problem = self._problems.get(slot.problem, {})
+        return {**problem, **self._size, **self._source}
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `finish` will change a stored row."""
+        return not all(_holds(brief, self._news(slot)) for slot, brief in self._briefs.items())
+
+    def finish(self) -> None:
         """Put the rows in input order, one a slot, with the input's columns as they are now."""
-        records = []
-        for slot in sorted(self._records):
-            record = self._records[slot]
-            ours = {name: cell for name, cell in record.items() if name in columns.SOLVE_COLUMNS}
-            record = record | self._problems.get(slot.problem, {}) | ours
-            if columns.PLANNED_PROBLEMS in record:
-                record |= self._plan
-            if steering_source:
-                record[columns.STEERING_SOURCE] = steering_source
-            records.append(record)
-        if not _read_the_same(records, self._journal.rows):
-            self._journal.rewrite(records)
+        slots = sorted(self._briefs)
+        if self._lines == slots and not self.has_news:
+            return
+        stored = self._journal.at([self._offsets[slot] for slot in slots])
+        rows = (row | self._news(slot) for slot, row in zip(slots, stored, strict=True))
+        self._offsets = dict(zip(slots, self._journal.rewrite(rows), strict=True))
+        self._lines = slots
 
     def summary(self) -> Record:
-        records = [self._records[slot] for slot in self._slots if slot in self._records]
+        records = [self._briefs[slot] for slot in self.slots if slot in self._briefs]
         answers = [Answer(record) for record in records if record[columns.GENERATION] is not None]
         errors = [record[columns.ERROR] for record in records if record[columns.GENERATION] is None]
         if errors:
@@ -203,19 +207,46 @@ class AnswersWriter:
         }
 
 
+def _brief(record: Record) -> Record:
+    """A row in a size that does not grow with its answer. Samples share their problem's texts."""
+    brief = {
+        sys.intern(name): sys.intern(cell) if type(cell) is str else cell
+        for name, cell in record.items()
+        if name not in _LONG and name != columns.GENERATION
+    }
+    generation = record.get(columns.GENERATION)
+    return brief | {columns.GENERATION: None if generation is None else digest(generation)}
+
+
 def _settings(record: Record) -> dict[str, Any]:
-    settings = dict(record.get(columns.SETTINGS) or {})
-    if "dtype" in settings:  # the name under which wtv 0.1 recorded a chosen precision
-        settings["precision"] = settings.pop("dtype")
-    return settings
+    return dict(record.get(columns.SETTINGS) or {})
 
 
-def _read_the_same(records: list[Record], stored: list[Record]) -> bool:
-    """Whether a file would hold the same. A date, for one, comes back from it as text."""
-    return len(records) == len(stored) and all(
-        new == old or json.loads(json.dumps(new, default=str)) == old
-        for new, old in zip(records, stored, strict=True)
+def _comparable(record: Record, own: dict[str, Any]) -> dict[str, Any]:
+    """The parts of a stored answer's identity. Where it cannot differ, it takes this run's."""
+    stored = _settings(record)
+    stored.pop("day", None)
+    if "weights" not in stored:
+        stored["served"] = record.get(columns.MODEL)
+    # The Batch API has no server, and a server that names its checkpoint may move between nodes.
+    unknown = [name for name in ("server", "checkpoint") if name not in stored or name not in own]
+    for name in unknown if "checkpoint" in unknown else ["server"]:
+        stored[name] = own.get(name)
+    if record.get(columns.PROMPT) is None:  # a user's own batch, whose request is unknown
+        stored = own | stored
+    return {name: value for name, value in stored.items() if value is not None}
+
+
+def _holds(stored: Record, cells: Record) -> bool:
+    """Whether a file's row has these cells. A date, for one, comes back from it as text."""
+    return all(
+        name in stored and (stored[name] == cell or stored[name] == _as_read(cell))
+        for name, cell in cells.items()
     )
+
+
+def _as_read(cell: Any) -> Any:
+    return json.loads(json.dumps(cell, default=str))
 
 
 def _total(records: list[Record], column: str) -> int | None:

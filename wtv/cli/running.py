@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import click
 
 from wtv.cli.common import json_object, model_options, options
+from wtv.errors import WorkerLost
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT
 
 POSITIVE = click.IntRange(1)
@@ -92,5 +93,7 @@ def resumable(advice: str) -> Iterator[None]:
     except KeyboardInterrupt:
         click.echo(f"Stopped. {advice}", err=True)
         raise SystemExit(130) from None
+    except WorkerLost as error:
+        raise WorkerLost(advice) from error
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -14,8 +14,16 @@ from wtv.cli.common import (
     seed_option,
     shuffle_option,
     template_args_option,
+    worker_options,
 )
-from wtv.cli.running import POSITIVE, answering_options, generation_options, resumable, same_command
+from wtv.cli.intervention import ablate_options
+from wtv.cli.running import (
+    answering_options,
+    generation_options,
+    resumable,
+    same_command,
+    tokenizer_option,
+)
 
 top_k_option = click.option(
     "--top-k", type=click.IntRange(0), help="Sample from this many tokens; 0 keeps them all."
@@ -38,16 +46,11 @@ top_k_option = click.option(
 @input_options
 @shuffle_option
 @generation_options
-@click.option("--gpus", type=POSITIVE, help="Start N workers on this node.")
+@tokenizer_option
+@worker_options
 @click.option("--steer", metavar="FILE.npz", help="Add a saved direction to the model's states.")
-@click.option("--concept", metavar="NAME", help="Which direction, if the file has several.")
 @click.option("--alpha", type=float, help="The strength of --steer.")
-@click.option(
-    "--random-direction",
-    type=click.IntRange(0),
-    metavar="SEED",
-    help="As a control, steer along a random direction of the same length.",
-)
+@ablate_options
 @click.option(
     "--write-batch", metavar="FILE", help="Write Batch API requests for what --out lacks."
 )

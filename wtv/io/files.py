@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from wtv.errors import WtvError
+from wtv.io.lock import check_locks
 
 PathLike = str | os.PathLike[str]
 
@@ -47,6 +48,7 @@ def replacing(path: PathLike, overwrite: bool) -> Iterator[Path]:
         with naming_full_disk(path):
             yield draft
             check_writable(path, overwrite)  # another run may have written it meanwhile
+            check_locks()
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

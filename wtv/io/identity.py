@@ -15,7 +15,7 @@ HASHED = {
     "weights": "the model's weights or configuration",
     "adapter": "the adapter",
     "prompt": "the prompt (--prompt, --system, --template, --template-args or a limit on tokens)",
-    "steering": "the steering",
+    "steering": "the steering or ablation",
     "tokens": "the tokenizer's output",
 }
 

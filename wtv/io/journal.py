@@ -3,32 +3,37 @@
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from wtv.errors import WtvError
-from wtv.io.files import replacing
+from wtv.io.files import naming_full_disk, replacing
 from wtv.io.identity import Identity
+from wtv.io.lock import check_locks
+
+Row = dict[str, Any]
 
 
 class Journal:
-    """`rows` holds what the file had and what was added. The caller holds the file's lock.
+    """It holds no row in memory: a row is found again by its offset. The caller holds the lock.
 
     The file is first changed when a row arrives. So a run that is refused, or that stops on a
-    bad key, destroys nothing, even with `overwrite`.
+    bad key, destroys nothing. That first row replaces all that `read` has not yielded.
     """
 
-    def __init__(self, path: Path, overwrite: bool = False) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.rows: list[dict[str, Any]] = []
+        self._size = self._size_on_disk()  # as this run last saw it
         self._sound = 0  # bytes up to the end of the last whole row
         self._ends_line = True
         self._lock = threading.Lock()
-        if path.exists() and not overwrite:
-            self._read()
 
-    def _read(self) -> None:
+    def read(self) -> Iterator[tuple[int, Row]]:
+        """Each stored row's offset, and the row. A run that resumes reads them all first."""
+        if not self._size:
+            return
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
@@ -43,40 +48,61 @@ class Journal:
                         f"{self.path}, line {number}: not a JSON record. Remove the line to "
                         "resume, or choose another --out."
                     )
-                self.rows += rows
+                yield from ((self._sound, row) for row in rows)
                 self._sound += len(line)
                 self._ends_line = line.endswith(b"\n")
 
-    def append(self, row: dict[str, Any]) -> None:
-        """Return once the row is on disk. Any thread may call it."""
-        self.extend([row])
+    def at(self, offsets: Iterable[int]) -> Iterator[Row]:
+        with self.path.open("rb") as file:
+            for offset in offsets:
+                file.seek(offset)
+                yield json.loads(file.readline())
 
-    def extend(self, rows: Iterable[dict[str, Any]]) -> None:
-        """Append several rows, and wait for the disk only once."""
-        rows = list(rows)
-        if not rows:
-            return
-        lines = b"".join(map(_line, rows))
-        with self._lock, self.path.open("ab") as file:
-            if not self._ends_line:
-                lines = b"\n" + lines
-            file.truncate(self._sound)
-            file.write(lines)
-            file.flush()
-            os.fsync(file.fileno())
-            self._sound += len(lines)
+    def extend(self, rows: Iterable[Row]) -> list[int]:
+        """Append rows, and return their offsets once they are on disk. Any thread may call it."""
+        lines = list(map(_line, rows))
+        if not lines:
+            return []
+        with self._lock, naming_full_disk(self.path):
+            self._require_sole_writer()
+            gap = b"" if self._ends_line else b"\n"
+            try:
+                with self.path.open("ab") as file:
+                    if self._size != self._sound:
+                        file.truncate(self._sound)
+                    file.write(gap + b"".join(lines))
+                    file.flush()
+                    os.fsync(file.fileno())
+            finally:
+                self._size = self._size_on_disk()
+            *offsets, self._sound = accumulate(map(len, lines), initial=self._sound + len(gap))
             self._ends_line = True
-            self.rows += rows
+        return offsets
 
-    def rewrite(self, rows: Iterable[dict[str, Any]]) -> None:
-        """Replace the file in one step."""
+    def rewrite(self, rows: Iterable[Row]) -> list[int]:
+        """Replace the file in one step. Returns the rows' offsets."""
         with self._lock:
-            self.rows = list(rows)
             with replacing(self.path.resolve(), overwrite=True) as draft, draft.open("wb") as file:
-                file.writelines(map(_line, self.rows))
+                *offsets, size = accumulate((file.write(_line(row)) for row in rows), initial=0)
                 file.flush()
                 os.fsync(file.fileno())
-            self._sound, self._ends_line = self.path.stat().st_size, True
+                self._require_sole_writer()
+            self._size, self._sound, self._ends_line = size, size, True
+        return offsets
+
+    def _require_sole_writer(self) -> None:
+        check_locks()
+        if self._size_on_disk() != self._size:
+            raise WtvError(
+                f"Something else has changed {self.path} during this run, so this one stops."
+            )
+
+    def _size_on_disk(self) -> int:
+        try:
+            with self.path.open("rb") as file:  # on NFS, only opening it asks the server
+                return os.fstat(file.fileno()).st_size
+        except FileNotFoundError:
+            return 0
 
 
 class KeyedJournal:
@@ -89,7 +115,7 @@ class KeyedJournal:
         self.path = path
         self._identity = identity
         self._journal = Journal(path)
-        self._results = {row.get("key"): row.get("result") for row in self._journal.rows}
+        self._results = {row.get("key"): row.get("result") for _, row in self._journal.read()}
 
     def get(self, item: Any) -> Any:
         """The latest result for the item, or None."""
@@ -106,6 +132,6 @@ class KeyedJournal:
         self._results.update(keyed)
 
 
-def _line(row: dict[str, Any]) -> bytes:
+def _line(row: Row) -> bytes:
     # ASCII, since Omni-MATH's scripts open files in the system's own encoding.
     return json.dumps(row, default=str).encode() + b"\n"

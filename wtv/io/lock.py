@@ -1,6 +1,7 @@
-"""One writer a dump, on file systems with locks, with local locks only, and with none."""
+"""One writer a result, on file systems with locks, with local locks only, and with none."""
 
 import fcntl
+import os
 import socket
 import threading
 import time
@@ -13,6 +14,14 @@ from wtv.errors import WtvError
 
 BEAT_SECONDS = 0.5
 WATCHED_BEATS = 8
+
+_held: set["Lock"] = set()
+
+
+def check_locks() -> None:
+    """Refuse to go on if this process has lost a lock. Whatever changes a result calls it first."""
+    for lock in list(_held):
+        lock.check()
 
 
 class Lock:
@@ -31,20 +40,23 @@ class Lock:
         self._thread = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> "Lock":
-        self._file = self.path.open("a")
+        self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
         try:
             if self._is_taken():
                 raise WtvError(
                     f"Another run is writing {self.dump}. Wait for it, or choose another --out."
                 )
-            self.path.write_text(self._owner)
+            self.path.touch()  # a run that has just ended may have removed it
+            self._write(self._owner)
         except BaseException:
             self._file.close()
             raise
+        _held.add(self)
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        _held.discard(self)
         self._stop.set()
         self._thread.join()
         if self._is_ours():
@@ -61,12 +73,26 @@ class Lock:
             return self.path.read_text()
         except FileNotFoundError:
             return ""
+        except PermissionError:  # SMB lets only the descriptor that holds a lock at its file
+            return os.pread(self._file.fileno(), 4096, 0).decode()
+
+    def _write(self, text: str) -> None:
+        """Through a new descriptor where it can: NFS shows a change once that is closed."""
+        try:
+            with self.path.open("r+") as file:
+                file.write(text)
+                file.truncate()
+        except PermissionError:
+            self._file.truncate(os.pwrite(self._file.fileno(), text.encode(), 0))
 
     def _is_ours(self) -> bool:
         return self._read().startswith(self._owner)
 
     def _is_taken(self) -> bool:
-        seen = self._read()
+        try:
+            seen = self._read()
+        except PermissionError:  # another run holds it, on SMB
+            return True
         local = not seen or seen.startswith(self._host)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -88,5 +114,5 @@ class Lock:
         for beat in count():
             if self._stop.wait(BEAT_SECONDS) or not self._is_ours():
                 return
-            with suppress(OSError), self.path.open("r+") as file:
-                file.write(f"{self._owner}{beat}")
+            with suppress(OSError):
+                self._write(f"{self._owner}{beat}")

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from wtv.engine.text import reasoning
-from wtv.engine.text.prompts import Prompt, PromptStyle, has_variable
+from wtv.engine.text.prompts import PromptStyle, has_variable
 from wtv.errors import WtvError
 from wtv.options import Sampling
 
@@ -34,12 +33,6 @@ def with_reasoning_effort(style: PromptStyle, tokenizer: Any, sampling: Sampling
         )
     variables = {"reasoning_effort": sampling.reasoning_effort, **style.template_args}
     return replace(style, template_args=variables)
-
-
-def will_think(tokenizer: Any, prompt: Prompt) -> bool:
-    """Whether the model reasons before it answers. Its template may have switched that off."""
-    markers = reasoning.markers_of(tokenizer) if prompt.chat else None
-    return bool(reasoning.lead_to_final(prompt.text, "", markers))
 
 
 def thinking_defaults(checkpoint: "Checkpoint") -> Sampling:

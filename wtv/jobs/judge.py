@@ -21,7 +21,7 @@ from wtv.io.journal import KeyedJournal
 from wtv.io.lock import Lock
 from wtv.jobs import asking
 from wtv.options import EndpointOptions, ModelOptions, Sampling
-from wtv.remote.chat import Chat, as_columns, read_reply
+from wtv.remote.chat import Chat, as_columns, read_reply, require_raw_route
 from wtv.remote.connection import Body
 from wtv.remote.faults import Failed
 from wtv.remote.server import Server
@@ -157,6 +157,8 @@ class _RemoteJudge(Judge):
         return self._server.identity(self.name)
 
     def _ask(self, cases: list[Case], keep: Keep) -> None:
+        if self._omni_tokenizer:
+            require_raw_route(self._server, self.name)
         chat = Chat(self.name, self._sampling, self._style.template_args, self._server.is_openai)
         bodies = {case: chat.body(self._prompt(case), seed=0) for case in cases}
 
@@ -207,12 +209,12 @@ class _LocalJudge(Judge):
     def _prompt(self, case: Case) -> Prompt:
         if self._omni_tokenizer:
             text = self._omni_prompt(case)
-        else:
-            text = self._style.render_messages(self._source.tokenizer, judge_messages(case))
-        return Prompt(text, (0, len(text)), chat=not self._omni_tokenizer)
+            return Prompt(text, (0, len(text)), chat=False)
+        (turn,) = judge_messages(case)
+        return self._style.render(self._source.tokenizer, [turn["content"]])[0]
 
     def _chosen_sampling(self, prompt: Prompt) -> Sampling:
-        thinks = asking.will_think(self._source.tokenizer, prompt)
+        thinks = prompt.markers is not None
         if thinks:  # it may rehearse the report's last line while it reasons, so that ends nothing
             defaults = asking.thinking_defaults(self._source.checkpoint)
             sampling = asking.with_defaults(self._sampling, defaults)

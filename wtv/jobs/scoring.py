@@ -104,15 +104,10 @@ def open_scorer(
         if tokenizer is not None:
             raise WtvError("--tokenizer needs --base-url. A local model has its own.")
         return LocalScorer(open_model(model, options))
-    return ServerScorer(served_model(model, options, endpoint, tokenizer))
-
-
-def served_model(
-    model: ModelLike, options: ModelOptions, endpoint: EndpointOptions, tokenizer: str | None
-) -> ServedModel:
     if not isinstance(model, str | os.PathLike):
         raise WtvError("An endpoint takes the name of its model, not a loaded model.")
-    return ServedModel(Server(endpoint), str(model), tokenizer and str(tokenizer), options)
+    served = ServedModel(Server(endpoint), str(model), str(tokenizer or model), options)
+    return ServerScorer(served)
 
 
 class LocalScorer(Scorer):

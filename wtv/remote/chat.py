@@ -3,22 +3,32 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from wtv.engine.text.prompts import Messages
+from wtv.engine.text.reasoning import split
+from wtv.engine.text.thinking import SWITCHES
 from wtv.errors import WtvError
+from wtv.io.export import SURROGATE
 from wtv.options import Sampling
 from wtv.remote.connection import Body
+from wtv.remote.engines import LLAMA_CPP, SGLANG, VLLM
 from wtv.remote.faults import BadReply, Failed
+from wtv.remote.server import Server
 
 RAW_TOKENS = 2048  # the completions route would stop after 16
+MOST_FOR_ONE_DIGIT = 3  # tokens: a start token, a space and the digit
 FILTERED = "content_filter"
 _REASONING_MODEL = re.compile(r"(?:^|/)(?:o\d|gpt-[5-9])")
 # The server gave up on the request. vLLM, SGLang and DeepSeek each have their own word.
 _BROKEN_OFF = re.compile(r"error|abort|cancel|insufficient|timeout|overload", re.I)
+# A filter has withheld the answer. Gemini's reasons read like "content_filter: RECITATION".
+_WITHHELD = re.compile(r"filter|safety|recitation|refusal|blocklist|prohibited|sensitive", re.I)
+_ORDINARY = re.compile(r"stop.*|end_turn|eos.*|length|max_\w+|model_length|none", re.I)
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,8 @@ class Chat:
             "max_completion_tokens" if is_modern else "max_tokens": limit,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
+            # SGLang refuses 0, and both engines read -1 as every token.
+            "top_k": -1 if sampling.top_k == 0 and self.wants_ids else sampling.top_k,
             "stop": list(sampling.stop) or None,
             "reasoning_effort": sampling.reasoning_effort,
             "seed": seed,
@@ -74,13 +85,16 @@ def read_reply(request: Body, reply: Any) -> dict[str, Any]:
     try:
         choice = reply["choices"][0]
         message = choice.get("message") or {"content": choice.get("text")}
-        text, reasoning = _text_and_reasoning(message)
+        # A server that cuts a character in two may send half of it, which no tokenizer takes.
+        text, reasoning = (SURROGATE.sub("\ufffd", own) for own in _text_and_reasoning(message))
         finish, usage = choice.get("finish_reason"), _usage(reply.get("usage") or {})
         is_empty = not text.strip() and not reasoning
     except (LookupError, TypeError, AttributeError):
         raise BadReply(f"the reply holds no completion: {json.dumps(reply)}") from None
     is_billed = bool(usage["completion_tokens"])
-    if _BROKEN_OFF.search(str(finish)):
+    if _WITHHELD.search(str(finish)):
+        finish = FILTERED
+    elif _BROKEN_OFF.search(str(finish)) or (is_empty and not _ORDINARY.fullmatch(str(finish))):
         fault = f"the server broke the answer off (finish_reason: {finish})"
         raise Failed(fault, usage) if is_billed else BadReply(fault)
     # A model that ends at once, or spends its tokens on hidden reasoning, has answered.
@@ -117,9 +131,9 @@ def _are_ids(ids: Any, count: int | None) -> bool:
     return is_whole and all(type(token) is int for token in ids)
 
 
-def _text_and_reasoning(message: dict[str, Any]) -> tuple[str, str | None]:
+def _text_and_reasoning(message: dict[str, Any]) -> tuple[str, str]:
     content = message.get("content") or message.get("refusal") or ""
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
     if not isinstance(content, list):
         return content, reasoning
     # Mistral gives a list of parts, and the reasoning as a part that holds parts of its own.
@@ -138,6 +152,52 @@ def _usage(usage: dict[str, Any]) -> dict[str, int | None]:
         "completion_tokens": usage.get("completion_tokens"),
         "reasoning_tokens": details.get("reasoning_tokens", usage.get("reasoning_tokens")),
     }
+
+
+class ThinkingCheck:
+    """Reads replies, and stops a run whose server ignores the variable that turns reasoning off.
+
+    Such a server reasons in every reply. So the first decides, and a later stray marker is kept.
+    """
+
+    def __init__(self, is_settled: bool) -> None:
+        self._is_settled = is_settled
+
+    def read(self, request: Body, reply: Any) -> dict[str, Any]:
+        columns = read_reply(request, reply)
+        variables = request.get("chat_template_kwargs") or {}
+        off = [name for name in SWITCHES if variables.get(name) is False]
+        if off and not self._is_settled:
+            if _has_reasoned(columns, passes_variables=bool(request.get("return_token_ids"))):
+                raise WtvError(
+                    f"The model reasons although {off[0]} is false: the server or its chat "
+                    "template ignores that variable. Leave it out of --template-args, or use the "
+                    "server's own switch, such as --reasoning-effort none for Ollama."
+                )
+            self._is_settled = True
+        return columns
+
+
+def _has_reasoned(columns: dict[str, Any], passes_variables: bool) -> bool:
+    """A reasoning parser that misses its marker gives a plain answer as reasoning, with no text."""
+    text = columns["model_generation"]
+    if columns.get("model_reasoning", "").strip() or columns["reasoning_tokens"]:
+        return bool(text.strip()) or (columns["finish_reason"] == "length" and not passes_variables)
+    return bool(re.sub(r"<[^<>]*>|\[/?THINK\]|\s", "", split(text).reasoning))
+
+
+def require_raw_route(server: Server, model: str) -> None:
+    """Ollama puts the chat template around a text on the completions route too."""
+    if server.card().engine in (None, VLLM, SGLANG, LLAMA_CPP):
+        return
+    with suppress(Failed):
+        body = Chat(model, Sampling(max_new_tokens=1)).body("1", seed=None)
+        if (count := server.send(body, read_reply)["prompt_tokens"] or 0) > MOST_FOR_ONE_DIGIT:
+            raise WtvError(
+                f"{server.name} does not take a raw prompt as it is: it makes {count} tokens of "
+                "one digit, so it adds a chat template. Leave out --prompt raw, or serve the model "
+                "with the template {{ .Prompt }} in Ollama, or in llama.cpp, vLLM or SGLang."
+            )
 
 
 def as_columns(result: dict[str, Any] | Failed) -> dict[str, Any]:

@@ -24,11 +24,9 @@ SAMPLE_TEXT = "Find the sum of 12 and 345, and explain every step of your reason
 class ServedModel:
     """Nothing is read or sent until it is needed, and no weights ever are."""
 
-    def __init__(
-        self, server: Server, name: str, tokenizer: str | None, options: ModelOptions
-    ) -> None:
+    def __init__(self, server: Server, name: str, tokenizer: str, options: ModelOptions) -> None:
         self.server, self.name = server, name
-        self._tokenizer, self._options = tokenizer or name, options
+        self._tokenizer, self._options = tokenizer, options
 
     @cached_property
     def checkpoint(self) -> "Checkpoint":

@@ -496,35 +496,6 @@ def test_a_moved_or_loaded_model_resumes_to_the_same_file(solve_tiny, model, out
     assert out.read_text() == whole
 
 
-def as_first_released(out):
-    """Leave only what wtv 0.1 recorded."""
-    rows = read_rows(out)
-    for row in rows:
-        del row["settings"]["precision"]
-        del row["planned_problems"], row["planned_samples"], row["model_token_ids"]
-    write_rows(out, rows)
-
-
-@pytest.mark.slow
-def test_a_file_without_its_precision_resumes_only_where_that_is_certain(solve_tiny, out, tmp_path):
-    solve_tiny(limit=2)
-    as_first_released(out)
-    with pytest.raises(wtv.WtvError, match="precision"):
-        solve_tiny(dtype="bfloat16")
-    assert solve_tiny()["answers"] == 6
-
-    half = tiny.save_model(tmp_path / "half", "llama", chat=tiny.CHAT)
-    config = json.loads((half / "config.json").read_text())
-    (half / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
-    solve_tiny(model=half, limit=2, overwrite=True)
-    as_first_released(out)
-    content = out.read_bytes()
-    assert solve_tiny(model=half, limit=2)["answers"] == 2 and out.read_bytes() == content
-    with pytest.raises(wtv.WtvError, match="--dtype"):
-        solve_tiny(model=half)
-    assert solve_tiny(model=half, dtype="float32")["answers"] == 6
-
-
 @pytest.mark.slow
 def test_a_random_subset_grows_into_the_whole_run(solve_tiny, out):
     solve_tiny()

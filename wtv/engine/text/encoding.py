@@ -7,6 +7,7 @@ import numpy as np
 
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.text.prompts import Prompt, shared_length
+from wtv.engine.text.spelling import spell
 from wtv.errors import WtvError, listing
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
 
@@ -34,7 +35,7 @@ def encode(
             rows = _encode_prompts(tokenizer, prompts[part])
             tails = _response_ids(tokenizer, prompts[part], responses[part] if responses else None)
             for prompt, (row, role), tail in zip(prompts[part], rows, tails, strict=True):
-                end = len(row) if prompt.chat else len(row) - unwanted
+                end = len(row) if prompt.chat or prompt.ids else len(row) - unwanted
                 ids.append(np.array(row[:end] + tail, np.int32))
                 roles.append(np.concatenate([role[:end], np.full(len(tail), RESPONSE, np.uint8)]))
     empty = [row + 1 for row, role in enumerate(roles) if PROBLEM not in role]
@@ -87,9 +88,10 @@ def _plain(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
 
 
 def _encode_prompts(tokenizer: Any, prompts: Sequence[Prompt]) -> list[tuple[list, np.ndarray]]:
-    rows = {}
-    for chat in {prompt.chat for prompt in prompts}:
-        chosen = {n: prompt for n, prompt in enumerate(prompts) if prompt.chat == chat}
+    rows = _as_recorded(tokenizer, prompts)
+    texts = {n: prompt for n, prompt in enumerate(prompts) if n not in rows}
+    for chat in {prompt.chat for prompt in texts.values()}:
+        chosen = {n: prompt for n, prompt in texts.items() if prompt.chat == chat}
         encoded = tokenizer(
             [prompt.text for prompt in chosen.values()],
             add_special_tokens=not chat,
@@ -107,6 +109,20 @@ def _encode_prompts(tokenizer: Any, prompts: Sequence[Prompt]) -> list[tuple[lis
             skip = int(ids[:2] == [tokenizer.bos_token_id] * 2 and not own[0])
             rows[n] = ids[skip:], np.where(own, PROBLEM, TEMPLATE).astype(np.uint8)[skip:]
     return [rows[n] for n in range(len(prompts))]
+
+
+def _as_recorded(tokenizer: Any, prompts: Sequence[Prompt]) -> dict[int, tuple[list, np.ndarray]]:
+    """By row, the ids and roles of the prompts that have ids. Their text is what `spell` gives."""
+    ids = {n: prompt.ids for n, prompt in enumerate(prompts) if prompt.ids}
+    rows = {}
+    spelled = spell(tokenizer, Tokens.join(list(ids.values()))) if ids else ()
+    for n, pieces in zip(ids, spelled, strict=True):
+        lengths = np.array([len(piece) for piece in pieces])
+        begins, (start, end) = np.cumsum(lengths) - lengths, prompts[n].span
+        # The first parts of a character have no text, and go with its last.
+        own = (begins + np.maximum(lengths, 1) > start) & (begins < end)
+        rows[n] = ids[n], np.where(own, PROBLEM, TEMPLATE).astype(np.uint8)
+    return rows
 
 
 def _own_without_offsets(tokenizer: Any, prompt: Prompt, ids: list[int]) -> np.ndarray:

@@ -3,18 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
+from wtv.engine.text.reasoning import KNOWN, Markers, markers_of
+from wtv.engine.text.thinking import markers_after, reasons_unasked
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 
 Messages = list[dict[str, str]]
+Span = tuple[int, int]
 
 # The first branch swallows LaTeX such as \begin{problem}, so that it stays text.
 PLACEHOLDER = re.compile(r"\\[a-z]+\{problem\}|(\{\{ ?problem ?\}\}|\{problem\})", re.IGNORECASE)
@@ -31,8 +35,11 @@ NOT_VARIABLES = {
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    span: tuple[int, int]  # the characters that are the problem's own
+    span: Span  # the characters that are the problem's own
     chat: bool  # a chat template writes its own special tokens; to raw text the tokenizer adds them
+    markers: Markers | None = None  # those in which the model will reason; None if it will not
+    messages: Messages | None = field(default=None, compare=False)  # behind a chat prompt
+    ids: list[int] | None = field(default=None, compare=False)  # where a server has tokenized it
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,19 @@ class PromptStyle:
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, {"role": "user", "content": self.before + problem + self.after}]
 
+    def of_row(self, system: Any, tokenizer: Any = None) -> "PromptStyle":
+        """With --system, or else the row's own, or else the one that the model needs to reason.
+
+        An empty --system gives none at all.
+        """
+        if self.system is not None:
+            return self
+        if system:
+            return replace(self, system=str(system))
+        shipped = getattr(tokenizer, "shipped_system_prompt", "")
+        is_needed = self.is_chat(tokenizer) and any(own.begin in shipped for own in KNOWN)
+        return replace(self, system=shipped) if is_needed else self
+
     def render_messages(self, tokenizer: Any, messages: Messages) -> str:
         return self._texts(tokenizer, [messages])[0]
 
@@ -104,6 +124,12 @@ class PromptStyle:
         parts = self.render_messages(tokenizer, self.messages(MARK)).split(MARK)
         if len(parts) == 1:
             raise WtvError("The model's chat template drops the user's text. Use --prompt raw.")
+        marked = replace(self, system=MARK).messages("")
+        if self.system and MARK not in self.render_messages(tokenizer, marked):
+            raise WtvError(
+                "The model's chat template ignores a system prompt. Move its text into a "
+                "--template file, and leave out --system. --system '' drops those of the rows."
+            )
         return MARK.join(parts[:-1]), parts[-1]
 
     def check_template_args(self, tokenizer: Any) -> None:
@@ -116,37 +142,51 @@ class PromptStyle:
                 "Leave it out of --template-args."
             )
 
-    def render(self, tokenizer: Any, problems: list[str]) -> list[Prompt]:
+    def render(
+        self, tokenizer: Any, problems: Sequence[str], systems: Sequence[Any] | None = None
+    ) -> list[Prompt]:
+        """Each problem's prompt. `systems` has the system prompt that each row brings, or None."""
         self.check_template_args(tokenizer)
-        (before, after), chat = self.frame(tokenizer), self.is_chat(tokenizer)
-        prompts = []
-        for text in self._texts(tokenizer, [self.messages(problem) for problem in problems]):
-            # A template may trim or escape the problem, so its place is what the frame leaves.
-            start = len(before) if text.startswith(before) else shared_length(text, before)
-            end = len(text) - shared_length(text[start:][::-1], after[::-1])
-            prompts.append(Prompt(text, (start, end), chat))
-        return prompts
+        rows_by_system: dict[str | None, list[int]] = {}
+        for row, own in enumerate(systems or [None] * len(problems)):
+            rows_by_system.setdefault(own and str(own), []).append(row)
+        prompts, prompt_of = {}, self.prompt_maker(tokenizer)
+        for system, rows in rows_by_system.items():
+            style = self.of_row(system, tokenizer)
+            before, after = style.frame(tokenizer)
+            asked = [style.messages(problems[row]) for row in rows]
+            for row, turns, text in zip(rows, asked, style._texts(tokenizer, asked), strict=True):
+                # A template may trim or escape the problem, so its place is what the frame leaves.
+                start = len(before) if text.startswith(before) else shared_length(text, before)
+                end = len(text) - shared_length(text[start:][::-1], after[::-1])
+                prompts[row] = prompt_of(text, (start, end), turns)
+        return [prompts[row] for row in range(len(problems))]
 
-    def recorded(
-        self, tokenizer: Any, problem: str, prompt: str | Messages, messages: Messages | None
-    ) -> Prompt | None:
-        """The prompt that an answers file recorded. None if the problem is not in it.
+    def prompt_maker(self, tokenizer: Any) -> Callable[[str, Span, Messages], Prompt]:
+        """A function that makes the Prompt of a text that this style has rendered from turns."""
+        if not self.is_chat(tokenizer):
+            return lambda text, span, _: Prompt(text, span, chat=False)
 
-        A rendered string is taken as it is, unless another model's chat template made it.
-        """
-        chat = self.is_chat(tokenizer)
-        if not isinstance(prompt, str):
-            text = self.render_messages(tokenizer, prompt)
-        elif not messages:
-            text, chat = prompt, False
-        elif chat and prompt.endswith(self.frame(tokenizer)[1]):
-            text = prompt
-        else:
-            text = self.render_messages(tokenizer, messages)
-        for own in (problem, problem.strip()):
-            if (start := text.rfind(own)) >= 0:
-                return Prompt(text, (start, start + len(own)), chat)
-        return None
+        def render(turns: Messages, more: dict[str, Any]) -> str:
+            style = replace(self, template_args={**self.template_args, **more})
+            return style.render_messages(tokenizer, turns)
+
+        known = markers_of(tokenizer)
+        unasked = known is not None and reasons_unasked(render, known, tokenizer.name_or_path)
+
+        def prompt_of(text: str, span: Span, turns: Messages) -> Prompt:
+            markers = markers_after(text[: span[0]], text[span[1] :], known, unasked)
+            return Prompt(text, span, True, markers, turns)
+
+        return prompt_of
+
+
+def find_problem(text: str, problem: str) -> Span | None:
+    """Its characters in a prompt. A template may trim it, and a tokenizer compose its accents."""
+    for own in (problem, problem.strip(), unicodedata.normalize("NFC", problem.strip())):
+        if (start := text.rfind(own)) >= 0:
+            return start, start + len(own)
+    return None
 
 
 def has_variable(tokenizer: Any, name: str) -> bool:

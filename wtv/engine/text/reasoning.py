@@ -85,7 +85,7 @@ def blank_after_marker(prompt: str) -> str:
 
 
 def markers_of(tokenizer: Any) -> Markers | None:
-    """The markers that a model's chat template knows, or None if it knows none."""
+    """The markers that a model's chat template knows. `Prompt.markers` says if it will use them."""
     template = str(getattr(tokenizer, "chat_template", None) or "")
     for markers in KNOWN:
         if markers.begin in template or markers.end in template:

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from wtv.answers import columns
 from wtv.answers.answer import Record
-from wtv.answers.writer import AnswersWriter, Slot
+from wtv.answers.writer import AnswersWriter, Plan, Slot
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 from wtv.io.identity import Identity, digest
-from wtv.jobs.solve.endpoint import prompt_columns, remote_prompts, store
-from wtv.jobs.solve.run import Run
-from wtv.problems.table import Problems
+from wtv.jobs.solve.endpoint import TextSolver
+from wtv.jobs.solve.run import Posed, Run, Selection, answer_problems
 from wtv.remote.batch import read_outputs, write_requests
 from wtv.remote.chat import Chat, as_columns
 from wtv.remote.connection import Body
@@ -27,27 +26,41 @@ _ADVICE = (
 
 
 def solve_by_batch(
-    model: str, run: Run, problems: Problems, outputs: Sequence[PathLike], path: PathLike | None
+    run: Run, model: str, outputs: Sequence[PathLike], requests: PathLike | None
 ) -> Record:
-    """Read the finished batches' `outputs`, and then write to `path` the requests still open."""
-    chat = Chat(model, run.sampling, run.style.template_args, is_openai=True)
-    prompts = remote_prompts(run)
-    slots = [Slot(problem, sample) for problem in prompts for sample in range(run.samples)]
-    bodies = {slot: chat.body(prompts[slot.problem], run.seed_of(slot)) for slot in slots}
-    names = {slot: _custom_id(slot, body) for slot, body in bodies.items()}
-    identity = Identity(served=model, settings=run.settings)
-    counts = {}
+    """Read the finished batches' `outputs`, and then write the `requests` that are still open."""
+    solver = _BatchSolver(model, outputs, requests, run.overwrite)
     # With --write-batch, --overwrite is about the requests. Answers are never part of that.
-    with replace(run, overwrite=run.overwrite and not path).open_sheet() as writer:
-        writer.begin(model, identity, prompt_columns(prompts), day=None)
-        if outputs:
-            ours = {name: slot for slot, name in names.items()}
-            _read(writer, run, outputs, ours, _named_by_the_user(run, problems))
-        if path:
-            missing = {names[slot]: bodies[slot] for slot in writer.to_do()}
-            counts["requests"] = _write(path, missing, run.overwrite)
-        writer.finish()
-    return writer.summary() | counts
+    summary = answer_problems(replace(run, overwrite=run.overwrite and not requests), solver)
+    return summary | solver.counts
+
+
+class _BatchSolver(TextSolver):
+    def __init__(
+        self, model: str, outputs: Sequence[PathLike], requests: PathLike | None, overwrite: bool
+    ) -> None:
+        self._model, self._outputs = model, outputs
+        self._requests, self._overwrite = requests, overwrite
+        self.counts: Record = {}
+
+    def plan(self, run: Run, problems: Posed, writer: AnswersWriter) -> Plan:
+        identity = Identity(served=self._model, settings=run.settings)
+        return Plan(self._model, identity, self._pose(run, problems))
+
+    def answer(self, slots: list[Slot], writer: AnswersWriter) -> None:
+        run = self._run
+        chat = Chat(self._model, run.sampling, run.style.template_args, is_openai=True)
+        bodies = {slot: self._body(chat, slot) for slot in writer.slots}
+        names = {slot: _custom_id(slot, body) for slot, body in bodies.items()}
+        if self._outputs:
+            replies = _read(self._outputs, {name: slot for slot, name in names.items()}, run)
+            writer.add((slot, self._ended(slot, reply)) for slot, reply in replies)
+            heard_of = {slot for slot, _ in replies}
+            no_line = as_columns(Failed("the batch output has no line for it"))
+            writer.add((slot, no_line) for slot in slots if slot not in heard_of)
+        if self._requests:
+            missing = {names[slot]: bodies[slot] for slot in writer.missing()}
+            self.counts["requests"] = _write(self._requests, missing, self._overwrite)
 
 
 def _custom_id(slot: Slot, body: Body) -> str:
@@ -55,21 +68,18 @@ def _custom_id(slot: Slot, body: Body) -> str:
     return f"wtv-{slot.problem}-{slot.sample}-{digest(body)[:12]}"
 
 
-def _named_by_the_user(run: Run, problems: Problems) -> dict[str, Slot]:
+def _named_by_the_user(selection: Selection) -> dict[str, Slot]:
     """A batch that wtv did not write names the problems by their ids."""
-    ids = problems.table.get("custom_id", problems.column("id"))
+    ids = selection.problems.table.get("custom_id", selection.problems.column("id"))
     if ids is None:
         return {}
-    return {str(name): Slot(problem, 0) for name, problem in zip(ids, run.problems, strict=True)}
+    return {str(name): Slot(at, 0) for name, at in zip(ids, selection.positions, strict=True)}
 
 
 def _read(
-    writer: AnswersWriter,
-    run: Run,
-    outputs: Sequence[PathLike],
-    ours: dict[str, Slot],
-    theirs: dict[str, Slot],
-) -> None:
+    outputs: Sequence[PathLike], ours: dict[str, Slot], run: Run
+) -> list[tuple[Slot, Record]]:
+    theirs = _named_by_the_user(run.selection)
     replies, strays = [], []
     for name, reply in read_outputs(outputs):
         if name in ours:
@@ -83,10 +93,7 @@ def _read(
     if strays:
         shown = listing(strays, 3)
         log.warning(f"{len(strays):,} replies belong to no problem ({shown}). {_ADVICE}")
-    store(writer, run, replies)
-    heard_of = {slot for slot, _ in replies}
-    no_line = as_columns(Failed("the batch output has no line for it"))
-    writer.add((slot, no_line) for slot in writer.missing() if slot not in heard_of)
+    return replies
 
 
 def _write(path: PathLike, bodies: dict[str, Body], overwrite: bool) -> int:

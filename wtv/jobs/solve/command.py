@@ -1,4 +1,7 @@
-"""`wtv.solve`: check the options, read the input, and choose who answers."""
+"""`wtv.solve`: check the options, read the input, and choose who answers.
+
+`run.answer_problems` does the rest.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,19 +10,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wtv.answers.records import problem_records
 from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
 from wtv.io.guard import guarded
-from wtv.jobs.intervention import load_steering
+from wtv.jobs.intervention import load_intervention
 from wtv.jobs.solve.batch import solve_by_batch
-from wtv.jobs.solve.endpoint import solve_at
-from wtv.jobs.solve.run import Run
-from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
-from wtv.problems.read import chosen_positions, read_problems
-from wtv.problems.table import Problems
+from wtv.jobs.solve.endpoint import EndpointSolver, TokenSolver
+from wtv.jobs.solve.run import Run, Selection, answer_problems
+from wtv.options import (
+    CONCURRENCY,
+    GENERATE_AT_A_SERVER,
+    RETRIES,
+    TIMEOUT,
+    EndpointOptions,
+    ModelOptions,
+    Sampling,
+)
+from wtv.remote.served import ServedModel
 from wtv.remote.server import Server
 
 INSTRUCTION = r"Solve the problem step by step, and end with the final answer in \boxed{}."
@@ -48,10 +57,11 @@ def solve(
     limit: int | None = None,
     shuffle: int | None = None,
     base_url: str | None = None,
+    tokenizer: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int = CONCURRENCY,
+    concurrency: int | None = CONCURRENCY,
     retries: int = RETRIES,
-    timeout: float = TIMEOUT,
+    timeout: float | None = TIMEOUT,
     reasoning_effort: str | None = None,
     extra_body: Mapping[str, Any] | None = None,
     write_batch: PathLike | None = None,
@@ -63,7 +73,9 @@ def solve(
     plain: bool = False,
     batch_size: int | None = None,
     gpus: int | None = None,
+    tensor_parallel: int = 1,
     steer: PathLike | None = None,
+    ablate: PathLike | None = None,
     concept: str | None = None,
     alpha: float | None = None,
     random_direction: int | None = None,
@@ -77,19 +89,24 @@ def solve(
     """
     outputs = [read_batch] if isinstance(read_batch, str | os.PathLike) else list(read_batch)
     is_batch = bool(write_batch or outputs)
+    if tensor_parallel > 1:
+        raise WtvError(GENERATE_AT_A_SERVER)
     if base_url is not None or is_batch:
-        _refuse({"--steer": steer, "--states": states, "--gpus": gpus}, "a local model")
+        local_only = {"--steer": steer, "--ablate": ablate, "--states": states, "--gpus": gpus}
+        _refuse(local_only, "a local model")
         if not isinstance(model, str | os.PathLike):
             raise WtvError("An endpoint takes the name of its model, not a loaded model.")
     else:
         _refuse({"--extra-body": extra_body, "--api-key-env": api_key_env}, "--base-url")
+    if base_url is None or is_batch:
+        _refuse({"--tokenizer": tokenizer}, "--base-url at vLLM or SGLang")
     stops = [stop] if isinstance(stop, str) else list(stop)
     sampling = Sampling(
         max_new_tokens, temperature, top_p, top_k, stops, reasoning_effort, extra_body or {}
     )
     check_sampling(samples, sampling)
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
-    steering = load_steering(steer, concept, alpha, random_direction)
+    intervention = load_intervention(steer, ablate, concept, alpha, random_direction)
     style = PromptStyle.from_options(prompt, system, template, template_args)
 
     if Path(out).suffix.lower() != ".jsonl":
@@ -97,11 +114,8 @@ def solve(
     if write_batch:
         check_writable(write_batch, overwrite)
     dump = _dump_path(states) if states is not None else None
-    positions, problems = _chosen(input, column, limit, shuffle)
-    systems = [cell and str(cell) for cell in problems.cells("system")]
     run = Run(
-        problems=dict(zip(positions, problem_records(problems), strict=True)),
-        systems=dict(zip(positions, systems, strict=True)),
+        selection=Selection.read(input, column, limit, shuffle),
         style=instructed(style, template, instruction),
         samples=samples,
         sampling=sampling,
@@ -110,10 +124,13 @@ def solve(
         overwrite=overwrite,
     )
     if is_batch:
-        return solve_by_batch(str(model), run, problems, outputs, write_batch)
+        return solve_by_batch(run, str(model), outputs, write_batch)
     if base_url is not None:
         server = Server(EndpointOptions(base_url, api_key_env, concurrency, retries, timeout))
-        return solve_at(server, str(model), run)
+        if tokenizer is None:
+            return answer_problems(run, EndpointSolver(server, str(model)))
+        served = ServedModel(server, str(model), str(tokenizer), options)
+        return answer_problems(run, TokenSolver(served))
 
     source = open_model(model, options)  # it hashes the weights while torch is imported
 
@@ -121,7 +138,7 @@ def solve(
     from wtv.jobs.distributed import on_workers
     from wtv.jobs.solve.local import Local, solve_locally
 
-    local = Local(source, steering, batch_size, dump)
+    local = Local(source, intervention, batch_size, dump)
     return on_workers(gpus, device, model, partial(solve_locally, run, local))
 
 
@@ -141,18 +158,6 @@ def instructed(
     if instruction is None:
         instruction = "" if template else INSTRUCTION
     return replace(style, after=f"{style.after}\n\n{instruction}") if instruction else style
-
-
-def _chosen(
-    input: Any, column: Sequence[str] | Mapping[str, str], limit: int | None, shuffle: int | None
-) -> tuple[Sequence[int], Problems]:
-    """The problems, and their positions in the whole input, which a larger --limit leaves alone."""
-    if shuffle is None:
-        problems = read_problems(input, column=column, limit=limit)
-        return range(len(problems)), problems
-    whole = read_problems(input, column=column)
-    problems = read_problems(whole, limit=limit, shuffle=shuffle)
-    return chosen_positions(len(whole), limit, shuffle), problems
 
 
 def _refuse(options: Mapping[str, Any], need: str) -> None:

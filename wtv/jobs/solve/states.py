@@ -4,40 +4,58 @@ import logging
 from pathlib import Path
 
 from wtv.answers import columns
+from wtv.answers.layouts import read_responses
 from wtv.answers.writer import AnswersWriter, Slot
+from wtv.engine.model.source import ModelSource
 from wtv.errors import WtvError
+from wtv.io.identity import digest
 from wtv.io.lock import Lock
+from wtv.jobs.sequences import answered
 from wtv.store.reader import Dump
+from wtv.store.tables import table_digest
 
 log = logging.getLogger(__name__)
 
 _POOLS = {"last", "mean", "response_last", "response_mean"}
 
 
-def require_own_dump(path: Path, writer: AnswersWriter) -> None:
-    """Refuse an existing file, unless --states made it from answers that the file still has."""
-    if path.exists() and not _is_own(path, writer):
+def require_own_dump(path: Path, writer: AnswersWriter, source: ModelSource) -> None:
+    """Refuse an existing file, unless making it anew would lose nothing."""
+    if not path.exists():
+        return
+    if not _is_own(path, writer, source):
         raise WtvError(
-            f"{path} exists, and --states did not make it from the answers in {writer.path}. "
-            "Remove it, or choose another name. --overwrite replaces the answers too."
+            f"{path} exists, and --states did not make it with this model from the answers in "
+            f"{writer.path}. Remove it, or choose another name. --overwrite replaces the answers "
+            "too."
         )
+    if writer.missing() or writer.has_news:
+        _require_no_scores(path, writer)
 
 
-def _is_own(path: Path, writer: AnswersWriter) -> bool:
+def _is_own(path: Path, writer: AnswersWriter, source: ModelSource) -> bool:
     try:
         with Dump(path, partial=True) as dump:
-            records = dump.problems.to_dict("records")
-            has_all_layers = dump.attrs.get("options", {}).get("layers") == ["all"]
-            if not has_all_layers or set(dump.pools) != _POOLS:
-                return False
+            wanted = [columns.PROBLEM_INDEX, columns.SAMPLE, columns.GENERATION]
+            rows = dump.problems.reindex(columns=wanted).itertuples(index=False)
+            attributes, pools = dump.attrs, set(dump.pools)
     except WtvError:
         return False
-    stored = {slot: record[columns.GENERATION] for slot, record in writer.answers.items()}
-    for record in records:
-        slot = Slot(record.get(columns.PROBLEM_INDEX), record.get(columns.SAMPLE))
-        if slot not in stored or stored[slot] != record.get(columns.GENERATION):
-            return False
-    return True
+    identity, options = attributes.get("identity", {}), attributes.get("options", {})
+    return (
+        all(identity.get(name) == part for name, part in source.identity.parts.items())
+        and (options.get("layers"), options.get("max_tokens"), pools) == (["all"], None, _POOLS)
+        and all(writer.holds(Slot(index, sample), text) for index, sample, text in rows)
+    )
+
+
+def _require_no_scores(path: Path, writer: AnswersWriter) -> None:
+    with Dump(path, partial=True) as dump:
+        if dump.scores is not None:
+            raise WtvError(
+                f"{path} holds scores, and would have to be made anew for the changes to "
+                f"{writer.path.name}. Give --states another name, or remove the dump."
+            )
 
 
 def discard(path: Path) -> None:
@@ -49,8 +67,10 @@ def discard_if_outdated(path: Path, writer: AnswersWriter) -> None:
     """A dump's shapes are fixed, so more answers or other columns need a new one."""
     if not path.exists():
         return
+    answers = answered(read_responses(writer.path))
     with Dump(path, partial=True) as dump:
-        has_all = len(dump) == len(writer.answers)
-    if not has_all or path.stat().st_mtime < writer.path.stat().st_mtime:
+        made_from = dump.attrs["identity"].get("input")
+    if made_from != digest([table_digest(answers.table), answers.roles]):
+        _require_no_scores(path, writer)
         log.info(f"{writer.path.name} has changed, so {path.name} is made anew.")
         discard(path)
