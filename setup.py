@@ -65,6 +65,8 @@ setup(
         "psutil>=6",
         "jinja2>=3.1",
         "threadpoolctl>=3.5",
+        "packaging",
+        "rapidfuzz>=3.9",
     ],
     extras_require=EXTRAS,
     entry_points={
