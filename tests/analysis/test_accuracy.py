@@ -8,9 +8,9 @@ from fake_api import completion, read_rows, serving, write_rows
 from scipy.stats import binomtest
 
 import wtv
-from wtv.analysis.accuracy import accuracy_figure
+from wtv.analysis.accuracy import accuracy_figure, measure_accuracy
 from wtv.figures.style import render
-from wtv.grading.statistics import majority, pass_at, proportion
+from wtv.grading.statistics import majority, pass_at, share
 
 
 def row(number, correct, **more):
@@ -25,18 +25,7 @@ def counts(table, by):
 @pytest.mark.parametrize(("hits", "n"), [(0, 7), (3, 10), (425, 500), (9, 9), (1, 1)])
 def test_interval_is_wilsons(hits, n):
     expected = binomtest(hits, n).proportion_ci(method="wilson")
-    assert proportion(np.arange(n) < hits, np.ones(n)) == pytest.approx((hits / n, *expected))
-
-
-def test_interval_covers_the_truth_when_samples_are_correlated():
-    draw = np.random.default_rng(0)
-    trials = draw.binomial(16, draw.beta(0.3, 0.7, (1000, 40)))
-
-    def coverage(intervals):
-        return np.mean([low <= 0.3 <= high for _, low, high in intervals])
-
-    assert 0.93 <= coverage(proportion(hits, np.full(40, 16)) for hits in trials) <= 0.975
-    assert coverage(proportion(np.arange(640) < hits.sum(), np.ones(640)) for hits in trials) < 0.6
+    assert share(np.arange(n) < hits, range(n)) == pytest.approx((hits / n, *expected, n))
 
 
 def test_pass_at_k_counts_subsets():
@@ -64,8 +53,8 @@ def test_open_rows_are_counted_with_their_range():
         row(9, False, model_generation=None, error="HTTP 500"),
     ]
     (overall,) = wtv.accuracy(rows).to_dict("records")
-    expected = {"n": 10, "correct": 4, "wrong": 2, "undecided": 1, "failed": 1, "cut_off": 3}
-    expected |= {"accuracy": 4 / 8, "at_least": 0.4, "at_most": 0.8}
+    expected = {"n": 10, "correct": 4, "wrong": 2, "undecided": 1, "failed": 1, "cut_off": 2}
+    expected |= {"accuracy": 4 / 9, "at_least": 0.4, "at_most": 0.8}
     assert {name: overall[name] for name in expected} == pytest.approx(expected)
 
 
@@ -151,18 +140,81 @@ def test_a_stopped_run_shows_its_missing_answers(cli, problems, tmp_path, suffix
         record = json.loads(result.stdout)[0]
         assert (record["n"], record["missing"], record["accuracy"]) == (5, 19, 0.4)
         assert (record["at_least"], record["at_most"]) == pytest.approx((2 / 24, 21 / 24))
-        assert "19 of its 24 answers are missing" in result.stderr
+        assert "between 8.3% and 87.5%, because 19 answers are missing" in result.stderr
     assert "missing" in cli("accuracy", graded).stdout
 
 
-def test_undecided_answers_are_never_wrong(cli, tmp_path):
-    (record,) = wtv.accuracy([row(n, None) for n in range(30)]).to_dict("records")
-    assert np.isnan(record["accuracy"])
-    assert [record[name] for name in ("at_least", "at_most", "ci_low", "ci_high")] == [0, 1, 0, 1]
-    rows = [row(n, True if n < 10 else None) for n in range(40)]
-    result = cli("accuracy", write_rows(tmp_path / "graded.jsonl", rows), "--json")
-    assert json.loads(result.stdout)[0]["ci_low"] < 0.25
-    assert "between 25.0% and 100.0%" in result.stderr
+def test_answers_that_give_up_are_not_right():
+    endings = [r"So it is \boxed{7}."] * 20 + ["I cannot solve this problem."] * 140
+    rows = [{"problem": f"p{n}", "answer": 7, "response": text} for n, text in enumerate(endings)]
+    assert wtv.accuracy(rows)["accuracy"][0] == 0.125
+
+
+def test_undecided_answers_stay_in_the_denominator_and_in_every_draw():
+    rows = [row(n, [True, None, None, None][k], sample=k) for n in range(10) for k in range(4)]
+    table = wtv.accuracy(rows).set_index("group")
+    expected = {"all": 0.25, "pass@1": 0.25, "pass@2": 0.5, "pass@4": 1}
+    assert table["accuracy"][list(expected)].to_dict() == pytest.approx(expected)
+    assert table.loc["all", ["at_least", "at_most", "families"]].tolist() == [0.25, 1, 10]
+
+
+def test_the_finding_and_the_table_give_one_range_and_one_count():
+    rows = [row(n, None, finish_reason="length") for n in range(141)]
+    rows += [row(200 + n, None if n < 6 else False) for n in range(20)]
+    found = measure_accuracy(rows)
+    assert (
+        found.findings[0]
+        .split(". ")[0]
+        .endswith(
+            "between 0.0% and 91.3%, because 141 answers were cut off at the token limit and 6 "
+            "answers have no verdict"
+        )
+    )
+    shown = found.summary().iloc[0]
+    assert shown[["could still be", "cut off", "undecided"]].tolist() == ["0.0-91.3%", 141, 6]
+
+
+def test_variants_are_counted_apart_and_repeats_are_not_independent():
+    originals = [row(n, n < 10, domain="a", original_question=f"p{n}") for n in range(20)]
+    variants = [row(n + 100, False, domain="a", original_question=f"p{n}") for n in range(20)]
+    table = wtv.accuracy(originals + variants)
+    assert table[["by", "group", "n", "accuracy"]].to_numpy().tolist() == [
+        ["overall", "originals", 20, 0.5],
+        ["variants", "variant", 20, 0],
+        ["domain", "a", 20, 0.5],
+    ]
+    repeated = [each | {"id": at} for at, each in enumerate(originals * 5)]
+    ends = ["ci_low", "ci_high"]
+    assert wtv.accuracy(repeated)[ends].iloc[0].tolist() == pytest.approx(table[ends].iloc[0])
+
+
+def test_labels_group_by_any_column(cli, tmp_path):
+    rows = [row(n, n < 10, sample=k, model="m") for n in range(30) for k in range(2)]
+    flags = [{"problem": f"p{n}", "flagged": n < 12, "q": n / 40, "model": "o"} for n in range(30)]
+    graded, labels = (
+        write_rows(tmp_path / "g.jsonl", rows),
+        write_rows(tmp_path / "l.jsonl", flags[::-1]),
+    )
+    result = cli("accuracy", graded, "--labels", labels, "--json")
+    table = pd.DataFrame(json.loads(result.stdout))
+    assert counts(table, "flagged") == [("False", 36, 0), ("True", 24, 20)]
+    assert "q" not in set(table["by"]) and "come from o, but the answers of m" in result.stderr
+    table = wtv.accuracy(graded, labels=labels, by="q", bands="0,0.1,1")
+    assert counts(table, "q") == [("[0, 0.1]", 10, 10), ("(0.1, 1]", 50, 10)]
+    by_id = pd.DataFrame({"id": range(30), "odd": [n % 2 for n in range(30)]})
+    assert counts(wtv.accuracy(rows, labels=by_id), "odd") == [("0", 30, 10), ("1", 30, 10)]
+    assert (
+        "would write over"
+        in cli("accuracy", graded, "--out", graded, "--overwrite", fails=True).stderr
+    )
+
+
+def test_a_plot_that_fails_leaves_nothing_to_block_the_rerun(tmp_path, monkeypatch):
+    files = {"out": tmp_path / "table.csv", "plot": tmp_path / "plot.svg"}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("wtv.analysis.accuracy.accuracy_figure", lambda _: 1 / 0)
+        wtv.accuracy([row(0, True)], **files)
+    assert not list(tmp_path.iterdir())
 
 
 def test_models_are_compared_problem_by_problem():

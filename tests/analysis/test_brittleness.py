@@ -43,9 +43,9 @@ def test_places_drop_and_limem():
     assert found.places.brittleness.fillna(-1).tolist() == [-1, 0.5, 0.5, 0, -1, -1, 1]
     assert found.places.fails_on[:4].tolist() == [[], ["names"], ["numbers"], []]
     names = found.table.set_index("kind").loc["names"]
-    # Of 4 pairs with verdicts, 3 are solved and 1 of those lost; 1 is gained. A fifth is open.
+    # Of 5 pairs, 4 are solved and 2 of those lost, one for want of a verdict; 1 is gained.
     columns = ["problems", "accuracy", "drop", "drop_at_least", "drop_at_most", "limem"]
-    assert names[columns].tolist() == pytest.approx([5, 0.75, 0, 0, 0.2, 0.25])
+    assert names[columns].tolist() == pytest.approx([5, 0.8, 0.2, 0, 0.2, 0.4])
 
     def agresti_min(lost, gained, n):
         """Half an observation more in each of the four cells."""
@@ -53,11 +53,11 @@ def test_places_drop_and_limem():
         half = 1.96 * np.sqrt(lost + gained - (lost - gained) ** 2 / n) / n
         return (lost - gained) / n - half, (lost - gained) / n + half
 
-    expected = agresti_min(1, 1, 5)[0], agresti_min(2, 1, 5)[1]
+    expected = agresti_min(2, 1, 5)
     assert (names.drop_low, names.drop_high) == pytest.approx(expected, abs=1e-4)
     assert "limem_null" not in found.table
     findings = " ".join(found.findings)
-    assert "too few to conclude" in findings and "1 answers have no verdict" in findings
+    assert "too few to conclude" in findings and "1 answer has no verdict" in findings
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,22 @@ def test_sampling_noise_is_the_null_and_intervals_cover():
     )
     assert mean.limem_excess[["names", "numbers"]].tolist() == pytest.approx([0, 1 / 6], abs=0.02)
     assert np.mean(covered) >= 0.9
+
+
+def test_the_finding_has_the_tables_range_and_no_negative_drop():
+    rows = [row for n in range(10) for row in graded(f"p{n}", [n < 2], names=[n < 6 or None])]
+    found = brittleness([rows])
+    assert found.table.loc[0, ["drop_at_least", "drop_at_most"]].tolist() == [-0.8, -0.4]
+    assert "a rise of 40.0 to 80.0 points, because" in found.findings[0]
+    assert "rises by 40.0 points, from 20.0% to 60.0%" in found.findings[0]
+
+
+def test_a_variant_that_is_a_problem_of_the_set_is_no_evidence():
+    rows = [row for name in "abc" for row in graded(name, [True], numbers=[True])]
+    rows[1]["problem"], rows[3]["problem"] = "c", "b "
+    found = brittleness([rows])
+    assert found.places.place.tolist() == [b.UNTESTED, b.UNTESTED, b.CHANGED]
+    assert "2 answers to variants that equal a problem of the set" in found.findings[-1]
 
 
 def test_published_pairs_in_two_files(cli, tmp_path):
@@ -136,7 +152,7 @@ def answers(reply, problems=30, **more):
                     "answer": str(right),
                     "original_question": f"p{n}",
                     "perturbation_type": kind,
-                    "model_generation": "Let me think."
+                    "model_generation": "It is 3 or 4."
                     if final is None
                     else rf"So \boxed{{{final}}}.",
                     **more,
@@ -189,7 +205,7 @@ def slips(n, kind, right, original):
     ],
 )
 def test_recall_and_method_are_different_places(measure, reply, place, recalled, mechanism):
-    places, _ = measure(answers(reply, problems=300 if reply in (repeats, solves) else 3))
+    places, _ = measure(answers(reply, problems=3))
     found = {(row["place"], row["recalled"], row["mechanism"]) for row in places}
     assert found == {(place, recalled, mechanism)}
 
@@ -203,8 +219,7 @@ def test_undecided_variants_give_a_range(measure):
     places, table = measure(
         answers(lambda n, kind, right, _: right if kind == "original" else None)
     )
-    assert [table[0][f"drop{end}"] for end in ("", "_at_least", "_at_most")] == [None, 0, 1]
-    assert table[0]["drop_low"] < 0 and table[0]["drop_high"] == 1
+    assert [table[0][f"drop{end}"] for end in ("", "_at_least", "_at_most")] == [1, 0, 1]
     assert {(row["place"], row["recalled"]) for row in places} == {("solved, but not tested", None)}
 
 

@@ -1,7 +1,8 @@
-"""Graded answers to accuracy, overall and by group, with intervals and what is left open."""
+"""Graded answers to accuracy, overall and by group, with intervals and the range that is open."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isnan
 from typing import TYPE_CHECKING, Any
 
@@ -9,27 +10,41 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Outputs, Result
-from wtv.analysis.runs import Graded, Run, read_runs, with_distinct_names
+from wtv.analysis.runs import Graded, Run, families_of, problems_of, read_runs, with_distinct_names
 from wtv.analysis.samples import sample_scores
-from wtv.analysis.tally import Estimate, Scores, Tally, outcome_codes
+from wtv.analysis.tally import (
+    MUCH_OPEN,
+    OPEN,
+    Estimate,
+    Scores,
+    Tally,
+    accuracy_of,
+    open_causes,
+    outcome_codes,
+)
+from wtv.analysis.wording import change_span, counted
 from wtv.answers import columns
 from wtv.answers.answer import Answer, Outcome, Record
-from wtv.answers.grades import count_verdicts
+from wtv.answers.read import given_roles
 from wtv.errors import WtvError, listing
 from wtv.figures.intervals import MOST_GROUPS, draw_intervals, ending, interval_legend, rows_height
 from wtv.figures.style import PAPER_WIDTH, heat_map, short, styled
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
-from wtv.labels.groups import GRID, groups_by
+from wtv.labels.groups import GRID, Groups, groups_by, number_groups
 from wtv.labels.joining import match_texts
-from wtv.problems.names import key
+from wtv.problems.names import TEXT_ROLES, key, role_of, same
+from wtv.problems.variants import KIND, ORIGINAL, kinds_of
+from wtv.store.origin import Origin
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from wtv.labels.load import LabelSource
 
-STANDARD = ("domain", "difficulty", "tokens", "samples")
-OVERALL = "overall"
+
+OVERALL, VARIANTS = "overall", "variants"
+STANDARD = (VARIANTS, "domain", "difficulty", "tokens", "samples")
 
 MOST_COLUMNS = 5  # of a heat map whose cells hold text
 
@@ -52,9 +67,11 @@ class Accuracy(Result):
         rows = self.table if self.shows_grid else self.table[self.table["by"] != GRID]
         shown = pd.DataFrame(list(map(_readable, rows.to_dict("records"))), dtype=object)
         unused = [name for name in ("missing", "no reference") if not shown[name].any()]
+        if shown["range"].isna().all():
+            unused.append("range")
         if self.table["model"].nunique() == 1:
             unused += ["model", "difference"]
-        return shown.drop(columns=unused)
+        return shown.drop(columns=unused).rename(columns={"range": "could still be"})
 
     def figure(self) -> "Figure":
         return accuracy_figure(self.table)
@@ -65,9 +82,30 @@ class _Numbered:
     """A run's answers as arrays of (answers,)."""
 
     run: Run
+    rows: list[Mapping[str, Any]]  # what they are grouped by: their records, with the labels
     codes: np.ndarray  # of outcomes
+    kinds: np.ndarray  # of change, or ORIGINAL
+    family: np.ndarray
     problem: np.ndarray  # numbers the run's problems from 0
     shared: np.ndarray  # numbers the problems of all runs, for pairing them
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it has answers both to originals and to variants, which are not pooled."""
+        is_given = np.array([not answer.is_missing for answer in self.run.answers])
+        return len(set(self.kinds[is_given] == ORIGINAL)) == 2
+
+    def without_variants(self) -> "_Numbered":
+        kept = np.flatnonzero(self.kinds == ORIGINAL) if self.is_mixed else range(len(self.rows))
+        return _Numbered(
+            run=replace(self.run, answers=[self.run.answers[row] for row in kept]),
+            rows=[self.rows[row] for row in kept],
+            codes=self.codes[kept],
+            kinds=self.kinds[kept],
+            family=self.family[kept],
+            problem=pd.factorize(self.problem[kept])[0],
+            shared=self.shared[kept],
+        )
 
 
 @guarded
@@ -75,6 +113,7 @@ def accuracy(
     graded: Graded,
     *,
     by: str | Sequence[str] = (),
+    labels: "LabelSource | Sequence[LabelSource]" = (),
     depth: int = 1,
     bands: str | int = "auto",
     column: Sequence[str] | Mapping[str, str] = (),
@@ -86,11 +125,10 @@ def accuracy(
 
     `graded` is a file or a DataFrame, a list of those, or a mapping from a name to each. Models
     after the first get their paired differences from it. `by` takes domain, difficulty,
-    domain_difficulty, tokens, samples or any column; by default all that the files allow, but for
-    domain_difficulty. "all" stands for those and that one too.
+    domain_difficulty, tokens, samples, variants or any column, also of `labels`; by default all
+    that the files allow, but for domain_difficulty. "all" stands for those and that one too.
     """
-    outputs = Outputs(plot, out, overwrite)
-    table = measure_accuracy(graded, by, depth, bands, column, outputs).table
+    table = measure_accuracy(graded, by, depth, bands, column, labels, plot, out, overwrite).table
     return table if by else _without_grid(table)
 
 
@@ -99,68 +137,128 @@ def _without_grid(table: pd.DataFrame) -> pd.DataFrame:
     return kept.reset_index(drop=True)
 
 
+@guarded
 def measure_accuracy(
     graded: Graded,
     by: str | Sequence[str] = (),
     depth: int = 1,
     bands: str | int = "auto",
     column: Sequence[str] | Mapping[str, str] = (),
-    outputs: Outputs | None = None,
+    labels: "LabelSource | Sequence[LabelSource]" = (),
+    plot: PathLike | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Accuracy:
     """The table of `accuracy` with its findings. Without `by`, it has every breakdown."""
+    outputs, given = Outputs(plot, out, overwrite), given_roles(column)
     if depth < 1:
         raise WtvError("--depth must be 1 or more.")
-    runs = _numbered(with_distinct_names(read_runs(graded, column)))
+    whole = _numbered(with_distinct_names(read_runs(graded, column)), given)
+    added, notes = _join_labels(whole, labels, given)
+    runs = [run.without_variants() for run in whole]
     items = [by] if isinstance(by, str) else by
     asked = [name.strip() for item in items for name in item.split(",")]
     everyone = [np.arange(len(run.codes)) for run in runs]
     records = list(_group_records(runs, everyone, OVERALL, "all"))
-    for name in _breakdowns(asked):
-        found = list(_breakdown(runs, name, depth, bands))
+    for record, run in zip(records, whole, strict=True):
+        record["group"] = "originals" if run.is_mixed else "all"
+    for name in _breakdowns(asked, added):
+        is_of_kinds = key(name) == VARIANTS or same(name, KIND)
+        found = list(_breakdown(whole if is_of_kinds else runs, name, depth, bands))
         if not found and name in asked and key(name) != OVERALL:
-            known = dict.fromkeys(c for run in runs for a in run.run.answers for c in a.record)
+            known = dict.fromkeys(column for run in runs for row in run.rows for column in row)
             raise WtvError(
                 f"--by {name}: the rows have nothing to group by. Their columns are "
-                f"{listing(known, 40)}."
+                f"{listing(known, 40)}. Add more with --labels FILE."
             )
         records += found
-    result = Accuracy(pd.DataFrame(records), _findings(runs, records), shows_grid=bool(asked))
-    if outputs:
-        outputs.save(result.table, result.figure)
+    findings = [*_findings(runs, whole, records), *notes]
+    result = Accuracy(pd.DataFrame(records), findings, shows_grid=bool(asked))
+    outputs.save(result.table, result.figure)
     return result
 
 
-def _breakdowns(asked: list[str]) -> list[str]:
+def _breakdowns(asked: list[str], added: list[str]) -> list[str]:
     names: list[str] = []
     for name in asked or ["all"]:
-        names += [*STANDARD, GRID] if name == "all" else [name]
-    return list(dict.fromkeys(names))
+        names += [*added, *STANDARD, GRID] if name == "all" else [name]
+    return list({key(name): name for name in names}.values())
 
 
-def _numbered(runs: list[Run]) -> list[_Numbered]:
+def _numbered(runs: list[Run], given: Mapping[str, str]) -> list[_Numbered]:
     """Two files can number their problems alike, so the text pairs them wherever it is there."""
-    texts = [[answer.problem or answer.key for answer in run.answers] for run in runs]
-    distinct = [list(dict.fromkeys(own)) for own in texts]
     numbered = []
     known: list[str] = []
-    for run, own, unique in zip(runs, texts, distinct, strict=True):
-        numbers = {}
+    for run in runs:
+        texts = [answer.problem or answer.key for answer in run.answers]
+        unique, numbers = list(dict.fromkeys(texts)), {}
         for text, matches in zip(unique, match_texts(unique, known), strict=True):
             numbers[text] = matches[0] if matches else len(known)
             if not matches:
                 known.append(text)
-        problem = pd.factorize(np.array([answer.key for answer in run.answers], object))[0]
-        shared = np.array([numbers[text] for text in own])
-        numbered.append(_Numbered(run, outcome_codes(run.answers), problem, shared))
+        problems = problems_of(run.answers, given)
+        own = _Numbered(
+            run=run,
+            rows=[answer.record for answer in run.answers],
+            codes=outcome_codes(run.answers),
+            kinds=np.array(kinds_of(problems), object),
+            family=families_of(run.answers, problems),
+            problem=pd.factorize(np.array([answer.key for answer in run.answers], object))[0],
+            shared=np.array([numbers[text] for text in texts]),
+        )
+        numbered.append(own)
     return numbered
+
+
+def _join_labels(
+    runs: list[_Numbered], labels: "LabelSource | Sequence[LabelSource]", given: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """Add the files' columns to the rows. Returns those that make a few groups, and any notes."""
+    if isinstance(labels, list | tuple) and not labels:
+        return [], []
+    from wtv.labels.load import joined_columns  # it imports h5py
+
+    added: dict[str, set[str]] = {}
+    notes = []
+    for run in runs:
+        # A problem that a stopped run never reached has no text to join by.
+        answers = run.run.answers
+        known = [row for row, each in enumerate(answers) if each.problem or not each.is_missing]
+        problems = problems_of([answers[row] for row in known], given, lambda _: True)
+        if "id" not in problems.roles:
+            if columns.PROBLEM_INDEX not in problems.table:
+                problems.table[columns.PROBLEM_INDEX] = run.problem[known]
+            problems.roles["id"] = columns.PROBLEM_INDEX
+        new, origins = joined_columns(problems, labels)
+        for at, row in enumerate(known):
+            run.rows[row] = {**run.rows[row], **{name: cells[at] for name, cells in new.items()}}
+        for name in new.keys() - set(problems.table):
+            added.setdefault(name, set()).update(map(repr, new[name]))
+        for own in Origin.of_rows(problems.table, f"the answers of {run.run.name}"):
+            notes += [note for origin in origins for note in origin.note(own)]
+    rows = [row for run in runs for row in run.rows]
+    few = [name for name, values in added.items() if 1 < len(values) <= MOST_GROUPS]
+    few = [name for name in few if role_of(name) not in (*TEXT_ROLES, "id")]
+    return sorted(name for name in few if not number_groups(rows, name)), notes
+
+
+def _groups(runs: list[_Numbered], name: str, depth: int, bands: str | int) -> Groups | None:
+    """The answers of all runs are grouped together, so that every model has the same bands."""
+    if key(name) != VARIANTS:
+        return groups_by([row for run in runs for row in run.rows], name, depth, bands)
+    kinds = np.concatenate([run.kinds for run in runs])
+    members = {kind: np.flatnonzero(kinds == kind).tolist() for kind in dict.fromkeys(kinds)}
+    members.pop(ORIGINAL, None)
+    if len(members) > 1 and any(run.is_mixed for run in runs):
+        members = {"all kinds": np.flatnonzero(kinds != ORIGINAL).tolist()} | members
+    return Groups(VARIANTS, members)
 
 
 def _breakdown(runs: list[_Numbered], name: str, depth: int, bands: str | int) -> Iterator[Record]:
     if key(name) == "samples":
         yield from _sample_records(runs)
         return
-    # The answers of all runs are grouped together, so that every model has the same bands.
-    groups = groups_by([a.record for run in runs for a in run.run.answers], name, depth, bands)
+    groups = _groups(runs, name, depth, bands)
     if groups is None:
         return
     starts = np.cumsum([0, *(len(run.codes) for run in runs)])
@@ -180,56 +278,63 @@ def _group_records(
     for run, rows in zip(runs, members, strict=True):
         if not len(rows):
             continue
-        problems, problem = np.unique(run.problem[rows], return_inverse=True)
-        estimate = Tally.of(problem, run.codes[rows], len(problems)).accuracy()
         counts = _counts([run.run.answers[row] for row in rows.tolist()])
-        record = _record(run.run, counts, by, group, estimate)
+        record = _record(run.run, counts, by, group, accuracy_of(run.codes[rows], run.family[rows]))
         if run is not runs[0]:
-            own, first = _paired_scores([run, runs[0]], [rows, members[0]])
-            record |= _difference(runs[0].run, (own - first).difference())
+            record |= _difference(runs[0].run, _paired(run, rows, runs[0], members[0]))
         yield record
 
 
-def _paired_scores(runs: list[_Numbered], members: list[np.ndarray]) -> list[Scores]:
-    shared = [run.shared[rows] for run, rows in zip(runs, members, strict=True)]
-    problems = np.unique(np.concatenate(shared))
-    return [
-        Tally.of(np.searchsorted(problems, own), run.codes[rows], len(problems)).scores()
-        for run, rows, own in zip(runs, members, shared, strict=True)
-    ]
+def _paired(run: _Numbered, rows: np.ndarray, first: _Numbered, theirs: np.ndarray) -> Estimate:
+    problems = np.union1d(run.shared[rows], first.shared[theirs])
+    own, other = (
+        Tally.of(problems.searchsorted(side.shared[at]), side.codes[at], len(problems)).scores()
+        for side, at in ((run, rows), (first, theirs))
+    )
+    families = _spread(run.family[rows], problems.searchsorted(run.shared[rows]), len(problems))
+    return (own - other).difference(families)
+
+
+def _spread(values: np.ndarray, positions: np.ndarray, size: int) -> np.ndarray:
+    """(size,), with `values` at `positions` and NaN elsewhere."""
+    spread = np.full(size, np.nan)
+    spread[positions] = values
+    return spread
 
 
 def _sample_records(runs: list[_Numbered]) -> Iterator[Record]:
     first: dict[str, Scores] = {}
+    size = max(run.shared.max() for run in runs) + 1
     for run in runs:
         counts = _counts(run.run.answers)
+        families = _spread(run.family, run.problem, run.problem.max() + 1)
         for group, scores in sample_scores(run.run.answers, run.problem, run.codes):
-            estimate = scores.share()
+            estimate = scores.share(families)
             record = _record(run.run, counts, "samples", group, estimate)
-            record["problems"] = estimate.problems
-            paired = _in_shared_order(scores, run, max(r.shared.max() for r in runs) + 1)
+            record["problems"] = estimate.count
+            sides = vars(scores).values()
+            shared = Scores(*(_spread(side[run.problem], run.shared, size) for side in sides))
             if run is runs[0]:
-                first[group] = paired
+                first[group] = shared
             elif group in first:
-                record |= _difference(runs[0].run, (paired - first[group]).difference())
+                change = (shared - first[group]).difference(_spread(run.family, run.shared, size))
+                record |= _difference(runs[0].run, change)
             yield record
 
 
-def _in_shared_order(scores: Scores, run: _Numbered, problems: int) -> Scores:
-    sides = {name: np.full(problems, np.nan) for name in vars(scores)}
-    for name, side in sides.items():
-        side[run.shared] = getattr(scores, name)[run.problem]
-    return Scores(**sides)
-
-
 def _counts(answers: list[Answer]) -> dict[str, int]:
-    present = [answer for answer in answers if not answer.is_missing]
+    """From `correct` to `no_reference` they add up to `n`, since each answer has one outcome."""
+    outcomes = Counter(answer.outcome for answer in answers)
     return {
-        "n": len(present),
-        "problems": len({answer.key for answer in present}),
-        **count_verdicts(present),
-        "missing": len(answers) - len(present),
-        "cut_off": sum(answer.is_cut_off for answer in present),
+        "n": len(answers) - outcomes[Outcome.MISSING],
+        "problems": len({answer.key for answer in answers if not answer.is_missing}),
+        "correct": outcomes[Outcome.RIGHT],
+        "wrong": outcomes[Outcome.WRONG],
+        "undecided": outcomes[Outcome.UNDECIDED],
+        "cut_off": outcomes[Outcome.CUT_OFF],
+        "failed": outcomes[Outcome.FAILED],
+        "no_reference": outcomes[Outcome.NO_REFERENCE],
+        "missing": outcomes[Outcome.MISSING],
     }
 
 
@@ -239,6 +344,7 @@ def _record(run: Run, counts: dict[str, int], by: str, group: str, estimate: Est
         "by": by,
         "group": group,
         **counts,
+        "families": estimate.families,
         "accuracy": estimate.value,
         "ci_low": estimate.low,
         "ci_high": estimate.high,
@@ -250,14 +356,16 @@ def _record(run: Run, counts: dict[str, int], by: str, group: str, estimate: Est
 def _difference(first: Run, estimate: Estimate) -> Record:
     return {
         "against": first.name,
-        "paired_problems": estimate.problems,
+        "paired_problems": estimate.count,
         "difference": estimate.value,
         "difference_low": estimate.low,
         "difference_high": estimate.high,
+        "difference_at_least": estimate.at_least,
+        "difference_at_most": estimate.at_most,
     }
 
 
-def _findings(runs: list[_Numbered], records: list[Record]) -> list[str]:
+def _findings(runs: list[_Numbered], whole: list[_Numbered], records: list[Record]) -> list[str]:
     overall = records[: len(runs)]
     headlines = [_headline(run.run, record) for run, record in zip(runs, overall, strict=True)]
     findings = [*map(_comparison, overall[1:]), *headlines]
@@ -266,66 +374,82 @@ def _findings(runs: list[_Numbered], records: list[Record]) -> list[str]:
             "The models have not answered the same problems. Their differences rest on the "
             "problems that they share, and their accuracies do not."
         )
-    for run, record in zip(runs, overall, strict=True):
+    for run, everything, record in zip(runs, whole, overall, strict=True):
         whose = f"{run.run.name}: " if len(runs) > 1 else ""
-        findings += [whose + limit for limit in _limits(run.run, record)]
+        findings += [whose + line for line in (*_variants(everything), *_limits(run.run, record))]
     return findings
 
 
-def _headline(run: Run, record: Record) -> str:
-    who = run.model or f"The model behind {run.name}"
+def _who(run: Run) -> str:
     if run.model and run.model not in run.name:
-        who = f"{run.model} ({run.name})"
-    elif run.model or run.is_named:
-        who = run.name
-    attempts = record["correct"] + record["wrong"] + record["undecided"]
+        return f"{run.model} ({run.name})"
+    return run.name if run.model or run.is_named else f"The model behind {run.name}"
+
+
+def _stated(value: float, low: float, high: float) -> str:
+    return f"{value:.1%} (95% interval {low:.1%} to {high:.1%})"
+
+
+def _headline(run: Run, record: Record) -> str:
+    attempts = record["n"] - record["failed"] - record["no_reference"]
     if not attempts:
-        return f"{who} has no answer that can be graded."
-    interval = f"95% interval {record['ci_low']:.1%} to {record['ci_high']:.1%}"
-    counted = f"{who} is right in {record['correct']:,} of {attempts:,} answers"
-    undecided = sum(answer.outcome is Outcome.UNDECIDED for answer in run.answers)
-    if not undecided:
-        return f"{counted}: {record['accuracy']:.1%} ({interval})."
-    least, most = record["correct"] / attempts, (record["correct"] + undecided) / attempts
-    return (
-        f"{counted}, and {undecided:,} finished ones are undecided, so its accuracy lies between "
-        f"{least:.1%} and {most:.1%} ({interval})."
-    )
+        return f"{_who(run)} has no answer that can be graded."
+    answers = counted(attempts, "answer")
+    if record["group"] != "all":
+        answers += " to the original problems"
+    figure = _stated(record["accuracy"], record["ci_low"], record["ci_high"])
+    right = f"right in {record['correct']:,} of {answers}: {figure}."
+    least, most, causes = record["at_least"], record["at_most"], open_causes(run.answers)
+    span = f"between {least:.1%} and {most:.1%}, because {causes}."
+    if most - least >= MUCH_OPEN:
+        return f"{_who(run)} has an accuracy {span} It is known to be {right}"
+    return f"{_who(run)} is {right}" + (f" The figure could still end {span}" if causes else "")
 
 
 def _comparison(record: Record) -> str:
-    if isnan(record["difference"]):
-        return f"{record['model']} and {record['against']} share no problem with a verdict."
+    model, first, value = record["model"], record["against"], record["difference"]
+    if isnan(value):
+        return f"{model} and {first} share no problem that both have answered."
     low, high = record["difference_low"], record["difference_high"]
-    doubt = ", so the difference may be chance" if low <= 0 <= high else ""
-    return (
-        f"{record['model']} differs from {record['against']} by {100 * record['difference']:+.1f} "
-        f"points of accuracy on the {record['paired_problems']:,} problems that they share "
-        f"(95% interval {100 * low:+.1f} to {100 * high:+.1f}){doubt}."
+    words = {"up": "a lead", "down": "a lag"}
+    side = f"{abs(100 * value):.1f} points {'ahead of' if value > 0 else 'behind'}"
+    sentence = (
+        f"In answers known to be right, {model} is {side if value else 'level with'} {first}, on "
+        f"the {counted(record['paired_problems'], 'problem')} that they share (95% interval: "
+        f"{change_span(low, high, **words)})."
     )
+    if low <= 0 <= high and value:
+        sentence += " The difference may be chance."
+    least, most = record["difference_at_least"], record["difference_at_most"]
+    if most > least:
+        span = change_span(least, most, **words)
+        sentence += f" Answers that could still turn out right leave room for {span}."
+    return sentence
+
+
+def _variants(run: _Numbered) -> Iterator[str]:
+    if run.is_mixed:
+        are_variants = run.kinds != ORIGINAL
+        own = accuracy_of(run.codes[are_variants], run.family[are_variants])
+        figure = f", with an accuracy of {_stated(own.value, own.low, own.high)}" * bool(own.count)
+        yield (
+            f"Variants are counted apart: {counted(own.count, 'answer')}{figure}. "
+            "`wtv brittleness` compares each with its original."
+        )
 
 
 def _limits(run: Run, record: Record) -> Iterator[str]:
-    if record["missing"]:
-        planned = record["n"] + record["missing"]
+    outcomes = {answer.outcome for answer in run.answers}
+    if remedies := [words[2] for outcome, words in OPEN.items() if outcome in outcomes]:
+        yield " ".join(remedies)
+    if record["families"] < record["n"] - record["failed"] - record["no_reference"]:
         yield (
-            f"The run is not finished: {record['missing']:,} of its {planned:,} answers are "
-            "missing. The same `wtv solve` command adds them."
-        )
-    if record["failed"]:
-        yield f"{record['failed']:,} requests have failed. They count neither as right nor wrong."
-    if cut_off := sum(answer.outcome is Outcome.CUT_OFF for answer in run.answers):
-        yield (
-            f"{cut_off:,} answers ran into the token limit before they were right, and count as "
-            "not right. A higher --max-new-tokens may change that."
-        )
-    if any(answer.outcome is Outcome.UNDECIDED for answer in run.answers):
-        yield (
-            "The column `accuracy` leaves the undecided answers out, so quote the range, or decide "
-            "them with `wtv grade --judge`."
+            "Samples, repeats, variants and near copies of a problem are not independent, so the "
+            f"interval rests on {counted(record['families'], 'family', 'families')} of them."
         )
     if record["no_reference"]:
-        yield f"{record['no_reference']:,} rows have no reference answer, and are left out."
+        rows = counted(record["no_reference"], "row has", "rows have")
+        yield f"Left out: {rows} no reference answer."
     if run.verdicts_from != columns.CORRECT:
         yield f"The verdicts are the file's own, from {run.verdicts_from}."
 
@@ -342,13 +466,13 @@ def _readable(record: Mapping[Any, Any]) -> Record:
         "correct": None if is_samples else record["correct"],
         "accuracy": _percent(record["accuracy"]),
         "95% interval": _percent(record["ci_low"], record["ci_high"]),
+        "range": _percent(record["at_least"], record["at_most"]) if is_open else None,
         "difference": _points(record),
         "undecided": record["undecided"],
         "cut off": record["cut_off"],
         "failed": record["failed"],
         "missing": record["missing"],
         "no reference": record["no_reference"],
-        "left open": _percent(record["at_least"], record["at_most"]) if is_open else None,
     }
 
 
@@ -423,7 +547,6 @@ def _grid(axes: Any, model: str, part: pd.DataFrame, levels: list[str]) -> None:
 
 def _cell(row: Any) -> str:
     if pd.isna(row.accuracy):
-        return f"{row.n:,} open"
+        return "no answer"
     text = f"{row.accuracy:.0%}, n = {row.n:,}\n{row.ci_low:.0%} to {row.ci_high:.0%}"
-    still_open = round((row.at_most - row.at_least) * row.n)
-    return text + (f"\n{still_open:,} open" if still_open else "")
+    return text + (f"\nmay reach {row.at_most:.0%}" if row.at_most > row.at_least else "")

@@ -12,7 +12,8 @@ import pandas as pd
 from wtv.analysis import places as p
 from wtv.analysis.result import Outputs, Result
 from wtv.analysis.runs import Graded, Run, read_runs, with_distinct_names
-from wtv.analysis.tally import SCORED, Estimate, Scores, mean
+from wtv.analysis.tally import ATTEMPTED, MUCH_OPEN, OPEN, Estimate, Scores, mean, open_causes
+from wtv.analysis.wording import change_span, counted
 from wtv.answers.answer import Outcome, Record
 from wtv.answers.read import given_roles
 from wtv.errors import WtvError, listing
@@ -20,7 +21,7 @@ from wtv.figures.colours import GREY
 from wtv.figures.intervals import draw_intervals, interval_legend, rows_height
 from wtv.figures.style import PAPER_WIDTH, new_figure, styled
 from wtv.grading.rules import Rules
-from wtv.grading.statistics import paired_interval, wilson
+from wtv.grading.statistics import paired, share
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
 from wtv.labels.joining import match_texts
@@ -32,6 +33,14 @@ if TYPE_CHECKING:
 
 ALL = "all with the same method"
 FEWEST_SOLVED = 20
+# LiMem (Xie et al. 2024) is the share of the problems that are right, and wrong once changed.
+PLAIN_NAMES = {
+    "limem": "solved_then_lost",
+    "limem_null": "lost_by_chance",
+    "limem_excess": "lost_beyond_chance",
+    "limem_excess_low": "beyond_low",
+    "limem_excess_high": "beyond_high",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -52,12 +61,12 @@ class Brittleness(Result):
         """Without the model where there is one, and without the range where nothing is open."""
         if self.table.empty:
             return self.table
-        unused = ["against", "paired_problems", *self.table.filter(like="recalled_")]
+        unused = ["against", "families", "paired_problems", *self.table.filter(like="recalled_")]
         if self.table["model"].nunique() == 1:
             unused.append("model")
         if (self.table["drop_at_least"] == self.table["drop_at_most"]).all():
             unused += ["drop_at_least", "drop_at_most"]
-        return self.table.drop(columns=unused, errors="ignore")
+        return self.table.drop(columns=unused, errors="ignore").rename(columns=PLAIN_NAMES)
 
     def figure(self) -> "Figure":
         return drop_figure(self.table)
@@ -91,6 +100,8 @@ def brittleness(
     outputs = Outputs(plot, out, overwrite)
     found = measure_brittleness(graded, column)
     if found.table.empty:
+        if copies := [each for each in found.findings if "equal a problem of the set" in each]:
+            raise WtvError(f"No variant is new. {copies[0]}")
         raise WtvError(
             "No row is a variant of a graded original. Solve the output of `wtv perturb`, or name "
             "the column with each original's text: --column original=NAME."
@@ -174,12 +185,13 @@ def _record(model: _Model, kind: str, first: _Model) -> Record:
     after = model.pairs.scores(model.kinds[kind]).value
     is_paired = np.isfinite(before + after)
     before, after = before[is_paired], after[is_paired]
-    drop = model.drops(kind).difference()
+    drop = model.drops(kind).difference(model.pairs.families)
     lost = before * (1 - after)
     record = {
         "model": model.run.name,
         "kind": kind,
         "problems": model.kinds[kind]["original"].nunique(),
+        "families": drop.families,
         "accuracy": mean(before),
         "variant_accuracy": mean(after),
         **_with_interval("drop", drop),
@@ -187,23 +199,26 @@ def _record(model: _Model, kind: str, first: _Model) -> Record:
         "drop_at_most": drop.at_most,
         "limem": mean(lost),
     }
-    record |= _beyond_chance(before, lost, model.pairs.original_tally.count(*SCORED)[is_paired])
+    samples = model.pairs.original_tally.count(*ATTEMPTED)[is_paired]
+    record |= _beyond_chance(before, lost, samples, model.pairs.families[is_paired])
     if model is not first and kind in first.kinds:
         record |= _differences(model, first, kind)
     return record
 
 
-def _beyond_chance(before: np.ndarray, lost: np.ndarray, samples: np.ndarray) -> Record:
+def _beyond_chance(
+    before: np.ndarray, lost: np.ndarray, samples: np.ndarray, families: np.ndarray
+) -> Record:
     """LiMem against the chance that of two samples of the original, only the first is right."""
     has_two = samples > 1
     if not len(samples) or has_two.mean() <= 0.5:
         return {}
     before, lost, samples = before[has_two], lost[has_two], samples[has_two]
     flips = before * (1 - before) * samples / (samples - 1)
-    low, high = paired_interval(lost - flips)
+    excess, low, high, _ = paired(lost - flips, families[has_two])
     return {
         "limem_null": mean(flips),
-        "limem_excess": mean(lost - flips),
+        "limem_excess": excess,
         "limem_excess_low": low,
         "limem_excess_high": high,
     }
@@ -218,15 +233,16 @@ def _differences(model: _Model, first: _Model, kind: str) -> Record:
     ours = [row for row, found in enumerate(matches) if found]
     theirs = [found[0] for found in matches if found]
     drops = model.drops(kind).take(ours) - first.drops(kind).take(theirs)
-    estimate = drops.difference(largest=2)
-    record = {"against": first.run.name, "paired_problems": estimate.problems}
+    families = model.pairs.families[ours]
+    estimate = drops.difference(families, largest=2)
+    record = {"against": first.run.name, "paired_problems": estimate.count}
     record |= _with_interval("drop_difference", estimate)
     if kind == ALL:
         own, other = (m.places["recalled"].to_numpy(float) for m in (model, first))
         gaps = own[ours] - other[theirs]
-        recalled = Scores(gaps, gaps, gaps, gaps, gaps).difference()
+        recalled = Scores(gaps, gaps, gaps).difference(families)
         record |= _with_interval("recalled_difference", recalled)
-        record["recalled_problems"] = recalled.problems
+        record["recalled_problems"] = recalled.count
     return record
 
 
@@ -234,9 +250,9 @@ def _findings(models: list[_Model], records: list[Record]) -> list[str]:
     overall = {record["model"]: record for record in records if record["kind"] == ALL}
     findings = [line for record in overall.values() for line in _comparisons(record)]
     for model in models:
-        own = [*_recall_finding(model.places)]
+        own = [*_recall_finding(model.places, model.pairs.families)]
         if model.run.name in overall:
-            own.append(_drop_finding(overall[model.run.name], model.drops(ALL)))
+            own.append(_drop_finding(overall[model.run.name]))
         counts = Counter(model.places["place"])
         placed = "; ".join(f"{place}, {counts[place]:,}" for place in p.PLACES if counts[place])
         own += [f"The problems in each place: {placed}.", *_limits(model)]
@@ -244,10 +260,10 @@ def _findings(models: list[_Model], records: list[Record]) -> list[str]:
     return findings
 
 
-def _recall_finding(places: pd.DataFrame) -> Iterator[str]:
+def _recall_finding(places: pd.DataFrame, families: np.ndarray) -> Iterator[str]:
     tested, recalled = places["recalled"].count(), (places["place"] == p.RECALLED).sum()
     if tested:
-        low, high = wilson(recalled / tested, tested)
+        _, low, high, _ = share(places["recalled"].to_numpy(float), families)
         method = (places["place"] == p.CHANGED).sum()
         yield (
             f"Of the {tested:,} solved problems that were tested on a changed answer, {recalled:,} "
@@ -261,22 +277,24 @@ def _recall_finding(places: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def _interval(record: Record, name: str) -> str:
-    return f"95% interval {100 * record[f'{name}_low']:+.1f} to {100 * record[f'{name}_high']:+.1f}"
-
-
-def _drop_finding(record: Record, drops: Scores) -> str:
-    problems = f"on the variants of {record['problems']:,} problems"
-    least, most = 100 * mean(drops.low), 100 * mean(drops.high)
-    if least < most:
-        return (
-            f"Accuracy drops by between {least:+.1f} and {most:+.1f} points {problems}, as the "
-            f"undecided answers turn out ({_interval(record, 'drop')})."
-        )
-    return (
-        f"Accuracy goes from {record['accuracy']:.1%} to {record['variant_accuracy']:.1%} "
-        f"{problems}, a drop of {100 * record['drop']:+.1f} points ({_interval(record, 'drop')})."
+def _drop_finding(record: Record) -> str:
+    """A drop is a fall, so its ends change places and signs."""
+    drop, least, most = record["drop"], record["drop_at_least"], record["drop_at_most"]
+    problems = f"the variants of {counted(record['problems'], 'problem')}"
+    change = "stays the same"
+    if abs(drop) > 1e-12:
+        change = f"{'falls' if drop > 0 else 'rises'} by {abs(100 * drop):.1f} points"
+    figures = (
+        f"{change}, from {record['accuracy']:.1%} to {record['variant_accuracy']:.1%} (95% "
+        f"interval: {change_span(-record['drop_high'], -record['drop_low'])})."
     )
+    span = f"{change_span(-most, -least)}, because some answers were cut off or have no verdict."
+    if most - least >= MUCH_OPEN:
+        return (
+            f"On {problems}, the change in accuracy could be anything from {span} The share of "
+            f"answers known to be right {figures}"
+        )
+    return f"On {problems}, accuracy {figures}" + f" It could still be {span}" * int(most > least)
 
 
 def _comparisons(record: Record) -> Iterator[str]:
@@ -285,11 +303,13 @@ def _comparisons(record: Record) -> Iterator[str]:
         "recalled_difference": ("share of recalled problems", "recalled_problems"),
     }
     for name, (subject, count) in subjects.items():
-        if name in record and not isnan(record[name]):
+        if name in record and not isnan(value := record[name]):
+            size = f"{abs(100 * value):.1f} points {'larger' if value > 0 else 'smaller'} than"
+            span = change_span(record[f"{name}_low"], record[f"{name}_high"])
             yield (
-                f"The {subject} of {record['model']} differs from that of {record['against']} by "
-                f"{100 * record[name]:+.1f} points, on {record[count]:,} problems that they share "
-                f"({_interval(record, name)})."
+                f"The {subject} of {record['model']} is {size if value else 'the same as'} that of "
+                f"{record['against']}, on {counted(record[count], 'problem')} that they share "
+                f"(95% interval: {span})."
             )
 
 
@@ -307,18 +327,19 @@ def _limits(model: _Model) -> Iterator[str]:
             "No variant here has another value as its answer, so no problem could show a method. "
             "That takes new numbers, or published pairs such as GSM-Symbolic."
         )
-    notes = {
-        Outcome.MISSING: "answers are missing, because `wtv solve` was stopped. Run it again.",
-        Outcome.UNDECIDED: "answers have no verdict, for instance because they name no final "
-        "answer. They never count as wrong. Grading with --judge decides them.",
-        Outcome.CUT_OFF: "answers were cut off at the token limit. They count towards the drop, "
-        "but make no problem brittle. A higher --max-new-tokens may turn some of them right.",
-        Outcome.FAILED: "requests have failed, and are left out.",
-        Outcome.NO_REFERENCE: "rows have no reference answer, and are left out.",
+    if causes := open_causes(model.run.answers):
+        yield (
+            f"{causes}. None of these makes a problem brittle or recalled. "
+            + " ".join(words[2] for outcome, words in OPEN.items() if outcomes[outcome])
+        )
+    left_out = {
+        "with no reference answer": outcomes[Outcome.NO_REFERENCE],
+        "to variants of no graded original": model.pairs.unpaired,
+        "to variants that equal a problem of the set, which the model could recall as well": (
+            model.pairs.copies
+        ),
     }
-    yield from (f"{outcomes[kind]:,} {note}" for kind, note in notes.items() if outcomes[kind])
-    if model.pairs.unpaired:
-        yield f"{model.pairs.unpaired:,} answers are to variants of no graded original: left out."
+    yield from (f"Left out: {counted(n, 'answer')} {why}." for why, n in left_out.items() if n)
 
 
 @styled

@@ -1,5 +1,6 @@
 """Each original's place: what the answers to its variants say about how it was solved."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +12,12 @@ from wtv.analysis.tally import RIGHT_OR_OPEN, Scores, Tally, is_among, outcome_c
 from wtv.answers.answer import Answer, Outcome
 from wtv.errors import WtvError
 from wtv.grading.rules import Attempt, Rules
+from wtv.labels.families import families
 from wtv.labels.joining import match_texts
+from wtv.problems.keys import text_key
 from wtv.problems.options import LETTERS
 from wtv.problems.read import read_problems
+from wtv.problems.table import Problems
 from wtv.problems.variants import ORIGINAL, kinds_of, same_answer
 
 UNSOLVED = "unsolved"
@@ -50,7 +54,9 @@ class Pairs:
     originals: pd.DataFrame  # one row an original: id, problem
     original_tally: Tally
     variants: pd.DataFrame  # one row an answer to a variant: see `pair_up`
+    families: np.ndarray  # (originals,)
     unpaired: int  # answers to variants of no graded original
+    copies: int  # answers to variants that are one of the originals, and so test nothing
 
     def scores(self, variants: pd.DataFrame) -> Scores:
         """Each original's share of right answers among these rows of `variants`."""
@@ -68,6 +74,7 @@ def describe(answers: Sequence[Answer], given: Mapping[str, str]) -> pd.DataFram
         "problem": problems.texts,
         "kind": kinds_of(problems),
         "original_text": problems.cells("original"),
+        "template": [answer.record.get("template") for answer in answers],
     }
     return pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in described.items()})
 
@@ -90,7 +97,8 @@ def pair_up(rows: pd.DataFrame, rules: Rules) -> Pairs:
     variants = rows[rows["kind"] != ORIGINAL]
     matches = match_texts(variants["original_text"], texts)
     variants = variants.assign(original=[found[0] if found else -1 for found in matches])
-    variants = variants[variants["original"] >= 0]
+    is_paired, is_copy = variants["original"].to_numpy() >= 0, _copies(variants, list(texts))
+    variants = variants[is_paired & ~is_copy]
     theirs, ours = list(variants["answer"]), [originals["answer"][n] for n in variants["original"]]
     changes = _changes_answer(ours, theirs, rules)
     keeps_option = np.array(list(map(_keeps_option, ours, theirs)), bool)
@@ -101,7 +109,34 @@ def pair_up(rows: pd.DataFrame, rules: Rules) -> Pairs:
         repeats=_repeats(ours, theirs, changes, rules),
     )
     tally = Tally.of(number, outcome_codes(asked["answer"]), len(texts))
-    return Pairs(originals[["id", "problem"]], tally, variants, len(matches) - len(variants))
+    both = pd.concat([originals, variants])[["problem", "original_text", "template"]]
+    related = families(Problems(both, {"problem": "problem", "original": "original_text"}))
+    return Pairs(
+        originals=originals[["id", "problem"]],
+        original_tally=tally,
+        variants=variants,
+        families=related[: len(originals)],
+        unpaired=int((~is_paired).sum()),
+        copies=int((is_paired & is_copy).sum()),
+    )
+
+
+def _copies(variants: pd.DataFrame, originals: list[str]) -> np.ndarray:
+    """(variants,) bool: those that are their original or another, which a model may recall too.
+
+    Other spacing is a change to a variant's own original, but does not make another one new.
+    """
+    numbers = defaultdict(set)
+    for number, text in enumerate(originals):
+        numbers[text_key(text)].add(number)
+    rows = zip(variants["problem"], variants["original"], strict=True)
+    return np.array(
+        [
+            text.strip() == originals[own] or bool(numbers[text_key(text)] - {own})
+            for text, own in rows
+        ],
+        bool,
+    )
 
 
 def _against(original: Answer, variant: Answer, text: str | None) -> Attempt:

@@ -2,15 +2,16 @@
 
 import html
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from wtv.errors import WtvError
-from wtv.figures.style import check_figure_path, save_figure
+from wtv.figures.style import check_figure_path, render
 from wtv.io.export import check_table_path, write_table
-from wtv.io.files import PathLike
+from wtv.io.files import PathLike, replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,9 +60,21 @@ class Outputs:
         if self.out:
             check_table_path(self.out, self.overwrite)
 
-    def save(self, table: pd.DataFrame, draw: Callable[[], "Figure"]) -> None:
-        """Write those of the two files that were asked for."""
-        if self.out:
-            write_table(table, self.out, self.overwrite)
-        if self.plot:
-            save_figure(draw(), self.plot, self.overwrite)
+    def save(
+        self,
+        table: pd.DataFrame,
+        draw: Callable[[], "Figure"],
+        also: Callable[[], object] | None = None,
+    ) -> None:
+        """Write those of the two files that were asked for. `also` writes a file of another kind.
+
+        The figure is made first and named last, so a failure leaves nothing to block the rerun.
+        """
+        with ExitStack() as stack:
+            if self.plot:
+                draft = stack.enter_context(replacing(self.plot, self.overwrite))
+                draft.write_bytes(render(draw(), draft.suffix[1:].lower()))
+            if self.out:
+                write_table(table, self.out, self.overwrite)
+            if also:
+                also()

@@ -4,11 +4,12 @@ import json
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from wtv.answers import columns
@@ -17,7 +18,11 @@ from wtv.answers.grades import grade_by_rules
 from wtv.answers.read import AnswerFile, read_answers
 from wtv.errors import WtvError
 from wtv.io.formats import Source
+from wtv.labels.families import is_link, joint_families
 from wtv.problems.derive import unpacked
+from wtv.problems.names import role_of, same
+from wtv.problems.table import Problems
+from wtv.problems.variants import KIND
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +98,31 @@ def _checkpoint(answer: Answer) -> str:
         return ""
     known = {name: settings[name] for name in _CHECKPOINT if settings.get(name) is not None}
     return json.dumps(known, sort_keys=True, default=str) if known else ""
+
+
+def problems_of(
+    answers: Sequence[Answer], given: Mapping[str, str], wanted: Callable[[str], bool] = is_link
+) -> Problems:
+    """Each answer's problem, with its id, its kind of change, and the `wanted` columns.
+
+    `given` holds the roles of --column.
+    """
+    names = list(dict.fromkeys(name for answer in answers for name in answer.record))
+    roles = {"problem": columns.PROBLEM}
+    for role in ("id", "original"):
+        named = [name for name in names if same(name, given.get(role, ""))]
+        if found := named or [name for name in names if role_of(name) == role]:
+            roles[role] = found[0]
+    kept = [name for name in names if wanted(name) or same(name, KIND) or name in roles.values()]
+    cells = {name: [answer.record.get(name) for answer in answers] for name in kept}
+    cells[columns.PROBLEM] = [answer.problem for answer in answers]
+    return Problems(pd.DataFrame(cells, dtype=object), roles)
+
+
+def families_of(answers: Sequence[Answer], problems: Problems) -> np.ndarray:
+    """(answers,). Where a file lacks the texts, its ids still tell the samples of one problem."""
+    keys = [(row, ("key", answer.key)) for row, answer in enumerate(answers) if not answer.problem]
+    return joint_families([problems], also=keys)[0]
 
 
 def with_distinct_names(runs: Sequence[Run]) -> list[Run]:

@@ -9,7 +9,6 @@ from wtv.analysis.tally import (
     ATTEMPTED,
     GRADABLE,
     RIGHT_OR_OPEN,
-    SCORED,
     Scores,
     Tally,
     is_among,
@@ -20,8 +19,6 @@ from wtv.grading.notation import squeeze, tidy
 from wtv.grading.pool import LONGEST_ANSWER
 from wtv.grading.statistics import majority, pass_at
 from wtv.problems.fields import answer_text
-
-_RIGHT_OR_UNDECIDED = (Outcome.RIGHT, Outcome.UNDECIDED)
 
 
 def sample_scores(
@@ -39,19 +36,14 @@ def sample_scores(
 
 
 def _passes(tally: Tally, k: int) -> Scores:
-    def chances(
-        among: Sequence[Outcome], hits: Sequence[Outcome], enough: np.ndarray
-    ) -> np.ndarray:
-        rows = zip(tally.count(*among).tolist(), tally.count(*hits).tolist(), enough, strict=True)
-        return np.array([pass_at(min(k, n), n, hit) if ok and n else nan for n, hit, ok in rows])
+    def chances(among: Sequence[Outcome], hits: Sequence[Outcome]) -> np.ndarray:
+        rows = zip(tally.count(*among).tolist(), tally.count(*hits).tolist(), strict=True)
+        return np.array([pass_at(k, n, hit) if n >= k else nan for n, hit in rows])
 
-    is_answered, is_planned = tally.count(*ATTEMPTED) >= k, tally.count(*GRADABLE) >= k
     return Scores(
-        value=chances(SCORED, [Outcome.RIGHT], is_answered),
-        low=chances(ATTEMPTED, [Outcome.RIGHT], is_answered),
-        high=chances(ATTEMPTED, _RIGHT_OR_UNDECIDED, is_answered),
-        at_least=chances(GRADABLE, [Outcome.RIGHT], is_planned),
-        at_most=chances(GRADABLE, RIGHT_OR_OPEN, is_planned),
+        value=chances(ATTEMPTED, [Outcome.RIGHT]),
+        at_least=chances(GRADABLE, [Outcome.RIGHT]),
+        at_most=chances(GRADABLE, RIGHT_OR_OPEN),
     )
 
 
@@ -71,9 +63,7 @@ def _majorities(answers: Sequence[Answer], problem: np.ndarray, codes: np.ndarra
         )
 
     return Scores(
-        value=wins(SCORED, [Outcome.RIGHT]),
-        low=wins(ATTEMPTED, [Outcome.RIGHT]),
-        high=wins(ATTEMPTED, _RIGHT_OR_UNDECIDED),
+        value=wins(ATTEMPTED, [Outcome.RIGHT]),
         at_least=wins(GRADABLE, [Outcome.RIGHT]),
         at_most=wins(GRADABLE, RIGHT_OR_OPEN),
     )

@@ -1,23 +1,55 @@
 """Outcomes counted problem by problem, and the shares and paired differences that they give.
 
-An undecided answer is never counted as wrong. A figure is taken over the other answers, and its
-interval is wide enough to hold however the undecided ones turn out.
+A figure counts the answers that are known to be right among all that were given. Its interval is
+the doubt of sampling. Its range is what the open answers could still make of it.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import nan
 
 import numpy as np
 
+from wtv.analysis.wording import counted, in_prose
 from wtv.answers.answer import Answer, Outcome
-from wtv.grading.statistics import paired_interval, proportion
+from wtv.grading.statistics import Interval, paired, share
 
 _CODES = {outcome: code for code, outcome in enumerate(Outcome)}
-SCORED = (Outcome.RIGHT, Outcome.WRONG, Outcome.CUT_OFF)
 ATTEMPTED = tuple(outcome for outcome in Outcome if outcome.is_attempt)
 GRADABLE = tuple(outcome for outcome in Outcome if outcome is not Outcome.NO_REFERENCE)
 RIGHT_OR_OPEN = (Outcome.RIGHT, *(outcome for outcome in Outcome if outcome.is_open))
+
+MUCH_OPEN = 0.05  # from this width on, the main finding gives the range before the figure
+# Why an answer is open, for one and for several, and what closes it.
+OPEN = {
+    Outcome.CUT_OFF: (
+        "answer was cut off at the token limit",
+        "answers were cut off at the token limit",
+        "A higher --max-new-tokens lets cut-off answers finish.",
+    ),
+    Outcome.UNDECIDED: (
+        "answer has no verdict",
+        "answers have no verdict",
+        "`wtv grade --judge` decides the answers that the rules could not read.",
+    ),
+    Outcome.FAILED: (
+        "request has failed",
+        "requests have failed",
+        "The same `wtv solve` command repeats the failed requests.",
+    ),
+    Outcome.MISSING: (
+        "answer is missing from a run that was stopped",
+        "answers are missing from a run that was stopped",
+        "The same `wtv solve` command adds the missing answers.",
+    ),
+}
+
+
+def open_causes(answers: Sequence[Answer]) -> str:
+    """Why some of these could still turn out right, as a clause. Empty if none could."""
+    outcomes = Counter(answer.outcome for answer in answers)
+    return in_prose([counted(outcomes[o], *words[:2]) for o, words in OPEN.items() if outcomes[o]])
 
 
 def outcome_codes(answers: Iterable[Answer]) -> np.ndarray:
@@ -33,56 +65,41 @@ class Estimate:
     value: float
     low: float  # the 95% interval
     high: float
-    at_least: float  # the figure itself, if all open answers turn out one way or the other
+    families: int  # how many the value rests on
+    count: int  # and how many problems or answers
+    at_least: float  # the range: the figure, if all open answers turn out one way or the other
     at_most: float
-    problems: int  # how many the value rests on
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A figure for each problem, NaN where it has none. Each array is (problems,)."""
+    """A figure for each problem or answer, NaN where it has none. Each array is (n,)."""
 
     value: np.ndarray
-    low: np.ndarray  # if no undecided answer is right
-    high: np.ndarray  # if all are
-    at_least: np.ndarray  # the same for all open answers: also those cut off, failed or missing
-    at_most: np.ndarray
+    at_least: np.ndarray  # if no open answer is right
+    at_most: np.ndarray  # if all are
 
     def __sub__(self, other: "Scores") -> "Scores":
         return Scores(
             value=self.value - other.value,
-            low=self.low - other.high,
-            high=self.high - other.low,
             at_least=self.at_least - other.at_most,
             at_most=self.at_most - other.at_least,
         )
 
-    def take(self, problems: Sequence[int]) -> "Scores":
-        return Scores(**{name: side[list(problems)] for name, side in vars(self).items()})
+    def take(self, rows: Sequence[int]) -> "Scores":
+        return Scores(**{name: side[list(rows)] for name, side in vars(self).items()})
 
-    def share(self) -> Estimate:
-        """The mean of figures from 0 to 1, with Wilson's interval over problems."""
-        ends = [_known(side) for side in (self.low, self.high)]
-        low, high = (proportion(side, np.ones(len(side))) for side in ends)
-        return self._estimate(low[1], high[2], np.ones(len(self.value), bool))
+    def share(self, families: np.ndarray) -> Estimate:
+        """The mean of figures from 0 to 1."""
+        return self._estimate(share(self.value, families), np.ones(len(self.value), bool))
 
-    def difference(self, largest: float = 1.0) -> Estimate:
+    def difference(self, families: np.ndarray, largest: float = 1.0) -> Estimate:
         """The mean of paired differences, over the problems that both sides have attempted."""
-        paired = np.isfinite(self.low)
-        low = paired_interval(self.low[paired], largest)[0]
-        high = paired_interval(self.high[paired], largest)[1]
-        return self._estimate(low, high, paired)
+        return self._estimate(paired(self.value, families, largest), np.isfinite(self.value))
 
-    def _estimate(self, low: float, high: float, among: np.ndarray) -> Estimate:
-        value = mean(self.value)
-        return Estimate(
-            value=value,
-            low=np.fmin(low, value),
-            high=np.fmax(high, value),
-            at_least=mean(self.at_least[among]),
-            at_most=mean(self.at_most[among]),
-            problems=len(_known(self.value)),
-        )
+    def _estimate(self, interval: Interval, among: np.ndarray) -> Estimate:
+        count = int(np.isfinite(self.value).sum())
+        return Estimate(*interval, count, mean(self.at_least[among]), mean(self.at_most[among]))
 
 
 @dataclass(frozen=True)
@@ -102,25 +119,15 @@ class Tally:
         """Each problem's share of right answers."""
         right = self.count(Outcome.RIGHT)
         return Scores(
-            value=ratio(right, self.count(*SCORED)),
-            low=ratio(right, self.count(*ATTEMPTED)),
-            high=ratio(right + self.count(Outcome.UNDECIDED), self.count(*ATTEMPTED)),
+            value=ratio(right, self.count(*ATTEMPTED)),
             at_least=ratio(right, self.count(*GRADABLE)),
             at_most=ratio(self.count(*RIGHT_OR_OPEN), self.count(*GRADABLE)),
         )
 
-    def accuracy(self) -> Estimate:
-        """The share of right answers among all, where each answer counts once."""
-        right, attempted = self.count(Outcome.RIGHT), self.count(*ATTEMPTED)
-        overall = Tally(self.counts.sum(axis=0, keepdims=True)).scores()
-        return Estimate(
-            value=overall.value[0],
-            low=proportion(right, attempted)[1],
-            high=proportion(right + self.count(Outcome.UNDECIDED), attempted)[2],
-            at_least=overall.at_least[0],
-            at_most=overall.at_most[0],
-            problems=int(np.count_nonzero(self.count(*SCORED))),
-        )
+
+def accuracy_of(codes: np.ndarray, families: np.ndarray) -> Estimate:
+    """The share of right answers, from each answer's outcome and family."""
+    return Tally.of(np.arange(len(codes)), codes, len(codes)).scores().share(families)
 
 
 def ratio(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
@@ -129,9 +136,5 @@ def ratio(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
 
 def mean(values: np.ndarray) -> float:
     """Of those that are not NaN."""
-    known = _known(values)
+    known = values[np.isfinite(values)]
     return float(known.mean()) if len(known) else nan
-
-
-def _known(values: np.ndarray) -> np.ndarray:
-    return values[np.isfinite(values)]

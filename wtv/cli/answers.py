@@ -13,6 +13,7 @@ from wtv.cli.common import (
     show,
     template_args_option,
 )
+from wtv.cli.geometry_options import labels_option
 from wtv.cli.running import POSITIVE, SECONDS, generation_options, resumable
 
 _column_option = click.option(
@@ -59,29 +60,27 @@ def grade(as_json: bool, **options: Any) -> None:
     "--by",
     multiple=True,
     metavar="NAME",
-    help="domain, difficulty, domain_difficulty, tokens, samples, any column, or all.  "
+    help="domain, difficulty, domain_difficulty, tokens, samples, variants, any column, or all.  "
     "[default: what the file allows]",
 )
+@labels_option
 @click.option("--depth", type=POSITIVE, default=1, help="Steps of a domain's path to keep.")
 @click.option(
     "--bands",
     default="auto",
-    help="Of difficulty: omni, values, a number of quantiles, or edges such as 1,4,10.",
+    help="Of difficulty or a score: omni, values, a number of quantiles, or edges as in 1,4,10.",
 )
 @_column_option
 @click.option("--plot", metavar="FILE", help="Draw it, with the heat map: PNG, SVG or PDF.")
 @click.option("--out", metavar="FILE", help="Write the table: CSV, JSONL or Parquet.")
 @overwrite_option
 @json_option
-def accuracy(
-    plot: str | None, out: str | None, overwrite: bool, as_json: bool, **options: Any
-) -> None:
-    """Break accuracy down by domain, difficulty and length.
+def accuracy(as_json: bool, **options: Any) -> None:
+    """Break accuracy down by domain, difficulty, length or any column.
 
     With several models or checkpoints, each is compared with the first, problem by problem.
     """
     from wtv.analysis.accuracy import measure_accuracy
-    from wtv.analysis.result import Outputs
 
     # `wtv.accuracy` returns this result's table alone.
-    show(measure_accuracy(outputs=Outputs(plot, out, overwrite), **options), as_json)
+    show(measure_accuracy(**options), as_json)

@@ -54,5 +54,5 @@ def interval_legend(figure: Any, models: list[str], has_open: bool) -> None:
     ]
     entries.append((Line2D([], [], color=GREY), "95% interval"))
     if has_open:
-        entries.append((Patch(color=GREY, alpha=0.3, linewidth=0), "left open"))
+        entries.append((Patch(color=GREY, alpha=0.3, linewidth=0), "what it could still be"))
     figure.legend(*zip(*entries, strict=True), loc="outside lower center", ncols=3)

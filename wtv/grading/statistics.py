@@ -132,20 +132,6 @@ def proportion(hits: np.ndarray, sizes: np.ndarray) -> tuple[float, float, float
     return share, *wilson(share, size)
 
 
-def paired_interval(differences: np.ndarray, largest: float = 1.0) -> tuple[float, float]:
-    """Agresti and Min's 95% interval for the mean of paired differences within ±`largest`.
-
-    It adds two problems' worth of differences, so that it has a width where all are equal.
-    """
-    if not len(differences):
-        return nan, nan
-    count = len(differences) + 2
-    centre = differences.sum() / count
-    variance = ((differences**2).sum() + 1) / count - centre**2
-    half = Z * sqrt(variance / count)
-    return max(-largest, centre - half), min(largest, centre + half)
-
-
 def pass_at(k: int, samples: int, right: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold a right one."""
     return 1 - comb(samples - right, k) / comb(samples, k)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from wtv.errors import WtvError
+from wtv.labels.numbers import read_numbers
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
 from wtv.problems.keys import text_key
 from wtv.problems.names import key, same
@@ -20,6 +21,7 @@ NONE = "(none)"
 OMNI_EDGES = (1.0, 3.0, 5.0, 8.0, 10.0)
 TOKEN_QUANTILES = 5
 MOST_GROUPS = 2000
+MOST_VALUES = 10  # a column with more fractions is banded
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def groups_by(rows: Records, name: str, depth: int, bands: str | int) -> Groups 
         return _crossed(label_groups(rows, "domain", depth), difficulty_groups(rows, bands))
     known = dict.fromkeys(column for row in rows for column in row)
     column = name if name in known else next((c for c in known if same(c, name)), name)
-    return label_groups(rows, column, depth)
+    return number_groups(rows, column, bands) or label_groups(rows, column, depth)
 
 
 def _crossed(domains: Groups | None, levels: Groups | None) -> Groups | None:
@@ -54,6 +56,20 @@ def _crossed(domains: Groups | None, levels: Groups | None) -> Groups | None:
         if NONE not in (domain, level)
     }
     return Groups(GRID, cells)
+
+
+def number_groups(rows: Records, column: str, bands: str | int = "auto") -> Groups | None:
+    """Bands of a column of many numbers, such as a score: fifths, unless `bands` gives others."""
+    numbers = read_numbers([row.get(column) for row in rows])
+    if None in numbers:
+        return None
+    values = np.array(numbers, float)
+    known = values[np.isfinite(values)]
+    if len(np.unique(known)) <= (MOST_VALUES if (known % 1).any() else MOST_GROUPS):
+        return None
+    bands = str(bands).strip().lower()
+    are_given = bands not in ("auto", "omni", "values")
+    return Groups(column, _banded(values, _edges(known, bands if are_given else "5")))
 
 
 def label_groups(rows: Records, column: str, depth: int = 1) -> Groups | None:
@@ -125,7 +141,7 @@ def _quantiles(known: np.ndarray, count: int) -> list[float]:
 
 def _banded(values: np.ndarray, edges: Sequence[float]) -> dict[str, list[int]]:
     """[a, b], (b, c], ... and whatever falls outside, so that no row is lost."""
-    ends = [f"{edge:.10g}" for edge in edges]
+    ends = _distinct_names(edges)
     masks = {f"below {ends[0]}": values < edges[0]}
     for at in range(len(edges) - 1):
         is_first = at == 0
@@ -135,6 +151,15 @@ def _banded(values: np.ndarray, edges: Sequence[float]) -> dict[str, list[int]]:
     masks[f"above {ends[-1]}"] = values > edges[-1]
     members = {name: np.flatnonzero(mask).tolist() for name, mask in masks.items() if mask.any()}
     return members | _unknown(values)
+
+
+def _distinct_names(edges: Sequence[float]) -> list[str]:
+    """With as few digits as tell them apart, and whole numbers in full."""
+    for digits in range(3, 18):
+        names = [f"{edge:.{digits}g}" if edge % 1 else f"{edge:.0f}" for edge in edges]
+        if len(set(names)) == len(set(edges)):
+            break
+    return names
 
 
 def _unknown(values: np.ndarray) -> dict[str, list[int]]:

@@ -181,6 +181,8 @@ def _text_columns(problems: Problems, rows: pd.DataFrame) -> tuple[list[Any], st
 
     Rows may have the whole text, or only the question that a passage and options were added to.
     """
+    if not any(problems.texts):  # some files of verdicts have ids alone
+        return None
     wordings = [problems.texts]
     wordings += [
         cells.tolist()

@@ -137,6 +137,19 @@ def load_labels(
     return Labels(problems, table.infer_objects(), lengths, response_lengths, runs, notes)
 
 
+def joined_columns(
+    problems: Problems, sources: LabelSource | Sequence[LabelSource]
+) -> tuple[Columns, list[Origin]]:
+    """For problems without a dump: the columns that files add or complete, and whose they are."""
+    own: Columns = {name: cells.tolist() for name, cells in problems.table.items()}
+    columns, origins = dict(own), []
+    for source in as_sources(sources):
+        if not isinstance(source, pd.DataFrame) and is_directions(source):
+            raise WtvError(f"{source} holds directions. Give the file of `wtv project --out`.")
+        origins += _join(columns, {}, problems, source, None)
+    return {name: cells for name, cells in columns.items() if cells is not own.get(name)}, origins
+
+
 def _responses(problems: Problems) -> list[str]:
     return list(map(text_key, problems.cells("response")))
 

@@ -91,13 +91,13 @@ def probe(
         for curve in curves:
             _read_layers(curve)
         result = probe_result(curves, options)
+        save = None
         if out:
             best = best_point(curves[0])
             directions = _directions(sources[0], best)
             result.findings.append(_saved(directions, best, out))
-    outputs.save(result.table, result.figure)
-    if out:
-        directions.save(out, overwrite)
+            save = partial(directions.save, out, overwrite)
+    outputs.save(result.table, result.figure, save)
     return result
 
 
