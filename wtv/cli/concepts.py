@@ -8,13 +8,18 @@ import wtv
 from wtv.cli import geometry_options as shared
 from wtv.cli.common import (
     command,
+    input_options,
     json_option,
     model_options,
     options,
     overwrite_option,
     seed_option,
     show,
+    shuffle_option,
+    template_args_option,
 )
+from wtv.cli.forcing import cue_option
+from wtv.cli.intervention import ablate_option, concept_option
 
 _common = options(
     click.option("--model", required=True, metavar="NAME", help="A hub name or a folder."),
@@ -72,8 +77,12 @@ def _numbers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 
 
 @command()
-@click.argument("source")
-@click.option("--concept", metavar="NAME", help="Which direction, if SOURCE has several.")
+@click.argument("source", required=False)
+@concept_option
+@ablate_option
+@click.option(
+    "--random-directions", type=click.IntRange(1), default=5, help="Controls for --ablate."
+)
 @click.option("--text", multiple=True, help="A text to continue. Repeatable.")
 @click.option(
     "--alpha",
@@ -85,7 +94,17 @@ def _numbers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 @click.option("--off-target", nargs=2, metavar="BASE WORD", help="One that should not move.")
 @click.option("--top", type=click.IntRange(1, 100), default=5, help="Likeliest next tokens.")
 @click.option("--max-new-tokens", type=click.IntRange(0), default=16, help="Greedy continuation.")
-@click.option("--prompt", type=shared.choice("raw", "chat"), default="raw", help="Form of a text.")
+@click.option(
+    "--prompt",
+    type=shared.choice("auto", "raw", "chat"),
+    help="[default: raw for a --text, auto for problems]",
+)
+@click.option("--system", metavar="TEXT", help="A system message.")
+@click.option("--template", metavar="FILE", help="The user's turn, with {problem} once.")
+@template_args_option
+@cue_option
+@input_options
+@shuffle_option
 @click.option("--by", metavar="COLUMN", help="For a dump: the column whose groups to contrast.")
 @click.option(
     "--classes",
@@ -98,10 +117,13 @@ def _numbers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 @shared.labels_option
 @_common
 def steer(as_json: bool, **given: Any) -> None:
-    """Add a direction to a model's state, and show its effect.
+    """Add a direction to a model's state, or remove one, and show the effect.
 
     SOURCE is word pairs, as for `wtv concepts`, a .npz file of directions, or a dump, whose
     groups under --by give a difference of means at --layer.
+
+    With --ablate, SOURCE holds problems or answers, and the effect on each forced reference is
+    shown beside that of random directions. Or leave SOURCE out, and give a --text.
     """
     show(wtv.steer(**given), as_json)
 

@@ -7,14 +7,15 @@ import click
 from wtv.cli import common
 from wtv.cli.common import command, options, show
 from wtv.cli.geometry_options import layers_option, plot_option
-from wtv.cli.running import resumable, same_command
+from wtv.cli.intervention import ablate_options
+from wtv.cli.running import resumable, same_command, server_options
 
 model_option = click.option("--model", required=True, help="A hub name or a folder.")
 cue_option = click.option(
     "--cue",
     metavar="TEXT",
-    help="Text that forces an answer, with {answer} once.  [default: closes any reasoning, "
-    "then states a boxed final answer]",
+    help="Text that forces an answer, with {answer} once and \\n for a line break.  [default: the "
+    "wording that best brings back the model's own answers]",
 )
 shared_options = options(
     cue_option,
@@ -29,21 +30,30 @@ shared_options = options(
 )
 
 
+def _show(result: Any, as_json: bool) -> None:
+    """Under torchrun, only the first worker has a result."""
+    if len(result.table):
+        show(result, as_json)
+
+
 @command()
 @click.argument("input")
 @model_option
 @layers_option
 @click.option("--out", metavar="FILE", help="Save each problem's settling depth, for --labels.")
+@ablate_options
+@common.worker_options
 @shared_options
 def lens(input: str, as_json: bool, **settings: Any) -> None:
     """Read the forced answer out of every layer.
 
     Each layer's states go through the model's own final norm and head. Prints the medians of
-    each layer, or with --json a record for each problem and layer.
+    each layer, or with --json a record for each problem and layer. If INPUT holds answers, their
+    prompts are used, and the cue is checked on them.
     """
     from wtv.jobs.lens import lens as run
 
-    show(run(input, **settings), as_json)
+    _show(run(input, **settings), as_json)
 
 
 @command()
@@ -51,20 +61,25 @@ def lens(input: str, as_json: bool, **settings: Any) -> None:
 @model_option
 @click.option("--out", required=True, metavar="TRACE.jsonl")
 @click.option(
-    "--cuts", type=click.IntRange(2, 101), default=11, help="Evenly from 0% to 100% of a response."
+    "--cuts",
+    type=click.IntRange(2, 101),
+    default=11,
+    help="Evenly from 0% to 100% of the reasoning.",
 )
+@common.worker_options
+@server_options
 @shared_options
 def trace(answers: str, as_json: bool, **settings: Any) -> None:
     """Find when in its response a model has the answer.
 
-    Cuts each response of ANSWERS at rising shares, forces an answer there, and scores the
-    reference, the model's own final answer and, for a variant, the original's. A stopped run
-    resumes.
+    Cuts the reasoning of each response in ANSWERS at rising shares, forces an answer there, and
+    scores the reference, the model's own final answer and, for a variant, the original's. A
+    stopped run resumes.
     """
     from wtv.jobs.trace import trace as run
 
     with resumable(f"To resume, run {same_command(settings['overwrite'])}."):
-        show(run(answers, **settings), as_json)
+        _show(run(answers, **settings), as_json)
 
 
 @command()

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from wtv.engine.model.checkpoint import quiet
-from wtv.engine.model.head import find_head
+from wtv.engine.model.head import find_head, plain_logits
 from wtv.engine.model.loading import Model
 from wtv.errors import WtvError
 from wtv.layers import block_of, is_part
@@ -114,9 +113,8 @@ def _hook(
 
 def next_log_probabilities(model: Model, ids: Sequence[int] | np.ndarray) -> np.ndarray:
     """(vocabulary,) float64, for the token after `ids`."""
-    inputs = torch.tensor(np.asarray(ids), dtype=torch.long, device=model.device)[None]
-    with torch.no_grad(), quiet():
-        logits = model.module(input_ids=inputs, use_cache=False).logits[0, -1]
+    inputs = torch.tensor(np.asarray(ids), dtype=torch.long, device=model.device)
+    logits = plain_logits(model, inputs)[-1]
     if not logits.max().isfinite():
         raise WtvError("The logits are not finite. Take a smaller --alpha, or --dtype float32.")
     return logits.cpu().double().log_softmax(0).numpy()

@@ -17,6 +17,7 @@ from wtv.geometry.concepts import CausalSpace, unit
 from wtv.io.files import PathLike
 from wtv.problems.concepts import find_concept
 from wtv.store.directions import Directions, load_directions
+from wtv.store.origin import Origin
 
 if TYPE_CHECKING:
     from wtv.engine.model.loading import Model
@@ -91,18 +92,18 @@ class Ablation:
 
     @classmethod
     def of(cls, directions: Directions, concept: str | None, seed: int | None = None) -> "Ablation":
-        """One of `directions`, or else all. With a `seed`, as many random ones.
-
-        A direction's probe is what is removed, so that it reads 0 from every state.
-        """
+        """One of `directions`, or else all. With a `seed`, as many random ones."""
         names = directions.names if concept is None else [find_concept(concept, directions.names)]
-        probes = directions.probes[[directions.names.index(name) for name in names]]
-        own = cls(directions, listing(names), probes)
+        # The logits read a concept through its probe, which is not parallel to its vector.
+        vectors = directions.vectors if directions.covariance is None else directions.probes
+        own = cls(directions, listing(names), vectors[list(map(directions.names.index, names))])
         if not len(own.basis):
             raise WtvError(f"The direction {own.name} is zero, so there is nothing to remove.")
         if seed is None:
             return own
-        return cls(directions, RANDOM, np.random.default_rng(seed).standard_normal(own.basis.shape))
+        # A stream of its own, or a direction that was planted from this seed would be its control.
+        (stream,) = np.random.default_rng(seed).spawn(1)
+        return cls(directions, RANDOM, stream.standard_normal(own.basis.shape))
 
     @property
     def basis(self) -> np.ndarray:
@@ -119,12 +120,17 @@ class Ablation:
     @property
     def settings(self) -> dict[str, Any]:
         """What a result records."""
-        return {"ablated": self.name, "layer": self.directions.layer}
+        return {"direction": self.name, "layer": self.directions.layer}
+
+    @property
+    def in_words(self) -> str:
+        what = "a random direction" if self.name == RANDOM else f"'{self.name}'"
+        return f"The model runs with {what} removed from layer {self.directions.layer} on."
 
     @property
     def identity(self) -> dict[str, Any]:
         """With a hash that keeps a resumed run on the same vectors."""
-        return self.settings | {"vector": _digest(self.vectors)}
+        return self.settings | {"ablated": True, "vector": _digest(self.vectors)}
 
 
 Intervention: TypeAlias = Steering | Ablation
@@ -192,10 +198,11 @@ def _source(path: PathLike, concept: str | None, seed: int | None) -> dict[str, 
 
 def replayed(table: pd.DataFrame, model: str, weights: str | None) -> Intervention | None:
     """The steering or ablation behind a table's answers, if this is the model that gave them."""
-    settings = [own for own in _records(table, "settings") if own.get("steering")]
-    if not settings:
+    if not any(own.get("steering") for own in _records(table, "settings")):
         return None
-    if not any((weights or "").startswith(own.get("weights") or "") for own in settings):
+    this = Origin("the states", model, weights)
+    makers = Origin.of_rows(table, "the answers")
+    if makers and not any(map(this.is_same_model, makers)):
         log.info(f"Another model gave these answers with changed states. {model} runs as it is.")
         return None
     found = recorded_steering(table)

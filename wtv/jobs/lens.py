@@ -1,6 +1,7 @@
 """`wtv lens`: the forced answer's log-probability and rank at each layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,31 +9,35 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Outputs, Result
-from wtv.engine.model.source import ModelLike, ModelSource, open_model
-from wtv.engine.text.cue import Cue, Question, forced_tokens
-from wtv.engine.text.encoding import check_context
+from wtv.answers.layouts import read_responses
+from wtv.engine.model.head import NoHead, find_head
+from wtv.engine.model.loading import Model
+from wtv.engine.model.source import ModelLike
 from wtv.engine.text.prompts import PromptStyle
-from wtv.engine.text.reasoning import markers_of
 from wtv.errors import WtvError
 from wtv.figures.colours import BLUE, GREY
-from wtv.figures.style import layer_ticks, new_figure, styled
-from wtv.grading.statistics import wilson
+from wtv.figures.depths import depth_of, depth_ticks
+from wtv.figures.style import new_figure, styled
+from wtv.grading.statistics import share
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.jobs.references import stated_answers
-from wtv.jobs.sequences import Sequences, problem_sequences
+from wtv.jobs.distributed import Workers, on_workers, share_out
+from wtv.jobs.forcing import reporting
+from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, cue_for, given_cue
+from wtv.jobs.forcing.reporting import counted, percent
+from wtv.jobs.forcing.responses import Asked
+from wtv.jobs.forcing.scores import AnswerScore, score_answers, settled_from, steering_of, under
+from wtv.jobs.intervention import Ablation, load_ablation
+from wtv.jobs.references import origins, require_references
+from wtv.jobs.scoring import Scorer, open_scorer
+from wtv.labels.families import families
 from wtv.layers import LayerSpec, select_layers
 from wtv.options import ModelOptions
-from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
-from wtv.progress import progress
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-SETTLED_WITHIN = 1.0  # nats a scored token
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -43,6 +48,11 @@ class Lens(Result):
     """
 
     problems: pd.DataFrame
+    cue: CheckedCue | None = None
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, problems: pd.DataFrame, cue: CheckedCue | None) -> "Lens":
+        return cls(table, lens_findings(problems, cue=cue), problems, cue)
 
     def summary(self) -> pd.DataFrame:
         by_layer = self.table.groupby("layer", sort=False)
@@ -54,44 +64,46 @@ class Lens(Result):
         return pd.DataFrame(summary).reset_index()
 
     def figure(self) -> "Figure":
-        return lens_figure(self.table, self.problems)
+        return lens_figure(self.table, self.problems, self.cue)
 
 
-def settling_point(log_p: np.ndarray, tokens: int) -> int:
-    """The first entry from which the log-probabilities stay close to the last one."""
-    far = np.flatnonzero(np.abs(log_p - log_p[-1]) > SETTLED_WITHIN * tokens)
-    return int(far[-1]) + 1 if len(far) else 0
-
-
-def depth_of(layer: str, blocks: int) -> float:
-    """The share of the model's blocks that have run by this layer."""
-    if layer in ("embed", "final"):
-        return float(layer == "final")
-    return (int(layer) + 1) / blocks
-
-
-def lens_findings(problems: pd.DataFrame, left_out: int) -> list[str]:
-    known = problems["answer_rank"] == 1
-    low, high = wilson(known.mean(), len(known))
+def lens_findings(
+    problems: pd.DataFrame, left_out: int = 0, cue: CheckedCue | None = None
+) -> list[str]:
+    """Variants are counted apart from their originals."""
+    is_variant = problems.reindex(columns=["original_id"])["original_id"].notna()
+    main = problems if is_variant.all() else problems[~is_variant]
     findings = [
-        f"Forced to answer at once, the model ranks the reference first for {known.sum():,} of "
-        f"{len(known):,} problems ({known.mean():.0%}, 95% interval {low:.0%} to {high:.0%})."
+        "Forced to answer at once, the model ranks the reference first for "
+        f"{_known(main, 'problem')}."
     ]
-    groups = (("it ranks first", problems[known]), ("it does not rank first", problems[~known]))
-    for name, group in groups:
-        if len(group):
-            middle = group.sort_values("settled_depth").iloc[len(group) // 2]
-            findings.append(
-                f"The median answer that {name} settles at layer {middle['settled_layer']}, "
-                f"after {middle['settled_depth']:.0%} of the blocks."
-            )
+    if len(main) < len(problems):
+        findings.append(f"It does so for {_known(problems[is_variant], 'variant')}.")
+    settled = main.dropna(subset="settled_depth").sort_values("settled_depth")
+    if len(settled):
+        early, middle, late = (settled.iloc[len(settled) * n // 4] for n in (1, 2, 3))
+        findings.append(
+            f"An answer that ranks first typically does so from layer {middle['settled_layer']} "
+            f"on, after {middle['settled_depth']:.0%} of the blocks. For the middle half of these "
+            f"answers, that point lies between {early['settled_depth']:.0%} and "
+            f"{late['settled_depth']:.0%} of the blocks."
+        )
     if left_out:
-        findings.append(f"{left_out:,} problems have no reference answer, and are left out.")
+        findings.append(
+            "Left out, for lack of a reference answer or of room for it in the model's context: "
+            f"{counted(left_out, 'problem')}."
+        )
     findings.append(
         "The head was trained on the last layer only, so an earlier layer may hold an answer "
         "that the lens cannot read. An easy problem is answered at once without any recall."
     )
-    return findings
+    return reporting.with_cue(findings, cue)
+
+
+def _known(problems: pd.DataFrame, noun: str) -> str:
+    known = problems["answer_rank"] == 1
+    interval = share(known, problems.get("family", problems.index))
+    return f"{known.sum():,} of {counted(len(known), noun)} ({percent(interval)})"
 
 
 @guarded
@@ -100,7 +112,10 @@ def lens(
     *,
     model: ModelLike,
     layers: LayerSpec = "all",
-    cue: str | None = None,
+    cue: CueLike = None,
+    ablate: PathLike | None = None,
+    concept: str | None = None,
+    random_direction: int | None = None,
     prompt: str = "auto",
     system: str | None = None,
     template: PathLike | None = None,
@@ -113,87 +128,153 @@ def lens(
     dtype: str = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
+    gpus: int | None = None,
+    tensor_parallel: int = 1,
     plot: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Lens:
     """Force each problem's reference answer, and read it out of every layer.
 
-    `out` saves the result's `problems`, which serves as labels. The keywords are the options of
-    `wtv lens`.
+    `out` saves the result's `problems`, which serves as labels. `cue` may be another result's
+    `.cue`. The keywords are the options of `wtv lens`. Of several workers under torchrun, all but
+    the first get an empty result.
     """
-    outputs = Outputs(plot, out, overwrite)
-    forcing = Cue.from_option(cue)
-    style = PromptStyle.from_options(prompt, system, template, template_args)
-    problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
-    has_answer = [answer is not None for answer in stated_answers(problems)]
-    if not any(has_answer):
-        raise WtvError("The lens needs reference answers. Name them with --column answer=NAME.")
-    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
-    sequences = prompts_alone(problems.take(np.flatnonzero(has_answer)), source.tokenizer, style)
-    table, by_problem = _read_layers(source, sequences, forcing, layers)
-    found = Lens(table, lens_findings(by_problem, has_answer.count(False)), by_problem)
-    outputs.save(found.problems, found.figure)
-    return found
+    run = _Run(
+        outputs=Outputs(plot, out, overwrite),
+        cue=given_cue(cue),
+        ablation=load_ablation(ablate, concept, random_direction),
+        style=PromptStyle.from_options(prompt, system, template, template_args),
+        problems=require_references(
+            read_responses(input, column=column, limit=limit, shuffle=shuffle), "The lens"
+        ),
+        model=model,
+        options=ModelOptions(revision, device, dtype, trust_remote_code, plain),
+        layers=layers,
+    )
+    return on_workers(gpus, device, model, run.on_worker, tensor_parallel)
 
 
-def _read_layers(
-    source: ModelSource, sequences: Sequences, cue: Cue, spec: LayerSpec
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A table with a row for each problem and layer, and one with a row a problem."""
-    problems, markers = sequences.problems, markers_of(source.tokenizer)
-    questions = [
-        Question(sequences.tokens[row], cue.lead(sequences.prompts[row], "", markers), answer)
-        for row, answer in enumerate(stated_answers(problems))
-        if answer is not None
-    ]
-    tokens, first_scored = forced_tokens(source.tokenizer, cue, questions)
-    model = source.load()
-    check_context(tokens, model.context, "Leave those problems out.")
+@dataclass(frozen=True)
+class _Run:
+    outputs: Outputs
+    cue: Given
+    ablation: Ablation | None
+    style: PromptStyle
+    problems: Problems
+    model: ModelLike
+    options: ModelOptions
+    layers: LayerSpec
 
-    from wtv.engine.forcing import score_answers  # torch
+    def on_worker(self, workers: Workers) -> Lens:
+        """Every worker calls this. Only the first one writes."""
+        scorer = open_scorer(self.model, workers.place(self.options))
+        if self.ablation:
+            self.ablation.directions.check_model(scorer.name, scorer.identity.weights)
+        asked = Asked.of(self.problems, scorer.tokenizer, self.style)
+        layers = _Layers.of(scorer.require_local("The lens").load(), self.layers)
+        cue = cue_for(scorer, self.problems, asked.sequences, self.style, self.cue)
+        cue = workers.from_first(cue)
+        scores = self._scores(workers, scorer, asked, cue, layers.read)
+        if workers.rank > 0:
+            return Lens(pd.DataFrame(), [], pd.DataFrame())
+        if not scores:
+            raise WtvError("The model's context has no room for the cue behind any problem.")
+        problems = asked.sequences.problems
+        by_problem = _by_problem(problems, scores, layers, cue)
+        by_problem = reporting.with_origin(by_problem, scorer, cue)
+        findings = lens_findings(by_problem, len(problems) - len(scores), cue)
+        if self.ablation and cue.fits is not False:
+            findings[0] = f"{self.ablation.in_words} {findings[0]}"
+        findings += reporting.other_models(self.problems, scorer)
+        found = Lens(_by_layer(problems, scores, layers), findings, by_problem, cue)
+        self.outputs.save(by_problem, found.figure)
+        return found
 
-    available = model.anatomy.layers
-    blocks = len(available) - 2
-    layers = list(dict.fromkeys([*select_layers(spec, available, blocks), "final"]))
-    log_p = np.empty((len(problems), len(layers)))
-    rank = np.empty(log_p.shape, int)
-    with progress(len(problems), "problems") as advance:
-        for row, score in score_answers(model, cue, tokens, first_scored, layers):
-            log_p[row], rank[row] = score.log_p, score.rank
-            advance(1)
+    def _scores(
+        self, workers: Workers, scorer: Scorer, asked: Asked, cue: CheckedCue, layers: list[str]
+    ) -> dict[int, AnswerScore]:
+        """By row, in rising order."""
+        forced = asked.forced(cue.cue)
+        steering = steering_of(self.problems, scorer)
 
-    scored_tokens = tokens.lengths - first_scored
-    settled = [layers[at] for at in map(settling_point, log_p, scored_tokens)]
-    ids = pd.Series(problems.ids, dtype=object)
-    by_layer = {
-        "id": ids.repeat(len(layers)).to_numpy(),
-        "layer": layers * len(problems),
-        "logp": log_p.ravel(),
-        "rank": rank.ravel(),
-    }
-    by_problem = {
-        "id": ids,
-        "settled_layer": settled,
-        "settled_depth": [depth_of(layer, blocks) for layer in settled],
-        "answer_logp": log_p[:, -1],
-        "answer_rank": rank[:, -1],
-        "problem": problems.texts,
-    }
-    return pd.DataFrame(by_layer), pd.DataFrame(by_problem)
+        def work(rows: list[int]) -> Iterator[tuple[int, AnswerScore]]:
+            with under(steering, scorer), under(self.ablation, scorer):
+                for at, score in score_answers(scorer, [forced[row] for row in rows], layers):
+                    yield rows[at], score
+
+        scores: list[tuple[int, AnswerScore]] = []
+        share_out(workers, list(forced), work, scores.extend, "problems")
+        return dict(sorted(scores, key=lambda pair: pair[0]))
 
 
-def prompts_alone(problems: Problems, tokenizer: Any, style: PromptStyle) -> Sequences:
-    """The problems' prompts, without the responses that an answers file holds."""
-    roles = {role: name for role, name in problems.roles.items() if role != "response"}
-    return problem_sequences(replace(problems, roles=roles), tokenizer, style)
+@dataclass(frozen=True)
+class _Layers:
+    """All layers are read, whichever are shown, so that where an answer settles is the same."""
+
+    read: list[str]
+    shown: list[str]
+    blocks: int
+
+    @classmethod
+    def of(cls, model: Model, spec: LayerSpec) -> "_Layers":
+        available = model.anatomy.layers
+        blocks = len(available) - 2
+        shown = list(dict.fromkeys([*select_layers(spec, available, blocks), "final"]))
+        layers = cls(available, shown, blocks)
+        return replace(layers, read=shown) if shown == ["final"] and _has_no_lens(model) else layers
+
+
+def _has_no_lens(model: Model) -> bool:
+    with suppress(NoHead):
+        return find_head(model).last_steps is None
+    return True
+
+
+def _by_layer(problems: Problems, scores: dict[int, AnswerScore], layers: _Layers) -> pd.DataFrame:
+    shown = [layers.read.index(layer) for layer in layers.shown]
+    ids = pd.Series(problems.ids, dtype=object)[list(scores)]
+    return pd.DataFrame(
+        {
+            "id": ids.repeat(len(shown)).to_numpy(),
+            "layer": layers.shown * len(scores),
+            "depth": [depth_of(layer, layers.blocks) for layer in layers.shown] * len(scores),
+            "logp": np.concatenate([score.log_p[shown] for score in scores.values()]),
+            "rank": np.concatenate([score.rank[shown] for score in scores.values()]),
+        }
+    )
+
+
+def _by_problem(
+    problems: Problems, scores: dict[int, AnswerScore], layers: _Layers, cue: CheckedCue
+) -> pd.DataFrame:
+    can_tell = len(layers.read) > 1 and cue.fits is not False
+    points = [settled_from(score.rank) if can_tell else None for score in scores.values()]
+    settled = [None if at is None else layers.read[at] for at in points]
+    rows, ids, texts = list(scores), problems.ids, problems.texts
+    table = pd.DataFrame(
+        {
+            "id": pd.Series([ids[row] for row in rows], dtype=object),
+            "settled_layer": pd.Series(settled, dtype=object),
+            "settled_depth": [depth_of(own, layers.blocks) if own else np.nan for own in settled],
+            "answer_logp": [score.log_p[-1] for score in scores.values()],
+            "answer_rank": [score.rank[-1] for score in scores.values()],
+            "spelling": [score.spelling for score in scores.values()],
+            "problem": [texts[row] for row in rows],
+            "family": families(problems)[rows],
+        }
+    )
+    if any(originals := origins(problems)):
+        named = [origin and origin.id for origin in originals]
+        table["original_id"] = pd.Series([named[row] for row in rows], dtype=object)
+    return table
 
 
 @styled
-def lens_figure(table: pd.DataFrame, problems: pd.DataFrame) -> "Figure":
+def lens_figure(table: pd.DataFrame, problems: pd.DataFrame, cue: CheckedCue | None) -> "Figure":
     """`table` has the layers of each of `problems` in turn."""
-    layers = table["layer"].unique().tolist()
-    x = np.arange(len(layers))
+    layers = table.drop_duplicates("layer")
+    x = layers["depth"].to_numpy(float)
     known = (problems["answer_rank"] == 1).to_numpy()
     groups = (("ranked first in the end", known, BLUE), ("not ranked first", ~known, GREY))
     figure, panels = new_figure(1, 2, size=(3.5, 2.8))
@@ -204,8 +285,7 @@ def lens_figure(table: pd.DataFrame, problems: pd.DataFrame) -> "Figure":
                 low, median, high = np.quantile(values[chosen], [0.25, 0.5, 0.75], axis=0)
                 axes.plot(x, median, "o-", color=colour, label=f"{name} ({chosen.sum():,})")
                 axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
-        layer_ticks(axes.xaxis, layers, most=7)
-        axes.set(xlabel="layer")
+        depth_ticks(axes, layers, most=8)
         axes.grid(axis="y", alpha=0.25)
     panels[0].set(ylabel="log-probability of the answer")
     panels[1].set(ylabel="rank of the answer", yscale="log")
@@ -213,4 +293,5 @@ def lens_figure(table: pd.DataFrame, problems: pd.DataFrame) -> "Figure":
     title = "Median and middle half of the problems whose answer is"
     handles, names = panels[0].get_legend_handles_labels()
     figure.legend(handles, names, title=title, loc="outside lower center", ncols=2)
+    reporting.mark_misfit(figure, cue)
     return figure

@@ -1,8 +1,6 @@
 """`wtv patch`: run each variant with its original's states put in, by layer and site."""
 
-import logging
-import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,28 +8,37 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Outputs, Result
+from wtv.answers.layouts import read_responses
 from wtv.engine.model.loading import Model
-from wtv.engine.model.source import ModelLike, open_model
-from wtv.engine.patching import Experiment, Margins, Patch, run_experiments
-from wtv.engine.text.cue import Cue, Question, forced_tokens
-from wtv.engine.text.encoding import check_context
-from wtv.engine.text.prompts import PromptStyle, shared_length
-from wtv.engine.text.reasoning import markers_of
+from wtv.engine.model.source import ModelLike
+from wtv.engine.patching import Margins, run_experiments
+from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError, listing
 from wtv.figures.colours import BLUE, GREY
-from wtv.figures.style import layer_ticks, new_figure, styled
-from wtv.geometry.scores import bootstrap_weights
+from wtv.figures.depths import depth_of, depth_ticks
+from wtv.figures.style import new_figure, styled
+from wtv.grading.statistics import Interval, average
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.jobs.lens import prompts_alone
-from wtv.jobs.references import Origin, origins, stated_answers
+from wtv.jobs.forcing import reporting
+from wtv.jobs.forcing.cues import CheckedCue, CueLike, cue_for, given_cue
+from wtv.jobs.forcing.pairs import (
+    CONTROL_DONOR,
+    ORIGINAL_DONOR,
+    Pair,
+    pairs_of,
+    require_context,
+    twins_of,
+)
+from wtv.jobs.forcing.reporting import counted
+from wtv.jobs.forcing.responses import Asked
+from wtv.jobs.forcing.scores import steering_of, under
+from wtv.jobs.scoring import open_scorer
+from wtv.jobs.sequences import answered
 from wtv.layers import LayerSpec, select_layers, split_spec
 from wtv.options import ModelOptions
-from wtv.problems.alignment import NO_PARTNER, Alignment, align
-from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
-from wtv.problems.tokens import PROBLEM, Tokens
 from wtv.progress import progress
 
 if TYPE_CHECKING:
@@ -44,15 +51,8 @@ WHERE = {
     "last": "the last token",
     "all": "all tokens",
 }
-CLEAR_GAP = 1.0  # nats
-RESAMPLES = 1000
-FEWEST_FOR_INTERVAL = 5  # originals
-
-log = logging.getLogger(__name__)
-
+FEWEST_SOLVED = 5  # pairs, for a conclusion
 VARIANTS_A_PART = 256  # each is spelled out once for every patch
-CONTROL_DRAWS = 100
-ORIGINAL_DONOR, CONTROL_DONOR = range(2)
 
 LINES = (("restored", "the original's states", BLUE), ("control", "an unrelated problem's", GREY))
 
@@ -61,10 +61,12 @@ LINES = (("restored", "the original's states", BLUE), ("control", "an unrelated 
 class Patching(Result):
     """`table` has a row for each variant, layer and site.
 
-    `means` has one for each layer and site, with 95% intervals.
+    `means` has one for each layer and site, with 95% intervals. Its `excess` is `restored` less
+    `control`.
     """
 
     means: pd.DataFrame
+    cue: CheckedCue | None = None
 
     def summary(self) -> pd.DataFrame:
         columns = {}
@@ -74,87 +76,101 @@ class Patching(Result):
         return pd.DataFrame(columns).round(3).reset_index()
 
     def figure(self) -> "Figure":
-        return patch_figure(self.means, WHERE)
+        return patch_figure(self.means, _can_tell(self.table), self.cue)
+
+
+def _can_tell(table: pd.DataFrame) -> bool:
+    return table["id"][table["solved"]].astype(str).nunique() >= FEWEST_SOLVED
 
 
 def _averaged(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows behind the means: those of the variants that align exactly, if any does."""
-    return table[table["aligned"]] if table["aligned"].any() else table
+    """The rows behind the means: the solved pairs, and of those the ones that align exactly.
+
+    A condition that would leave too few is dropped, and the findings say so.
+    """
+    if not _can_tell(table):
+        return table[table["aligned"]] if table["aligned"].any() else table
+    solved = table[table["solved"]]
+    return solved[solved["aligned"]] if _can_tell(solved[solved["aligned"]]) else solved
 
 
-def mean_restored(table: pd.DataFrame, seed: int) -> pd.DataFrame:
+def _means(rows: pd.DataFrame) -> dict[str, Interval]:
     """Each variant counts by the size of its gap, since a small gap makes its shares noise."""
+    found = {}
+    columns = rows.assign(excess=rows["restored"] - rows["control"])
+    for name in ("restored", "control", "excess"):
+        known = columns.dropna(subset=name)
+        shares, weights = known[name], known["gap"].abs() / known["gap"].abs().mean()
+        mean = (weights * shares).mean()
+        # A weighted mean is a ratio. These values have that mean and, to first order, its spread.
+        found[name] = average(mean + weights * (shares - mean), known["family"])
+    return found
+
+
+def mean_restored(table: pd.DataFrame) -> pd.DataFrame:
     records = []
-    resamples = None
     for (where, layer), rows in _averaged(table).groupby(["where", "layer"], sort=False):
-        originals = rows["original_id"].astype(str).factorize()[0]
-        if resamples is None and originals.max() + 1 >= FEWEST_FOR_INTERVAL:
-            resamples = bootstrap_weights(originals, RESAMPLES, seed)
-        record = {"layer": layer, "where": where}
-        for name in ("restored", "control"):
-            shares = rows[name].to_numpy(float)
-            weights = np.where(np.isnan(shares), 0, rows["gap"].abs())
-            moved = weights * np.nan_to_num(shares)
-            low = high = np.nan
-            with np.errstate(invalid="ignore"):
-                record[name] = moved.sum() / weights.sum()
-                if resamples is not None:
-                    means = (resamples @ moved) / (resamples @ weights)
-                    low, high = pd.Series(means).quantile([0.025, 0.975])
-            record |= {f"{name}_low": low, f"{name}_high": high}
+        record = {"layer": layer, "depth": rows["depth"].iloc[0], "where": where}
+        for name, mean in _means(rows).items():
+            record |= {name: mean.value, f"{name}_low": mean.low, f"{name}_high": mean.high}
         records.append(record)
     return pd.DataFrame(records)
 
 
 def patch_findings(table: pd.DataFrame, means: pd.DataFrame) -> list[str]:
-    variants = table.drop_duplicates("id")
-    averaged = _averaged(variants)
-    findings = [
-        _place_finding(str(where), rows) for where, rows in means.groupby("where", sort=False)
-    ]
-    clear = int((averaged["gap"] >= CLEAR_GAP).sum())
-    gaps = (
-        f"In {clear:,} of {len(averaged):,} variants, the original's answer leads by at least "
-        f"{CLEAR_GAP:g} nat more behind the original than behind the variant."
+    variants, averaged = table.drop_duplicates("id"), _averaged(table)
+    solved = (
+        "Forced to answer at once, the model solves both the original and its twin in "
+        f"{variants['solved'].sum():,} of {counted(len(variants), 'pair')}."
     )
-    if clear < len(averaged) / 2:
-        doubt = (
-            "The model's forced answer hardly follows the change, so little is there to restore."
-        )
-        findings.insert(0, f"{doubt} {gaps}")
+    if not _can_tell(table):
+        return [
+            f"{solved} That is too few to say which states carry its answers, which takes "
+            f"{FEWEST_SOLVED}. The table covers unsolved pairs too, where it compares two answers "
+            "that the model would not give. Take more pairs, or easier ones."
+        ]
+    used = averaged.drop_duplicates("id")
+    if len(used) < variants["solved"].sum():
+        solved += f" The means use the {len(used):,} of these whose tokens pair one to one."
+    elif used["aligned"].all():
+        solved += " The means use these."
     else:
-        findings.append(gaps)
-    if inexact := int((~variants["aligned"]).sum()):
-        fate = "The means leave them out."
-        if inexact == len(variants):
-            fate = "So the shares fall short of what exact pairs would give."
-        findings.append(
-            f"The tokens of {inexact:,} variants do not pair one to one with their originals'. "
-            f"{fate}"
+        solved += (
+            f" The means use these. In {(~used['aligned']).sum():,} the tokens do not pair one to "
+            "one, so the shares fall short of what exact pairs would give."
         )
+    findings = [solved]
+    for where, rows in means.groupby("where", sort=False):
+        findings.append(_site_finding(str(where), rows, averaged[averaged["where"] == where]))
     if table["control"].isna().all():
         findings.append("There is no control: it needs a second problem, with a third answer.")
     return findings
 
 
-def _place_finding(where: str, means: pd.DataFrame) -> str:
-    known = means.dropna(subset="restored")
-    if known.empty:
-        return f"For {WHERE[where]}, there is no gap to restore."
-    over_half = known[known["restored"] > 0.5]
-    if over_half.empty:
-        peak = known.loc[known["restored"].idxmax()]
-        extent = f"at most {peak['restored']:.0%} of its answer, at layer {peak['layer']}"
-        control = peak["control"]
+def _site_finding(where: str, means: pd.DataFrame, rows: pd.DataFrame) -> str:
+    """About the layers that restore over half, or else about the one that restores most."""
+    layers = means["layer"][means["restored"] > 0.5].tolist()
+    if layers:
+        span = f"from layer {layers[0]} to layer {layers[-1]}"
+        span = f"at layer {layers[0]}" if len(layers) == 1 else span
+        extent = f"over half of its answer {span}"
     else:
-        first, last = over_half["layer"].iloc[[0, -1]]
-        span = f"at layer {first}" if first == last else f"first at layer {first}, last at {last}"
-        extent = f"over half of its answer {span} ({over_half['restored'].mean():.0%} on average)"
-        control = over_half["control"].mean()
-    finding = f"The original's states at {WHERE[where]} restore {extent}."
-    if np.isnan(control):
-        return finding
-    return f"{finding} An unrelated problem's restore {control:.0%} there."
+        layers = [means["layer"][means["restored"].idxmax()]]
+        extent = f"less than half of its answer in every layer, and most at layer {layers[0]}"
+    found = _means(rows[rows["layer"].isin(layers)])
+    finding = (
+        f"The original's states at {WHERE[where]} restore {extent}: {found['restored'].value:.0%}"
+    )
+    excess = found["excess"]
+    if not excess.families:
+        return f"{finding}."
+    finding += f", against {found['control'].value:.0%} for an unrelated problem's."
+    if excess.families == 1:
+        return f"{finding} The pairs are all of one wording, so there is no interval."
+    return (
+        f"{finding} The difference is {100 * excess.value:+.0f} points (95% interval "
+        f"{100 * excess.low:+.0f} to {100 * excess.high:+.0f})."
+    )
 
 
 @guarded
@@ -164,7 +180,7 @@ def patch(
     model: ModelLike,
     layers: LayerSpec = "all",
     where: str | Sequence[str] = "changed,rest,last",
-    cue: str | None = None,
+    cue: CueLike = None,
     prompt: str = "auto",
     system: str | None = None,
     template: PathLike | None = None,
@@ -191,160 +207,33 @@ def patch(
     sites = list(dict.fromkeys(split_spec(where)))
     if not sites or not set(sites) <= set(WHERE):
         raise WtvError(f"--where takes one or more of {listing(WHERE)}, not {where!r}.")
-    forcing = Cue.from_option(cue)
+    given = given_cue(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)
-    twins = _twins(read_problems(variants, column=column), limit, shuffle, seed)
-    source = open_model(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
-    pairs = list(_pairs(twins, source.tokenizer, style, forcing))
-    if not pairs:
-        raise WtvError("Every answer begins with the other one. End --cue with a full stop.")
-    table = _restored(source.load(), pairs, layers, sites)
-    means = mean_restored(table, seed)
-    found = Patching(table, patch_findings(table, means), means)
+    problems = read_responses(variants, column=column)
+    problems = answered(problems) if "response" in problems.roles else problems
+    twins = twins_of(problems, limit, shuffle, seed)
+    scorer = open_scorer(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
+    asked = Asked.of(twins.problems, scorer.tokenizer, style)
+    loaded = scorer.require_local("Patching").load()
+    chosen = select_layers(layers, loaded.anatomy.layers, len(loaded.anatomy.layers) - 2)
+
+    checked = cue_for(scorer, problems, asked.sequences, style, given)
+    with under(steering_of(problems, scorer), scorer):
+        pairs = list(pairs_of(twins, asked, scorer, checked.cue))
+        if not pairs:
+            raise WtvError("Every answer begins with the other one. End --cue with a full stop.")
+        require_context(pairs, loaded.context)
+        table = reporting.with_origin(_restored(loaded, pairs, chosen, sites), scorer, checked)
+    means = mean_restored(table)
+    findings = reporting.with_cue(patch_findings(table, means), checked)
+    found = Patching(table, findings + reporting.other_models(problems, scorer), means, checked)
     outputs.save(table, found.figure)
     return found
 
 
-@dataclass(frozen=True)
-class _Twins:
-    """Variants with another answer, and for each its original and an unrelated problem."""
-
-    problems: Problems
-    origins: list[Origin]
-    controls: list[str | None]
-
-
-def _twins(problems: Problems, limit: int | None, shuffle: int | None, seed: int) -> _Twins:
-    all_origins, texts = origins(problems), problems.texts
-    origin_of: dict[str, Origin] = {}
-    rows = []
-    for row, origin in enumerate(all_origins):
-        if origin and origin.has_other_answer and texts[row] not in origin_of:
-            origin_of[texts[row]] = origin
-            rows.append(row)
-    if not rows:
-        raise WtvError(
-            "No row is a variant with another answer than its original's, so there is nothing to "
-            "restore. Make such variants with `wtv perturb --kinds numbers`, or give published "
-            "pairs with the columns original_question and original_answer."
-        )
-    twins = read_problems(problems.take(rows), limit=limit, shuffle=shuffle)
-    own_origins = [origin_of[text] for text in twins.texts]
-    answer_of: dict[str, str | None] = {}  # by the text of each original
-    for origin, text, answer in zip(all_origins, texts, stated_answers(problems), strict=True):
-        answer_of[origin.text if origin else text] = origin.answer if origin else answer
-    candidates = list(answer_of.items())
-    pairs = zip(own_origins, stated_answers(twins), strict=True)
-    controls = [_unrelated(origin, answer, candidates, seed) for origin, answer in pairs]
-    return _Twins(twins, own_origins, controls)
-
-
-def _unrelated(
-    origin: Origin, answer: str | None, candidates: list[tuple[str, str | None]], seed: int
-) -> str | None:
-    """A problem with a third answer. It is drawn by the text, so --limit does not change it."""
-    draw = random.Random(f"{seed} {origin.text}")
-    for text, own in draw.sample(candidates, min(len(candidates), CONTROL_DRAWS)):
-        if text != origin.text and own not in (origin.answer, answer):
-            return text
-    return None
-
-
-@dataclass(frozen=True)
-class _Text:
-    """A prompt and the cue, up to the first token in which the two answers differ."""
-
-    ids: np.ndarray
-    problem: range  # the positions of the problem's own tokens
-
-    @classmethod
-    def of(cls, prompts: Tokens, row: int, tail: np.ndarray) -> "_Text":
-        roles = prompts.role[prompts.offsets[row] : prompts.offsets[row + 1]]
-        own = np.flatnonzero(roles == PROBLEM)
-        return cls(np.concatenate([prompts[row], tail]), range(own[0], own[-1] + 1))
-
-    @property
-    def landmarks(self) -> list[int]:
-        return [0, self.problem[0], self.problem[-1], len(self.ids) - 1]
-
-
-@dataclass(frozen=True)
-class _Pair:
-    id: Any
-    origin: Origin
-    variant: _Text
-    original: _Text
-    control: _Text | None
-    rivals: tuple[int, int]  # the next token of the original's answer, and of the variant's
-    alignment: Alignment
-
-    def targets(self, where: str) -> np.ndarray:
-        """The variant's tokens at a site. Those before the first change are the original's."""
-        positions, changed = np.arange(len(self.variant.ids)), self.alignment.is_changed
-        chosen = {
-            "changed": changed,
-            "rest": ~changed & (positions < self.variant.problem.stop),
-            "last": positions == positions[-1],
-            "all": np.ones_like(changed),
-        }[where]
-        differs = positions >= self.alignment.first_change
-        return positions[chosen & differs & (self.alignment.partners != NO_PARTNER)]
-
-    def experiment(self, layers: Sequence[str], sites: Sequence[str]) -> Experiment:
-        """Its patches run over the sites, then the donors, then the layers."""
-        donors = [text.ids for text in (self.original, self.control) if text]
-        patches = []
-        for targets in map(self.targets, sites):
-            sources = self.alignment.partners[targets]
-            patches += [Patch(layer, ORIGINAL_DONOR, sources, targets) for layer in layers]
-            if self.control:
-                # An unrelated problem has no partners, so its tokens are taken from as far along.
-                along = np.interp(targets, self.variant.landmarks, self.control.landmarks)
-                sources = along.round().astype(np.int64)
-                patches += [Patch(layer, CONTROL_DONOR, sources, targets) for layer in layers]
-        return Experiment(self.variant.ids, donors, patches, self.rivals)
-
-
-def _pairs(twins: _Twins, tokenizer: Any, style: PromptStyle, cue: Cue) -> Iterator[_Pair]:
-    problems = twins.problems
-
-    def prompts_of(texts: list[str]) -> Tokens:
-        """Other problems, each in the prompt that its variant has."""
-        table = pd.DataFrame({"problem": texts, "system": problems.cells("system")}, dtype=object)
-        others = Problems(table, {"problem": "problem", "system": "system"})
-        return prompts_alone(others, tokenizer, style).tokens
-
-    variants = prompts_alone(problems, tokenizer, style)
-    originals = prompts_of([origin.text for origin in twins.origins])
-    controls = prompts_of([text or "none" for text in twins.controls])
-    markers = markers_of(tokenizer)
-    rows = zip(problems.ids, twins.origins, stated_answers(problems), strict=True)
-    for row, (name, origin, answer) in enumerate(rows):
-        start, lead = variants.tokens[row], cue.lead(variants.prompts[row], "", markers)
-        questions = [Question(start, lead, str(text)) for text in (origin.answer, answer)]
-        stated, _ = forced_tokens(tokenizer, cue, questions)
-        fork = shared_length(stated[0].tolist(), stated[1].tolist())
-        if fork == stated.lengths.min():
-            log.warning(f"{name} is left out: one answer's tokens begin with all the other's.")
-            continue
-        tail = stated[0][len(start) : fork]
-        variant, original = _Text.of(variants.tokens, row, tail), _Text.of(originals, row, tail)
-        control = _Text.of(controls, row, tail) if twins.controls[row] else None
-        rivals = (int(stated[0][fork]), int(stated[1][fork]))
-        alignment = align(variant.ids, original.ids)
-        yield _Pair(name, origin, variant, original, control, rivals, alignment)
-
-
 def _restored(
-    model: Model, pairs: list[_Pair], spec: LayerSpec, sites: Sequence[str]
+    model: Model, pairs: list[Pair], layers: Sequence[str], sites: Sequence[str]
 ) -> pd.DataFrame:
-    available = model.anatomy.layers
-    layers = select_layers(spec, available, len(available) - 2)
-    longest = [
-        max((text.ids for text in (pair.variant, pair.original, pair.control) if text), key=len)
-        for pair in pairs
-    ]
-    check_context(Tokens.join(longest), model.context, "Leave those problems out.")
     tables = []
     with progress(len(pairs), "variants") as advance:
         for start in range(0, len(pairs), VARIANTS_A_PART):
@@ -353,11 +242,14 @@ def _restored(
             for pair, margins in zip(part, run_experiments(model, experiments), strict=True):
                 tables.append(_records(pair, margins, layers, sites))
                 advance(1)
-    return pd.concat(tables, ignore_index=True)
+    table = pd.concat(tables, ignore_index=True)
+    blocks = len(model.anatomy.layers) - 2
+    table.insert(2, "depth", [depth_of(layer, blocks) for layer in table["layer"]])
+    return table
 
 
 def _records(
-    pair: _Pair, margins: Margins, layers: Sequence[str], sites: Sequence[str]
+    pair: Pair, margins: Margins, layers: Sequence[str], sites: Sequence[str]
 ) -> pd.DataFrame:
     gap = margins.donors[ORIGINAL_DONOR] - margins.unpatched
     shares = (margins.patched - margins.unpatched) / (gap or np.nan)
@@ -371,29 +263,34 @@ def _records(
             "control": shares[:, CONTROL_DONOR].ravel() if pair.control else np.nan,
             "gap": gap,
             "aligned": pair.alignment.is_exact,
+            "solved": pair.is_solved,
             "original_id": pair.origin.id,
+            "family": pair.family,
         }
     )
 
 
 @styled
-def patch_figure(means: pd.DataFrame, titles: Mapping[str, str]) -> "Figure":
+def patch_figure(means: pd.DataFrame, can_tell: bool, cue: CheckedCue | None) -> "Figure":
     """`means` has a row for each site (`where`) and layer."""
     sites = means.groupby("where", sort=False)
     figure, panels = new_figure(1, sites.ngroups, size=(2.6, 2.8))
     for axes, (where, rows) in zip(panels, sites, strict=True):
-        x = np.arange(len(rows))
+        x = rows["depth"].to_numpy(float)
         for column, name, colour in LINES:
             axes.plot(x, rows[column], "o-", color=colour, label=name)
             low, high = rows[f"{column}_low"], rows[f"{column}_high"]
             axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         for level in (0, 1):
             axes.axhline(level, color=GREY, linewidth=0.6, linestyle=":")
-        layer_ticks(axes.xaxis, rows["layer"].tolist(), most=6)
-        axes.set(xlabel="layer", title=titles[str(where)])
+        depth_ticks(axes, rows)
+        axes.set(title=WHERE[str(where)])
     for axes in panels[1:]:
         axes.sharey(panels[0])
     panels[0].autoscale()
     panels[0].set(ylabel="original's answer restored")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    if not can_tell:
+        figure.suptitle("The model solves too few of these pairs for a conclusion.")
+    reporting.mark_misfit(figure, cue)
     return figure

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from wtv.errors import WtvError
 from wtv.grading.rules import final_reference
 from wtv.labels.joining import match_texts
 from wtv.problems.derive import unwrapped
@@ -16,6 +17,12 @@ MATH_DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
 def stated_answers(problems: Problems, role: str = "answer") -> list[str | None]:
     """Each reference as a model would write it in a box, or None."""
     return [_stated(answer_text(unwrapped(cell)) or "") for cell in problems.cells(role)]
+
+
+def require_references(problems: Problems, needed_by: str) -> Problems:
+    if not any(stated_answers(problems)):
+        raise WtvError(f"{needed_by} needs reference answers. Name them with --column answer=NAME.")
+    return problems
 
 
 def _stated(reference: str) -> str | None:

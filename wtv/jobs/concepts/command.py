@@ -73,12 +73,15 @@ def concepts(
 
     run = ConceptRun(source.load(), given, min_pairs, sample, seed)
     result = run.result(experiment, between)
-    if out:
-        run.directions.save(out, overwrite)
-    outputs.save(result.table, result.figure)
-    if report:
-        results = [run.result(name, between) for name in run.possible_experiments()]
-        write_concept_page(report, run.model.name, results, overwrite)
+
+    def save_the_rest() -> None:
+        if report:  # it draws figures, which can fail, so it comes first
+            results = [run.result(name, between) for name in run.possible_experiments()]
+            write_concept_page(report, run.model.name, results, overwrite)
+        if out:
+            run.directions.save(out, overwrite)
+
+    outputs.save(result.table, result.figure, also=save_the_rest)
     return result
 
 

@@ -20,6 +20,7 @@ MEASURES = {
     "off_target_log_odds": "off-target log-odds",
     "kl": "KL from the plain model",
 }
+ABLATED = MEASURES | {"logp_change": "change in the answer's log-probability, with 95% interval"}
 
 
 def _histograms(axes: Any, series: Mapping[str, np.ndarray], inks: Sequence[str]) -> None:
@@ -122,4 +123,18 @@ def steering_figure(table: pd.DataFrame) -> "Figure":
             axes.plot(curves.mean(axis=1), color=ink, marker=marker(number), label=label)
         axes.set(xlabel="alpha", ylabel=MEASURES[measure])
     _legend(figure, panels[0])
+    return figure
+
+
+@styled
+def ablation_figure(means: pd.DataFrame, measure: str) -> "Figure":
+    """A line for each removed `direction`, the given one first. `low` and `high` are optional."""
+    figure, (axes,) = new_figure(size=(4.5, 0.9 + 0.25 * len(means)))
+    y, inks = np.arange(len(means)), [colour(0), *[GREY] * (len(means) - 1)]
+    axes.axvline(0, color=GREY, linewidth=0.6, linestyle=":")
+    axes.scatter(means[measure], y, color=inks, s=14)
+    if "low" in means:
+        axes.hlines(y, means["low"], means["high"], color=inks, linewidth=1.2)
+    axes.set_yticks(y, [short(name, 24) for name in means["direction"]])
+    axes.set(xlabel=ABLATED[measure], ylabel="removed", ylim=(len(means) - 0.5, -0.5))
     return figure

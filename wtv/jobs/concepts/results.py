@@ -13,7 +13,7 @@ from wtv.geometry.concepts import Measurement
 from wtv.io.files import PathLike
 from wtv.jobs.concepts import figures
 from wtv.jobs.concepts.experiments import ConceptStudy
-from wtv.jobs.concepts.figures import steering_figure
+from wtv.jobs.concepts.figures import ablation_figure, steering_figure
 from wtv.problems.concepts import Pair
 from wtv.report.page import write_page
 from wtv.report.section import Section
@@ -144,12 +144,18 @@ def _measurement_finding(record: dict) -> str:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class SteeringResult(Result):
-    """The table has a row for each text, direction and alpha. The random direction comes second."""
+    """The table has a row for each text, direction and alpha. The random direction comes second.
+
+    Under --ablate it has no alpha, and several random directions follow the given one.
+    """
 
     def figure(self) -> "Figure":
         if self.table.empty:
             raise WtvError("No text was steered, so there is no figure.")
-        return steering_figure(self.table)
+        if "alpha" in self.table:
+            return steering_figure(self.table)
+        means = self.table.groupby("direction", sort=False)["kl"].mean()
+        return ablation_figure(means.reset_index(), "kl")
 
     def summary(self) -> pd.DataFrame:
         """Quotes show spaces and line breaks. The layer, and a single text, are left out."""
@@ -168,21 +174,25 @@ def steering_findings(
     table: pd.DataFrame, pairs: dict[str, Pair], plain_log_odds: dict[str, float]
 ) -> list[str]:
     """The effects at the largest strength. `pairs` has the words behind each column of log-odds."""
-    alpha = max(table["alpha"], key=abs)
-    strongest = table[table["alpha"] == alpha]
-    means = strongest.groupby("direction", sort=False).mean(numeric_only=True)
-    own, random = means.iloc[0], means.iloc[-1]
-    setting = f"At alpha {alpha:g} and layer {table['layer'].iloc[0]}, {means.index[0]}"
+    name, layer = table["direction"].iloc[0], table["layer"].iloc[0]
+    setting, control = f"Removing '{name}' from layer {layer} on", "removing a random direction"
+    if "alpha" in table:
+        alpha = max(table["alpha"], key=abs)
+        table = table[table["alpha"] == alpha]
+        setting, control = f"At alpha {alpha:g} and layer {layer}, {name}", "a random direction"
+    means = table.groupby("direction", sort=False).mean(numeric_only=True)
+    own, random = means.iloc[0], means.iloc[-1] if len(means) < 3 else means.iloc[1:].mean()
+    averaged = f", on average over {len(means) - 1}" if len(means) > 2 else ""
     findings = []
     for column, (base, word) in pairs.items():
         moved, by_chance = (side[column] - plain_log_odds[column] for side in (own, random))
         findings.append(
             f"{setting} moves the log-odds of {word!r} over {base!r} by {moved:+.2f}, "
-            f"and a random direction by {by_chance:+.2f}."
+            f"and {control} by {by_chance:+.2f}{averaged}."
         )
     findings.append(
         f"{setting} moves the next token's distribution by a KL divergence of {own['kl']:.3g}, "
-        f"and a random direction of the same length by {random['kl']:.3g}."
+        f"and {control} by {random['kl']:.3g}{averaged}."
     )
     return findings
 

@@ -1,7 +1,9 @@
-"""`wtv steer`: move a model's state along a direction, and see what it says."""
+"""`wtv steer`: add a direction to a model's state, or remove it, and see what the model says."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +14,30 @@ import pandas as pd
 from wtv.analysis.project import difference_of_means
 from wtv.analysis.result import Outputs
 from wtv.analysis.states import DumpLike, one_layer, opened
+from wtv.answers.layouts import read_responses
 from wtv.engine.generate.engine import generate
 from wtv.engine.intervene import next_log_probabilities
 from wtv.engine.model.loading import Model
-from wtv.engine.model.source import ModelLike, open_model
+from wtv.engine.model.source import ModelLike, ModelSource, open_model
 from wtv.engine.text.encoding import check_context, encode
 from wtv.engine.text.prompts import PromptStyle
 from wtv.engine.unembedding import word_tokens
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
+from wtv.io.formats import Source
 from wtv.io.guard import guarded
+from wtv.jobs.concepts.ablate import AblatedAnswers, ablate_answers, with_controls
 from wtv.jobs.concepts.command import ConceptRun
 from wtv.jobs.concepts.experiments import FEWEST_PAIRS
 from wtv.jobs.concepts.results import SteeringResult, steering_findings
-from wtv.jobs.intervention import Steering
+from wtv.jobs.forcing.cues import CueLike, given_cue
+from wtv.jobs.intervention import Intervention, Steering
+from wtv.jobs.references import require_references
+from wtv.jobs.scoring import LocalScorer
 from wtv.labels.load import LabelSource, load_labels
 from wtv.options import ModelOptions, Sampling
 from wtv.problems.concepts import ConceptSet, Pair, find_concept, read_concepts
+from wtv.problems.table import Problems
 from wtv.store.directions import Directions, check_directions_path, is_directions, load_directions
 from wtv.store.reader import Dump
 
@@ -38,9 +47,11 @@ DIFFERENCE_ALPHAS = (0.0, 1.0, 2.0, 4.0)  # in steps from one group's mean to th
 
 @guarded
 def steer(
-    source: DumpLike,
+    source: DumpLike | Source | Problems | None = None,
     *,
     model: ModelLike,
+    ablate: PathLike | None = None,
+    random_directions: int = 5,
     concept: str | None = None,
     text: str | Sequence[str] = (),
     alpha: float | Sequence[float] = (),
@@ -48,7 +59,14 @@ def steer(
     off_target: Pair | None = None,
     top: int = 5,
     max_new_tokens: int = 16,
-    prompt: str = "raw",
+    prompt: str | None = None,
+    cue: CueLike = None,
+    system: str | None = None,
+    template: PathLike | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    column: Sequence[str] | Mapping[str, str] = (),
+    limit: int | None = None,
+    shuffle: int | None = None,
     by: str | None = None,
     classes: Pair | None = None,
     layer: str | int | None = None,
@@ -64,63 +82,125 @@ def steer(
     plain: bool = False,
     seed: int = 0,
     overwrite: bool = False,
-) -> SteeringResult:
+) -> SteeringResult | AblatedAnswers:
     """Add a direction to a model's state at each strength `alpha`, beside a random direction.
 
     `source` is word pairs, a .npz file of directions, or a dump whose groups under `by` give a
     difference of means. `out` saves the direction.
+
+    With `ablate`, that file's directions are removed instead, beside `random_directions`. Then
+    `source` holds problems, whose references are forced, or else `text` is continued.
     """
     outputs = Outputs(plot=plot, overwrite=overwrite)
-    if out:
-        check_directions_path(out, overwrite)
     texts = [text] if isinstance(text, str) else list(text)
-    if not texts and (plot or not out):
-        raise WtvError("Give a --text to continue, or only save the direction with --out.")
-    if top < 1 or max_new_tokens < 0:
-        raise WtvError("--top must be 1 or more, and --max-new-tokens 0 or more.")
+    alphas = np.ravel(alpha).tolist()
+    if top < 1 or random_directions < 1 or max_new_tokens < 0:
+        raise WtvError(
+            "--top and --random-directions must be 1 or more, and --max-new-tokens 0 or more."
+        )
+    if ablate is None or texts:
+        for_problems = {"--cue": cue, "--column": column, "--limit": limit, "--shuffle": shuffle}
+        _refuse(for_problems, "serves only for --ablate on a file of problems")
+    choice = _Choice(concept, by, classes, labels, layer, pool, min_pairs)
+    style = PromptStyle.from_options(
+        prompt or ("raw" if texts else "auto"), system, template, template_args
+    )
     model_source = open_model(
         model, ModelOptions(revision, device, dtype, trust_remote_code, plain)
     )
 
-    if isinstance(source, Dump) or h5py.is_hdf5(Path(source)):
-        directions = _from_dump(source, by, classes, labels, layer, pool)
-    elif by or classes or pool or isinstance(labels, pd.DataFrame) or labels:
-        raise WtvError(f"--by, --classes, --labels and --pool need a dump, and {source} is none.")
-    elif is_directions(source):
-        directions = load_directions(source)
-        directions.check_layer(None if layer is None else str(layer).lower())
+    changes: Sequence[Intervention]
+    if ablate is None:
+        if not isinstance(source, str | os.PathLike | Dump):
+            raise WtvError("Give a SOURCE of directions to add, or --ablate FILE.npz to remove.")
+        if not texts and (plot or not out):
+            raise WtvError("Give a --text to continue, or only save the direction with --out.")
+        if out:
+            check_directions_path(out, overwrite)
+        directions, first_pair = choice.directions(source, model_source)
+        changes, target = _steerings(directions, concept, alphas, seed), target or first_pair
     else:
-        concepts = _one_concept(source, concept, layer)
-        run = ConceptRun(model_source.load(), concepts, min_pairs)
-        directions = run.directions
-        target = target or run.study.pairs[directions.names[0]][0]
-    steerings = _steerings(directions, concept, np.ravel(alpha).tolist(), seed)
+        _refuse({"--alpha": alphas, "--out": out}, "does not go with --ablate")
+        if (source is None) != bool(texts):
+            raise WtvError("--ablate needs either a file of problems as SOURCE or a --text.")
+        directions = choice.saved(ablate)
+        changes = ablations = with_controls(directions, concept, random_directions, seed)
     directions.check_model(model_source.name, model_source.identity.weights)
 
-    result = SteeringResult(pd.DataFrame(), [f"The direction holds at layer {directions.layer}."])
+    result: SteeringResult | AblatedAnswers
     if texts:
         pairs = {"target_log_odds": target, "off_target_log_odds": off_target}
         watch = _Watch.of(model_source.load(), pairs, top)
-        result = _sweep(watch, steerings, texts, PromptStyle.from_options(prompt), max_new_tokens)
-    if out:
-        directions.save(out, overwrite)
-    outputs.save(result.table, result.figure)
+        result = _sweep(watch, changes, texts, style, max_new_tokens)
+    elif ablate:
+        _refuse({"--target": target, "--off-target": off_target}, "needs a --text")
+        problems = _problems(source, column, limit, shuffle)
+        scorer = LocalScorer(model_source)
+        result = ablate_answers(scorer, problems, ablations, style, given_cue(cue))
+    else:
+        findings = [f"The direction holds at layer {directions.layer}."]
+        result = SteeringResult(pd.DataFrame(), findings)
+    also = partial(directions.save, out, overwrite) if out else None
+    outputs.save(result.table, result.figure, also=also)
     return result
 
 
-def _from_dump(
-    source: DumpLike,
-    by: str | None,
-    classes: Pair | None,
-    labels: LabelSource | Sequence[LabelSource],
-    layer: str | int | None,
-    pool: str | None,
-) -> Directions:
-    if not by:
-        raise WtvError("Name the column to contrast, as in --by difficulty or --by correct.")
-    with opened(source) as dump:
-        variable = load_labels(dump, labels).variable(by, "category" if classes else "auto")
-        return difference_of_means(dump, variable, one_layer(dump, layer), pool, classes)
+def _refuse(options: Mapping[str, Any], why: str) -> None:
+    for name, value in options.items():
+        if isinstance(value, pd.DataFrame) or value not in (None, (), [], {}):
+            raise WtvError(f"{name} {why}.")
+
+
+def _problems(
+    source: Any, column: Sequence[str] | Mapping[str, str], limit: int | None, shuffle: int | None
+) -> Problems:
+    if isinstance(source, str | os.PathLike) and is_directions(source):
+        raise WtvError("With --ablate, SOURCE is a file of problems. For a --text, leave it out.")
+    problems = read_responses(source, column=column, limit=limit, shuffle=shuffle)
+    return require_references(problems, "The effect on the answer")
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The options that say which direction to take."""
+
+    concept: str | None
+    by: str | None
+    classes: Pair | None
+    labels: LabelSource | Sequence[LabelSource]
+    layer: str | int | None
+    pool: str | None
+    min_pairs: int
+
+    def directions(self, source: DumpLike, model: ModelSource) -> tuple[Directions, Pair | None]:
+        """For word pairs, also the first pair."""
+        if isinstance(source, Dump) or h5py.is_hdf5(Path(source)):
+            return self._from_dump(source), None
+        if is_directions(source):
+            return self.saved(source), None
+        self._require_no_dump(source)
+        concepts = _one_concept(source, self.concept, self.layer)
+        run = ConceptRun(model.load(), concepts, self.min_pairs)
+        return run.directions, run.study.pairs[run.directions.names[0]][0]
+
+    def saved(self, path: PathLike) -> Directions:
+        self._require_no_dump(path)
+        directions = load_directions(path)
+        directions.check_layer(None if self.layer is None else str(self.layer).lower())
+        return directions
+
+    def _require_no_dump(self, path: PathLike) -> None:
+        given = {"--by": self.by, "--classes": self.classes, "--labels": self.labels}
+        _refuse(given | {"--pool": self.pool}, f"needs a dump, and {path} is none")
+
+    def _from_dump(self, source: DumpLike) -> Directions:
+        if not self.by:
+            raise WtvError("Name the column to contrast, as in --by difficulty or --by correct.")
+        with opened(source) as dump:
+            kind = "category" if self.classes else "auto"
+            variable = load_labels(dump, self.labels).variable(self.by, kind)
+            layer = one_layer(dump, self.layer)
+            return difference_of_means(dump, variable, layer, self.pool, self.classes)
 
 
 def _one_concept(path: PathLike, concept: str | None, layer: str | int | None) -> ConceptSet:
@@ -177,7 +257,7 @@ class _Watch:
 
 def _sweep(
     watch: _Watch,
-    steerings: list[Steering],
+    steerings: Sequence[Intervention],
     texts: list[str],
     style: PromptStyle,
     max_new_tokens: int,

@@ -1,0 +1,216 @@
+"""Does SmolLM2-1.7B-Instruct recall GSM8K's training problems, or work them out?
+
+    python -m scripts.experiments.study_gsm8k train.jsonl test.jsonl FOLDER [--answers FILE]...
+
+The model was trained on text made from the training split (seen), and not from the test split
+(unseen). data/gsm8k_study.jsonl names 100 problems of each by their line. The first half fixes the
+cue and the direction, and the second is held out. A model wrote the rewordings of the second half,
+in a shuffled order that did not show their split.
+
+Each stage keeps its results in FOLDER, so the same command resumes. Only wtv's public functions
+are used. The report covers whatever is there.
+"""
+
+import argparse
+import logging
+import pickle
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+import wtv
+from scripts.experiments import study_gsm8k_report
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+CHOSEN = Path(__file__).with_name("data") / "gsm8k_study.jsonl"
+# `wtv solve`'s default, spelled out, since earlier answers may not record their prompt.
+TEMPLATE = (
+    "{problem}\n\nSolve the problem step by step, and end with the final answer in \\boxed{}."
+)
+MAX_NEW_TOKENS = 320
+CUTS = 5
+PROBLEM = ["id", "problem", "answer"]
+ANSWER = ["model", "model_generation", "finish_reason"]
+STAGES = ("states", "loss", "probe", "ablation", "answers", "trace")
+
+
+def read(path):
+    return pd.read_json(path, lines=True, dtype=False)
+
+
+def original_of(rows):
+    """A twin's id is its original's, and then /numbers-1."""
+    return rows["id"].str.partition("/")[0]
+
+
+class Study:
+    def __init__(self, args):
+        self.args, self.folder = args, args.folder
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.template = self.folder / "prompt.txt"
+        self.template.write_text(TEMPLATE)
+
+    @cached_property
+    def model(self):
+        return wtv.load_model(self.args.model, dtype="bfloat16")
+
+    @cached_property
+    def earlier(self):
+        """The rows of --answers. One without a response only fixes a problem's twin."""
+        rows = pd.concat([pd.DataFrame(columns=PROBLEM + ANSWER), *map(read, self.args.answers)])
+        rows = rows.sort_values("model_generation", na_position="first", kind="stable")
+        return rows.drop_duplicates("id", keep="last")[PROBLEM + ANSWER]
+
+    @cached_property
+    def originals(self):
+        splits = []
+        for name in ("train", "test"):
+            rows = read(getattr(self.args, name)).rename(columns={"question": "problem"})
+            splits.append(rows.assign(id=rows.get("id", name + rows.index.astype(str)))[PROBLEM])
+        known = pd.concat([*splits, self.earlier[PROBLEM]]).drop_duplicates("id")
+        chosen = read(CHOSEN).merge(known, how="left", on="id")
+        if chosen["problem"].isna().any():
+            raise SystemExit("Some of the study's problems are missing. Give GSM8K's whole splits.")
+        seen, held_out = chosen["id"].str.startswith("train"), chosen["reworded"].notna()
+        return chosen.assign(seen=seen, held_out=held_out)
+
+    def states(self):
+        """Of the bare questions, as pre-training would have shown them."""
+        rows = self.originals
+        reworded = rows[rows["held_out"]].assign(problem=rows["reworded"])
+        for name, texts in (("questions.h5", rows), ("reworded.h5", reworded)):
+            if not is_whole(self.folder / name):
+                options = {"model": self.model, "prompt": "raw", "pool": "mean,last"}
+                wtv.extract(texts[["id", "problem", "seen"]], out=self.folder / name, **options)
+
+    def loss(self):
+        out = self.folder / "loss.jsonl"
+        if out.exists():
+            return
+        known = [pd.DataFrame(columns=["problem", "loss"]), *map(read, self.args.scores)]
+        missing = self.originals[~self.originals["problem"].isin(pd.concat(known)["problem"])]
+        if len(missing):
+            known.append(self._losses(missing, "new_loss.jsonl"))
+        losses = pd.concat(known)[["problem", "loss"]].drop_duplicates("problem")
+        save(self.originals.merge(losses)[["id", "problem", "seen", "held_out", "loss"]], out)
+
+    def _losses(self, rows, name, **ablation):
+        out = self.folder / name
+        if not out.exists():
+            wtv.memorization(rows[["id", "problem"]], model=self.model, out=out, **ablation)
+        return read(out)
+
+    def probe(self):
+        """Every layer on all questions; then trained on the first half, and tested reworded."""
+        if (self.folder / "projections.jsonl").exists():
+            return
+        dump, reworded = self.folder / "questions.h5", self.folder / "reworded.h5"
+        labels = read(self.folder / "loss.jsonl")
+        labels["seen_in_first_half"] = labels["seen"].astype(object).where(~labels["held_out"])
+        labels = labels[["id", "problem", "loss", "seen_in_first_half"]]
+        every = wtv.probe(dump, target="seen", labels=labels, baseline=["loss"], pool="mean")
+        save(every.table, self.folder / "probe.jsonl")
+        first_half = labels.drop(columns="loss").rename(columns={"seen_in_first_half": "seen"})
+        direction = self.folder / "seen.npz"
+        options = {"target": "seen", "labels": first_half, "pool": "mean", "overwrite": True}
+        carried = wtv.probe(dump, test=reworded, out=direction, **options)
+        save(carried.table, self.folder / "carried.jsonl")
+        print(*every.findings, *carried.findings, sep="\n")
+        projections = [
+            wtv.project(each, directions=direction, pool="mean").table.set_axis(
+                ["id", name], axis=1
+            )
+            for name, each in (("original", dump), ("reworded", reworded))
+        ]
+        save(pd.merge(*projections), self.folder / "projections.jsonl")
+
+    def ablation(self):
+        """The loss of held-out questions without the direction, and without random ones."""
+        held_out = self.originals[self.originals["held_out"]]
+        rows = held_out.groupby("seen").head(self.args.ablated)
+        for seed in (None, *range(self.args.random_directions)):
+            name = "ablated.jsonl" if seed is None else f"random_{seed}.jsonl"
+            self._losses(rows, name, ablate=self.folder / "seen.npz", random_direction=seed)
+
+    @cached_property
+    def pairs(self):
+        """Each original and its twin, which has other numbers and another answer."""
+        twins = self.earlier[self.earlier["id"].str.contains("/")][PROBLEM]
+        without = self.originals[~self.originals["id"].isin(original_of(twins))]
+        if len(without):
+            made = wtv.perturb(without[PROBLEM], kinds=["numbers"]).table
+            twins = pd.concat([twins, made[made["perturbation_type"] == "numbers"][PROBLEM]])
+        rows = pd.concat([self.originals[PROBLEM], twins], ignore_index=True)
+        return rows[original_of(rows).isin(self.originals["id"])]
+
+    def answers(self):
+        out = self.folder / "new_answers.jsonl"
+        answered = self.earlier.dropna(subset="model_generation")
+        missing = self.pairs[~self.pairs["id"].isin(answered["id"])]
+        if len(missing):
+            options = {"template": self.template, "max_new_tokens": MAX_NEW_TOKENS}
+            wtv.solve(missing, model=self.model, out=out, **options)
+
+    @cached_property
+    def graded(self):
+        """The pairs that have both of their answers."""
+        new = self.folder / "new_answers.jsonl"
+        rows = pd.concat([self.earlier, *([read(new)] if new.exists() else [])])
+        rows = self.pairs.merge(rows.dropna(subset="model_generation")[["id", *ANSWER]])
+        rows = rows[original_of(rows).duplicated(keep=False)]
+        wtv.grade(rows, out=self.folder / "graded.jsonl", overwrite=True)
+        return read(self.folder / "graded.jsonl")
+
+    def trace(self):
+        """The originals that the model solved. The cue is chosen on the first half."""
+        solved = self.graded[self.graded["correct"].eq(True)][PROBLEM + ANSWER]
+        cue_file = self.folder / "cue.pickle"
+        for held_out, half in self.originals.groupby("held_out"):
+            out = self.folder / f"trace_{1 + held_out}.jsonl"
+            rows = solved[solved["id"].isin(half["id"])]
+            if out.exists() or rows.empty:
+                continue
+            cue = pickle.loads(cue_file.read_bytes()) if held_out else None
+            options = {"template": self.template, "cuts": CUTS, "cue": cue}
+            found = wtv.trace(rows, model=self.model, out=out, **options)
+            cue_file.write_bytes(pickle.dumps(found.cue))
+            print(*found.findings, sep="\n")
+
+
+def is_whole(path):
+    try:
+        with wtv.open(path):
+            return True
+    except wtv.WtvError:  # it is missing or unfinished
+        return False
+
+
+def save(table, path):
+    table.to_json(path, orient="records", lines=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("train", type=Path, help="GSM8K's training split")
+    parser.add_argument("test", type=Path, help="its test split")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=MODEL)
+    earlier = {"type": Path, "action": "append", "default": [], "metavar": "FILE"}
+    parser.add_argument("--answers", help="earlier answers, made with these settings", **earlier)
+    parser.add_argument("--scores", help="earlier output of `wtv memorization`", **earlier)
+    parser.add_argument("--ablated", type=int, default=25, help="problems of each split")
+    parser.add_argument("--random-directions", type=int, default=4)
+    parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES)
+    args = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("wtv").setLevel(logging.INFO)
+    study = Study(args)
+    for stage in STAGES:
+        if stage in args.stages:
+            getattr(study, stage)()
+    study_gsm8k_report.write(study.folder, study.originals, study.graded)
+
+
+if __name__ == "__main__":
+    main()

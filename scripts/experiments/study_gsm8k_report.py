@@ -1,0 +1,167 @@
+"""The tables and figures of study_gsm8k.py. Each interval resamples the problems of each split."""
+
+import numpy as np
+import pandas as pd
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from sklearn.metrics import roc_auc_score
+
+RESAMPLES = 4000
+COLOURS = {"seen": "#D55E00", "unseen": "#0072B2", "probe": "#009E73", "control": "#777777"}
+STYLE = {"font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
+STYLE |= {"legend.frameon": False, "lines.markersize": 4, "lines.linewidth": 1.2}
+
+
+def read(path):
+    return pd.read_json(path, lines=True, dtype=False)
+
+
+def interval(statistic, *groups):
+    """The statistic of independent groups of values, and its 95% bootstrap interval."""
+    groups, rng = [np.asarray(group, float) for group in groups], np.random.default_rng(0)
+    draws = [statistic(*(rng.choice(g, len(g)) for g in groups)) for _ in range(RESAMPLES)]
+    return statistic(*groups), *np.quantile(draws, [0.025, 0.975])
+
+
+def compared(values, seen):
+    """The mean of each split, and their difference."""
+    ours, theirs = values[seen].dropna(), values[~seen].dropna()
+    return {
+        "seen": interval(np.mean, ours),
+        "unseen": interval(np.mean, theirs),
+        "seen - unseen": interval(lambda a, b: a.mean() - b.mean(), ours, theirs),
+    }
+
+
+def show(title, rows, form):
+    print(f"\n{title}")
+    cell = f"{{:{form}}} ({{:{form}}} to {{:{form}}})".format
+    print(pd.DataFrame(rows).T.map(lambda each: cell(*each)).to_string())
+
+
+def sizes(seen):
+    return f"{seen.sum()} seen and {(~seen).sum()} unseen"
+
+
+def errorbars(axes, x, intervals, **look):
+    value, low, high = np.array(intervals).T
+    axes.errorbar(x, value, [value - low, high - value], marker="o", capsize=2, **look)
+
+
+def accuracy(axes, originals, graded):
+    """An answer that was cut off, or that the rules cannot read, is not right."""
+    graded = graded.assign(
+        original=graded["id"].str.partition("/")[0],
+        is_twin=graded["id"].str.contains("/"),
+        right=graded["correct"].eq(True).astype(float),
+        cut_off=graded["finish_reason"].eq("length").astype(float),
+    )
+    graded["undecided"] = graded["correct"].isna() * (1 - graded["cut_off"])
+    pairs = graded.pivot(index="original", columns="is_twin")
+    seen = originals.set_index("id")["seen"][pairs.index]
+    right = pairs["right"]
+    rows = {
+        "original": compared(right[False], seen),
+        "new numbers": compared(right[True], seen),
+        "drop": compared(right[False] - right[True], seen),
+        "cut off": compared(pairs["cut_off"].mean(axis=1), seen),
+        "undecided": compared(pairs["undecided"].mean(axis=1), seen),
+    }
+    show(f"Accuracy, of {sizes(seen)} pairs", rows, ".1%")
+    for shift, split in ((-0.04, "seen"), (0.04, "unseen")):
+        points = [rows[name][split] for name in ("original", "new numbers")]
+        errorbars(axes, np.arange(2) + shift, points, color=COLOURS[split], label=split)
+    axes.set_xticks([0, 1], ["original", "new numbers"])
+    axes.set(xlim=(-0.5, 1.5), ylim=(0, 1), ylabel="solved", title="Accuracy")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend()
+
+
+def timing(axes, originals, trace):
+    cuts = trace.pivot(index="id", columns="kept")
+    seen = originals.set_index("id")["seen"][cuts.index]
+    is_first = (cuts["rank_reference"] == 1).astype(float)
+    by_cut = {f"ranked first at {kept:.0%}": compared(is_first[kept], seen) for kept in is_first}
+    rows = by_cut | {"mean over the cuts": compared(is_first.mean(axis=1), seen)}
+    rows["share of reasoning needed"] = compared(cuts["settled"][0].astype(float), seen)
+    show(f"The answer along the reasoning, in {sizes(seen)} solved problems", rows, ".1%")
+    at_once = {"at 0%": compared(cuts["logp_reference"][0].astype(float), seen)}
+    show("Its log-probability", at_once, ".2f")
+    for shift, split in ((-0.01, "seen"), (0.01, "unseen")):
+        points = [row[split] for row in by_cut.values()]
+        errorbars(axes, is_first.columns + shift, points, color=COLOURS[split], label=split)
+    axes.set(xlabel="share of the reasoning kept", ylabel="answer ranked first", ylim=(0, 1.02))
+    axes.set_title("When the model has the answer")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.legend()
+
+
+def auroc(values, seen):
+    def score(ours, theirs):
+        return roc_auc_score([1] * len(ours) + [0] * len(theirs), [*ours, *theirs])
+
+    return interval(score, values[seen], values[~seen])
+
+
+def probes(axes, originals, folder):
+    every, carried = read(folder / "probe.jsonl"), read(folder / "carried.jsonl")
+    columns = ["layer", "score", "low", "high", "text_baseline", "loss_baseline"]
+    table = every[columns].join(carried[["test", "test_low", "test_high", "test_text_baseline"]])
+    print(f"\nThe probe's AUROC\n{table.round(3).to_string(index=False)}")
+    losses = read(folder / "loss.jsonl")
+    held_out = read(folder / "projections.jsonl").merge(originals[["id", "seen"]])
+    rows = {name: auroc(held_out[name], held_out["seen"]) for name in ("original", "reworded")}
+    rows["loss, all problems"] = auroc(-losses["loss"], losses["seen"])
+    layer = np.load(folder / "seen.npz")["layer"]
+    show(f"The saved direction, of layer {layer}, on held-out problems", {"AUROC": rows}, ".3f")
+    x = np.arange(len(table))
+    for prefix, label, colour in (("", "questions", "probe"), ("test_", "reworded", "unseen")):
+        score = table["test" if prefix else "score"]
+        axes.plot(x, score, color=COLOURS[colour], label=f"probe, {label}")
+        ends = (table[f"{prefix}low"], table[f"{prefix}high"])
+        axes.fill_between(x, *ends, color=COLOURS[colour], alpha=0.2, linewidth=0)
+    for name, line in (("loss", "--"), ("text", ":")):
+        axes.plot(x, table[f"{name}_baseline"], line, color=COLOURS["control"], label=f"the {name}")
+    axes.set_xticks(x[::5], table["layer"][::5])
+    axes.set(xlabel="layer", ylabel="AUROC", title="Telling seen from unseen", ylim=(0.2, 1.02))
+    axes.legend(ncols=2, loc="lower right", fontsize=7)
+
+
+def ablation(axes, folder):
+    randoms = sorted(folder.glob("random_*.jsonl"))
+    runs = {"the probe's direction": folder / "ablated.jsonl"}
+    runs |= {path.stem.replace("_", " "): path for path in randoms}
+    losses = pd.DataFrame({name: read(path).set_index("id")["loss"] for name, path in runs.items()})
+    plain = read(folder / "loss.jsonl").set_index("id").loc[losses.index]
+    seen, changes = plain["seen"], losses.sub(plain["loss"], axis=0)
+    rows = {"nothing": compared(plain["loss"], seen)}
+    rows |= {name: compared(losses[name], seen) for name in losses}
+    show(f"The loss of {sizes(seen)} held-out questions, by what is removed", rows, ".3f")
+    rows = {name: compared(changes[name], seen) for name in changes}
+    beyond = changes.iloc[:, 0] - changes.iloc[:, 1:].mean(axis=1)
+    show("Its change", rows | {"the probe's less the random": compared(beyond, seen)}, ".3f")
+    for x, row in enumerate(rows.values()):
+        errorbars(axes, [x], [row["seen - unseen"]], color=COLOURS["control" if x else "probe"])
+    axes.axhline(0, color=COLOURS["control"], linewidth=0.6, linestyle=":")
+    axes.set_xticks(range(len(rows)), ["probe", *["random"] * len(randoms)])
+    axes.set(xlabel="direction removed", ylabel="narrowing of the gap in loss, nats")
+    axes.set_title("Ablation")
+
+
+def write(folder, originals, graded):
+    with rc_context(STYLE):
+        figures = {
+            name: Figure((7, 2.6), layout="constrained") for name in ("answers", "directions")
+        }
+        first, second, third, fourth = (a for f in figures.values() for a in f.subplots(1, 2))
+        accuracy(first, originals, graded)
+        if traces := sorted(folder.glob("trace_?.jsonl")):
+            timing(second, originals, pd.concat(map(read, traces)))
+        if (folder / "projections.jsonl").exists():
+            probes(third, originals, folder)
+        if any(folder.glob("random_*.jsonl")):
+            ablation(fourth, folder)
+        for name, figure in figures.items():
+            figure.savefig(folder / f"study-{name}.png", dpi=130)

@@ -1,0 +1,163 @@
+"""Ablation against plain hooks, and on a model whose answer is a planted direction."""
+
+import json
+import string
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from numpy.testing import assert_allclose
+
+import wtv
+from scripts.support import one_row
+from wtv.engine.text.cue import Cue
+from wtv.jobs.forcing.cues import CheckedCue
+from wtv.jobs.intervention import load_ablation
+from wtv.store.directions import Directions, load_directions
+
+PLANTED = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 1)))[0][:, 0]
+CUE = CheckedCue(Cue.from_option("{answer}"))
+TEXT = "count 1 2"
+
+
+def plant(module):
+    """Letters up to m carry +PLANTED, and the others -PLANTED. The head reads 1 or 2 from it."""
+    encode, direction = tiny.tokenizer().encode, torch.tensor(PLANTED, dtype=torch.float32)
+    for block in module.model.layers:
+        block.self_attn.o_proj.weight *= 0.05
+        block.mlp.down_proj.weight *= 0.02
+    module.model.embed_tokens.weight[encode(string.ascii_lowercase[:13])] += 2 * direction
+    module.model.embed_tokens.weight[encode(string.ascii_lowercase[13:])] -= 2 * direction
+    module.lm_head.weight[encode("12")] = 3 * torch.stack([direction, -direction])
+
+
+def problems(seed, count):
+    draw = np.random.default_rng(seed)
+    texts = ["".join(draw.choice(list(string.ascii_lowercase), 8)) for _ in range(count)]
+    return [
+        {"problem": text, "early": text[-1] <= "m", "answer": 1 + (text[-1] > "m")}
+        for text in texts
+    ]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tiny.save_model(tmp_path_factory.mktemp("planted"), "llama", edit=plant)
+    return wtv.load_model(folder, device="cpu")
+
+
+@pytest.mark.slow
+def test_a_probe_finds_the_direction_and_its_ablation_removes_the_behaviour(model, tmp_path):
+    train, fresh, saved = (tmp_path / name for name in ("train.h5", "fresh.h5", "early.npz"))
+    rows = problems(1, 40)
+    for own, out in ((problems(0, 120), train), (rows, fresh)):
+        wtv.extract(own, model=model, out=out, pool="last", layers=1)
+    assert wtv.probe(train, target="early", test=fresh, out=saved).table["test"][0] > 0.95
+    (vector,) = load_directions(saved).vectors
+    assert vector @ PLANTED / np.linalg.norm(vector) > 0.9
+
+    found = wtv.steer(rows, model=model, ablate=saved, cue=CUE, plot=tmp_path / "p.png")
+    plain, ablated, *random = found.summary()["ranked_first"]
+    assert plain == 1 and ablated < 0.2 and len(random) == 5 and min(random) > 0.9
+    assert "So the answer depends on this direction" in found.findings[3]
+    # The lens takes the same directions.
+    for seed, name in ((None, "early probe"), (3, "random 3")):
+        lens = wtv.lens(rows, model=model, ablate=saved, random_direction=seed, cue=found.cue)
+        wanted = found.table["logp"][found.table["direction"] == name]
+        assert_allclose(lens.problems["answer_logp"], wanted, atol=1e-4)
+    assert lens.findings[0].startswith(
+        "The model runs with a random direction removed from layer 1"
+    )
+
+
+def directions_file(model, path, layer, vectors):
+    names = list("ab")[: len(vectors)]
+    Directions(model.name, model.fingerprint, layer, names, vectors, vectors).save(path)
+    return path
+
+
+def test_a_direction_that_the_model_does_not_use_is_not_accused(model, tmp_path):
+    other = np.random.default_rng(1).normal(size=32)
+    other -= other @ PLANTED * PLANTED
+    saved = directions_file(model, tmp_path / "other.npz", "1", other[None])
+    found = wtv.steer(problems(1, 40), model=model, ablate=saved, cue=CUE, random_directions=2)
+    assert "no evidence" in found.findings[3]
+
+
+def hooked(module, ids, vectors, layers):
+    """The logits and the states of a plain pass in which hooks remove the span of `vectors`."""
+    span = torch.tensor(vectors).float()
+    projector = torch.eye(32) - torch.linalg.pinv(span) @ span
+    finals = []
+
+    def last(_, __, states):
+        finals.append(states[0] @ projector)
+        return finals[0][None]
+
+    with module.model.norm.register_forward_hook(last):
+        logits, states = one_row.run(module, ids, dict.fromkeys(layers, lambda h: h @ projector))
+    return logits, states | {"final": finals[0]}
+
+
+@pytest.mark.parametrize(
+    ("layer", "layers"), [("embed", ["embed", "0", "1", "2"]), ("1", ["1", "2"]), ("final", [])]
+)
+def test_ablated_states_equal_a_plain_hooks_paged_and_packed(llama, tmp_path, layer, layers):
+    model, vectors = (
+        wtv.load_model(llama, device="cpu"),
+        np.random.default_rng(2).normal(size=(2, 32)),
+    )
+    saved = directions_file(model, tmp_path / "two.npz", layer, vectors)
+    answers, dump, steps = tmp_path / "a.jsonl", tmp_path / "a.h5", []
+    options = {"model": model, "prompt": "raw", "instruction": "", "max_new_tokens": 6}
+
+    def watch(module, inputs, output):
+        if model.config._attn_implementation not in ("sdpa", "eager"):  # the paged engine's own
+            steps.append(output[0][0, -1].clone())
+
+    with model.trunk.register_forward_hook(watch):
+        wtv.solve([TEXT], out=answers, ablate=saved, **options)
+    made = json.loads(answers.read_text())["model_token_ids"]
+    ids = model.tokenizer.encode(TEXT) + made
+    logits, states = hooked(model.module, ids, vectors, layers)
+    assert logits[-7:-1].argmax(dim=1).tolist() == made
+    assert_allclose(torch.stack(steps[-5:]), states["final"][-6:-1], atol=1e-4)
+
+    # Extraction replays the ablation that the answers record, with no head.
+    (record,) = wtv.extract(answers, model=llama, out=dump, pool="tokens", device="cpu")
+    with wtv.open(dump) as opened:
+        assert record["path"] == "packed"
+        for name, wanted in states.items():
+            assert tiny.relative(opened.states(name, "tokens"), wanted.numpy()).max() < 1e-4
+
+
+def test_the_next_token_of_a_text_under_ablation(cli, model, tmp_path):
+    saved = directions_file(model, tmp_path / "p.npz", "0", PLANTED[None])
+    options = ("--ablate", saved, "--model", model.name, "--text", "abc", "--target", 2, 1)
+    options += ("--random-directions", 2, "--max-new-tokens", 0, "--plot", tmp_path / "p.svg")
+    result = cli("steer", *options, "--json")
+    table = pd.DataFrame(json.loads(result.stdout))
+    assert table["direction"].tolist() == ["a", "random 0", "random 1"]
+    assert abs(table["target_log_odds"][0]) < 1e-4 and table["target_log_odds"][1:].min() > 10
+    assert "Removing 'a' from layer 0 on moves the log-odds" in result.stderr
+
+
+def test_what_cannot_be_ablated(model, llama, tmp_path):
+    saved = directions_file(model, tmp_path / "p.npz", "0", PLANTED[None])
+    zero = directions_file(model, tmp_path / "z.npz", "0", np.zeros((1, 32)))
+    part = directions_file(model, tmp_path / "m.npz", "0.mlp", PLANTED[None])
+    for options, message in (
+        ({"model": llama}, "other weights"),
+        ({"ablate": zero}, "is zero"),
+        ({"ablate": part}, "--layer 0"),
+        ({"alpha": 2}, "--alpha does not go with --ablate"),
+        ({"text": ()}, "either a file of problems"),
+        ({"limit": 3}, "--limit serves only"),
+        ({"ablate": None}, "Give a SOURCE"),
+    ):
+        with pytest.raises(wtv.WtvError, match=message):
+            wtv.steer(**{"model": model, "ablate": saved, "text": "a"} | options)
+    with pytest.raises(wtv.WtvError, match="need --ablate"):
+        load_ablation(None, None, 0)

@@ -1,0 +1,1 @@
+"""What lens, trace, patch and steer share to force an answer out of a model."""

@@ -1,0 +1,190 @@
+"""What patching compares: a twin, its original and an unrelated problem, token by token."""
+
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from wtv.engine.patching import Experiment, Patch
+from wtv.engine.text.cue import Cue, Question, forced_tokens
+from wtv.engine.text.encoding import check_context, encode
+from wtv.engine.text.prompts import Prompt, shared_length
+from wtv.errors import WtvError
+from wtv.jobs.forcing.responses import Asked
+from wtv.jobs.forcing.scores import score_answers
+from wtv.jobs.forcing.spellings import spellings
+from wtv.jobs.references import Origin, origins, stated_answers
+from wtv.jobs.scoring import Scorer
+from wtv.labels.families import families
+from wtv.problems.alignment import NO_PARTNER, Alignment, align
+from wtv.problems.read import read_problems
+from wtv.problems.table import Problems
+from wtv.problems.tokens import PROBLEM, Tokens
+
+log = logging.getLogger(__name__)
+
+CONTROL_DRAWS = 100
+ORIGINAL_DONOR, CONTROL_DONOR = range(2)
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Variants with another answer, and for each its original and an unrelated problem."""
+
+    problems: Problems
+    origins: list[Origin]
+    controls: list[str | None]
+    families: np.ndarray
+
+
+def twins_of(problems: Problems, limit: int | None, shuffle: int | None, seed: int) -> Twins:
+    all_origins, texts = origins(problems), problems.texts
+    origin_of: dict[str, Origin] = {}
+    rows = []
+    for row, origin in enumerate(all_origins):
+        if origin and origin.has_other_answer and texts[row] not in origin_of:
+            origin_of[texts[row]] = origin
+            rows.append(row)
+    if not rows:
+        raise WtvError(
+            "No row is a variant with another answer than its original's, so there is nothing to "
+            "restore. Make such variants with `wtv perturb --kinds numbers`, or give published "
+            "pairs with the columns original_question and original_answer."
+        )
+    twins = read_problems(problems.take(rows), limit=limit, shuffle=shuffle)
+    own_origins = [origin_of[text] for text in twins.texts]
+    answer_of: dict[str, str | None] = {}  # by the text of each original
+    for origin, text, answer in zip(all_origins, texts, stated_answers(problems), strict=True):
+        answer_of[origin.text if origin else text] = origin.answer if origin else answer
+    candidates = list(answer_of.items())
+    pairs = zip(own_origins, stated_answers(twins), strict=True)
+    controls = [_unrelated(origin, answer, candidates, seed) for origin, answer in pairs]
+    return Twins(twins, own_origins, controls, families(twins))
+
+
+def _unrelated(
+    origin: Origin, answer: str | None, candidates: list[tuple[str, str | None]], seed: int
+) -> str | None:
+    """A problem with a third answer. It is drawn by the text, so --limit does not change it."""
+    draw = random.Random(f"{seed} {origin.text}")
+    for text, own in draw.sample(candidates, min(len(candidates), CONTROL_DRAWS)):
+        if text != origin.text and own not in (origin.answer, answer):
+            return text
+    return None
+
+
+@dataclass(frozen=True)
+class _Text:
+    """A prompt and the cue, up to the first token in which the two answers differ."""
+
+    ids: np.ndarray
+    problem: range  # the positions of the problem's own tokens
+
+    @classmethod
+    def of(cls, prompts: Tokens, row: int, tail: np.ndarray) -> "_Text":
+        roles = prompts.role[prompts.offsets[row] : prompts.offsets[row + 1]]
+        own = np.flatnonzero(roles == PROBLEM)
+        return cls(np.concatenate([prompts[row], tail]), range(own[0], own[-1] + 1))
+
+    @property
+    def landmarks(self) -> list[int]:
+        return [0, self.problem[0], self.problem[-1], len(self.ids) - 1]
+
+
+@dataclass(frozen=True)
+class Pair:
+    id: Any
+    family: int
+    origin: Origin
+    variant: _Text
+    original: _Text
+    control: _Text | None
+    rivals: tuple[int, int]  # the next token of the original's answer, and of the variant's
+    alignment: Alignment
+    is_solved: bool  # forced to answer at once, the model ranks each of the two references first
+
+    def targets(self, where: str) -> np.ndarray:
+        """The variant's tokens at a site. Those before the first change are the original's."""
+        positions, changed = np.arange(len(self.variant.ids)), self.alignment.is_changed
+        chosen = {
+            "changed": changed,
+            "rest": ~changed & (positions < self.variant.problem.stop),
+            "last": positions == positions[-1],
+            "all": np.ones_like(changed),
+        }[where]
+        differs = positions >= self.alignment.first_change
+        return positions[chosen & differs & (self.alignment.partners != NO_PARTNER)]
+
+    def experiment(self, layers: Sequence[str], sites: Sequence[str]) -> Experiment:
+        """Its patches run over the sites, then the donors, then the layers."""
+        donors = [text.ids for text in (self.original, self.control) if text]
+        patches = []
+        for targets in map(self.targets, sites):
+            sources = self.alignment.partners[targets]
+            patches += [Patch(layer, ORIGINAL_DONOR, sources, targets) for layer in layers]
+            if self.control:
+                # An unrelated problem has no partners, so its tokens are taken from as far along.
+                along = np.interp(targets, self.variant.landmarks, self.control.landmarks)
+                sources = along.round().astype(np.int64)
+                patches += [Patch(layer, CONTROL_DONOR, sources, targets) for layer in layers]
+        return Experiment(self.variant.ids, donors, patches, self.rivals)
+
+
+def pairs_of(twins: Twins, asked: Asked, scorer: Scorer, cue: Cue) -> Iterator[Pair]:
+    """`asked` holds the twins' prompts. Each answer is spelled as the model prefers it."""
+    variants, prompts = asked.sequences.tokens, asked.sequences.prompts
+
+    def in_their_prompts(texts: list[str]) -> Tokens:
+        rows = zip(prompts, twins.problems.texts, texts, strict=True)
+        return encode(scorer.tokenizer, [_with_problem(*row) for row in rows])
+
+    originals = in_their_prompts([origin.text for origin in twins.origins])
+    controls = in_their_prompts([text or "none" for text in twins.controls])
+    own = list(asked.forced(cue).values())
+    theirs = [
+        replace(own[row], start=originals[row], spellings=spellings(str(origin.answer)))
+        for row, origin in enumerate(twins.origins)
+    ]
+    scores = dict(score_answers(scorer, [*own, *theirs]))
+    for row, (name, origin) in enumerate(zip(twins.problems.ids, twins.origins, strict=True)):
+        if row not in scores or len(own) + row not in scores:
+            raise WtvError(f"The model's context has no room for the cue behind {name}.")
+        both = (scores[len(own) + row], scores[row])
+        questions = [Question(variants[row], own[row].lead, score.spelling) for score in both]
+        stated, _ = forced_tokens(scorer.tokenizer, cue, questions)
+        fork = shared_length(stated[0].tolist(), stated[1].tolist())
+        if fork == stated.lengths.min():
+            log.warning(f"{name} is left out: one answer's tokens begin with all the other's.")
+            continue
+        tail = stated[0][len(variants[row]) : fork]
+        variant, original = _Text.of(variants, row, tail), _Text.of(originals, row, tail)
+        yield Pair(
+            id=name,
+            family=int(twins.families[row]),
+            origin=origin,
+            variant=variant,
+            original=original,
+            control=_Text.of(controls, row, tail) if twins.controls[row] else None,
+            rivals=(int(stated[0][fork]), int(stated[1][fork])),
+            alignment=align(variant.ids, original.ids),
+            is_solved=all(score.rank[0] == 1 for score in both),
+        )
+
+
+def _with_problem(prompt: Prompt, own: str, other: str) -> Prompt:
+    """The prompt of the problem `own`, with another in its place. A template may trim both."""
+    start, end = prompt.span
+    shown = other if prompt.text[start:end] == own else other.strip()
+    text = prompt.text[:start] + shown + prompt.text[end:]
+    return replace(prompt, text=text, span=(start, start + len(shown)), messages=None, ids=None)
+
+
+def require_context(pairs: Sequence[Pair], context: int | None) -> None:
+    longest = [
+        max((text.ids for text in (pair.variant, pair.original, pair.control) if text), key=len)
+        for pair in pairs
+    ]
+    check_context(Tokens.join(longest), context, "Leave those problems out.")

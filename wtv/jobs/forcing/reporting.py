@@ -1,0 +1,53 @@
+"""What every result of a forced answer says about its cue and its model."""
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from wtv.grading.statistics import Interval
+from wtv.jobs.forcing.cues import CheckedCue
+from wtv.jobs.scoring import Scorer
+from wtv.problems.table import Problems
+from wtv.store.origin import Origin
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+WEIGHTS_DIGITS = 16
+
+
+def with_origin(table: pd.DataFrame, scorer: Scorer, cue: CheckedCue) -> pd.DataFrame:
+    """The table as it is saved: it names its model and its cue."""
+    weights = scorer.identity.weights
+    origin: dict[str, Any] = {"model": scorer.name, "weights": weights and weights[:WEIGHTS_DIGITS]}
+    return table.assign(cue=cue.text, cue_fits=cue.fits, **origin)
+
+
+def other_models(problems: Problems, scorer: Scorer) -> list[str]:
+    """A finding for each other model whose answers these are."""
+    if "response" not in problems.roles:
+        return []
+    own = Origin("the scores", scorer.name, scorer.identity.weights)
+    found = Origin.of_rows(problems.table, "the answers")
+    return [note for origin in found for note in origin.note(own)]
+
+
+def with_cue(findings: list[str], cue: CheckedCue | None) -> list[str]:
+    """The cue's own finding follows the first. If the cue does not fit, it is the only one."""
+    if cue is None:
+        return findings
+    return [cue.finding] if cue.fits is False else [*findings[:1], cue.finding, *findings[1:]]
+
+
+def mark_misfit(figure: "Figure", cue: CheckedCue | None) -> None:
+    """A figure travels without its findings."""
+    if cue and cue.fits is False:
+        figure.suptitle("The cue does not fit this model, so these curves show nothing about it.")
+
+
+def percent(share: Interval) -> str:
+    return f"{share.value:.0%}, 95% interval {share.low:.0%} to {share.high:.0%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

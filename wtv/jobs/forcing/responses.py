@@ -1,0 +1,130 @@
+"""Prompts and responses as a model saw and wrote them, and the places where a cue can follow."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from wtv.answers import columns
+from wtv.engine.text import reasoning
+from wtv.engine.text.cue import Cue
+from wtv.engine.text.prompts import Prompt, PromptStyle
+from wtv.engine.text.spelling import spell
+from wtv.grading.final import Final, find_final
+from wtv.jobs.forcing.scores import Forced
+from wtv.jobs.forcing.spellings import Spellings, reference_spellings
+from wtv.jobs.sequences import Sequences, answered, problem_sequences
+from wtv.problems.table import Problems
+from wtv.problems.tokens import RESPONSE
+
+_MARKERS = {*(markers.begin for markers in reasoning.KNOWN), *reasoning.ENDS}
+MARKER = re.compile("|".join(map(re.escape, sorted(_MARKERS, key=len, reverse=True))))
+
+
+@dataclass(frozen=True)
+class Response:
+    """A count of its tokens names a cut: the place behind that many."""
+
+    prompt: Prompt
+    ids: np.ndarray  # of the prompt and the response
+    text: str  # of the response, reasoning included
+    offsets: np.ndarray  # (tokens + 1,): where each cut falls in `text`
+    is_cut_off: bool = False
+
+    @classmethod
+    def of(cls, prompt: Prompt, ids: np.ndarray, pieces: list[str], is_cut_off: bool) -> "Response":
+        """`pieces` has the text of each of the response's tokens."""
+        return cls(prompt, ids, "".join(pieces), np.cumsum([0, *map(len, pieces)]), is_cut_off)
+
+    @property
+    def start(self) -> int:
+        """The position of the response's first token."""
+        return len(self.ids) - len(self.offsets) + 1
+
+    @cached_property
+    def final(self) -> Final | None:
+        problem = self.prompt.text[slice(*self.prompt.span)]
+        return find_final(self.text, self.prompt.text, self.is_cut_off, problem)
+
+    @cached_property
+    def reasoning_tokens(self) -> int:
+        """The cut before the statement of the final answer, or at the end if there is none.
+
+        Behind the statement, a model would only copy its answer, or see no reason to repeat it.
+        """
+        if self.final is None:
+            return self._whole(len(self.offsets) - 1)
+        statement = self.final.statement
+        statement += len(self.text[statement:]) - len(self.text[statement:].lstrip())
+        work = len(self.text[:statement].rstrip())
+        count = int(np.searchsorted(self.offsets, work))
+        return self._whole(count - int(self.offsets[count] > statement))
+
+    def cuts(self, number: int) -> list[int]:
+        """Evenly from none of the reasoning to all of it."""
+        return [self._whole(self.reasoning_tokens * at // (number - 1)) for at in range(number)]
+
+    @cached_property
+    def _marker_spans(self) -> list[tuple[int, int]]:
+        return [found.span() for found in MARKER.finditer(self.text)]
+
+    def _whole(self, count: int) -> int:
+        """The cut, moved back out of a character or a marker that has several tokens."""
+        while count and (
+            self.offsets[count] == self.offsets[count - 1]
+            or any(start < self.offsets[count] < end for start, end in self._marker_spans)
+        ):
+            count -= 1
+        return count
+
+    def forced(self, cue: Cue, count: int, spellings: Spellings) -> Forced:
+        lead = cue.lead(self.prompt, self.text[: self.offsets[count]])
+        return Forced(self.ids[: self.start + count], lead, spellings, cue.after)
+
+
+def responses_of(sequences: Sequences, tokenizer: Any) -> list[Response]:
+    tokens = sequences.tokens
+    found = []
+    rows = zip(sequences.prompts, spell(tokenizer, tokens), sequences.cut_off, strict=True)
+    for row, (prompt, pieces, is_cut_off) in enumerate(rows):
+        roles = tokens.role[tokens.offsets[row] : tokens.offsets[row + 1]]
+        start = int((roles != RESPONSE).sum())
+        found.append(Response.of(prompt, tokens[row], pieces[start:], is_cut_off))
+    return found
+
+
+@dataclass(frozen=True)
+class Asked:
+    """Each problem once, in the prompt that an answers file records, and with no response."""
+
+    sequences: Sequences
+    references: list[Spellings]
+
+    @classmethod
+    def of(cls, problems: Problems, tokenizer: Any, style: PromptStyle) -> "Asked":
+        if "response" not in problems.roles:
+            return cls(problem_sequences(problems, tokenizer, style), reference_spellings(problems))
+        problems = answered(problems)
+        references = reference_spellings(problems)
+        keys = problems.keys if "id" in problems.roles else ""
+        rows = pd.DataFrame({"key": keys, "text": problems.texts}).drop_duplicates().index.tolist()
+        distinct = problems.take(rows)
+        table = distinct.table.drop(columns=[columns.REASONING, columns.TOKEN_IDS], errors="ignore")
+        table[problems.roles["response"]] = ""
+        found = problem_sequences(replace(distinct, table=table), tokenizer, style)
+        in_prompt = found.tokens.role != RESPONSE  # an empty response may still get its markers
+        lengths = np.add.reduceat(in_prompt, found.tokens.offsets[:-1], dtype=int)
+        sequences = replace(found, tokens=found.tokens.select(in_prompt, lengths))
+        return cls(sequences, [references[row] for row in rows])
+
+    def forced(self, cue: Cue) -> dict[int, Forced]:
+        """By row, for those with a reference: the answer at once."""
+        tokens, prompts = self.sequences.tokens, self.sequences.prompts
+        return {
+            row: Forced(tokens[row], cue.lead(prompts[row]), spellings, cue.after)
+            for row, spellings in enumerate(self.references)
+            if spellings
+        }
