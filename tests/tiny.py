@@ -4,8 +4,8 @@ import torch
 import transformers
 from tokenizers import processors
 
-from scripts.support.offline import CHAT, byte_tokenizer, config  # noqa: F401
-from scripts.support.reference import reference, relative, rounding_ratio, worst_error  # noqa: F401
+from scripts.support.offline import CHAT, PLANTED, byte_tokenizer, config, plant_outliers  # noqa: F401
+from scripts.support.reference import reference, relative, rounding_ratio, scores_in_float32, worst_error  # noqa: F401
 
 
 def tokenizer(chat=None, adds_start=False):
@@ -33,5 +33,11 @@ def save_model(folder, kind, *, chat=None, adds_start=False, seed=0, edit=None, 
     return folder
 
 
+def save_planted(folder, kind):
+    """A model of `PLANTED`, with the outliers of a trained one."""
+    return save_model(folder, kind, chat=CHAT, edit=plant_outliers, **PLANTED[kind])
+
+
 def plain_model(name, dtype=torch.float32):
-    return transformers.AutoModel.from_pretrained(name, attn_implementation="eager", dtype=dtype)
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", dtype=dtype)
+    return model if dtype == torch.float32 else scores_in_float32(model)

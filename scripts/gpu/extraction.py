@@ -13,8 +13,8 @@ from accelerate import dispatch_model
 
 import wtv
 from scripts.support.checks import Check, guarded, row
-from scripts.support.offline import CHAT, byte_tokenizer, config
-from scripts.support.reference import rounding_ratio, worst_error
+from scripts.support.offline import CHAT, PLANTED, byte_tokenizer, config, plant_outliers
+from scripts.support.reference import rounding_ratio, scores_in_float32, worst_error
 
 LONG = "What is the last digit of 7^2024? " * 5
 # Two branch off another within a batch, one repeats it, and one follows in the next batch.
@@ -43,6 +43,7 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)  # of `wtv.extract`
     problems: list[str] = field(default_factory=lambda: PROBLEMS)
     settings: dict[str, Any] | None = None  # of the configuration; by default, the kind's
+    planted: bool = False  # with the outliers of a trained model
     change: Callable[[Any], None] | None = None  # done to the loaded module
     changes_results: bool = False  # then the reference gets the change too
 
@@ -60,6 +61,8 @@ def save_model(case: Case, folder: Path) -> None:
     for name, weight in module.named_parameters():
         if "norm" in name:  # they start out all alike, which would hide a fault in their use
             weight += 0.2 * torch.randn_like(weight)
+    if case.planted:
+        plant_outliers(module)
     module.save_pretrained(folder)
     chat_tokenizer().save_pretrained(folder)
 
@@ -78,6 +81,8 @@ def judge(name: str, case: Case, device: str) -> Check:
         def plain(dtype: str) -> Any:
             load = transformers.AutoModel.from_pretrained
             module = load(folder, attn_implementation="eager", dtype=dtype).to(device)
+            if dtype != "float32":
+                scores_in_float32(module)
             if case.change and case.changes_results:
                 case.change(module)
             return module
@@ -121,6 +126,11 @@ def cases(device: str, tiny: bool, folder: Path) -> dict[str, Case]:
         f"{kind} {dtype}": Case(kind, dtype, path="padded" if kind == "bert" else "packed")
         for kind in (["llama", "bert"] if tiny else SETTINGS)
         for dtype in ("float32", "bfloat16")
+    }
+    found |= {
+        f"{kind} with outliers, {dtype}": Case(kind, dtype, settings=settings, planted=True)
+        for kind, settings in PLANTED.items()
+        for dtype in (["bfloat16"] if tiny else ["bfloat16", "float16"])
     }
     here = 0 if device == "cuda" else "cpu"
     placements = {"on disk": [here, "disk", here]}

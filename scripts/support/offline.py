@@ -48,12 +48,12 @@ QWEN_2_5_1_5B = {
     "initializer_range": 0.02,
 }
 # Tiny models for `plant_outliers`. Their heads' last pair of numbers hardly turns with position.
+_SIZE = {"hidden_size": 64, "initializer_range": 0.15}
 PLANTED = {
-    "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
-    "phi": {"num_key_value_heads": 4},
-    "gpt_oss": {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "qwen2": _SIZE | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    "phi": _SIZE | {"num_key_value_heads": 4},
+    "gpt_oss": _SIZE | {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
-PLANTED_SIZE = {"hidden_size": 64, "initializer_range": 0.15}
 
 
 def config(kind: str, **settings: Any) -> Any:

@@ -1,7 +1,11 @@
 """What stored states are judged against: each row alone through the plain model, pooled by hand."""
 
+import sys
+
 import numpy as np
 import torch
+import transformers
+from transformers.masking_utils import eager_mask
 
 import wtv
 
@@ -76,6 +80,22 @@ def worst_error(path, model, causal=True):
                 if "tokens" in dump.pools and (dump.sinks(layer, [row]) != sinks).any():
                     return np.inf
     return worst
+
+
+def _eager_in_float32(module, q, k, v, *args, **kwargs):
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    return eager(module, q.float(), k.float(), v.float(), *args, **kwargs)[0].to(v.dtype), None
+
+
+def scores_in_float32(model):
+    """Give a 16-bit model SDPA, or where SDPA cannot serve it, eager attention as accurate."""
+    if model._supports_sdpa and not getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("sdpa")
+    else:
+        transformers.AttentionInterface.register("widened", _eager_in_float32)
+        transformers.AttentionMaskInterface.register("widened", eager_mask)
+        model.set_attn_implementation("widened")
+    return model
 
 
 def rounding_ratio(path, exact, plain):

@@ -3,7 +3,7 @@
 It has three parts, for forward passes and generation alike:
 
 - `SelfCheck` takes a few rows through the whole model. Its reference is each row alone, with
-  attention and logits in float32.
+  attention in float64 and logits that are not rounded to 16 bits.
 - `survey` finds out how the model calls its attention, and whether tokens meet anywhere else.
 - `require_same_attention` gives the attention kernel a row as long as the run's longest, and as
   many rows as the run may hold. It runs no model, so that a CPU can afford it.
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from wtv.engine.forward.attention import Scoring, Unpackable, packing
-from wtv.engine.forward.eager import float32_attention
+from wtv.engine.forward.eager import widened_attention
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.head import float32_logits
 from wtv.engine.model.loading import Model
@@ -36,7 +36,7 @@ STEPS = 3  # of generation
 # The error that any model is allowed, for the median token of a row.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 6e-2, torch.float16: 1e-2}
 # A deep or sharp model magnifies rounding. It is allowed this many times the largest change that
-# one more rounding of its embeddings makes.
+# one more rounding makes, of its embeddings and of what its attention is given.
 NOISE_FACTOR = 2.5
 
 # For one row's attention. Scores that are rounded to 16 bits miss it several times over.
@@ -61,10 +61,10 @@ class SelfCheck:
     ) -> "SelfCheck":
         """Call it before the model is tuned. `layers` may be `[LOGITS]`."""
         rows = _rows(model, lengths or LENGTHS[model.device.type])
-        with quiet(), without_cudnn_attention(), float32_attention(model):
+        with quiet(), without_cudnn_attention():
             with _rounded_again(model):
                 noisy = _alone(model, layers, rows[0])
-            with float32_logits(model):
+            with widened_attention(model, Tensor.double), float32_logits(model):
                 found = [_alone(model, layers, row) for row in rows]
         least = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
         noise = {layer: _errors(noisy[layer], found[0][layer]) for layer in layers}
@@ -135,15 +135,17 @@ def _changing_embeddings(model: Model, change: Callable[[Tensor], Tensor]) -> It
         yield
 
 
-def _rounded_again(model: Model) -> Any:
-    """Move each number of the embeddings by up to one step of its type."""
+@contextmanager
+def _rounded_again(model: Model) -> Iterator[None]:
+    """Move each number of the embeddings, and of attention's float32 inputs, by up to one step."""
+    generator = torch.Generator(model.device).manual_seed(0)
 
-    def jitter(embedded: Tensor) -> Tensor:
-        steps = 2 * torch.rand(embedded.shape, generator=torch.Generator().manual_seed(0)) - 1
-        share = steps.to(embedded.device) * torch.finfo(embedded.dtype).eps
-        return (embedded + embedded * share).to(embedded.dtype)
+    def jitter(x: Tensor) -> Tensor:
+        steps = torch.empty(x.shape, device=model.device).uniform_(-1, 1, generator=generator)
+        return (x + x * steps.to(x.device) * torch.finfo(x.dtype).eps).to(x.dtype)
 
-    return _changing_embeddings(model, jitter)
+    with _changing_embeddings(model, jitter), widened_attention(model, lambda x: jitter(x.float())):
+        yield
 
 
 def _errors(got: Tensor, want: Tensor) -> Tensor:

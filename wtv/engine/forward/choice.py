@@ -13,7 +13,7 @@ from torch import Tensor
 from wtv.engine.forward import attention
 from wtv.engine.forward.attention import Unpackable
 from wtv.engine.forward.batch import Batch, ForwardPath, upload
-from wtv.engine.forward.eager import float32_attention, plain_attention
+from wtv.engine.forward.eager import widened_attention, plain_attention
 from wtv.engine.forward.packed import Packed, require_packable
 from wtv.engine.forward.padded import Mixing, Padded
 from wtv.engine.forward.prefix_tree import Tree
@@ -133,7 +133,7 @@ def _padded(path: Padded, selfcheck: SelfCheck, load: Load, stack: ExitStack) ->
         stack.enter_context(attempt.pop_all())
         return path
     equal_rows = SelfCheck.of(model, _judged(path.layers), [EQUAL_LENGTH] * len(selfcheck.rows))
-    stack.enter_context(float32_attention(model))
+    stack.enter_context(widened_attention(model))
     try:
         _require_same(path, selfcheck)
         return path
