@@ -94,7 +94,7 @@ def test_other_tools_files(cli, shared, tmp_path):
         (row["problem"], row["answer"]) == (row["doc"]["problem"], row["target"]) for row in rows
     )
     hard = shared / "answers/hardverify-half.jsonl"
-    assert "model_answer=NAME" in cli("accuracy", hard, fails=True).stderr
+    assert "model_answer=fn_output" in cli("accuracy", hard, fails=True).stderr
 
 
 @pytest.mark.parametrize("name", ["omni_judge", "omni-judge"])
@@ -297,6 +297,62 @@ def test_other_tools_files_are_read_with_no_option(name, problem, verdicts, tmp_
         assert [record["n"], record["correct"], record["failed"]] == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "advice", "right"),
+    [
+        ("header_prompt_beside_the_list.json", "", [True, False]),
+        ("verdict_named_result.jsonl", "", [True, False]),
+        ("options_run_generated_text.json", "response=generated_text", [True, False]),
+        ("options_run_model_outputs.json", "response=model_outputs", [True, False]),
+        ("keyed_perplexity_predictions.json", "model_answer=prediction", [True, False]),
+        ("reference_named_otherwise.jsonl", "answer=ground_truth_answer", [True, False]),
+        ("matharena_one_problem.json", "response=messages", [False, True]),
+        ("older_lighteval_details.parquet", "response=predictions problem=example", [True, False]),
+        ("evalchemy_results.json", "response=model_outputs", [True, True, False, True]),
+    ],
+)
+def test_a_refusal_names_the_options_that_work(name, advice, right, tmp_path):
+    if advice:
+        with pytest.raises(wtv.WtvError) as refusal:
+            wtv.accuracy(CASES / name)
+        assert re.findall(r"--column (\S+)", str(refusal.value)) == advice.split()
+    rows = graded(CASES / name, tmp_path, column=advice.split())
+    assert [row["correct"] for row in rows] == right
+
+
+def test_a_column_of_verdicts_can_be_named():
+    rows = [{"prompt": f"{n}?", "result": n > 0} for n in range(3)]
+    assert overall(rows, column=["correct=result"])["correct"] == 2
+
+
+def test_another_graders_final_answers_are_kept(tmp_path):
+    rows = graded(CASES / "own_model_answer_column.jsonl", tmp_path)
+    for row in (rows[1], graded(rows, tmp_path)[1]):
+        assert (row["model_answer"], row["input_model_answer"]) == ("54", "theirs: 54")
+
+
+def test_a_response_without_a_final_answer_is_wrong(tmp_path):
+    rows = graded(CASES / "unmarked_reasoning_breaks_off.jsonl", tmp_path)
+    assert [row["correct"] for row in rows] == [True, True, False, False]
+    endings = ["I give up.", "I don't know how to go on.", "Sorry, this is too hard for me."]
+    rows = [{"problem": e, "answer": "4", "response": f"We have 4 cats. {e}"} for e in endings]
+    assert {(r["correct"], r["grade_reason"]) for r in graded(rows, tmp_path)} == {
+        (False, "no final answer")
+    }
+
+
+def test_an_answer_that_a_server_has_put_under_reasoning(tmp_path):
+    row = {"answer": "3", "model_generation": "", "model_reasoning": r"Add. It is \boxed{3}."}
+    rows = [row | {"problem": end, "finish_reason": end} for end in ("stop", "length")]
+    assert [row["correct"] for row in graded(rows, tmp_path)] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_small_chat_models_answers_are_decided(shared, tmp_path):
+    counts = wtv.grade(shared / "answers/smollm2-1.7b-gsm8k.jsonl", out=tmp_path / "g.jsonl")
+    assert (counts["correct"], counts["cut_off"]) == (86, 45) and counts["undecided"] == 0
+
+
 def test_naming_the_columns_of_a_known_layout_still_works(tmp_path):
     column = {"response": "answer", "answer": "gold_answer"}
     rows = graded(CASES / "answer_is_the_response.jsonl", tmp_path, column=column)
@@ -396,8 +452,9 @@ def test_further_layouts(tmp_path):
         assert (table["correct"].sum(), table["wrong"].sum()) == (1, 1), tool
 
 
-def test_a_filtered_reply_is_a_failed_request():
-    row = {"problem": "p", "answer": "1", "model_generation": "", "finish_reason": "content_filter"}
+@pytest.mark.parametrize("reason", ["content_filter", "content_filter: RECITATION", "SAFETY"])
+def test_a_filtered_reply_is_a_failed_request(reason):
+    row = {"problem": "p", "answer": "1", "model_generation": "", "finish_reason": reason}
     record = overall([row, {"problem": "q", "answer": "1", "model_generation": "1"}])
     assert (record["failed"], record["wrong"], record["accuracy"]) == (1, 0, 1)
 

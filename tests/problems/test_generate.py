@@ -4,8 +4,10 @@ import json
 import random
 import re
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
+from fake_api import read_rows
 
 import wtv
 from wtv.problems import surface
@@ -48,9 +50,9 @@ def test_a_template_of_ones_own(cli, tmp_path):
     command = ["problems", "--templates", file, "--only", "double", "--out", out, "--overwrite"]
     cli(*command, "-n", 5)
     assert sorted(map(int, read_problems(out).column("answer"))) == [2, 4, 6, 8, 10]
-    table = wtv.perturb(out, kinds="numbers", template_files=[file]).table
+    table = wtv.perturb(out, kinds="numbers", template_files=[file], limit=2).table
     assert [2 * int(text[-2]) for text in table.problem] == list(map(int, table.answer))
-    assert len(table) == 10
+    assert len(table) == 4
     assert "only 5 distinct" in cli(*command, "-n", 6, fails=True).stderr
     file.write_text(OWN.replace("n + n", "n + n + 1"))
     assert "but the check gives" in cli(*command, fails=True).stderr
@@ -125,6 +127,41 @@ def test_surface_edits(edit, text, expected):
 )
 def test_unsafe_edits_are_skipped(edit, text, answer):
     assert surface.EDITS[edit](text, answer, random.Random(0)) is None
+
+
+def test_letters_that_bear_on_the_answer_keep_their_names():
+    cases = read_rows(Path(__file__).parents[1] / "cases" / "variants_to_skip.jsonl")
+    for case in cases:
+        edit = surface.EDITS[case["want"].partition(":")[0]]
+        made = {edit(case["problem"], case["answer"], random.Random(seed)) for seed in range(20)}
+        assert made == {None}, case["fault"]
+    named = "Find $(x, y)$ if $2x + y = 11$ and $x - y = 1$."
+    assert surface.variables(named, "(4, 3)", random.Random(0))
+
+
+def test_no_variant_is_another_problem_of_the_set():
+    rows = [
+        {"problem": f"{a} + {b}", "answer": a + b, "solution": f"<<{a}+{b}={a + b}>>{a + b}"}
+        for a in range(13, 23)
+        for b in range(3, 10)
+    ]
+    made = wtv.perturb(rows, kinds="numbers")
+    assert made.can_show_method == 70 and len(set(made.table.problem)) == 140
+    published = [
+        {
+            "question": "1 + 2?",
+            "answer": "3",
+            "original_question": "1 + 1?",
+            "original_answer": "2",
+        },
+        {
+            "question": "1 + 3?",
+            "answer": "4",
+            "original_question": "1 + 2?",
+            "original_answer": "3",
+        },
+    ]
+    assert wtv.perturb(published).can_show_method == 1
 
 
 def test_perturb_counts_what_it_skips_and_keeps_answers(cli, tmp_path):

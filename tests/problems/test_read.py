@@ -18,6 +18,7 @@ import pytest
 
 import wtv
 from wtv.errors import WtvError
+from wtv.grading.notation import tidy
 from wtv.io import formats
 from wtv.io.export import write_table
 from wtv.problems.fields import boxed_answer, difficulty_value, domain_labels
@@ -110,7 +111,7 @@ DAMAGED = {
     "hidden-shift.csv": ("problem,answer,note\nA?,1,\nB, C?,2,\nD?,3,\n", "line 3 has 4 cells"),
     "short.csv": ("problem,answer,domain\nOne?,1,x\nTwo?,Algebra\n", "line 3 has 2 cells"),
     "quote.csv": ('problem,answer\n"One?,1\n"Two?",2\n', "line 2: a quote"),
-    "names.csv": ("Aufgabe,Lösung\nEins?,1\n", "Aufgabe, Lösung.*--column problem=NAME"),
+    "names.csv": ("Aufgabe,Lösung\nEins?,1\n", "Aufgabe, Lösung.*--column problem=Aufgabe"),
     "twice.csv": ("problem,answer,answer\nOne?,1,2\n", "two columns named answer"),
     "unnamed.tsv": ("7\tWhat is 1+1?\t2\n8\tWhat is 1+2?\t3\n", "no header.*problem=1"),
     "latin.csv": ("problem\ncafé\n".encode("latin-1"), "not UTF-8"),
@@ -118,9 +119,8 @@ DAMAGED = {
     "latex.jsonl": ('{"problem": "\\sqrt 2"}\n', "LaTeX"),
     "keys.jsonl": ('{"problem": "a", "problem": "b"}\n', "two values"),
     "cases.jsonl": ('{"problem": "a"}\n{"Problem": "b"}\n', "problem, Problem"),
-    "surrogate.jsonl": ('{"problem": "a\\ud800"}\n', "not valid Unicode"),
     "number.json": ('[{"problem": "a"}, 5]', "record 2: expected a record"),
-    "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "several tables"),
+    "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "problem=train.problem"),
     "deep.jsonl": ('{"problem": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "32 levels"),
     "deeper.json": ("[" * 100_000, "32 levels"),
     "wide.csv": ("problem" + ",x" * 3000 + "\n", "2,000 columns"),
@@ -322,8 +322,10 @@ def test_the_catches_of_public_files(shared):
 
 
 def test_points_between_semicolons(tmp_path, caplog):
-    path = save(tmp_path, "a.csv", "problem;share;tokens\nOne?;0,5;1.200\nTwo?;1;35\n")
-    assert read_table(path)["tokens"].tolist() == [1200, 35]
+    path = save(tmp_path, "a.csv", "problem;cost\nOne?;1.200\nTwo?;3,5\n")
+    assert read_table(path)["cost"].tolist() == [1200, 3.5]
+    path = save(tmp_path, "a.csv", "problem;answer;difficulty\nOne?;2,3;1.250\nTwo?;4;2\n")
+    assert read_problems(path).cells("difficulty") == [1.25, 2]
     path = save(tmp_path, "a.csv", "problem;loss\nOne?;1.200\nTwo?;3\n")
     assert read_table(path)["loss"].tolist() == [1.2, 3]
     assert "1.200 in the column loss is read with a decimal point" in caplog.text
@@ -332,7 +334,36 @@ def test_points_between_semicolons(tmp_path, caplog):
 def test_a_log_with_two_tables_gives_the_one_with_problems(tmp_path):
     log = {"eval": {"model": "m"}, "samples": RECORDS, "reductions": [{"scorer": "match"}]}
     raw = read_raw(save(tmp_path, "log.json", json.dumps(log)))
-    assert list(raw.records()) == RECORDS and raw.header["eval"] == {"model": "m"}
+    assert list(raw.records()) == RECORDS
+
+
+def test_a_column_s_path_chooses_among_tables(tmp_path):
+    runs = {"results": {"a": {"examples": RECORDS[:1]}, "b": {"examples": RECORDS[1:]}}}
+    path = save(tmp_path, "runs.json", json.dumps(runs))
+    assert rows_of(read_problems(path, column=["problem=results.b.examples.problem"])) == ROWS[1:]
+
+
+@pytest.mark.slow
+def test_a_saved_data_set_reads_as_datasets_reads_it(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    old = datasets.Dataset.from_dict({"problem": [f"{n}?" for n in range(10)]})
+    old.save_to_disk(tmp_path / "set/test", num_shards=2)
+    new = datasets.Dataset.from_dict({"problem": ["1?", "2?", "3?"], "answer": [1, 0, -1]})
+    new = new.cast_column("answer", datasets.ClassLabel(names=["no", "yes"]))
+    datasets.DatasetDict(test=new).save_to_disk(tmp_path / "set")
+    new.to_parquet(tmp_path / "a.parquet")
+    for source in ("set", "set:test", "set/test", "a.parquet"):
+        assert read_problems(f"{tmp_path}/{source}").cells("answer") == ["yes", "no", None]
+
+
+def test_a_negative_answer_survives_csv_by_any_route(tmp_path):
+    rows = [{"problem": "Which?", "answer": r"-\frac{7}{16}"}]
+    write_table(pd.DataFrame(rows), tmp_path / "a.csv")
+    frame = pd.read_csv(tmp_path / "a.csv")
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    for name in ("a.csv", "a.xlsx"):
+        assert read_problems(tmp_path / name).cells("answer") == [rows[0]["answer"]]
+    assert tidy(frame["answer"][0]) == rows[0]["answer"]
 
 
 def test_keys_are_assigned_before_a_limit_and_survive_export(tmp_path):
@@ -477,6 +508,14 @@ def test_half_a_surrogate_pair_goes_to_parquet(cli, tmp_path):
     cli("perturb", jsonl(tmp_path / "p.jsonl", rows), "--kinds", "numbers", "--out", out)
     (row,) = pd.read_parquet(out).to_dict("records")
     assert (row["answer"], list(row["domain"])) == ("so \ufffd", ["\ufffd"])
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+def test_half_a_surrogate_pair_in_a_response(tmp_path, suffix):
+    reply = [{"role": "assistant", "content": "It is \\boxed{1} \ud83d"}]
+    source = jsonl(tmp_path / "a.jsonl", [{"problem": "One?", "answer": "1", "response": reply}])
+    assert wtv.grade(source, out=tmp_path / f"g{suffix}")["correct"] == 1
+    assert read_problems(tmp_path / f"g{suffix}").cells("response") == ["It is \\boxed{1} \ufffd"]
 
 
 def test_a_formatted_empty_cell_is_no_column(tmp_path, originals):

@@ -71,6 +71,20 @@ def test_a_result_that_equals_a_stated_number_moves_neither():
     assert len(variants) and all("20 pens and loses 8. She buys 12" in p for p in variants.problem)
 
 
+def test_parts_still_add_up_to_their_whole():
+    problem = "Ann has 5 friends. 2 of them want 5 gifts, the other 3 want 2. She adds 14 gifts."
+    variants = variants_of(problem, "<<2*5=10>>10\n<<3*2=6>>6\n<<10+6+14=30>>30\n#### 30")
+    assert len(variants) and all("the other 3 want" in text for text in variants.problem)
+
+
+def test_long_numbers_stay_exact():
+    long = 12345678901234567891
+    solution = f"<<{long}+17={long + 17}>>\n#### {long + 17}"
+    variants = variants_of(f"Ann adds 17 grains to {long}.", solution)
+    added = [int(text.split()[2]) for text in variants.problem]
+    assert added and list(map(int, variants.answer)) == [long + number for number in added]
+
+
 def test_a_week_keeps_its_seven_days():
     variants = variants_of("Ann earns ninety a day, 5 days a week.", "<<90*5=450>>450\n#### 450")
     assert set(variants.answer) == {"270", "360", "540", "630"}

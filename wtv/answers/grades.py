@@ -8,6 +8,7 @@ from dataclasses import replace
 from wtv.answers import columns
 from wtv.answers.answer import Answer, Outcome, Record
 from wtv.answers.read import AnswerFile
+from wtv.answers.records import step_aside
 from wtv.answers.stored import report_verdict
 from wtv.errors import listing
 from wtv.grading import rules
@@ -47,11 +48,14 @@ def grade_by_rules(
 
 
 def _without_marks(answer: Answer) -> Record:
-    record = answer.record
-    kept = {name: cell for name, cell in record.items() if name not in columns.GRADE_COLUMNS}
-    if columns.CORRECT in record and columns.GRADED_BY not in record:  # another grader's
-        kept[f"input_{columns.CORRECT}"] = record[columns.CORRECT]
-    return kept
+    """wtv's earlier marks go. Another grader's columns of the same names step aside."""
+    record = dict(answer.record)
+    for name in [name for name in record if name in columns.GRADE_COLUMNS]:
+        if columns.GRADED_BY in answer.record:
+            del record[name]
+        elif name not in (columns.JUDGE, columns.JUDGE_RUN):
+            step_aside(record, name)
+    return record
 
 
 def wants_judge(answer: Answer, judge_all: bool) -> bool:

@@ -15,16 +15,17 @@ from wtv.answers.stored import stored_verdicts
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.io.raw import RawTable
+from wtv.problems import hints
 from wtv.problems.derive import Choice, unwrapped
 from wtv.problems.fields import answer_text, is_missing
 from wtv.problems.keys import assign_keys
 from wtv.problems.loading import read_raw
 from wtv.problems.names import ROLES, key
-from wtv.problems.roles import assign_roles
+from wtv.problems.roles import assign_roles, given_column
 
 log = logging.getLogger(__name__)
 
-_NO_PROBLEM = "\0"
+_OWN_ROLES = (columns.FINAL_ANSWER, columns.CORRECT)
 
 
 @dataclass(frozen=True)
@@ -36,22 +37,20 @@ class AnswerFile:
     has_generations: bool
     verdicts_from: str | None  # the column or the metric; None if the file is not graded
     tool: str | None = None  # whose layout it has
+    advice: str = ""  # the options that would name what it lacks for grading
 
     def require_gradable(self) -> None:
-        known = f"with a known name. Its columns are {listing(self.columns, 30)}. Name it with"
         if not self.has_generations and self.tool:
             raise WtvError(
                 f"{self.source} holds no generations: {self.tool} has scored the options by their "
                 "log-likelihood. There is nothing to grade, but `wtv accuracy` reads its verdicts."
             )
-        if not self.has_generations:
+        has_references = any(answer.reference for answer in self.answers)
+        if not self.has_generations or not has_references:
+            lacking = "reference answers" if self.has_generations else "generations"
             raise WtvError(
-                f"{self.source} has no column of generations {known} --column response=NAME "
-                "(for bare final answers, model_answer=NAME)."
-            )
-        if not any(answer.reference for answer in self.answers):
-            raise WtvError(
-                f"{self.source} has no column of reference answers {known} --column answer=NAME."
+                f"{self.source} has no column of {lacking} with a known name. Its columns are "
+                f"{listing(self.columns, 30)}. {self.advice}"
             )
 
 
@@ -63,14 +62,14 @@ def read_answers(source: Source, column: Sequence[str] | Mapping[str, str] = ())
 
 
 def given_roles(column: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
-    """What --column says. Beside the roles of problems it takes `model_answer`."""
+    """What --column says. Beside the roles of problems it takes `model_answer` and `correct`."""
     items = [column] if isinstance(column, str) else column
     pairs = items.items() if isinstance(items, Mapping) else (i.partition("=")[::2] for i in items)
     given = {key(role): name.strip() for role, name in pairs}
     for alias in given.keys() & {"generation", columns.GENERATION}:
         given["response"] = given.pop(alias)
-    if unknown := given.keys() - {*ROLES, columns.FINAL_ANSWER}:
-        roles = listing([*columns.PROBLEM_FIELDS, "id", "response", columns.FINAL_ANSWER])
+    if unknown := given.keys() - {*ROLES, *_OWN_ROLES}:
+        roles = listing([*columns.PROBLEM_FIELDS, "id", "response", *_OWN_ROLES])
         raise WtvError(f"--column {listing(unknown)}: write ROLE=NAME. The roles are {roles}.")
     return given
 
@@ -80,8 +79,12 @@ def answers_in(raw: RawTable, given: Mapping[str, str], is_file: bool) -> Answer
     bare = given.pop(columns.FINAL_ANSWER, None)
     if bare:
         given["response"] = bare
+    verdict_column = given.pop(columns.CORRECT, None)
     rearranged = rearrange(in_own_spelling(raw), given.get("response"))
     table, chosen = _with_roles(rearranged, given)
+    if verdict_column:
+        cells = given_column(table, columns.CORRECT, verdict_column).values
+        table = replace(table, columns=with_fields(table.columns, {columns.CORRECT: cells}))
     records = _records(table, chosen, are_bare=bool(bare))
     stored = stored_verdicts(records, raw.source)
     references = [answer_text(unwrapped(cell)) for cell in _cells(chosen, "answer", len(records))]
@@ -106,8 +109,31 @@ def answers_in(raw: RawTable, given: Mapping[str, str], is_file: bool) -> Answer
         missing=missing,
         columns=tuple(raw.columns),
         has_generations=has_generations,
-        verdicts_from=rearranged.metric or (stored.column if stored else None),
+        verdicts_from=verdict_column or rearranged.metric or (stored.column if stored else None),
         tool=rearranged.tool,
+        advice="" if has_generations and has_references else _advice(table, chosen),
+    )
+
+
+def _advice(table: RawTable, chosen: dict[str, Choice]) -> str:
+    """The --column options for the responses and the references. Nothing is taken on a guess."""
+    taken = {choice.origin.split(" (")[0].removesuffix("[0]") for choice in chosen.values()}
+    spare = {name: cells for name, cells in table.columns.items() if name not in taken}
+    likely: dict[str, str | None] = {}
+    if "response" not in chosen:
+        role, name = hints.likely_response(spare)
+        likely[role] = name
+    if "answer" not in chosen:
+        likely["answer"] = hints.likely_reference(spare)
+    spare = {name: cells for name, cells in spare.items() if name not in likely.values()}
+    has_problems = not all(map(is_missing, _cells(chosen, "problem", 1)))
+    if not has_problems and (name := hints.likely_problem(spare)):
+        likely["problem"] = name
+    if likely and all(likely.values()):
+        return f"Try: {' '.join(hints.option(role, str(name)) for role, name in likely.items())}"
+    return (
+        "Name them with --column response=NAME (for bare final answers, model_answer=NAME) "
+        "and --column answer=NAME."
     )
 
 
@@ -145,10 +171,7 @@ def _roles(table: RawTable, given: dict[str, str]) -> dict[str, Choice]:
         if "problem" in given:
             raise
     # Grading can do without the problem's text. Any other fault is raised again here.
-    stand_in = replace(table, columns=table.columns | {_NO_PROBLEM: [None] * len(table)})
-    chosen = assign_roles(stand_in, given | {"problem": _NO_PROBLEM})
-    del chosen["problem"]
-    return chosen
+    return assign_roles(table, given, with_problem=False)
 
 
 def _cells(chosen: dict[str, Choice], role: str, count: int) -> list[Any]:

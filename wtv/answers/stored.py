@@ -26,6 +26,8 @@ def stored_verdicts(records: Sequence[Mapping[str, Any]], source: str) -> Stored
     """Those of `correct`, else of a judge's reports, else of a score that is only ever 0 or 1."""
     if columns.CORRECT in records[0]:
         cells = [record[columns.CORRECT] for record in records]
+        if any(isinstance(unwrapped(cell), list) for cell in cells):
+            return None  # those of several responses, which have not been found
         return Stored(columns.CORRECT, checked_verdicts(cells, source))
     if any(isinstance(record.get(columns.REPORT), str) for record in records):
         return Stored(columns.REPORT, list(map(report_verdict, records)))

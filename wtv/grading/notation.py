@@ -63,6 +63,7 @@ def _open_ends(interval: re.Match[str]) -> str:
 _REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        (r"^'(?=[-+][^']*$)", ""),  # what keeps a cell of wtv's CSV files text in a spreadsheet
         (r"\b(?:np|numpy|math|sympy|sp)\.(?=[a-z])", ""),  # a reference written as code
         (r"\ba(sin|cos|tan)\(", r"arc\1("),
         (r"\\(?:euro|pounds|yen|textdollar)" + _END, ""),

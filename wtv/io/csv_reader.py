@@ -9,7 +9,7 @@ from statistics import mode
 from typing import Any, NamedTuple
 
 from wtv.errors import WtvError
-from wtv.io.export import FORMULA
+from wtv.io.export import without_formula_guard
 from wtv.io.raw import MAX_ROW_CHARACTERS, Headings, RawTable, check_width
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def _csv_rows(
     start = 1
     try:
         for cells in reader:
-            yield SheetRow(start, list(map(_without_formula_guard, cells)))
+            yield SheetRow(start, list(map(without_formula_guard, cells)))
             start = reader.line_num + 1
     except csv.Error as error:
         raise _QuoteError(
@@ -80,10 +80,6 @@ def _csv_rows(
             f"closed (line {reader.line_num}: {error}), so its cells would shift. Close the quoted "
             'cell, and write a quote inside it as "".'
         ) from error
-
-
-def _without_formula_guard(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 
 def first_rows(rows: Iterable[SheetRow]) -> Iterator[SheetRow]:

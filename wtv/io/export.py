@@ -71,15 +71,18 @@ def _json(value: Any) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return _json(value)
+    value = valid_unicode(_json(value) if isinstance(value, list | dict) else value)
     return "'" + value if isinstance(value, str) and FORMULA.match(value) else value
+
+
+def without_formula_guard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 
 def _write_parquet(names: list[str], columns: list[list[Any]], path: Path) -> None:
     import pyarrow.parquet as pq  # slow to import, and most results are text
 
-    table = pa.Table.from_arrays(list(map(_arrow_column, columns)), _valid_unicode(names))
+    table = pa.Table.from_arrays(list(map(_arrow_column, columns)), valid_unicode(names))
     with path.open("wb") as file:
         pq.write_table(table, file)
 
@@ -88,11 +91,15 @@ def _arrow_column(values: list[Any]) -> pa.Array:
     try:
         return pa.array(values)
     except UnicodeEncodeError:
-        return _arrow_column(_valid_unicode(values))
+        return _arrow_column(valid_unicode(values))
     except (pa.ArrowException, OverflowError):  # a Parquet column has one type: use text
         return _arrow_column([v if isinstance(v, str | None) else _json(v) for v in values])
 
 
-def _valid_unicode(values: list[Any]) -> list[Any]:
-    """A generation can end in half of a surrogate pair, which Parquet's UTF-8 cannot hold."""
-    return json.loads(SURROGATE.sub("\ufffd", _json(values)))
+def valid_unicode(value: Any) -> Any:
+    """A generation can end in half of a surrogate pair, which UTF-8 cannot hold."""
+    if isinstance(value, list):
+        return list(map(valid_unicode, value))
+    if isinstance(value, dict):
+        return {valid_unicode(name): valid_unicode(item) for name, item in value.items()}
+    return SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value

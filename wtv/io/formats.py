@@ -18,7 +18,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.csv_reader import read_delimited
 from wtv.io.export import plain
 from wtv.io.files import PathLike
-from wtv.io.hub import dataset_files, is_dataset
+from wtv.io.hub import dataset_files, is_dataset, with_class_names
 from wtv.io.raw import (
     MAX_DOCUMENT_BYTES,
     MAX_FILE_BYTES,
@@ -123,8 +123,8 @@ def _load_json(path: Path, headings: Headings, limit: int | None) -> RawTable:
     if not ends or (len(ends) == 2 and ends[0] in ("{}", '""')):
         records = ((number, _parse(line, path, number)) for number, line in _filled_lines(path))
         return from_records(str(path), islice(records, limit), "line")
-    rows, header = _json_rows(str(path), _document(path), headings)
-    return replace(from_records(str(path), enumerate(rows[:limit], 1), "record"), header=header)
+    rows, inside = _json_rows(str(path), _document(path), headings)
+    return replace(from_records(str(path), enumerate(rows[:limit], 1), "record"), path=inside)
 
 
 def _document(path: Path) -> Any:
@@ -163,26 +163,58 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json_rows(source: str, document: Any, headings: Headings) -> tuple[list[Any], dict[str, Any]]:
-    """The rows of a JSON document, and whatever stands beside them."""
+def _json_rows(source: str, document: Any, headings: Headings) -> tuple[list[Any], str]:
+    """The rows of a JSON document, and the path at which they lie."""
     if not isinstance(document, dict):
-        return (document if isinstance(document, list) else [document]), {}
+        return (document if isinstance(document, list) else [document]), ""
     main = [value for name, value in document.items() if headings.is_main(name)]
-    if any(isinstance(value, str) for value in main):
-        return [document], {}
-    tables = [name for name, value in document.items() if _is_table(value)]
-    tables = [name for name in tables if headings.count(document[name][0])] or tables
-    if len(tables) > 1:
-        raise WtvError(f"{source} holds several tables: {listing(tables)}. Save one on its own.")
-    if tables:
-        return document.pop(tables[0]), document
+    is_a_row = any(isinstance(value, str) for value in main)
+    if tables := _tables_of_rows(document, headings, is_a_row):
+        path, rows = next(iter(tables.items()))
+        if len(tables) > 1:
+            name = next(filter(headings.is_main, rows[0]), "NAME")
+            raise WtvError(
+                f"{source} holds several tables: {listing(tables)}. "
+                f"Choose one, as in --column problem={path}.{name}."
+            )
+        return rows, path
+    if is_a_row:
+        return [document], ""
     kinds = set(map(type, document.values()))
     is_columns = kinds == {list} and len(set(map(len, document.values()))) == 1
     if (is_columns and not any(map(_has_records, main))) or (kinds == {dict} and main):
-        return plain(pd.DataFrame(document, dtype=object).to_dict("records")), {}
+        return plain(pd.DataFrame(document, dtype=object).to_dict("records")), ""
     if kinds == {dict}:
-        return [{"id": name, **row} for name, row in document.items()], {}
-    return [document], {}
+        return [{"id": name, **row} for name, row in document.items()], ""
+    return [document], ""
+
+
+def _tables_of_rows(document: dict, headings: Headings, is_a_row: bool) -> dict[str, list[Any]]:
+    """The lists of records that may be the document's rows, by their paths."""
+    tables = dict(_tables(document))
+    if named := [p for p in tables if any(name.startswith(f"{p}.") for name in headings.given)]:
+        return {named[0]: tables[named[0]]}
+    known = {path: headings.count(rows[0]) for path, rows in tables.items()}
+    of_problems = [path for path, rows in tables.items() if any(map(headings.is_main, rows[0]))]
+    if is_a_row:  # or a header, whose prompt stands beside the list of problems
+        paths = [path for path in of_problems if known[path] > max(headings.count(document), 1)]
+    else:
+        # Deeper lists may be those of records that are keyed by their ids, such as their options.
+        is_keyed = any(
+            isinstance(v, dict) and any(map(headings.is_main, v)) for v in document.values()
+        )
+        deep = [] if is_keyed else [path for path in of_problems if known[path] > 1]
+        own = [path for path in tables if path in document]
+        paths = [path for path in own if known[path]] or deep or own
+    return {path: tables[path] for path in paths}
+
+
+def _tables(document: dict, depth: int = 3) -> Iterator[tuple[str, list[Any]]]:
+    for name, value in document.items():
+        if _is_table(value):
+            yield name, value
+        elif isinstance(value, dict) and depth > 1:
+            yield from ((f"{name}.{path}", rows) for path, rows in _tables(value, depth - 1))
 
 
 def _has_records(value: Any) -> bool:
@@ -205,7 +237,7 @@ def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
                 pq.ParquetFile(file).iter_batches(4096) if is_parquet else pa.ipc.open_stream(file)
             )
             for batch in batches:
-                yield from batch.to_pylist()
+                yield from with_class_names(batch).to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise WtvError(f"Cannot read the table in {path} ({error}). Copy it again.") from error
 

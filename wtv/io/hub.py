@@ -4,10 +4,13 @@ The `datasets` library finds and downloads the files, but does not parse them: i
 the answer `007` into 7 and `NA` into nothing.
 """
 
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from wtv.errors import WtvError, listing, require
 
@@ -22,23 +25,45 @@ def is_dataset(source: str) -> bool:
 
 def dataset_files(source: str) -> list[Path]:
     """The local paths of the files of one split."""
-    if Path(source, "state.json").exists():  # one split, written by `save_to_disk`
-        return sorted(Path(source).glob("data-*.arrow"))
-    datasets = require("datasets", "files")
     name, *wanted = [source] if Path(source).is_dir() else source.split(":")
+    if Path(name, "dataset_dict.json").exists():  # several splits, written by `save_to_disk`
+        splits = _listed(Path(name, "dataset_dict.json"), "splits")
+        return dataset_files(str(Path(name, _choose(source, "split", splits, wanted))))
+    if Path(name, "state.json").exists():  # one. The folder may still hold an earlier save's shards
+        return [Path(name, f["filename"]) for f in _listed(Path(name, "state.json"), "_data_files")]
+    datasets = require("datasets", "files")
     try:
         config = _choose(source, "config", datasets.get_dataset_config_names(name), wanted)
         files = datasets.load_dataset_builder(name, config).config.data_files or {}
-        splits = {str(split): urls for split, urls in files.items()}
-        split = _choose(source, "split", splits, wanted)
+        urls = {str(split): own for split, own in files.items()}
+        split = _choose(source, "split", urls, wanted)
         if wanted:
             raise WtvError(f"{name} has no config or split {wanted[0]}. It has {config}:{split}.")
-        paths: Any = datasets.DownloadManager().download(list(splits[split]))
+        paths: Any = datasets.DownloadManager().download(list(urls[split]))
     except WtvError:
         raise
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise WtvError(f"{source} is neither a file nor a readable data set: {error}") from error
     return [Path(path) for path in paths]
+
+
+def _listed(path: Path, field: str) -> list[Any]:
+    try:
+        return list(json.loads(path.read_bytes())[field])
+    except (ValueError, KeyError, TypeError) as error:
+        raise WtvError(f"{path} is not as `save_to_disk` writes it. Save the set again.") from error
+
+
+def with_class_names(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A `ClassLabel` column is stored as indices, and its names in the table's metadata."""
+    described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    for name, feature in described.get("info", {}).get("features", {}).items():
+        is_label = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        if is_label and name in batch.schema.names and pa.types.is_integer(batch[name].type):
+            names = dict(enumerate(feature.get("names", ())))  # -1 stands for no label
+            labels = pa.array(map(names.get, batch[name].to_pylist()), pa.string())
+            batch = batch.set_column(batch.schema.get_field_index(name), name, labels)
+    return batch
 
 
 def _choose(source: str, kind: str, offered: Collection[str], wanted: list[str]) -> str:

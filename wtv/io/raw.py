@@ -1,11 +1,15 @@
 """A table as its file holds it, before any column has a role, and the limits on its size."""
 
+import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
+from wtv.io.export import SURROGATE, valid_unicode
+
+log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 16 * 2**30
 MAX_DOCUMENT_BYTES = 2**30  # a workbook or a JSON document, which is parsed in one piece
@@ -30,6 +34,7 @@ class Headings:
     known: frozenset[str] = frozenset()
     main: frozenset[str] = frozenset()  # one of these marks a header by itself
     numbers: frozenset[str] = frozenset()  # columns that the user gave by number
+    given: frozenset[str] = frozenset()  # all that the user has named, as typed
 
     def count(self, names: Iterable[str]) -> int:
         return len(self.known.intersection(map(squeezed, names)))
@@ -48,7 +53,7 @@ class RawTable:
     unit: str = "row"  # what `places` counts
     decimal: str | None = None  # the decimal mark where all cells are text, as in CSV
     headerless: bool = False  # the columns are named 1, 2, ...
-    header: Mapping[str, Any] = field(default_factory=dict)  # what a JSON file has beside its rows
+    path: str = ""  # where the rows are in a JSON document, as in `results.aime.examples`
 
     def __len__(self) -> int:
         return len(self.places)
@@ -63,7 +68,7 @@ class RawTable:
 
 def from_records(source: str, records: Iterable[tuple[Any, Any]], unit: str) -> RawTable:
     """A table from (place, record) pairs. A record is a mapping, or a problem's text."""
-    places, rows = [], []
+    places, rows, broken = [], [], []
     names: dict[str, None] = {}
     for place, record in records:
         where = f"{source}, {unit} {place}"
@@ -72,11 +77,15 @@ def from_records(source: str, records: Iterable[tuple[Any, Any]], unit: str) -> 
             raise WtvError(
                 f'{where}: expected a record such as {{"problem": "..."}}, not {record!r:.60}.'
             )
-        _check_nesting(record, where)
+        if _has_broken_text(record, where):
+            record = valid_unicode(record)
+            broken.append(place)
         names |= dict.fromkeys(record)
         check_width(len(names), where)
         places.append(place)
         rows.append(record)
+    if broken:  # no tokenizer or table takes it
+        log.warning(f"{source}, {unit} {listing(broken, 3)}: half a character is read as U+FFFD.")
     return RawTable(source, {name: [row.get(name) for row in rows] for name in names}, places, unit)
 
 
@@ -89,12 +98,14 @@ def too_deep(where: str) -> WtvError:
     return WtvError(f"{where}: nested over {MAX_NESTING} levels deep. Flatten or drop the field.")
 
 
-def _check_nesting(value: list | dict, where: str, depth: int = 1) -> None:
+def _has_broken_text(value: list | dict, where: str, depth: int = 1) -> bool:
+    """Whether a text holds half of a surrogate pair. Too deep a value is refused on the way."""
     if depth > MAX_NESTING:
         raise too_deep(where)
     items = value.values() if isinstance(value, dict) else value
     # Token ids make lists of many thousands. Their types are looked at without a Python loop.
-    if not {list, dict}.isdisjoint(map(type, items)):
-        for item in items:
-            if isinstance(item, list | dict):
-                _check_nesting(item, where, depth + 1)
+    if {list, dict, str}.isdisjoint(map(type, items)):
+        return False
+    inner = [_has_broken_text(i, where, depth + 1) for i in items if isinstance(i, list | dict)]
+    texts = (item for item in items if isinstance(item, str) and not item.isascii())
+    return any(inner) or any(map(SURROGATE.search, texts))

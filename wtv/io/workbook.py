@@ -10,6 +10,7 @@ from zipfile import BadZipFile, ZipFile
 
 from wtv.errors import WtvError, listing, require
 from wtv.io.csv_reader import SheetRow, build_table, first_rows
+from wtv.io.export import without_formula_guard
 from wtv.io.raw import MAX_DOCUMENT_BYTES, Headings, RawTable, Spoiled
 
 
@@ -63,8 +64,8 @@ def _typed(cell: Any, formula: Any) -> str:
         value, datetime.date | datetime.time | datetime.timedelta
     ):
         return Spoiled(str(value).removesuffix(" 00:00:00"))
-    if cell.data_type != "n":
-        return str(value)
+    if cell.data_type != "n":  # a spreadsheet keeps the apostrophe of a CSV file that it opens
+        return without_formula_guard(str(value))
     style = cell.number_format
     if re.fullmatch("00+", style) and value == int(value):
         return str(int(value)).zfill(len(style))

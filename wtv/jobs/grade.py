@@ -133,9 +133,9 @@ def _judged(graded: list[Answer], judge: Judge, judge_all: bool, store: Path) ->
 
 
 def _has_report_of(judge: Judge, record: Record) -> bool:
-    """Whether an earlier `wtv grade` has bought this report. Older files record no run."""
+    """Whether an earlier `wtv grade` has bought this report."""
     if record.get(columns.JUDGE) != judge.name or not record.get(columns.REPORT):
         return False
     was_cut_off = record.get(columns.JUDGE_FINISH_REASON) == "length"
     is_unfinished = was_cut_off and report_verdict(record) is None
-    return not is_unfinished and record.get(columns.JUDGE_RUN) in (None, judge.run)
+    return not is_unfinished and record.get(columns.JUDGE_RUN) == judge.run

@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 _INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,14})", re.ASCII)
 _DECIMAL = re.compile(_INTEGER.pattern + r"(?:\.\d+)?(?:[eE][-+]\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
-_WITH_COMMA = re.compile(r"-?[\d.]+,\d+")
 
 
 def read_raw(source: Source, names: Iterable[str] = (), limit: int | None = None) -> RawTable:
@@ -26,7 +25,8 @@ def read_raw(source: Source, names: Iterable[str] = (), limit: int | None = None
     numbers = frozenset(filter(str.isdigit, given))
     known = (given - numbers).union(*ROLES.values())
     main = frozenset(map(squeezed, ROLES["problem"]))
-    return load(source, Headings(frozenset(map(squeezed, known)), main, numbers), limit)
+    headings = Headings(frozenset(map(squeezed, known)), main, numbers, frozenset(given))
+    return load(source, headings, limit)
 
 
 def read_table(source: Source) -> pd.DataFrame:
@@ -61,11 +61,10 @@ def as_frame(raw: RawTable, texts: Collection[str], ids: Collection[str] = ()) -
 
 
 def _with_decimal_points(raw: RawTable, name: str, texts: list[str]) -> list[str]:
-    """Between semicolons, a comma is the decimal mark, and a point may group thousands."""
+    """Between semicolons, a comma is the decimal mark. Only its column tells what a point is."""
     pointed = [text for text in texts if "." in text]
     if pointed and all(map(_GROUPED.fullmatch, pointed)):
-        cells = (cell for column in raw.columns.values() for cell in column)
-        if any(isinstance(cell, str) and _WITH_COMMA.fullmatch(cell) for cell in cells):
+        if any("," in text or text.count(".") > 1 for text in texts):
             texts = [text.replace(".", "") for text in texts]
         else:
             log.warning(

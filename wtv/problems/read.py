@@ -13,7 +13,6 @@ from typing import Any
 import pandas as pd
 
 from wtv.errors import WtvError, listing
-from wtv.io.export import SURROGATE
 from wtv.io.formats import Source
 from wtv.io.raw import RawTable, Spoiled
 from wtv.problems.derive import Choice
@@ -116,7 +115,6 @@ def _check_problems(raw: RawTable, problem: Choice) -> None:
     faults: dict[str, Callable[[Any], object]] = {
         "empty": is_missing,
         "not text": lambda value: not isinstance(value, str),
-        "not valid Unicode (half of a surrogate pair)": SURROGATE.search,
     }
     for fault, has in faults.items():
         if rows := [row for row, value in enumerate(problem.values) if has(value)]:

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
+from decimal import Context, Decimal
 from fractions import Fraction
 from itertools import combinations
 
@@ -11,6 +11,7 @@ from wtv.problems.calculation import LARGEST_COUNT, Calculation, is_in_cents, re
 from wtv.problems.quantities import Quantity, ceiling
 
 MOST_CANDIDATES = 60  # new values that are tried for one number
+LARGEST = 10**15  # a longer run of digits is a code, and no quantity
 
 # In such a problem a small number may count the items that the text goes on to list.
 _LISTS_ITEMS = re.compile(
@@ -26,6 +27,7 @@ _COMPARES = re.compile(
     r"|holds?|fits?)\b",
     re.IGNORECASE,
 )
+_HAS_PARTS = re.compile(r"\bthe (other|remaining) \d|\d of (them|th[eo]se|whom)\b", re.IGNORECASE)
 _GRAINS = [Fraction(10) ** power / part for power in range(9, -3, -1) for part in (1, 2)][:-1]
 _VOWEL_SOUND = re.compile(r"8|1[18](\D|$)")
 
@@ -54,6 +56,8 @@ def is_free(problem: str, calculation: Calculation, quantity: Quantity) -> bool:
     namesakes = [other for other in calculation.quantities if value in other.forms]
     if not quantity.is_plain or not uses or len(namesakes) > 1 or value in calculation.known:
         return False
+    if value >= LARGEST:
+        return False
     is_price = problem[: quantity.span[0]].endswith("$")
     if value.denominator == 1 and value <= LARGEST_COUNT:
         # Any of several uses may be a count that the solution's author made.
@@ -71,6 +75,8 @@ def new_answer(
     results = calculation.results_with(new)
     if results is None or not is_in_cents(results[-1]):
         return None
+    if _HAS_PARTS.search(problem) and any(_is_in_an_unused_sum(calculation, q) for q in new):
+        return None
     if _COMPARES.search(problem):
         pairs = [(q.value, new.get(q, q.value)) for q in calculation.quantities if q.is_plain]
         pairs += zip((step.result for step in calculation.steps), results, strict=True)
@@ -78,6 +84,16 @@ def new_answer(
             if old != other_old and (old - other_old) * (now - other_now) <= 0:
                 return None
     return results[-1]
+
+
+def _is_in_an_unused_sum(calculation: Calculation, quantity: Quantity) -> bool:
+    """As 3 is in `5 friends: 2 of them ..., the other 3 ...`, if the solution never needs the 5."""
+    others = [other.value for other in calculation.quantities if other is not quantity]
+    for pair in combinations(others, 2):
+        low, middle, high = sorted((*pair, quantity.value))
+        if low + middle == high and any(calculation.uses(v) < others.count(v) for v in pair):
+            return True
+    return False
 
 
 def _candidates(problem: str, quantity: Quantity, rng: random.Random) -> list[Fraction]:
@@ -104,7 +120,8 @@ def _remoteness(quantity: Quantity, value: Fraction) -> tuple[bool, bool]:
 
 
 def _decimal(value: Fraction) -> str:
-    return f"{Decimal(value.numerator) / value.denominator:f}"
+    digits = len(str(value.numerator)) + 20  # the default precision would round a long answer
+    return f"{Context(digits).divide(value.numerator, value.denominator):f}"
 
 
 def _like(written: str, value: Fraction) -> str:

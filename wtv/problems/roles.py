@@ -10,6 +10,7 @@ from wtv.io.raw import RawTable
 from wtv.problems import derive, multiple_choice
 from wtv.problems.derive import Choice
 from wtv.problems.fields import is_missing
+from wtv.problems.hints import likely_problem, option
 from wtv.problems.names import ROLES, key, role_of, same
 
 log = logging.getLogger(__name__)
@@ -18,9 +19,11 @@ log = logging.getLogger(__name__)
 HALVES = [("body", "question"), ("context", "question"), ("instruction", "input")]
 
 
-def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
+def assign_roles(
+    raw: RawTable, given: Mapping[str, str], with_problem: bool = True
+) -> dict[str, Choice]:
     """Find every role: as the user gave it (an empty name turns it off), by name, or derived."""
-    chosen = {role: _given(raw, role, name) for role, name in given.items() if name}
+    chosen = {role: given_column(raw, role, name) for role, name in given.items() if name}
     taken = {choice.origin for choice in chosen.values()}
     columns = {name: values for name, values in raw.columns.items() if name not in taken}
     nested = {
@@ -29,6 +32,8 @@ def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
         for name, values in derive.nested_columns(*column).items()
         if name not in taken
     }
+    if not with_problem:
+        given, chosen["problem"] = {**given, "problem": ""}, Choice("", [None] * len(raw))
     if "problem" not in given:
         chosen |= _unnamed_columns(raw) if raw.headerless and not given else _halves(columns)
     for role in ROLES:
@@ -56,8 +61,10 @@ def assign_roles(raw: RawTable, given: Mapping[str, str]) -> dict[str, Choice]:
     return {role: chosen[role] for role in ROLES if role in chosen and given.get(role) != ""}
 
 
-def _given(raw: RawTable, role: str, name: str) -> Choice:
-    if choice := _lookup(raw.columns, name):
+def given_column(raw: RawTable, role: str, name: str) -> Choice:
+    if choice := _lookup(raw.columns, name) or _lookup(
+        raw.columns, name.removeprefix(f"{raw.path}.")
+    ):
         return choice
     parts = [_lookup(raw.columns, part) for part in name.split("+")]
     cells = [part.values for part in parts if part]
@@ -134,7 +141,7 @@ def _unnamed_columns(raw: RawTable) -> dict[str, Choice]:
     if len(choices) == 1 or (len(choices) == 2 and sizes[0] > 2 * sizes[1]):
         chosen = dict(zip(("problem", "answer"), choices, strict=False))
     elif len(choices) == 6 and set(choices[-1].values) <= set("ABCD"):
-        options = _given(raw, "options", "+".join(choice.origin for choice in choices[1:-1]))
+        options = given_column(raw, "options", "+".join(choice.origin for choice in choices[1:-1]))
         chosen = {"problem": choices[0], "options": options, "answer": choices[-1]}
     else:
         return {}
@@ -149,9 +156,10 @@ def _no_problem_column(raw: RawTable) -> WtvError:
             "--column problem=1 --column answer=2."
         )
     by_number = ", or by number (problem=1) if the file has no header" if raw.decimal else ""
+    name = likely_problem(raw.columns) or "NAME"
     return WtvError(
         f"{raw.source} has no column of problems with a known name. Its columns are "
-        f"{listing(raw.columns, 30)}. Name it with --column problem=NAME{by_number}."
+        f"{listing(raw.columns, 30)}. Name it, as in {option('problem', name)}{by_number}."
     )
 
 

@@ -30,6 +30,23 @@ _CONVENTIONS = re.compile(
     r"|domain|range|amplitude|period|base|hexadecimal|quadrants?|triangles?)\b",
     re.IGNORECASE,
 )
+# Here x, y and z are axes, and k is the third unit vector.
+_SPACE = re.compile(
+    r"\b(flux|solids?|rotat\w*|revol\w*|vertical\w*|horizontal\w*|origin|areas?|volumes?|surfaces?"
+    r"|gradients?|curl|divergence|tangent to|bounded|enclosed|reflect\w*|translat\w*|shift\w*)\b"
+    r"|\\(vec|hat|nabla|iint|oint)",
+    re.IGNORECASE,
+)
+# In physics and chemistry a letter may be a constant that the problem does not define.
+_SCIENCE = re.compile(
+    r"\b(photons?|electrons?|protons?|wavelengths?|energy|momentum|electric|magnetic|entropy"
+    r"|molecul\w*|moles?|gas|relativ(ity|istic)|speed of light|eV)\b",
+    re.IGNORECASE,
+)
+_UNIT = re.compile(
+    r"[\d}](?:\s|\\[,; ])*([kMGTnp]?(?:Hz|Pa|eV|cal|Wh)|k[JNWVB]|[np][msF]|[mk]ph)\b"
+)
+_NAMED_TUPLE = re.compile(r"[(\[{] ?[a-z](?:_\w)? ?[,;] ?[a-z]")
 _VARIABLES = "xyznkpqtbc"
 _NEW_VARIABLES = "uvwhj"
 _SENTENCE_BREAK = re.compile(r"(?:(?<=[a-z]{4}[.?!])|(?<=[\d$][.?!])) +(?=[A-Z])")
@@ -114,7 +131,37 @@ def variables(text: str, answer: str, rng: random.Random) -> str | None:
     if not old or not new:
         return None
     before, after = rng.choice(old), rng.choice(new)
+    bound = _bound_letters(text, parts, answer)
+    if before in bound:
+        free = [letter for letter in old if letter not in bound]
+        if not free:
+            return None
+        before = rng.choice(free)
     return _in_formulas(parts, lambda formula: formula.replace(before, after))
+
+
+def _bound_letters(text: str, parts: list[str], answer: str) -> set[str]:
+    """The letters whose name bears on the answer, though the answer does not hold them."""
+    formulas = " ".join(parts[1::2])
+    letters = set(re.findall("[a-z]", _bare(formulas)))
+    # Unless the problem names the tuple, the alphabet gives the order of the values in (4, 3).
+    has_tuple = re.search(r"\([^()\[\]]*[,;][^()\[\]]*\)|pmatrix", answer) and "infty" not in answer
+    has_tuple = has_tuple or ("," in answer and re.search(r"(?i)\b(system|solve)\b", text))
+    if has_tuple and len(letters) > 1 and not _NAMED_TUPLE.search(_bare(formulas)):
+        return letters
+    if _SCIENCE.search(text):
+        return letters
+    bound = set("".join(_UNIT.findall(formulas)))
+    bound |= set(re.findall(r"(?<![a-zA-Z'’])[a-z](?![a-zA-Z])", " ".join(parts[::2])))
+    # The words that tell of axes are known only in English.
+    if len(letters & set("xyz")) > 1 and (_SPACE.search(text) or not _is_english(text)):
+        bound |= set("xyzk")
+    return bound
+
+
+def _is_english(text: str) -> bool:
+    prose = re.sub(r"(?s)\[asy\].*?\[/asy\]|```.*?```", " ", text)
+    return bool(re.search(r"(?i)\b(the|of|is|are|how|what|find|and|for)\b", prose))
 
 
 def spacing(text: str, answer: str, rng: random.Random) -> str | None:
@@ -135,9 +182,8 @@ def spacing(text: str, answer: str, rng: random.Random) -> str | None:
 
 def clause(text: str, answer: str, rng: random.Random) -> str | None:
     """Put a sentence with a number, about something else, before an English problem."""
-    english = re.search(r"\b(the|of|is|are|how|what|find|and|for)\b", text, re.IGNORECASE)
     unrelated = [s for words, s in _CLAUSES.items() if not re.search(words, text, re.IGNORECASE)]
-    if not english or not unrelated or _ABOUT_TEXT.search(text):
+    if not _is_english(text) or not unrelated or _ABOUT_TEXT.search(text):
         return None
     # A number that is the answer would hand it to a model that only copies.
     numbers = [n for n in range(11, 100) if str(n) not in text and str(n) not in answer]

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -123,7 +122,8 @@ def make_variants(
         rows = list(_published(problems))
         kinds = list(dict.fromkeys(row[KIND] for row in rows if row[KIND] != ORIGINAL))
     else:
-        maker = _Maker(load_templates(template_files), solutions, seed)
+        taken = set(map(text_key, problems.texts))
+        maker = _Maker(load_templates(template_files), solutions, seed, taken)
         rows = []
         for original in _distinct(_records(problems)):
             rows.append(original)
@@ -131,7 +131,8 @@ def make_variants(
                 rows += maker.variants(original, kind, variants)
     table = pd.DataFrame(rows, dtype=object)
     originals = _as_problems(_originals(table, solutions), problems.name)
-    tested = {row["original_id"] for row in rows if _can_show_method(row)}
+    known = set(map(text_key, originals.texts))
+    tested = {row["original_id"] for row in rows if _can_show_method(row, known)}
     return Variants(table, _counts(table, kinds), originals, len(tested))
 
 
@@ -188,29 +189,36 @@ class _Maker:
     templates: dict[str, Template]
     solutions: dict[str, Any]
     seed: int
+    taken: set[str]  # a variant that is another problem of the set may be recalled as well
 
     def variants(self, original: Record, kind: str, count: int) -> list[Record]:
         made: dict[str, Record] = {}
-        for cells in islice(self._changes(original, kind), count * TRIES):
-            made.setdefault(cells["problem"], cells)
+        own = text_key(original["problem"])
+        for cells in self._changes(original, kind, count * TRIES):
+            text = cells["problem"]
+            is_new = text_key(text) == own or text_key(text) not in self.taken
+            if is_new and text != original["problem"]:
+                made.setdefault(text, cells)
             if len(made) == count:
                 break
+        self.taken.update(map(text_key, made))
         return [
             original | cells | {"id": f"{original['id']}/{kind}-{number}", KIND: kind}
             for number, cells in enumerate(made.values(), 1)
         ]
 
-    def _changes(self, original: Record, kind: str) -> Iterator[Record]:
+    def _changes(self, original: Record, kind: str, draws: int) -> Iterator[Record]:
         text, options = original["problem"], original.get("options")
         answer = answer_text(original["answer"]) or ""
         if kind == NUMBERS and not options and text in self.solutions:
             rng = random.Random(f"{self.seed} {text}")
             for new, value in renumbered(text, str(self.solutions[text]), answer.strip(), rng):
                 yield {"problem": new, "answer": value}
-        attempt = 0
-        while cells := self._draw(original, kind, answer, f"{self.seed} {kind} {attempt}"):
+        for attempt in range(draws):
+            cells = self._draw(original, kind, answer, f"{self.seed} {kind} {attempt}")
+            if not cells:
+                return
             yield cells
-            attempt += 1
 
     def _draw(self, original: Record, kind: str, answer: str, salt: str) -> Record | None:
         text, options = original["problem"], original.get("options")
@@ -279,12 +287,12 @@ def _as_problems(table: pd.DataFrame, name: str) -> Problems:
     return Problems(table, {role: each for role, each in usual.items() if each in table}, name)
 
 
-def _can_show_method(row: Record) -> bool:
+def _can_show_method(row: Record, originals: set[str]) -> bool:
     """Shuffled options change the answer's letter, but a model can recall the option's text."""
     answers = row["answer"], row["original_answer"]
     if row[KIND].lower() in (ORIGINAL, OPTIONS, *OTHER_METHOD) or None in answers:
         return False
-    return not same_answer(*answers)
+    return not same_answer(*answers) and text_key(row["problem"]) not in originals
 
 
 def _counts(table: pd.DataFrame, kinds: Sequence[str]) -> pd.DataFrame:
