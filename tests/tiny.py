@@ -5,7 +5,13 @@ import transformers
 from tokenizers import processors
 
 from scripts.support.offline import CHAT, PLANTED, byte_tokenizer, config, plant_outliers  # noqa: F401
-from scripts.support.reference import reference, relative, rounding_ratio, scores_in_float32, worst_error  # noqa: F401
+from scripts.support.reference import (  # noqa: F401
+    reference,
+    relative,
+    rounding_ratio,
+    scores_in_float32,
+    worst_error,
+)
 
 
 def tokenizer(chat=None, adds_start=False):

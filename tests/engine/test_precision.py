@@ -42,7 +42,9 @@ def lens(model, folder):
 
 def trace(model, folder):
     rows = [row | {"response": "We add. So 20."} for row in ROWS]
-    return wtv.trace(rows, model=model, out=folder / "t.jsonl", cuts=2, **FORCED).table.logp_reference
+    return wtv.trace(
+        rows, model=model, out=folder / "t.jsonl", cuts=2, **FORCED
+    ).table.logp_reference
 
 
 def patch(model, folder):
@@ -147,7 +149,9 @@ def test_the_planted_outliers_defeat_eager_attention(tmp_path):
     folder, ids = tiny.save_planted(tmp_path, "qwen2"), range(40, 60)
     want = tiny.reference(tiny.plain_model(folder), ids)["final"]
     for dtype in ("bfloat16", "float16"):
-        eager = transformers.AutoModel.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+        eager = transformers.AutoModel.from_pretrained(
+            folder, dtype=dtype, attn_implementation="eager"
+        )
         assert not tiny.relative(tiny.reference(eager, ids)["final"], want).mean() < 0.3
 
 

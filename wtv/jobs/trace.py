@@ -173,8 +173,8 @@ def _items(problems: Problems, responses: list[Response], cuts: int) -> list[_It
     items = []
     rows = zip(responses, reference_spellings(problems), origins(problems), strict=True)
     for response, reference, origin in rows:
-        others = (response.final and response.final.text, origin and origin.answer)
-        candidates = [reference, *(spellings(text) if text else () for text in others)]
+        original = spellings(origin.answer, origin.text) if origin and origin.answer else ()
+        candidates = (reference, response.own_answer, original)
         answers = {name: own for name, own in zip(ANSWERS, candidates, strict=True) if own}
         items.append(_Item(response, response.cuts(cuts), answers))
     if not any(item.answers for item in items):

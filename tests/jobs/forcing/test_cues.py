@@ -146,6 +146,12 @@ def test_other_spellings(reference, written):
     assert found[0] == reference and (written is None or written in found)
 
 
+def test_money_may_have_its_sign():
+    assert {r"\$1,200", "$1200"} < set(spellings("1200", "A hat is $5, and a cap $7. All?"))
+    assert r"\$2.50" in spellings("2.5", "How many dollars?")
+    assert spellings("12", "Add $5$ and $3 + 4$.") == ("12",)
+
+
 def test_no_spelling_has_another_value():
     assert "0.333333" not in spellings(r"\frac13") and "12" not in spellings("1,2")
     assert "5" not in spellings(r"5\text{ million}") and "32" not in spellings("3 2")

@@ -13,7 +13,7 @@ from torch import Tensor
 from wtv.engine.forward import attention
 from wtv.engine.forward.attention import Unpackable
 from wtv.engine.forward.batch import Batch, ForwardPath, upload
-from wtv.engine.forward.eager import widened_attention, plain_attention
+from wtv.engine.forward.eager import plain_attention, widened_attention
 from wtv.engine.forward.packed import Packed, require_packable
 from wtv.engine.forward.padded import Mixing, Padded
 from wtv.engine.forward.prefix_tree import Tree

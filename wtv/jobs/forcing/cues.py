@@ -21,7 +21,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.jobs.forcing.responses import Asked, Response, responses_of
 from wtv.jobs.forcing.scores import Forced, forced_lengths, score_answers, steering_of, under
-from wtv.jobs.forcing.spellings import reference_spellings, spellings
+from wtv.jobs.forcing.spellings import reference_spellings
 from wtv.jobs.scoring import Scorer, open_scorer
 from wtv.jobs.sequences import Sequences, answered, problem_sequences
 from wtv.options import ModelOptions
@@ -195,10 +195,9 @@ def _trials(response: Response, cues: Sequence[Cue]) -> list[Forced]:
     final, count = response.final, response.reasoning_tokens
     assert final
     own_words = Cue(response.text[response.offsets[count] : final.start], "", literal=True)
-    as_written = response.text[final.start : final.end]
     return [
-        response.forced(own_words, count, (as_written,)),
-        *(response.forced(cue, count, spellings(final.text)) for cue in cues),
+        response.forced(own_words, count, response.own_answer[:1]),
+        *(response.forced(cue, count, response.own_answer) for cue in cues),
     ]
 
 

@@ -145,7 +145,9 @@ def pairs_of(twins: Twins, asked: Asked, scorer: Scorer, cue: Cue) -> Iterator[P
     controls = in_their_prompts([text or "none" for text in twins.controls])
     own = list(asked.forced(cue).values())
     theirs = [
-        replace(own[row], start=originals[row], spellings=spellings(str(origin.answer)))
+        replace(
+            own[row], start=originals[row], spellings=spellings(str(origin.answer), origin.text)
+        )
         for row, origin in enumerate(twins.origins)
     ]
     scores = dict(score_answers(scorer, [*own, *theirs]))

@@ -15,7 +15,7 @@ from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.engine.text.spelling import spell
 from wtv.grading.final import Final, find_final
 from wtv.jobs.forcing.scores import Forced
-from wtv.jobs.forcing.spellings import Spellings, reference_spellings
+from wtv.jobs.forcing.spellings import Spellings, reference_spellings, spellings
 from wtv.jobs.sequences import Sequences, answered, problem_sequences
 from wtv.problems.table import Problems
 from wtv.problems.tokens import RESPONSE
@@ -44,10 +44,21 @@ class Response:
         """The position of the response's first token."""
         return len(self.ids) - len(self.offsets) + 1
 
+    @property
+    def problem(self) -> str:
+        return self.prompt.text[slice(*self.prompt.span)]
+
     @cached_property
     def final(self) -> Final | None:
-        problem = self.prompt.text[slice(*self.prompt.span)]
-        return find_final(self.text, self.prompt.text, self.is_cut_off, problem)
+        return find_final(self.text, self.prompt.text, self.is_cut_off, self.problem)
+
+    @property
+    def own_answer(self) -> Spellings:
+        """Empty if it states none. The first spelling is the response's."""
+        if self.final is None:
+            return ()
+        as_written = self.text[self.final.start : self.final.end]
+        return tuple(dict.fromkeys([*spellings(as_written, self.problem), self.final.text]))
 
     @cached_property
     def reasoning_tokens(self) -> int:
@@ -80,9 +91,9 @@ class Response:
             count -= 1
         return count
 
-    def forced(self, cue: Cue, count: int, spellings: Spellings) -> Forced:
+    def forced(self, cue: Cue, count: int, answer: Spellings) -> Forced:
         lead = cue.lead(self.prompt, self.text[: self.offsets[count]])
-        return Forced(self.ids[: self.start + count], lead, spellings, cue.after)
+        return Forced(self.ids[: self.start + count], lead, answer, cue.after)
 
 
 def responses_of(sequences: Sequences, tokenizer: Any) -> list[Response]:
@@ -124,7 +135,7 @@ class Asked:
         """By row, for those with a reference: the answer at once."""
         tokens, prompts = self.sequences.tokens, self.sequences.prompts
         return {
-            row: Forced(tokens[row], cue.lead(prompts[row]), spellings, cue.after)
-            for row, spellings in enumerate(self.references)
-            if spellings
+            row: Forced(tokens[row], cue.lead(prompts[row]), reference, cue.after)
+            for row, reference in enumerate(self.references)
+            if reference
         }

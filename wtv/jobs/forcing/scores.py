@@ -19,8 +19,10 @@ from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 
 # Tokens that leave an answer as it is: a line break, a full stop, the end of the turn, or a unit.
+# In a box, only a unit does.
 _GOES_ON = r"(?:and|or|to|times|plus|minus|over|pi|hundred|thousand|\w+illion)\b"
-ENDS_AN_ANSWER = re.compile(rf"\s*\n|[.;)](?!\d)|<\S+>| (?!{_GOES_ON})[^\W\d_]{{2}}")
+UNIT = re.compile(rf" (?!{_GOES_ON})[^\W\d_]{{2}}")
+ENDS_AN_ANSWER = re.compile(rf"\s*\n|[.;)](?!\d)|<\S+>|{UNIT.pattern}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def score_answers(
     askers: dict[tuple[bytes, str, str, str], list[int]] = defaultdict(list)
     for number, answer in enumerate(answers):
         start = answer.start.tobytes()
-        for spelling in answer.spellings:
+        for spelling in dict.fromkeys(answer.spellings):
             own = (answer.lead, spelling, answer.after)
             if len(answer.start) + len(statements[own].ids) <= (scorer.context or np.inf):
                 askers[start, *own].append(number)
@@ -147,7 +149,8 @@ class _Endings:
             return
         last = self._name(statement.ids[-1])
         rank[[self._name(token).startswith(last) for token in best[:, -1].tolist()], -1] = 1  # `}.`
-        if statement.answer_end is not None and not statement.after.startswith("}"):
+        if statement.answer_end is not None:
+            ends = UNIT if statement.after.startswith("}") else ENDS_AN_ANSWER
             at = statement.answer_end - statement.given
             texts = map(self._text, best[:, at].tolist())
-            rank[[ENDS_AN_ANSWER.match(text) is not None for text in texts], at:] = 1
+            rank[[ends.match(text) is not None for text in texts], at:] = 1

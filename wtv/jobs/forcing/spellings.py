@@ -21,15 +21,19 @@ _ROOT = re.compile(r"\\sqrt\s*(\w)")
 _SIZES_AND_SPACES = re.compile(r"\\(?:left|right)(?![a-z])|(?<!\\)\\[!,;]")
 _UNIT = re.compile(r"^\\?\$|(?<=[\d}])\s*(?:\\?%|\^\{?\\circ\}?|°|\\(?:text|mbox)\{ [a-z ]+\})$")
 _SCALE = re.compile(r"illion|thousand|hundred|dozen")  # these look like units
+# A formula closes its dollar sign soon, and with no space before the second one.
+_MONEY = re.compile(r"(?<!\S)\\?\$\d(?![^$]{0,40}[^\s\\]\$)|\bdollars?\b")
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3}){1,9}|\d{0,30})(?:\.\d{1,30})?(?:/[1-9]\d{0,30})?")
 
 
-def spellings(answer: str) -> Spellings:
+def spellings(answer: str, problem: str = "") -> Spellings:
     """The answer as it stands, and the usual other ways to write it."""
     tidy = _tidy(answer)
     found = [answer, tidy]
     if (value := _value(tidy)) is not None:
         found += _of_number(value)
+        if _MONEY.search(problem):
+            found += [sign + own for sign in ("\\$", "$") for own in _of_money(value)]
     elif not re.search(r"[a-zA-Z\d] +[a-zA-Z\d]", tidy):  # these spaces carry meaning
         tight = tidy.replace(" ", "")
         spaced = re.sub(r"(?<=[\w})])([-+=])", r" \1 ", tight).replace(",", ", ")
@@ -66,6 +70,12 @@ def _of_number(value: Fraction) -> list[str]:
     return found
 
 
+def _of_money(value: Fraction) -> list[str]:
+    if value.denominator == 1:
+        return _of_number(value)
+    return [f"{float(value):.2f}"] if 100 % value.denominator == 0 else []
+
+
 def reference_spellings(problems: Problems) -> list[Spellings]:
     """For each row, none if it has no reference. The model's right answers add their own."""
     references = stated_answers(problems)
@@ -73,11 +83,12 @@ def reference_spellings(problems: Problems) -> list[Spellings]:
     if "response" in problems.roles:
         for reference, answer in _right_answers(problems, references):
             own[reference].append(answer)
-    found = {
-        reference: (*spellings(reference), *sorted(own[reference], key=len)[:MOST_OWN])
-        for reference in set(filter(None, references))
-    }
-    return [found[reference] if reference else () for reference in references]
+    return [
+        (*spellings(reference, problem), *sorted(own[reference], key=len)[:MOST_OWN])
+        if reference
+        else ()
+        for reference, problem in zip(references, problems.texts, strict=True)
+    ]
 
 
 def _right_answers(problems: Problems, references: list[str | None]) -> list[tuple[str, str]]:
@@ -88,7 +99,7 @@ def _right_answers(problems: Problems, references: list[str | None]) -> list[tup
         records, responses, problems.texts, references, strict=True
     ):
         final = Answer(record | {columns.GENERATION: response, columns.PROBLEM: problem}).final
-        if not reference or not final or final.text in spellings(reference):
+        if not reference or not final or final.text in spellings(reference, problem):
             continue
         values = {_value(_tidy(text)) for text in (reference, final.text)}
         if None in values or len(values) == 1:  # two different numbers need no grader
