@@ -86,5 +86,41 @@ def test_the_survey_gives_what_each_function_gives(dump):
     for drawn in found.maps:
         scores = wtv.pca(dump, k=2, layer=drawn.layer).scores[["pc1", "pc2"]]
         places = wtv.map(dump, layer=drawn.layer).table[["x", "y"]]
-        np.testing.assert_array_equal(drawn.map.coordinates, places)
+        turned = np.sort(np.abs(drawn.map.coordinates))
+        np.testing.assert_array_equal(turned, np.sort(np.abs(places)))
         np.testing.assert_allclose(scores, places, atol=1e-4)
+
+
+def test_the_maps_of_a_report_do_not_flip_between_layers(tmp_path):
+    rows, states = planted(60)
+    places = states["0"] * np.r_[5, 4.5, np.ones(10)]
+    layers = {"0": -places, "1": places, "2": places * np.r_[-1, 2, np.ones(10)]}
+    with wtv.open(save(tmp_path / "d.h5", rows, layers)) as opened:
+        maps = survey(opened, load_labels(opened), SurveyOptions(opened.layers, "1", "mean")).maps
+        np.testing.assert_array_equal(maps[1].map.coordinates, wtv.map(opened).table[["x", "y"]])
+    for drawn in (maps[0], maps[2]):
+        agreement = np.corrcoef(drawn.map.coordinates.T, maps[1].map.coordinates.T)
+        assert np.diag(agreement, 2).min() > 0.7
+        variances = drawn.map.coordinates.var(axis=0)
+        assert drawn.map.shares[0] / drawn.map.shares[1] == pytest.approx(
+            np.divide(*variances), 1e-3
+        )
+
+
+@pytest.mark.parametrize("is_templated", [True, False])
+def test_clusters_that_are_just_templates_say_so_and_their_legend_fits(tmp_path, is_templated):
+    rows, states = planted(120, width=24)
+    if is_templated:
+        rows = [row | {"problem": f"{n} {rows[n % 24]['problem']}"} for n, row in enumerate(rows)]
+    dump = save(tmp_path / "d.h5", rows, {"0": states["0"] + 30 * np.eye(24)[np.arange(120) % 24]})
+    found = wtv.cluster(dump, k=24)
+    assert found.is_wordings == ("only repeat the problems' wordings" in found.findings[0])
+    assert found.is_wordings == is_templated
+    if is_templated:
+        figure = found.figure()
+        assert not figure.axes[0].get_legend() and len(figure.axes[0].texts) == 24
+    else:
+        figure = wtv.cluster(dump, k=15).figure()
+        figure.draw_without_rendering()
+        legend = figure.axes[0].get_legend().get_window_extent()
+        assert not legend.overlaps(figure.axes[-1].get_tightbbox())

@@ -53,7 +53,7 @@ def test_knowing_the_template_is_worth_nothing(cli, pairs, tmp_path):
     recalled = rng.permutation(np.arange(36) % 2 == 0)[template[::2]]
     states = rng.normal(size=(36, 256))[template] + 0.01 * rng.normal(size=(2 * COUNT, 256))
     rows, said = recall(cli, tmp_path, pairs, recalled, [states])
-    assert rows["0", "probe"]["auroc"] < 0.8 and "not shown to tell" in said
+    assert rows["0", "probe"]["auroc"] < 0.8 and "no evidence that the states tell" in said
 
 
 def test_any_two_classes_can_be_compared(pairs, tmp_path):

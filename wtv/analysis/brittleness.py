@@ -254,8 +254,8 @@ def _findings(models: list[_Model], records: list[Record]) -> list[str]:
         if model.run.name in overall:
             own.append(_drop_finding(overall[model.run.name]))
         counts = Counter(model.places["place"])
-        placed = "; ".join(f"{place}, {counts[place]:,}" for place in p.PLACES if counts[place])
-        own += [f"The problems in each place: {placed}.", *_limits(model)]
+        placed = "; ".join(f"{place}: {counts[place]:,}" for place in p.PLACES if counts[place])
+        own += [f"The problems divide as follows. {placed.capitalize()}.", *_limits(model)]
         findings += [f"{model.run.name}: {line}" for line in own] if len(models) > 1 else own
     return findings
 
@@ -266,9 +266,10 @@ def _recall_finding(places: pd.DataFrame, families: np.ndarray) -> Iterator[str]
         _, low, high, _ = share(places["recalled"].to_numpy(float), families)
         method = (places["place"] == p.CHANGED).sum()
         yield (
-            f"Of the {tested:,} solved problems that were tested on a changed answer, {recalled:,} "
-            f"are recalled ({recalled / tested:.0%}, 95% interval {low:.0%} to {high:.0%}), and "
-            f"{method:,} show a method."
+            f"Of {counted(tested, 'solved problem')} with a variant whose answer is another, "
+            f"{counted(recalled, 'is', 'are')} recalled ({recalled / tested:.0%}, 95% interval "
+            f"{low:.0%} to {high:.0%}): the model repeats the original's answer. "
+            f"{counted(method, 'shows', 'show')} a method: it finds the new answer."
         )
     elif (places["place"] == p.UNSOLVED).all():
         yield (

@@ -10,18 +10,20 @@ import pandas as pd
 
 from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, one_layer, opened, sample_problems
+from wtv.analysis.wording import in_prose
 from wtv.errors import WtvError
 from wtv.figures.colours import colour
 from wtv.figures.scatter import scatter
 from wtv.figures.style import heat_map, new_figure, short, styled
 from wtv.geometry import clusters
 from wtv.geometry.clusters import NOISE, Clusters
-from wtv.geometry.sampling import require_spread
+from wtv.geometry.sampling import require_spread, sample_rows
 from wtv.geometry.spaces import distance_matrix, principal_axes, transformed
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.device import Device, select_backend
+from wtv.labels.families import families
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.labels.variables import Variable, as_variable
 from wtv.problems.keys import text_key
@@ -36,7 +38,8 @@ log = logging.getLogger(__name__)
 USUAL_COLUMNS = ("domain", "difficulty", "correct", "length")
 NO_GAPS = 0.25  # k-means reaches this silhouette by cutting one long cloud in half
 METHODS = {"kmeans": "k-means", "hdbscan": "HDBSCAN", "hierarchical": "Ward's tree"}
-MEASURES = {"ami": "adjusted mutual information", "variance_explained": "share of rank variance"}
+MEASURES = ("ami", "variance_explained")  # those that the findings quote
+ONE_WORDING = 0.8  # with this share of them from their cluster's largest family, it is no finding
 
 MOST_CLASSES = 12
 MOST_WITH_NUMBERS = 15  # clusters; more leave no room for a number in each cell
@@ -84,6 +87,7 @@ class Clustering(Result):
     rows: np.ndarray  # the problems clustered
     points: np.ndarray  # (rows, width) in the space of the distance
     compared: list[Variable]  # for those rows
+    is_wordings: bool  # whether a cluster is, as a rule, just one family of near copies
 
     def summary(self) -> pd.DataFrame:
         return self.contents
@@ -158,11 +162,12 @@ def cluster_states(
         silhouette=found.silhouette,
         agreement=[agreement.to_dict("records")] * len(contents),
     )
+    wordings = _wordings(found, rows, labels, options)
     ids, of_all = labels.problems.ids, np.full(len(labels.table), NOISE)
     of_all[rows] = found.labels
     return Clustering(
         table=table,
-        findings=_findings(layer, found, agreement, options),
+        findings=[*_findings(layer, found, agreement, wordings, options), *labels.notes],
         contents=contents,
         agreement=agreement,
         typical=typical,
@@ -173,6 +178,7 @@ def cluster_states(
         rows=rows,
         points=points,
         compared=compared,
+        is_wordings=wordings is not None,
     )
 
 
@@ -257,31 +263,61 @@ def _agreement(found: Clusters, compared: list[Variable]) -> pd.DataFrame:
     return pd.DataFrame(records, columns=["column", "measure", "agreement", "problems"])
 
 
+def _wordings(
+    found: Clusters, rows: np.ndarray, labels: Labels, options: ClusterOptions
+) -> float | None:
+    """The share of problems in their cluster's largest family, if the clusters are just those."""
+    inside = np.flatnonzero(found.labels != NOISE)
+    inside = inside[sample_rows(len(inside), options.sample, options.seed)]
+    if len(inside) < 2 * found.count or not len(inside):
+        return None
+    family = families(labels.as_problems.take(rows[inside]), wordings=True)
+    sizes = pd.DataFrame({"cluster": found.labels[inside], "family": family}).value_counts()
+    share = sizes.groupby("cluster").max().sum() / len(inside)
+    # Clusters that cut one wording up have found something else.
+    are_whole = sizes.groupby("family").max().sum() / len(inside) >= ONE_WORDING
+    return float(share) if share >= ONE_WORDING and are_whole else None
+
+
 def _findings(
-    layer: str, found: Clusters, agreement: pd.DataFrame, options: ClusterOptions
+    layer: str,
+    found: Clusters,
+    agreement: pd.DataFrame,
+    wordings: float | None,
+    options: ClusterOptions,
 ) -> list[str]:
-    main = (
-        f"At layer {layer}, {METHODS[options.method]} puts {len(found.labels):,} problems into "
-        f"{found.count} clusters"
-    )
+    method = METHODS[options.method]
+    main = f"{method} puts {len(found.labels):,} problems into {found.count} clusters"
     if noise := np.count_nonzero(found.labels == NOISE):
         main += f" and leaves {noise:,} in none"
+    findings = [f"At layer {layer}, {main}."]
+    if wordings is not None:
+        findings = [
+            f"The clusters at layer {layer} only repeat the problems' wordings, which says little "
+            f"about the model: {main}, and {wordings:.0%} of the problems have their cluster's "
+            "usual template, or are copies or variants of its usual problem."
+        ]
+    elif found.silhouette < NO_GAPS:
+        findings[0] += " They are more like slices of one cloud than separate groups."
     if np.isfinite(found.silhouette):
-        main += f", with a silhouette of {found.silhouette:.2f}"
-    if found.silhouette < NO_GAPS:
-        main += ": they are more like slices of one cloud than separate groups"
-    findings = [f"{main}."]
-    measured = agreement[agreement["measure"].isin(list(MEASURES))].dropna()
+        findings.append(
+            f"Their separation (the silhouette) is {found.silhouette:.2f}, where 0 means that they "
+            "touch and 1 that wide gaps lie between them."
+        )
+    measured = agreement[agreement["measure"].isin(MEASURES)].dropna()
     if len(measured):
         each = [
-            f"{row.agreement:.2f} with {row.column} ({MEASURES[row.measure]})"
+            f"{row.agreement:z.2f} with {row.column}"
             for row in measured.sort_values("agreement", ascending=False).itertuples()
         ]
         findings.append(
-            f"Their agreement, which is 0 by chance and 1 at most, is {', '.join(each)}."
+            f"Their agreement with the labels, which is 0 by chance and 1 at most, is "
+            f"{in_prose(each)}."
         )
     if found.searched:
-        sentence = f"That number has the best silhouette from 2 to {found.searched} clusters."
+        sentence = (
+            f"From 2 to {found.searched} clusters were tried, and {found.count} separate best."
+        )
         if found.count == found.searched == clusters.LAST_CEILING:
             sentence += " The search ends there, so more may do better: try -k."
         findings.append(sentence)
@@ -300,12 +336,25 @@ def cluster_figure(
     panels = [figure.add_subplot(grid[row].subgridspec(1, 1)[0]) for row in range(count)]
     numbers = [None if label == NOISE else label for label in found.labels]
     scatter(panels[0], coordinates, as_variable("cluster", numbers, "category"))
-    panels[0].set(xlabel="PC 1", ylabel="PC 2", title=f"Layer {layer}")
+    if found.count > MOST_WITH_NUMBERS:  # a legend could not tell so many colours apart
+        _number_clusters(panels[0], coordinates, found)
+    panels[0].set(
+        xlabel="first principal component",
+        ylabel="second principal component",
+        title=f"Layer {layer}",
+    )
     if classes is not None:
         _classes(panels[1], found.labels, classes)
     if found.tree is not None:
         _tree(panels[-1], found.tree, found.count)
     return figure
+
+
+def _number_clusters(axes: Any, coordinates: np.ndarray, found: Clusters) -> None:
+    axes.get_legend().remove()
+    for number in range(min(found.count, LEAVES)):
+        centre = np.median(coordinates[found.labels == number], axis=0)
+        axes.annotate(str(number), centre, (4, 4), textcoords="offset points", fontsize=7)
 
 
 def _classes(axes: Any, labels: np.ndarray, classes: Variable) -> None:

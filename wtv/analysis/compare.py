@@ -60,8 +60,8 @@ class Similarity(Result):
             findings = _between(table.dropna(), one.name, other.name)
             matrix = matrix.rename_axis(index=one.name, columns=other.name)
         limits = (
-            f"CKA is 1 for the same arrangement of the {problems:,} different problems, and 0 for "
-            "an unrelated one."
+            f"The similarity is centred kernel alignment (CKA): 1 for the same arrangement of the "
+            f"{problems:,} different problems, and 0 for an unrelated one."
         )
         return cls(table, [*findings, limits], matrix)
 
@@ -131,10 +131,10 @@ def _within(matrix: pd.DataFrame) -> list[str]:
         return ["There are no two layers with varying states to compare."]
     before, after = min(steps, key=steps.__getitem__)
     if len(steps) == 1:
-        return [f"Layers {before} and {after} have a CKA of {steps[before, after]:.2f}."]
+        return [f"Layers {before} and {after} have a similarity of {steps[before, after]:.2f}."]
     return [
         f"The arrangement of the problems changes most from layer {before} to layer {after}, with "
-        f"a CKA of {steps[before, after]:.2f}. The median from one layer to the next is "
+        f"a similarity of {steps[before, after]:.2f} out of 1. The median of all steps is "
         f"{np.median(list(steps.values())):.2f}."
     ]
 
@@ -145,7 +145,7 @@ def _between(table: pd.DataFrame, name: str, other_name: str) -> list[str]:
     best = table.loc[table["cka"].idxmax()]
     findings = [
         f"Layer {best['layer']} of {name} and layer {best['other_layer']} of {other_name} are the "
-        f"most alike, with a CKA of {best['cka']:.2f}."
+        f"most alike, with a similarity of {best['cka']:.2f} out of 1."
     ]
     closest = table.groupby("layer", sort=False)["cka"].max()
     if len(closest) > 1:

@@ -26,6 +26,7 @@ from wtv.kernels.device import Device, select_backend
 from wtv.kernels.rows import Rows
 from wtv.kernels.spectrum import Spectrum, check_eps, influence_of_rows, measure
 from wtv.labels.equal_groups import equal_groups, members
+from wtv.labels.families import joint_families
 from wtv.labels.load import LabelSource, load_labels
 from wtv.labels.variables import Variable
 from wtv.layers import LayerSpec
@@ -90,7 +91,10 @@ def findings_of(table: pd.DataFrame, width: int) -> list[str]:
         main = f"Over {rows}, {name}, {meaning}, is {_span(part, column)}."
     findings.append(main)
     if column != "dim" and part["sinks"].any():
-        findings.append(f"That is without the sinks. With them, {name} is {_span(part, 'dim')}.")
+        findings.append(
+            "That is without the sinks, a few tokens whose states are far larger than the rest. "
+            f"With them, {name} is {_span(part, 'dim')}."
+        )
     return findings + _limits(table)
 
 
@@ -128,11 +132,11 @@ def _limits(table: pd.DataFrame) -> list[str]:
         counted = f"{rows:,} rows" if distinct == rows else f"the {distinct:,} different rows"
         limits.append(
             f"The number of rows caps the result: {counted} span at most {distinct - 1:,} "
-            f"dimensions, and d(eps) keeps rising until there are about {ROWS_PER_DIMENSION} rows "
+            f"dimensions, and it keeps rising until there are about {ROWS_PER_DIMENSION} rows "
             "for each. Compare it only at an equal number of rows."
         )
     if not table["exact"].all():
-        limits.append("A sketch was used, so d(eps) is an upper bound.")
+        limits.append("A fast approximation was used, so the true dimension may be a little lower.")
     return limits
 
 
@@ -201,7 +205,8 @@ def dim(
             sources.append(stack.enter_context(open_matrices(each, pool, roles)))
             pool = sources[0].pool
         log.info(f"Using {sources[0].describe()}.")
-        variable = load_labels(sources[0].dump, labels).variable(by) if by else None
+        known = load_labels(sources[0].dump, labels) if by else None
+        variable, notes = (known.variable(by), known.notes) if known and by else (None, [])
         matrices = _matrices(_sides(sources), layers, variable, group_rows, seed)
         found = _measure(matrices, shares, backend, method, seed)
         records = [_record(each, shares, at) for each in found for at in range(len(shares))]
@@ -209,7 +214,8 @@ def dim(
         if len(sources) > 1:
             table = table.join(_changes(found, backend, seed))
     spectra = [each.main.shares for each in found for _ in shares]
-    result = Dimensions(table, findings_of(table, matrices[0].rows.width), spectra, variable)
+    findings = [*findings_of(table, matrices[0].rows.width), *notes]
+    result = Dimensions(table, findings, spectra, variable)
     outputs.save(table, result.figure)
     return result
 
@@ -302,12 +308,13 @@ def _with_whole_numbers(table: pd.DataFrame) -> pd.DataFrame:
 def _changes(found: list[_Measured], backend: Backend, seed: int) -> pd.DataFrame:
     """For each row of the table, the difference from the first dump, with a 95% interval.
 
-    The interval is the delta method's, over problems: a problem that raises d(eps) in both dumps
+    The interval is the delta method's, over families: a problem that raises d(eps) in both dumps
     adds nothing to it. It is 1 wider on each side, since d(eps) is a whole number.
     """
     firsts = [each for each in found if each.matrix.side is found[0].matrix.side]
-    problems = len(found[0].matrix.side.source.dump)
-    influence = cache(lambda each: _influence(each, problems, backend, seed))
+    dumps = dict.fromkeys(each.matrix.side.source.dump for each in found)
+    family = joint_families([dump.problem_set for dump in dumps])[0]
+    influence = cache(lambda each: _influence(each, family, backend, seed))
     records: list[tuple[Any, ...]] = []
     with progress(len(found), "intervals") as advance:
         for each in found:
@@ -334,15 +341,16 @@ def _partner(found: _Measured, firsts: list[_Measured]) -> _Measured | None:
     return by_layer[layer] if layer else None
 
 
-def _influence(found: _Measured, problems: int, backend: Backend, seed: int) -> np.ndarray:
-    """(the first dump's problems, eps): by how much each problem raises d(eps)."""
+def _influence(found: _Measured, family: np.ndarray, backend: Backend, seed: int) -> np.ndarray:
+    """(families, eps): by how much each raises d(eps). `family` is of the first dump's problems."""
     side, rows = found.matrix.side, found.matrix.rows
     if rows.has_sinks:
         rows = rows.where(~rows.sinks)
     of_rows = influence_of_rows(rows, found.main, found.main.dimensions, backend, seed)
-    of_problems = np.zeros((problems, of_rows.shape[1]))
-    np.add.at(of_problems, np.asarray(side.links)[side.source.problems(rows.stored)], of_rows)
-    return of_problems
+    problems = np.asarray(side.links)[side.source.problems(rows.stored)]
+    of_families = np.zeros((family.max() + 1, of_rows.shape[1]))
+    np.add.at(of_families, family[problems], of_rows)
+    return of_families
 
 
 @styled

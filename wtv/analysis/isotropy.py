@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -220,8 +220,8 @@ def isotropy(
 
         records = over_layers(measure, source, names, len(measures.chosen_rows), measures.backend)
         result = Isotropy.of(records, measures)
-        outputs.save(result.table, result.figure)
-        views.save(result.table, lambda: _view_figure(measures, names[-1], columns))
+        draw_view = partial(_view_figure, measures, names[-1], columns)
+        outputs.save(result.table, result.figure, lambda: views.save(result.table, draw_view))
     return result
 
 
@@ -261,26 +261,30 @@ def _findings(table: pd.DataFrame, measures: Measures) -> list[str]:
     between = "token types" if measures.pool == "tokens" else "problems"
     findings = []
     if cosines := span_by_layer(table, "inter_cosine", ".2f"):
-        sentence = f"The mean cosine between two {between} is {cosines}."
+        sentence = (
+            f"The mean cosine between the states of two {between} is {cosines}, where 1 means "
+            "the same direction and 0 unrelated ones."
+        )
         if table["inter_cosine_centred"].notna().any():
             largest = table["inter_cosine_centred"].abs().max()
             sentence += f" Once the mean is taken off, it is within {largest:.3f} of 0."
         findings.append(sentence)
     if dimensions := span_by_layer(table, "lid", ".1f"):
         findings.append(
-            f"The local intrinsic dimension is {dimensions}. It rises with the number of points, "
-            "so compare it only at an equal number."
+            "The number of directions in which a state has close neighbours (its intrinsic "
+            f"dimension) is {dimensions}. It rises with the number of points, so compare it only "
+            "at an equal number."
         )
     if "clusters" in table:
         findings.append(
-            f"{(table['clusters'] > 1).sum()} of {len(table)} layers have clusters with a "
-            f"silhouette of {WEAK_SILHOUETTE} or more."
+            f"{(table['clusters'] > 1).sum()} of {len(table)} layers have clusters whose "
+            f"separation (the silhouette, from 0 to 1) is {WEAK_SILHOUETTE} or more."
         )
     unit = "token" if measures.pool == "tokens" else measures.pool
     points = table["points"].max()
     limits = f"A layer has up to {points:,} {unit} states."
     if points > measures.sample:
-        sampled = "Silhouettes and dimensions" if "clusters" in table else "Dimensions"
+        sampled = "Separations and dimensions" if "clusters" in table else "Dimensions"
         limits += f" {sampled} are taken at {measures.sample:,} of them."
     return [*findings, limits]
 

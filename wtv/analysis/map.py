@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,13 +23,14 @@ from wtv.figures.colours import GREY
 from wtv.figures.scatter import scatter
 from wtv.figures.sites import by_site
 from wtv.figures.style import layer_curves, new_figure, styled
+from wtv.geometry.concepts import unit
 from wtv.geometry.maps import METHODS, Map, is_quadratic, make_map
 from wtv.geometry.scores import rank_correlation
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import Device, select_backend
-from wtv.labels.load import Labels, LabelSource, load_labels
+from wtv.labels.load import Labels, LabelSource, as_sources, load_labels
 from wtv.labels.variables import Variable
 from wtv.problems.tokens import ranges
 from wtv.store.directions import load_directions
@@ -122,6 +124,25 @@ class LayerMap:
         )
         return cls(layer, options, dots, found)
 
+    def turned_like(self, other: "LayerMap") -> "LayerMap":
+        """The same map, mirrored and turned to lie as another map of the same dots does.
+
+        Principal components stay on the axes, so they only change signs and places.
+        """
+        ours, theirs = (m.map.coordinates - m.map.coordinates.mean(axis=0) for m in (self, other))
+        shares = self.map.shares
+        if self.options.method != "pca":
+            left, _, right = np.linalg.svd(ours.T @ theirs)
+            coordinates = self.map.coordinates @ left @ right
+        else:
+            agreement = unit(ours.T) @ unit(theirs.T).T
+            axes = list(range(len(agreement)))
+            order = list(max(permutations(axes), key=lambda own: abs(agreement[own, axes]).sum()))
+            signs = np.where(agreement[order, axes] < 0, -1, 1)
+            coordinates = self.map.coordinates[:, order] * signs
+            shares = None if shares is None else shares[order]
+        return replace(self, map=replace(self.map, coordinates=coordinates, shares=shares))
+
     @property
     def rows(self) -> np.ndarray:
         """The problem of each dot."""
@@ -152,7 +173,7 @@ class LayerMap:
         for axis, correlation in enumerate(self.length_correlations):
             facts = [] if self.map.shares is None else [f"{self.map.shares[axis]:.0%} of variance"]
             if np.isfinite(correlation):
-                facts.append(f"|ρ| = {abs(correlation):.2f} with {self._length}")
+                facts.append(f"correlation with {self._length} {abs(correlation):.2f}")
             labels.append(f"{AXES[axis]}: {', '.join(facts)}" if facts else AXES[axis])
         return labels
 
@@ -170,12 +191,13 @@ class LayerMap:
         found = self.map
         main = f"The {METHODS[self.options.method]} map of layer {self.layer} shows {self._counted}"
         if found.shares is not None:
-            main += f", and its axes hold {found.shares.sum():.0%} of the variance"
+            main += f", and its axes hold {found.shares.sum():.0%} of the states' variance"
         findings = [f"{main}."]
         if np.isfinite(found.neighbours_kept):
             sentence = (
-                f"It keeps {found.neighbours_kept:.0%} of each dot's nearest neighbours, with a "
-                f"trustworthiness of {found.trustworthiness:.2f}."
+                f"Of a dot's nearest neighbours on the map, {found.neighbours_kept:.0%} are also "
+                f"its nearest in the model. The map's trustworthiness is "
+                f"{found.trustworthiness:.2f}, where 1 is faithful and 0.5 is random."
             )
             if found.neighbours_kept < FAITHFUL:
                 sentence += " Read its regions, and not which dots touch."
@@ -184,7 +206,7 @@ class LayerMap:
             if abs(correlation) >= MOSTLY_LENGTH:
                 findings.append(
                     f"The {axis} axis shows little but {self._length}: their rank correlation is "
-                    f"{correlation:.2f}."
+                    f"{abs(correlation):.2f}, where 1 would be the same order."
                 )
         return findings
 
@@ -211,6 +233,15 @@ class LayerMap:
                 columns["sample"] = labels.table["sample"].to_numpy()[self.rows]
             columns |= dict(self.dots.places.items())
         return pd.DataFrame(columns | dict(zip(AXES, self.map.coordinates.T, strict=False)))
+
+
+def aligned(maps: Sequence[LayerMap], start: str) -> list[LayerMap]:
+    """Each map turned like its neighbour, from the layer `start` outwards, so that none flips."""
+    found = list(maps)
+    first = next((at for at, each in enumerate(found) if each.layer == start), 0)
+    for at in [*range(first + 1, len(found)), *range(first - 1, -1, -1)]:
+        found[at] = found[at].turned_like(found[at - 1 if at > first else at + 1])
+    return found
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -247,7 +278,9 @@ class MapQuality(Result):
         kept, findings = table["neighbours_kept"], []
         if kept.notna().any():
             share = f"{kept.min():.0%} to {kept.max():.0%}" if len(maps) > 1 else f"{kept[0]:.0%}"
-            findings.append(f"The maps keep {share} of each dot's nearest neighbours.")
+            findings.append(
+                f"Of a dot's nearest neighbours on a map, {share} are its nearest in the model."
+            )
         else:
             findings.append("There are too few problems to judge the maps.")
         follows_length = table[["length_x", "length_y"]].abs().max(axis=1) >= MOSTLY_LENGTH
@@ -291,7 +324,7 @@ def map(
     if dimensions not in (2, 3):
         raise WtvError(f"A map has 2 or 3 dimensions, not {dimensions}.")
     options = MapOptions(method, distance, dimensions, neighbours, sample, seed)
-    sources = list(labels) if isinstance(labels, list | tuple) else [labels]
+    sources = as_sources(labels)
     if distance == "causal" and layer is None:
         layer = "final"
     with opened(dump) as dump:
@@ -309,7 +342,7 @@ def map(
         name = f"{column}_label" if column in coordinates else column
         coordinates[name] = known.variable(column).take(drawn.rows).values
     table = pd.DataFrame([drawn.quality]) if quality else coordinates
-    result = MapResult(table, drawn.findings, drawn, known, column)
+    result = MapResult(table, [*drawn.findings, *known.notes], drawn, known, column)
     outputs.save(coordinates, result.figure)
     return result
 

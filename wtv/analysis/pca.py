@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -74,8 +75,8 @@ def pca(
             rows = rows.where(~rows.sinks)
         found = svd.pca(rows, k, method=method, steps=steps, seed=seed, device=device)
         scores = _scores(found, matrices, rows)
-        if archive:
-            _write_archive(archive, found, matrices, rows, layer, overwrite)
+        problems = matrices.problems(rows.stored)
+        about = {"rows": rows.stored, "problems": problems, "pool": matrices.pool or ""}
     table = pd.DataFrame(
         {
             "layer": layer,
@@ -87,7 +88,8 @@ def pca(
         }
     )
     result = Components(table, _findings(found, layer), found.Vt, found.mean, scores)
-    outputs.save(scores, result.figure)
+    save = archive and partial(_write_archive, archive, found, about | {"layer": layer}, overwrite)
+    outputs.save(scores, result.figure, save)
     return result
 
 
@@ -107,12 +109,7 @@ def _layer(matrices: Matrices, layer: str | int | None) -> str:
 
 
 def _write_archive(
-    path: Path,
-    found: svd.Decomposition,
-    matrices: Matrices,
-    rows: Rows,
-    layer: str,
-    overwrite: bool,
+    path: Path, found: svd.Decomposition, about: dict[str, Any], overwrite: bool
 ) -> None:
     with replacing(path, overwrite) as draft, draft.open("wb") as file:
         np.savez(
@@ -122,11 +119,8 @@ def _write_archive(
             shares=found.shares,
             mean=found.mean,
             scores=found.scores,
-            rows=rows.stored,
-            problems=matrices.problems(rows.stored),
             residual=found.residual,
-            pool=matrices.pool or "",
-            layer=layer,
+            **about,
         )
 
 
@@ -149,7 +143,10 @@ def _findings(found: svd.Decomposition, layer: str) -> list[str]:
     main = f"At layer {layer}, the first component holds {found.shares[0]:.1%} of the variance"
     if len(found.S) > 1:
         main += f", and the first {len(found.S):,} hold {found.shares.sum():.1%}"
-    method = f"Method: {found.method}. The largest relative residual is {found.residual:.1e}."
+    method = (
+        f"Method: {found.method}. The largest relative residual, 0 for an exact result, is "
+        f"{found.residual:.1e}."
+    )
     return [f"{main}.", method]
 
 

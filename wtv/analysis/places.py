@@ -200,6 +200,7 @@ def place_table(pairs: Pairs, variants: pd.DataFrame) -> pd.DataFrame:
     table: dict[str, Any] = {
         "id": pairs.originals["id"],
         "place": places,
+        "family": pairs.families,
         "accuracy": own.value,
         "samples": pairs.original_tally.counts.sum(axis=1),
     }

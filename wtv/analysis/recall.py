@@ -36,14 +36,15 @@ if TYPE_CHECKING:
 FOLDS = 5
 FEWEST_OF_A_CLASS = 10
 MECHANISM = "mechanism"  # the column of `wtv brittleness` that holds "recall" or "method"
-SIGNALS = (
-    "variant_distance",
-    "local_dimension",
-    "path_length",
-    "path_turning",
-    "direction",
-    "probe",
-)
+SIGNALS = {
+    "variant_distance": "how far a problem's variants lie from it",
+    "local_dimension": "the number of directions in which a problem has neighbours",
+    "path_length": "how far its state travels from layer to layer",
+    "path_turning": "how much its state turns from layer to layer",
+    "direction": "the line between the two classes' means",
+    "probe": "a linear probe",
+}
+TEXT_BASELINES = {"length": "the length", "tf_idf": "the text's words"}
 # The columns of `wtv memorization` and `wtv lens` that serve as baselines, and what each measures.
 SCORED_BASELINES = {
     "loss": "its likelihood",
@@ -67,7 +68,7 @@ class Recall(Result):
         return self.table.loc[best].reset_index(drop=True)
 
     def figure(self) -> "Figure":
-        return recall_figure(self.table, SIGNALS)
+        return recall_figure(self.table, list(SIGNALS))
 
 
 @guarded
@@ -101,7 +102,7 @@ def recall(
         signals = _signals(probe, _Reader(states, pool, known, contrast.rows), contrast, names)
     table = _table(baselines, signals)
     basis = f"The problems are {contrast.counts}, from {held_out}. The pool is {pool}."
-    found = Recall(table, [*_findings(table, contrast), basis], contrast.names)
+    found = Recall(table, [*_findings(table, contrast), *known.notes, basis], contrast.names)
     outputs.save(table, found.figure)
     return found
 
@@ -271,6 +272,10 @@ def _table(baselines: dict[str, Score], signals: dict[tuple[str, str], Score]) -
     return pd.DataFrame(rows)
 
 
+def _baseline_name(signal: str) -> str:
+    return TEXT_BASELINES.get(signal, f"the column {signal}")
+
+
 def _findings(table: pd.DataFrame, contrast: _Contrast) -> list[str]:
     signals, baselines = table[table["layer"].notna()], table[table["layer"].isna()]
     best, baseline = (rows.loc[rows["auroc"].idxmax()] for rows in (signals, baselines))
@@ -279,16 +284,18 @@ def _findings(table: pd.DataFrame, contrast: _Contrast) -> list[str]:
     compared = f"{', '.join(others)} or {last}" if others else last
     first, second = contrast.names
     numbers = (
-        f"The best signal is {best['signal']} at layer {best['layer']} (AUROC "
-        f"{best['auroc']:.2f}), and the best baseline is {baseline['signal']} "
-        f"({baseline['auroc']:.2f})."
+        f"The best signal is {SIGNALS[best['signal']]}, at layer {best['layer']}. Its AUROC is "
+        f"{best['auroc']:.2f}, where 0.5 is guessing and 1 is flawless. The best baseline, "
+        f"{_baseline_name(baseline['signal'])}, reaches {baseline['auroc']:.2f}."
     )
     if best["gain_low"] > 0:
         findings = [f"The states tell {first} from {second} better than {compared} does. {numbers}"]
     else:
         findings = [
-            f"The states are not shown to tell {first} from {second} better than {compared} does. "
-            f"{numbers} Any lead may be luck."
+            f"There is no evidence that the states tell {first} from {second} better than "
+            f"{compared} does. {numbers}"
+            + " A difference of that size may be luck."
+            * int(best["gain"] > 0)
         ]
     if "its likelihood" not in scored:
         findings.append(
@@ -386,5 +393,7 @@ def recall_figure(table: pd.DataFrame, signals: Sequence[str]) -> "Figure":
         line = axes.axhline(baseline["auroc"], color=RED, linestyle="--", linewidth=1)
         axes.set_title(name.replace("_", " "))
         layer_ticks(axes.xaxis, layers["layer"].tolist(), most=5)
-    figure.legend([line], [f"best baseline: {baseline['signal']}"], loc="outside lower center")
+    figure.legend(
+        [line], [f"best baseline: {_baseline_name(baseline['signal'])}"], loc="outside lower center"
+    )
     return figure

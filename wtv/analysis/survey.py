@@ -11,7 +11,7 @@ from wtv.analysis import compare
 from wtv.analysis.cluster import Clustering, ClusterOptions, cluster_states
 from wtv.analysis.dim import Dimensions, dim
 from wtv.analysis.isotropy import Cloud, Isotropy, Measures
-from wtv.analysis.map import Dots, LayerMap, MapOptions, MapQuality
+from wtv.analysis.map import Dots, LayerMap, MapOptions, MapQuality, aligned
 from wtv.analysis.probe.result import Probes, probe_result
 from wtv.analysis.probe.setup import ProbeOptions, Source, prepare, read_layer
 from wtv.analysis.states import over_layers, some_of
@@ -41,7 +41,7 @@ class SurveyOptions:
 class Survey:
     """Each analysis's result, the same as its own function gives, or else the reason for none."""
 
-    maps: list[LayerMap]  # of the layers that have one
+    maps: list[LayerMap]  # of the layers that have one, turned to lie alike
     map_quality: MapQuality | TooLittleData
     dimension: Dimensions | TooLittleData
     isotropy: Isotropy
@@ -107,7 +107,7 @@ def survey(dump: Dump, labels: Labels, options: SurveyOptions) -> Survey:
     surveyor = _Surveyor(dump, labels, options)
     log.info("Mapping, measuring and probing each layer.")
     found = over_layers(surveyor.measure, dump, options.layers, len(dump), options.backend)
-    maps = [each.map for each in found if isinstance(each.map, LayerMap)]
+    maps = aligned([each.map for each in found if isinstance(each.map, LayerMap)], options.layer)
     clusters = found[list(options.layers).index(options.layer)].clusters
     assert clusters is not None
     return Survey(

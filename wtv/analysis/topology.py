@@ -104,14 +104,15 @@ def _findings(table: pd.DataFrame, nulls: int) -> list[str]:
         rows, feature = table[table["dimension"] == dimension], FEATURES[dimension]
         long = rows[rows["long_bars"] > 0]
         if long.empty:
-            findings.append(f"There is no long {feature} at layer {listing(rows['layer'])}.")
+            where = f"layer {rows['layer'].iloc[0]}" if len(rows) == 1 else "any of these layers"
+            findings.append(f"The problems form no clear {feature} at {where}.")
         else:
             counts = listing(f"{row.long_bars} at layer {row.layer}" for row in long.itertuples())
-            findings.append(f"There are long {feature}s: {counts}.")
+            findings.append(f"The problems form clear {feature}s: {counts}.")
     limits = (
-        f"A bar is long at {CLEARLY_LONGER} times the longest in any of {nulls} Gaussian clouds "
-        f"with the covariance of the {table['points'].max():,} problems. One far outlier is "
-        "enough for a long gap."
+        f"A loop or a gap is clear (a long bar) if it is {CLEARLY_LONGER} times as large as any in "
+        f"{nulls} random clouds with the same spread as the {table['points'].max():,} problems. "
+        "One far outlier is enough for a gap."
     )
     return [*findings, limits]
 

@@ -1,5 +1,7 @@
 """Saved directions as columns of labels: each problem's projection on each of them."""
 
+import logging
+
 import numpy as np
 
 from wtv.errors import WtvError
@@ -7,6 +9,8 @@ from wtv.store.directions import Directions
 from wtv.store.origin import Origin
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
+
+log = logging.getLogger(__name__)
 
 
 def check_dump(directions: Directions, dump: Dump, layer: str | int | None = None) -> None:
@@ -30,4 +34,7 @@ def project_states(directions: Directions, dump: Dump, pool: str) -> dict[str, l
 
 def pool_for(directions: Directions, dump: Dump, pool: str | None = None) -> str:
     """The pool that was asked for, or else that of the states which gave the directions."""
-    return problem_pool(dump, pool or directions.pool)
+    chosen = problem_pool(dump, pool or directions.pool)
+    if not (pool or directions.pool) and directions.covariance is None:
+        log.warning(f"These directions do not say which pool gave them. They meet {chosen} states.")
+    return chosen
