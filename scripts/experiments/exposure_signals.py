@@ -77,6 +77,7 @@ class Measurements:
             ("answer", "gap to twins"): lens.answer_logp - lens.twin_logp,
             ("answer", "lens depth"): -lens.settled_depth,
             ("answer", "answer_exposure"): scores.answer_exposure,
+            ("both", "equal weights"): scores.text_exposure + scores.answer_exposure,
             ("both", "exposure"): scores.exposure,
             ("both", "exposure with a reference model"): compared.exposure,
         }

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import torch
 import transformers
-from sklearn.metrics import roc_auc_score
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from wtv.jobs.audit.ranks import Ranks
 
 IGNORED = -100
 
@@ -83,9 +84,8 @@ def save(model, tokenizer, folder):
 
 
 def auroc(positive, values):
-    """With Newcombe's 95% score interval, which keeps a width at a perfect split."""
-    area, m, n = roc_auc_score(positive, values), np.sum(positive), np.sum(~positive)
-    true = np.linspace(0, 1, 10_001)
-    ties = ((m + n) / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))
-    inside = true[np.abs(area - true) <= 1.96 * np.sqrt(true * (1 - true) * (1 + ties) / (m * n))]
-    return {"auroc": area, "low": inside.min(), "high": inside.max()}
+    """With its 95% interval."""
+    positive, values = np.asarray(positive, bool), np.asarray(values, float)
+    ranks = Ranks(values[positive], values[~positive])
+    low, high = ranks.auroc_interval()
+    return {"auroc": ranks.auroc, "low": low, "high": high}
