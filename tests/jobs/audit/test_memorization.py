@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from fake_engines import engine
 
 import wtv
 from wtv.engine import score as scoring
@@ -128,6 +129,17 @@ def test_scores_go_into_a_dump_that_is_open(llama, tmp_path):
         scores = memorization(ROWS, model=model, out=tmp_path / "s.jsonl", dump=path)
     with wtv.open(path) as dump:
         assert dump.scores.loss.tolist() == scores.loss.tolist()
+
+
+def test_a_server_gives_the_local_scores(llama, tmp_path):
+    options = {"model": str(llama), "parts": "answer,solution,chat"}
+    local = memorization(ROWS, out=tmp_path / "local.jsonl", **options)
+    with engine("vllm", llama) as server:
+        served = memorization(ROWS, out=tmp_path / "s.jsonl", base_url=server.url, **options)
+        with pytest.raises(WtvError, match="cannot take --gpus"):
+            wtv.audit(ROWS, out=tmp_path, base_url=server.url, gpus=2, **options)
+    expected = local.drop(columns=list(local.filter(regex="min_k|weights")))
+    pd.testing.assert_frame_equal(served.drop(columns="weights"), expected, atol=1e-4)
 
 
 def test_logits_come_in_slices(llama, tmp_path, monkeypatch):

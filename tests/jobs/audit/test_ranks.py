@@ -99,6 +99,7 @@ def test_near_copies_count_once():
     assert against_control(pool(own, unseen, families)).verdict == "no evidence"
 
 
+@pytest.mark.slow
 def test_false_discoveries_stay_under_the_rate():
     rng, wrong, found = np.random.default_rng(0), [], []
     for _ in range(100):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wtv.engine.text import encoding, reasoning
+from wtv.engine.text import encoding
 from wtv.engine.text.cue import Cue, Question, forced_tokens
 from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.engine.text.spelling import vocabulary
@@ -109,9 +109,8 @@ def _forced(scorer: Scorer, texts: dict[int, Texts], cue: Cue) -> dict[int, tupl
         return {}
     prompts = _prompts(scorer.tokenizer, list(texts.values()))
     heads = encoding.encode(scorer.tokenizer, prompts)
-    markers = reasoning.markers_of(scorer.tokenizer)
     questions = [
-        Question(heads[at], cue.lead(prompts[at], "", markers), own.answer)
+        Question(heads[at], cue.lead(prompts[at]), own.answer)
         for at, own in enumerate(texts.values())
     ]
     forced, first_scored = forced_tokens(scorer.tokenizer, cue, questions)
