@@ -10,9 +10,9 @@ import click
 import pytest
 
 import wtv
+from scripts.reference import RENAMED
 from wtv.cli.main import main
 
-RENAMED = {"import": "import_vectors", "problems": "make_problems", "report": "write_report"}
 ONLY_PRINTING = {"as_json"}
 ONLY_IN_PYTHON = {"report": {"before", "after", "summary"}}
 

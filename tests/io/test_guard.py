@@ -7,9 +7,9 @@ import random
 import re
 
 import pytest
-from test_interface import RENAMED
 
 import wtv
+from scripts.reference import RENAMED
 from wtv.cli.main import main
 from wtv.io.guard import OUTPUTS
 

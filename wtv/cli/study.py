@@ -9,7 +9,7 @@ from wtv.cli.common import command, emit, json_option, overwrite_option
 from wtv.cli.forcing import model_option
 from wtv.cli.memorization import exposure_options
 from wtv.cli.problems import variant_options
-from wtv.cli.running import answering_options, resumable
+from wtv.cli.running import answering_options, resumable, server_options
 from wtv.cli.solve import top_k_option
 
 
@@ -27,6 +27,7 @@ from wtv.cli.solve import top_k_option
 @exposure_options
 @common.input_options
 @common.shuffle_option
+@server_options
 @common.model_options
 @common.seed_option
 @overwrite_option
@@ -34,8 +35,9 @@ from wtv.cli.solve import top_k_option
 def study(input: str, as_json: bool, **settings: Any) -> None:
     """Run every step that tells recall from method.
 
-    Writes FOLDER/report.html, and prints how many problems have each place. The same command
-    resumes an interrupted study.
+    Writes FOLDER/report.html, and prints its first screen and how many problems have each place.
+    The same command resumes an interrupted study. With --base-url, the stages that need the
+    model's states are left out.
     """
     from wtv.jobs.study.command import study as run
     from wtv.jobs.study.page import place_counts

@@ -15,8 +15,8 @@ from wtv.report.section import Section, titled
 LONGEST_PROBLEM = 600  # characters of a problem in a table; the map shows all of it
 
 ACCURACY = (
-    "A dot is the share of right answers, and its line is a 95% interval. Where answers are "
-    "undecided, cut off, failed or missing, a pale bar shows how far they could move that share. "
+    "A dot is the share of answers that are known to be right, and its line is a 95% interval. A "
+    "pale bar shows how far undecided, cut-off, failed or missing answers could move that share. "
     "A problem with several domains counts in each."
 )
 MAP = (
@@ -49,16 +49,17 @@ SIMILARITY = (
 )
 CLUSTERS = (
     "k-means groups the problems whose states lie close together. It always returns clusters, so "
-    "the silhouette says whether gaps separate them (1) or not (0). Agreement with a label is 0 "
-    "by chance and 1 at most: AMI and ARI measure it for classes, and the variance explained for "
-    "numbers. To see the clusters in other layers, colour the map by them."
+    "a score called the silhouette says whether gaps separate them (1) or not (0). Agreement with "
+    "a label is 0 by chance and 1 at most. For classes, the adjusted mutual information (AMI) and "
+    "the adjusted Rand index (ARI) measure it, and for numbers the share of their variance that "
+    "lies between the clusters. To see the clusters in other layers, colour the map by them."
 )
 PROBE = (
     "A probe is a linear model that predicts the column “{target}” from one layer's states. It is "
-    "scored on problems that it was not trained on. {metric} A band is one layer's 95% interval. "
-    "TF-IDF is the same kind of model on the words alone, and shuffled labels show what chance "
-    "gives. The states say more than the words only where the difference lies clearly above 0. "
-    "Read the whole curve, since the best of many layers is partly luck."
+    "scored on problems that it was not trained on. {metric} The left panel sets it beside the "
+    "same kind of model on the text's words and on its length, and beside shuffled labels, which "
+    "show what chance gives. The right panel shows how far the states are ahead of the best of "
+    "these. They are better only where its band, which allows for trying every layer, lies above 0."
 )
 METRICS = {
     "accuracy": "Accuracy is the share of right predictions.",

@@ -4,10 +4,11 @@ import json
 
 import pytest
 import tiny
+from fake_engines import engine
 
 import wtv
 from wtv.engine.model import loading
-from wtv.jobs.study import command as stages
+from wtv.jobs.study import stages
 from wtv.problems.loading import read_table
 
 PROBLEMS = "problem,answer\nTom has 7 hats. How many?,7\nWhat is 1 + 1?,2\nFind $x$ if $x+1=3$.,2\n"
@@ -51,19 +52,15 @@ def test_a_stopped_study_resumes_with_one_prompt(cli, command, tmp_path, monkeyp
         "median_exposure": 0,
     }
     places = read_table(folder / "places.jsonl")
-    assert places[["exposure", "answer_logp", "settled_depth"]].notna().all(axis=None)
+    assert places[["exposure", "answer_logp"]].notna().all(axis=None)
     # Before any of the response, the trace asks what the lens asks.
     start = read_table(folder / "trace.jsonl").query("kept == 0").set_index("id").logp_reference
     assert start[places.id].tolist() == pytest.approx(places.answer_logp.tolist(), abs=1e-3)
     page = (folder / "report.html").read_text()
-    assert "too few to conclude anything" in page and "Through the layers" in page
-
-    undecided = read_table(folder / "graded.jsonl").assign(finish_reason="stop", correct=None)
-    undecided.to_json(folder / "graded.jsonl", orient="records", lines=True)
-    cli(*command, "--completion-tokens", 1)
-    page = (folder / "report.html").read_text()
-    assert "None of the 3 problems is known to be solved" in page
-    assert ">no verdict<" in page and "nan%" not in page
+    assert "Through the layers" in page and "nan%" not in page
+    for said in (page.split("</header>")[0], result.stderr):
+        assert "too few results to conclude anything" in said and "Cannot tell" in said
+        assert "The limit of 3 tokens cut off" in said
 
 
 def test_a_study_spares_other_files(cli, command, tmp_path):
@@ -92,3 +89,23 @@ def test_published_pairs_and_problems_without_variants(cli, command, tmp_path):
     model = wtv.load_model(tmp_path / "model", device="cpu")
     options = {"out": tmp_path / "study", "max_new_tokens": 2, "overwrite": True}
     assert wtv.study(source, model=model, **options).surface_variants.tolist() == [0]
+
+
+def test_a_problem_with_no_room_for_the_cue_is_refused_before_any_answer(cli, command, tmp_path):
+    context = wtv.load_model(tmp_path / "model", device="cpu").context
+    (tmp_path / "in.csv").write_text(f"problem,answer\n{'加' * ((context - 30) // 3)},7\n")
+    assert "With the cue" in cli(*command, "--instruction", "", fails=True).stderr
+    assert not list((tmp_path / "study").iterdir())
+
+
+@pytest.mark.slow
+def test_at_a_server_it_runs_what_needs_no_states_and_says_so(cli, command, tmp_path):
+    here, there = tmp_path / "study", tmp_path / "served"
+    cli(*command, "--layers", "0")
+    with engine("vllm", tmp_path / "model") as server:
+        cli(*command, "--base-url", server.url, "--out", there)
+    assert not list(there.glob("*.h5")) and not (there / "lens.jsonl").exists()
+    assert "leaves out the lens" in (there / "report.html").read_text().split("</header>")[0]
+    for name, column in (("places", "exposure"), ("trace", "logp_reference")):
+        ours, theirs = (read_table(folder / f"{name}.jsonl")[column] for folder in (here, there))
+        assert theirs.tolist() == pytest.approx(ours.tolist(), abs=1e-3)

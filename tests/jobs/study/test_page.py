@@ -1,75 +1,195 @@
-"""A study's problem, opened in a browser."""
+"""A study's page, with recalled, brittle and cut-off problems and several samples."""
 
+import json
+import re
+import shutil
 from xml.etree import ElementTree
 
 import numpy as np
-import pandas as pd
 import pytest
-from planted import planted, save
+from browsers import DESKTOP, PHONE
+from planted import words
 
 import wtv
-from wtv.report.dossiers import Curves, Dossier, Reply, Version
-from wtv.report.page import Section
+from wtv.problems.loading import read_table
 
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="window.ran=1">'
+SVG = "{http://www.w3.org/2000/svg}"
+KINDS = ["recalled"] * 4 + ["brittle"] * 2 + ["cut off"] * 8 + ["method"] * 46
+CUE = {"before": "So: ", "after": "."}
 
 
-def dossier(key):
-    right = Reply(r"So it is $\boxed{4}$.", "right", "4", reasoning="Two and two.")
-    lines = {"original": [-1.0, -0.5, -0.1], MARKUP: [-8.0, np.nan, -2.0]}
-    return Dossier(
-        key,
-        [
-            Version("original", f"Add $2+2$ in {key}.", "4", [right]),
-            Version("numbers", "Add $2+3$.", "5", [Reply(MARKUP, "wrong", "4")]),
-        ],
-        [Curves("Forced answer", "Higher is surer.", "kept", "logp", ["0%", "50%", "100%"], lines)],
-        {"place": "recalled", "exposure": np.float32(0.25), "unknown": np.nan},
-    )
+def pairs():
+    """Published pairs: each original has a variant with another number, and one with a name."""
+    random = np.random.default_rng(0)
+    for n in range(len(KINDS)):
+        original = f"{words(random, 4)} Tom adds {n} and $x=1$."
+        of = {"original_question": original, "original_answer": n + 1, "original_id": f"p{n}"}
+        yield of | {"id": f"p{n}", "problem": original, "answer": n + 1, "kind": "original"}
+        twin = original.replace(f" {n} ", f" {n + 100} ")
+        yield of | {"id": f"p{n}/n", "problem": twin, "answer": n + 101, "kind": "numbers"}
+        renamed = original.replace("Tom", "Ben")
+        yield of | {"id": f"p{n}/s", "problem": renamed, "answer": n + 1, "kind": "names"}
+
+
+def answered(row):
+    """What a model of this problem's kind would write."""
+    kind, answer = KINDS[int(row["original_id"][1:])], row["answer"]
+    if kind == "cut off":
+        return row | {"model_generation": "Let me see", "finish_reason": "length"}
+    if (kind, row["perturbation_type"]) == ("recalled", "numbers"):
+        answer = row["original_answer"]
+    if (kind, row["perturbation_type"]) == ("brittle", "names"):
+        answer = -1
+    return row | {"model_generation": rf"{MARKUP} So \boxed{{{answer}}}.", "finish_reason": "stop"}
+
+
+def rewrite(path, table):
+    table.to_json(path, orient="records", lines=True)
 
 
 @pytest.fixture(scope="module")
-def study(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("study")
-    rows, states = planted(60)
-    table = pd.DataFrame(rows)[["id", "problem"]]
-    section = Section("Each problem", "", table, dossiers=[dossier(key) for key in table["id"]])
-    dump = save(folder / "d.h5", rows, {"0": states["0"]})
-    wtv.write_report(dump, folder / "r.html", title=MARKUP, targets="domain", before=[section])
-    return folder / "r.html"
+def run(llama, tmp_path_factory):
+    """A tiny model's study, whose answers and forced answers are then planted."""
+    rows = [row | {"perturbation_type": row.pop("kind")} for row in pairs()]
+    model, folder = wtv.load_model(llama, device="cpu"), tmp_path_factory.mktemp("study")
+    options = {"samples": 2, "max_new_tokens": 2, "instruction": "", "layers": "0"}
+
+    def again(out=folder):
+        wtv.study(rows, model=model, out=out, **options)
+        return out / "report.html"
+
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr("wtv.jobs.study.command._write_page", lambda *_: None)
+        again()
+    answers = [answered(row) for row in read_table(folder / "answers.jsonl").to_dict("records")]
+    wtv.grade(answers, out=folder / "graded.jsonl", overwrite=True)
+    cue = json.loads((folder / "cue.json").read_text())
+    cue |= {"cue": cue["cue"] | CUE, "tested": 20, "brought_back": 20}
+    (folder / "cue.json").write_text(json.dumps(cue))
+    trace, depths, lens = (read_table(folder / f"{n}.jsonl") for n in ("trace", "depths", "lens"))
+    is_recalled = trace["id"].isin(["p0", "p1", "p2", "p3"])
+    trace["rank_reference"] = np.where(is_recalled | (trace["kept"] > 0.5), 1, 9)
+    trace["settled"] = np.where(is_recalled, 0, 0.6 + 0.2 * trace["sample"])
+    rewrite(folder / "trace.jsonl", trace.assign(kept_tokens=(10 * trace["kept"]).round()))
+    depths.loc[depths["id"] == "p0", ["settled_layer", "settled_depth", "answer_rank"]] = (
+        "0",
+        0.5,
+        1,
+    )
+    rewrite(folder / "depths.jsonl", depths)
+    rewrite(
+        folder / "lens.jsonl", lens.assign(logp=lens["logp"].mask(lens["layer"] == "embed", -9e3))
+    )
+    return again
 
 
-def test_a_problem_opens_from_the_table_with_variants_answers_and_curves(browser, study):
-    browser.open(study)
-    assert browser.text("h1") == MARKUP
-    assert len(browser.all("#s0 tbody tr:not([hidden])")) == 20
-    browser.click("#s0 button", "Show more")
-    assert len(browser.all("#s0 tbody tr:not([hidden])")) == 60
-    browser.type("#s0 input", "p57")
-    assert len(browser.all("#s0 tbody tr:not([hidden])")) == 1
-    browser.click("#s0 td button", "p57")
-    assert browser.texts("#dossier h3") == ["original", "Forced answer", "numbers"]
-    assert browser.texts("#dossier-body > .facts dd") == ["recalled", "0.25"]
-    assert browser.texts("#dossier summary") == ["right 4", "wrong 4"]
-    browser.click("#dossier summary", "wrong")
-    browser.until(lambda: browser.texts("#dossier .reply") == [MARKUP])
-    svg = ElementTree.fromstring(browser.download("#dossier button", "Save SVG"))
-    words = "".join(svg.itertext())
-    assert all(part in words for part in ("100%", "logp", MARKUP, "p57. Higher is surer."))
-    lines = [path.get("d") for path in svg.iter("{http://www.w3.org/2000/svg}path")]
-    assert [line.count("M") for line in lines] == [1, 2]  # a missing value leaves a gap
+@pytest.fixture(scope="module")
+def study(run):
+    return run()
 
 
-def test_a_problem_opens_from_the_map_or_a_link_and_back_closes_it(browser, study):
-    browser.open(study, "#problem=p3")
-    browser.click("#detail button")
-    assert "in p3." in browser.text("#dossier")
-    browser.driver.back()
-    browser.until(lambda: not browser.find("#dossier").is_displayed())
-    assert browser.text("#detail h3") == "Problem p3"
-    browser.open(study, "#open=p9")
-    assert browser.text("#dossier-title") == "Problem p9"
-    browser.click("#dossier-close")
-    browser.until(lambda: "open=" not in browser.driver.current_url)
+@pytest.fixture(params=[DESKTOP, PHONE], ids=["laptop", "phone"])
+def sized(browser, study, request):
+    return lambda address="": browser.open(study, address, size=request.param) or browser
+
+
+def box(page, element):
+    return page.run("return arguments[0].getBoundingClientRect().toJSON()", element)
+
+
+def test_the_first_screen_answers_with_its_limits_and_the_next_step(sized):
+    page = sized()
+    assert page.text(".answer").startswith("It mostly works them out. Of the 52 problems")
+    assert "still solves 46, and repeats the old answer for 4" in page.text(".answer")
+    assert box(page, page.find(".headlines dd"))["bottom"] < page.run("return innerHeight")
+    rows = dict(zip(page.texts(".headlines dt"), page.texts(".headlines dd"), strict=True))
+    assert not {"Clusters", "Effective dimension", "Probe: domain"} & set(rows)
+    assert "3% to 18% are recalled" in rows["How sure"] and "86.7%" in rows["Accuracy"]
+    assert "limit of 2 tokens cut off 48 of 360 answers" in rows["Limits"]
+    assert "--max-new-tokens" in rows["Next step"]
+    assert "'So: {answer}.'" in rows["Without reasoning"] and " 7% " in rows["Without reasoning"]
+    if page.run("return innerWidth") == DESKTOP[0]:
+        assert box(page, page.find(".headlines"))["bottom"] < DESKTOP[1]
+
+
+def test_the_table_tells_cut_off_from_wrong_and_shows_its_text(sized):
+    page = sized()
+    assert len(page.all("#s1 tbody tr:not([hidden])")) == 20
+    assert page.texts("#s1 tbody tr:first-child td")[1] == "recalled"
+    page.type("#s1 input", "p7 cut")
+    (row,) = page.all("#s1 tbody tr:not([hidden])")
+    assert row.text.count("2 cut off") == 3 and "wrong" not in row.text
+    text = box(page, page.find("#s1 tbody tr:not([hidden]) .math"))
+    assert text["left"] >= 0 and text["right"] <= page.run("return innerWidth")
+    page.click("#s1 td button", "p7")
+    assert page.text("#dossier .lead").startswith("Cut off.")
+    assert page.texts("#dossier summary")[0] == "cut off at the token limit"
+
+
+def test_an_opened_problem_marks_its_variants_and_then_says_when_and_where(sized):
+    page = sized("#open=p0")
+    assert page.text("#dossier .lead").startswith("Recalled.")
+    assert page.texts("#dossier h3") == [
+        *("original", "numbers", "names", "When and where the answer appears"),
+        *("Along the reasoning", "Through the layers"),
+    ]
+    assert page.texts("#dossier mark") == ["100", "Ben"] and "0 → 100" in page.text("#dossier")
+    assert page.texts("#dossier summary") == ["right 1"] * 2 + ["wrong 1"] * 2 + ["right 1"] * 2
+    told = page.text("#dossier .appears")
+    assert "already gives the right answer" in told and "from layer 0 on, after 50%" in told
+    page.click("#dossier summary", "wrong")
+    page.until(lambda: page.texts("#dossier .reply")[:1] and MARKUP in page.text("#dossier .reply"))
+    assert page.run(
+        "const d = arguments[0]; return d.scrollWidth <= d.clientWidth", page.find("dialog")
+    )
+    page = sized("#open=p20")
+    told = page.text("#dossier .appears")
+    assert "after 60% to 80% of its reasoning, in 2 of 2 samples" in told and "no layer" in told
+
+
+def test_charts_share_their_axes_and_colours_and_leave_out_the_embeddings(sized):
+    script = """return [...document.querySelectorAll('.curves svg')].map(chart => ({
+        ticks: [...chart.querySelectorAll('text[text-anchor=end]')].map(each => each.textContent),
+        inks: [...chart.querySelectorAll('.legend circle')].map(
+            dot => [dot.nextSibling.textContent, dot.getAttribute('fill')])}))"""
+    one, other = (sized(f"#open={key}").run(script) for key in ("p0", "p20"))
+    assert [chart["ticks"] for chart in one] == [chart["ticks"] for chart in other]
+    assert not [tick for tick in one[1]["ticks"] if "k" in tick or "," in tick]
+    inks = {tuple(pair) for chart in one + other for pair in chart["inks"]}
+    assert len(inks) == len(dict(inks)) == len({ink for _, ink in inks}) > 2
+    svg = ElementTree.fromstring(sized("#open=p0").download("#dossier button", "Save SVG"))
+    assert "The cue is 'So: {answer}.'" in "".join(svg.itertext())
+
+
+def test_a_problem_opens_from_the_map_and_back_closes_it(sized):
+    page = sized("#problem=p3")
+    page.click("#detail .opener button")
+    assert page.text("#dossier-title") == "Problem p3"
+    page.driver.back()
+    page.until(lambda: not page.find("#dossier").is_displayed())
+    assert page.text("#detail h3") == "Problem p3"
+    page = sized("#open=p9")
+    page.click("#dossier-close")
+    page.until(lambda: "open=" not in page.driver.current_url)
+
+
+def test_the_page_has_no_word_that_readers_could_not_follow(sized):
+    page = sized()
+    page.run("document.querySelectorAll('details').forEach(each => each.open = true)")
+    text = page.text("body")
+    unclear = r"shown to be a lead|drop of [-−]|does not rank first|at layers \w+\W*$|left open"
+    assert not re.findall(rf"{unclear}|TF-IDF|limem|\bnan\b", text, re.I | re.M)
+
+
+def test_a_cue_that_does_not_fit_gives_no_conclusion(run, study, tmp_path):
+    folder = shutil.copytree(study.parent, tmp_path / "study")
+    cue = json.loads((folder / "cue.json").read_text())
+    (folder / "cue.json").write_text(json.dumps(cue | {"brought_back": 2}))
+    page = run(folder).read_text(encoding="utf-8")
+    assert "No cue fits this model" in page.split("</header>")[0]
+    for conclusion in ("Made to answer", "ranks the reference first", "Along the reasoning"):
+        assert conclusion not in page and conclusion in study.read_text(encoding="utf-8")
+    assert "settled_depth" not in read_table(folder / "places.jsonl")

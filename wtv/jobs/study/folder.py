@@ -11,6 +11,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, replacing
 from wtv.io.guard import require_apart
 from wtv.io.identity import Identity
+from wtv.jobs.audit import command as audit
 
 log = logging.getLogger(__name__)
 
@@ -22,21 +23,25 @@ VARIANT_STATES = "variants.h5"
 ANSWERS = "answers.jsonl"
 GRADED = "graded.jsonl"
 SCORES = "scores.jsonl"
+AUDIT = "audit"  # a folder, which keeps each score under the settings that it depends on
+CUE = "cue.json"
 LENS = "lens.jsonl"
 DEPTHS = "depths.jsonl"
 TRACE = "trace.jsonl"
 PLACES = "places.jsonl"
 REPORT = "report.html"
 
-RESULTS = (PROBLEM_STATES, VARIANT_STATES, ANSWERS, GRADED, SCORES, LENS, DEPTHS, TRACE)
-FILES = (SETTINGS, PROMPT, VARIANTS, *RESULTS, PLACES, REPORT)
+FORCED = (CUE, LENS, DEPTHS, TRACE)  # the cue is chosen from the answers
+RESULTS = (PROBLEM_STATES, VARIANT_STATES, ANSWERS, GRADED, SCORES, *FORCED)
+OF_THE_AUDIT = [f"{AUDIT}/{name}" for name in (audit.SUMMARY, *audit.RESULTS)]
+FILES = (SETTINGS, PROMPT, VARIANTS, *RESULTS, *OF_THE_AUDIT, PLACES, REPORT)
 SAMPLING_SETTINGS = ("samples", "seed", "temperature", "top_k", "max_new_tokens", "stop")
 # The results that depend on each part of a study's identity. On any other part, all do.
 DEPENDENTS = {
-    **dict.fromkeys(SAMPLING_SETTINGS, (ANSWERS, GRADED, TRACE)),
+    **dict.fromkeys(SAMPLING_SETTINGS, (ANSWERS, GRADED, *FORCED)),
     **dict.fromkeys(("unseen", "reference_model", "completion_tokens"), (SCORES,)),
     "judge": (GRADED,),
-    "cue": (SCORES, LENS, DEPTHS, TRACE),
+    "cue": FORCED,
     "layers": (PROBLEM_STATES, VARIANT_STATES),
 }
 

@@ -1,25 +1,27 @@
 """The sections of `wtv study`, for a reader who has not met its terms."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.brittleness import ALL, Brittleness
+from wtv.analysis.brittleness import ALL
 from wtv.analysis.places import MEANINGS, PLACES, UNTESTED
 from wtv.analysis.recall import Recall
-from wtv.answers.answer import Answer
+from wtv.answers.answer import Outcome, Record
 from wtv.errors import listing
 from wtv.figures.colours import BLACK
 from wtv.figures.colours import MEANINGS as PLACE_COLOURS
 from wtv.figures.style import new_figure, styled
-from wtv.jobs.audit.exposure import exposure_findings
-from wtv.jobs.lens import Lens, lens_findings
+from wtv.jobs.audit.page import verdict_section
+from wtv.jobs.forcing.curves import Trace
+from wtv.jobs.lens import Lens
+from wtv.jobs.study.evidence import LEFT_OUT, Evidence, Inside
 from wtv.jobs.study.problems import dossiers
-from wtv.jobs.trace import Trace, trace_findings
-from wtv.problems.variants import Variants
+from wtv.problems.variants import same_answer
 from wtv.report.section import Section, titled
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 # The columns of the places that the page publishes beside each problem.
 SHOWN_COLUMNS = (
-    *("place", "exposure", "false_positive_rate", "text_exposure", "answer_exposure"),
+    *("place", "exposure", "q_value", "text_exposure", "answer_exposure"),
     *("brittleness", "answer_logp", "settled_depth"),
 )
 LONGEST_PROBLEM = 400
@@ -37,30 +39,19 @@ PANELS = {"text_exposure": "has it seen the text?", "answer_exposure": "does it 
 MOST_VECTOR_DOTS = 2000
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """All that a study has measured."""
-
-    made: Variants
-    answers: list[Answer]
-    brittleness: Brittleness
-    places: pd.DataFrame  # one row an original, with its exposure and its settling depth
-    lens: pd.DataFrame  # by original or variant, and layer
-    depths: pd.DataFrame  # by original or variant
-    trace: pd.DataFrame
-    recall: Recall | str  # or why there is none
-
-
 def study_sections(evidence: Evidence) -> list[Section]:
-    return [
+    audit = evidence.audit
+    sections = [
         _verdict(evidence),
         _problems(evidence),
         _changes(evidence),
+        replace(verdict_section(audit), title="Seen in training?", findings=audit.findings),
         _exposure(evidence.places),
-        _trace(evidence.trace),
-        _lens(evidence),
-        _recall(evidence.recall),
+        _trace(evidence),
     ]
+    if inside := evidence.inside:
+        sections += [_lens(evidence, inside), _recall(inside.recall)]
+    return sections
 
 
 def place_counts(places: pd.DataFrame) -> pd.DataFrame:
@@ -81,6 +72,7 @@ def _verdict(evidence: Evidence) -> Section:
         "The model answered each problem, and variants of it that need the same method. "
         "Each problem has one of these places.",
         counts.assign(meaning=counts["place"].map(MEANINGS)),
+        note="" if evidence.inside else LEFT_OUT,
         findings=[*evidence.brittleness.findings, *evidence.made.findings],
     )
 
@@ -92,35 +84,34 @@ def _problems(evidence: Evidence) -> Section:
     ranked = places.assign(order=places["place"].map(order))
     ranked = ranked.sort_values(["order", "exposure"], ascending=[True, False])
 
-    def right_among(group: str) -> list[str | None]:
-        pairs = zip(ranked[f"{group}_accuracy"], ranked[f"{group}_variants"], strict=True)
-        return [_right_of(share, count) for share, count in pairs]
-
-    table = ranked.filter(["id", "place", "exposure", "false_positive_rate"])
-    table = table.rename(columns={"false_positive_rate": "false-positive rate"})
-    table["original right"] = ranked["accuracy"].map(_percent)
-    table["surface edits right"] = right_among("surface")
-    table["changed answers right"] = right_among("changed")
+    table = ranked.filter(["id", "place", "exposure", "q_value"])
+    versions = [evidence.versions[str(key)] for key in table["id"]]
+    table["original"] = [_outcomes(evidence, rows[:1]) for rows in versions]
+    for name, keeps_answer in (("surface edits", True), ("changed answers", False)):
+        groups = [[row for row in rows[1:] if _keeps(row) == keeps_answer] for rows in versions]
+        table[name] = [_outcomes(evidence, rows) for rows in groups]
     table["problem"] = ranked["problem"].map(_shortened)
-    facts = places.filter(["id", *SHOWN_COLUMNS])
     return Section(
         "Each problem",
-        "Within a place, the most exposed problems come first. places.jsonl holds this table.",
+        "A row gives the model's answers to the original, to the variants that keep its answer "
+        "(surface edits) and to those with a changed answer. Within a place, the problems that "
+        "the model finds most familiar come first: they have the highest exposure.",
         table,
         findings=["Choose a problem to see its variants, the model's answers and its curves."],
-        headline=False,
-        dossiers=dossiers(evidence.made, evidence.answers, evidence.lens, evidence.trace, facts),
+        dossiers=dossiers(evidence),
     )
 
 
-def _percent(share: float) -> str:
-    return "no verdict" if pd.isna(share) else f"{share:.0%}"
+def _keeps(variant: Record) -> bool:
+    return same_answer(variant["answer"], variant["original_answer"])
 
 
-def _right_of(share: float, variants: int) -> str | None:
-    if not variants:
-        return None
-    return _percent(share) if pd.isna(share) else f"{share:.0%} of {variants}"
+def _outcomes(evidence: Evidence, rows: Sequence[Record]) -> str | None:
+    """As in "right", or "2 right, 1 cut off"."""
+    counts = Counter(each.outcome for row in rows for each in evidence.answers_by_id[row["id"]])
+    if counts.total() == 1:
+        return str(next(iter(counts)))
+    return ", ".join(f"{counts[each]:,} {each}" for each in Outcome if counts[each]) or None
 
 
 def _shortened(problem: str) -> str:
@@ -129,20 +120,18 @@ def _shortened(problem: str) -> str:
 
 def _changes(evidence: Evidence) -> Section:
     found, counts = evidence.brittleness, evidence.made.counts
-    names = {"variant_accuracy": "on variants", "limem": "LiMem", "limem_null": "LiMem by chance"}
-    table = found.summary().rename(columns=names)
+    table = found.summary().rename(columns={"variant_accuracy": "on variants"})
     skipped = ", ".join(f"{row.kind} {row.skipped:,}" for row in counts.itertuples() if row.skipped)
     note = f"Problems skipped because a change was not possible or not safe: {skipped}."
     return Section(
         "What each change costs",
         "The drop is the accuracy on the originals less that on their variants, with a 95% "
-        "interval. Where it holds 0, chance could explain the drop. LiMem is the share of all "
-        "problems that are solved as they stand and lost under the change.",
+        "interval. Where it holds 0, chance could explain the drop. “Solved then lost” is the "
+        "share of all problems that are solved as they stand, and not after the change.",
         titled(table.rename(columns=lambda name: name.replace("_", " ")), "Each kind of change"),
         found.figure() if len(table) else None,
         note if skipped else "",
         findings=[_costliest(found.table)],
-        headline=False,
     )
 
 
@@ -157,46 +146,42 @@ def _costliest(kinds: pd.DataFrame) -> str:
 
 def _exposure(places: pd.DataFrame) -> Section:
     return Section(
-        "Exposure",
+        "Exposure by place",
         "Text exposure is high where a problem's words and numbers do not surprise the model. "
-        "Answer exposure is high where it expects the answer without any reasoning. Exposure is "
-        "their sum. A dot is a problem, and a line the median. The measure is validated on "
-        "fine-tuning of a small model, not on the pre-training of large ones.",
+        "Answer exposure is high where it expects the answer without any reasoning. A dot is a "
+        "problem, and a line the median.",
         figure=exposure_figure(places, PLACES),
-        findings=exposure_findings(places),
-        headline="false_positive_rate" in places,
+        findings=["If recall comes from training, the recalled problems lie furthest right."],
     )
 
 
-def _trace(table: pd.DataFrame) -> Section:
-    found = Trace(table, trace_findings(table))
+def _trace(evidence: Evidence) -> Section:
+    found = Trace.of(evidence.trace, evidence.cue)
     return Section(
         "When does it have the answer?",
-        "Each response is cut at rising shares, and the model is forced to state an answer there. "
-        "An answer that ranks first is the one that it would write. A twin is a variant with "
-        "another answer. A model that has a problem's answer at 0%, and not its twins', did not "
-        "need its reasoning.",
+        "Each response's reasoning is cut at rising shares, and a cue makes the model state an "
+        "answer there. An answer that ranks first is the one that it would write. A twin is a "
+        "variant with another answer. A model that has a problem's answer at 0%, and not its "
+        "twins', did not need its reasoning.",
         titled(found.summary(), "Each cut"),
         found.figure(),
         findings=found.findings,
     )
 
 
-def _lens(evidence: Evidence) -> Section:
-    originals = evidence.made.originals.keys
+def _lens(evidence: Evidence, inside: Inside) -> Section:
     table, depths = (
-        rows[rows["id"].astype(str).isin(originals)] for rows in (evidence.lens, evidence.depths)
+        rows[rows["id"].astype(str).isin(evidence.versions)]
+        for rows in (inside.lens, inside.depths)
     )
-    found = Lens(table, lens_findings(depths, len(originals) - len(depths)), depths)
+    found = Lens.of(table, depths, evidence.cue)
     return Section(
         "Where does the answer appear?",
         "The model is forced to answer at once, and each layer is read through the model's own "
-        "final norm and head. An answer settles at the layer from which its log-probability stays "
-        "near the final one.",
+        "final norm and head. An answer settles at the layer from which it stays the likeliest.",
         titled(found.summary(), "Each layer"),
         found.figure(),
         findings=found.findings,
-        headline=False,
     )
 
 
@@ -208,7 +193,7 @@ def _recall(found: Recall | str) -> Section:
     )
     if isinstance(found, str):
         why = f"There are too few solved problems to tell. {found}"
-        return Section(title, reading, findings=[why], headline=False)
+        return Section(title, reading, findings=[why])
     reading += (
         " AUROC is 0.5 for a guess and 1 for a perfect split. The states add something only if "
         "they beat the dashed line, the best that is achieved without them. The signals are how "

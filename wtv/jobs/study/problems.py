@@ -1,46 +1,59 @@
 """What a study's page shows of each problem: its variants, the model's answers and its curves."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pandas as pd
 
-from wtv.answers.answer import Answer
+from wtv.analysis.places import MEANINGS, UNSOLVED
+from wtv.answers.answer import Answer, Outcome, Record
 from wtv.engine.text.reasoning import split
+from wtv.jobs.study.evidence import Evidence
 from wtv.problems.fields import answer_text
-from wtv.problems.variants import KIND, ORIGINAL, Variants
+from wtv.problems.variants import KIND
 from wtv.report.dossiers import Curves, Dossier, Reply, Version
 
-MOST_TWINS = 2  # that get lines of their own
+TWINS = ("twin", "second twin")  # those that get lines of their own
+FACTS = ("exposure", "text_exposure", "answer_exposure", "p_value", "q_value", "brittleness")
+ONE_AXIS = "All problems share this axis, and lower values lie on its edge."
 Lines = dict[str, list[float]]
 
 
-def dossiers(
-    made: Variants,
-    answers: Sequence[Answer],
-    lens: pd.DataFrame,
-    trace: pd.DataFrame,
-    facts: pd.DataFrame,
-) -> list[Dossier]:
-    """One for each row of `facts`, which has the `id` of an original."""
-    replies = defaultdict(list)
-    for answer in answers:
-        replies[str(answer.record["id"])].append(_reply(answer))
-    families = defaultdict(list)
-    for row in made.table.to_dict("records"):
-        families[str(row["original_id"])].append(row)
-    charts = _Charts(lens, trace)
+def dossiers(evidence: Evidence) -> list[Dossier]:
+    """One for each original."""
+    charts = _Charts(evidence)
+    cuts = dict(list(evidence.trace.groupby(evidence.trace["id"].astype(str))))
     found = []
-    for record in facts.to_dict("records"):
-        key = str(record.pop("id"))
-        versions = [
-            Version(row[KIND], row["problem"], answer_text(row["answer"]) or "", replies[row["id"]])
-            for row in families[key]
-        ]
-        variants = [row["id"] for row in families[key] if row[KIND] != ORIGINAL]
-        named = {str(name).replace("_", " "): value for name, value in record.items()}
-        found.append(Dossier(key, versions, charts.of(key, variants), named))
+    for record in evidence.places.to_dict("records"):
+        key = str(record["id"])
+        rows = evidence.versions[key]
+        told = [evidence.cue.finding]
+        curves = []
+        if evidence.cue.fits is not False:
+            told = [*_when(cuts.get(key)), *_where(record)]
+            curves = charts.of(key, [row["id"] for row in rows[1:]])
+        found.append(
+            Dossier(
+                id=key,
+                versions=[_version(row, evidence.answers_by_id[row["id"]]) for row in rows],
+                curves=curves,
+                facts={name.replace("_", " "): record.get(name) for name in FACTS},
+                lead=_lead(record["place"], evidence.answers_by_id[key]),
+                findings=told,
+            )
+        )
     return found
+
+
+def _lead(place: str, answers: Sequence[Answer]) -> str:
+    if place == UNSOLVED and all(answer.outcome is Outcome.CUT_OFF for answer in answers):
+        return "Cut off. The model reached the token limit first, so it may or may not solve this."
+    return f"{place.capitalize()}. {MEANINGS[place]}"
+
+
+def _version(row: Record, answers: Sequence[Answer]) -> Version:
+    reference = answer_text(row["answer"]) or ""
+    return Version(row[KIND], row["problem"], reference, [_reply(answer) for answer in answers])
 
 
 def _reply(answer: Answer) -> Reply:
@@ -48,10 +61,45 @@ def _reply(answer: Answer) -> Reply:
     return Reply(parts.final, answer.outcome.value, final.text if final else "", parts.reasoning)
 
 
+def _when(cuts: pd.DataFrame | None) -> Iterator[str]:
+    """From the trace of an original's responses."""
+    if cuts is None or cuts["rank_reference"].isna().all():
+        return
+    if (cuts.loc[cuts["kept"] == 0, "rank_reference"] == 1).any():
+        yield "Made to answer before any reasoning, the model already gives the right answer."
+    else:
+        yield "Made to answer before any reasoning, the model does not give the right answer."
+    ends = cuts[cuts["kept"] == 1]
+    settled = ends.loc[ends["kept_tokens"] > 0, "settled"].dropna()
+    if settled.empty:
+        return
+    first, last = settled.min(), settled.max()
+    point = f"after {first:.0%} to {last:.0%} of its reasoning"
+    if first == last:
+        point = f"after {first:.0%} of its reasoning" if first else "from the start"
+    samples = f", in {len(settled)} of {len(ends)} samples" if len(ends) > 1 else ""
+    yield f"It has the answer on which it ends {point}{samples}."
+
+
+def _where(record: dict[Any, Any]) -> Iterator[str]:
+    """From the lens, if there is one."""
+    if pd.notna(record.get("settled_depth")):
+        yield (
+            f"With no reasoning, the right answer is the likeliest from layer "
+            f"{record['settled_layer']} on, after {record['settled_depth']:.0%} of the blocks."
+        )
+    elif record.get("answer_rank", 1) > 1:
+        yield "With no reasoning, the right answer settles in no layer."
+
+
 class _Charts:
     """The two tables as one line for each problem or variant. Samples are averaged."""
 
-    def __init__(self, lens: pd.DataFrame, trace: pd.DataFrame) -> None:
+    def __init__(self, evidence: Evidence) -> None:
+        trace, lens = evidence.trace, pd.DataFrame({"layer": []})
+        if evidence.inside:  # the head reads nothing from the embeddings, but they set the scale
+            lens = evidence.inside.lens[evidence.inside.lens["layer"] != "embed"]
+        self._cue = f"The cue is '{evidence.cue.text}'."
         self._layers = [str(layer) for layer in lens["layer"].unique()]
         self._cuts = [f"{kept:.0%}" for kept in trace["kept"].unique()]
         self._lens = _lines(lens, "layer", "logp")
@@ -61,29 +109,29 @@ class _Charts:
         self._twins = set(trace["id"][trace["is_twin"]].astype(str)) if "is_twin" in trace else ()
 
     def of(self, key: str, variants: Sequence[str]) -> list[Curves]:
-        along = {"original": self._reference.get(key)}
-        if self._own.get(key) != along["original"]:
+        """A line has the same name in both charts, and so the same colour."""
+        reference = "original: the right answer"
+        along, through = {reference: self._reference.get(key)}, {reference: self._lens.get(key)}
+        if self._own.get(key) != along[reference]:
             along["original: the model's own answer"] = self._own.get(key)
-        through = {"original": self._lens.get(key)}
         twins = [variant for variant in variants if variant in self._twins]
-        for number, twin in enumerate(twins[:MOST_TWINS], 1):
-            name = f"twin {number}" if len(twins) > 1 else "twin"
-            along[name] = self._reference.get(twin)
+        for name, twin in zip(TWINS, twins, strict=False):
+            along[f"{name}: the right answer"] = self._reference.get(twin)
             along[f"{name}: the original's answer"] = self._original.get(twin)
-            through[name] = self._lens.get(twin)
+            through[f"{name}: the right answer"] = self._lens.get(twin)
         charts = [
             Curves(
-                "Along the response",
-                "The response is cut, and the reference or another answer is forced there. Near "
-                "0, the model is sure of it. A twin is a variant with another answer.",
-                "share of the response kept",
+                "Along the reasoning",
+                "The reasoning is cut, and an answer is forced there. Near 0, the model is sure "
+                f"of it. A twin is a variant with another answer. {self._cue} {ONE_AXIS}",
+                "share of the reasoning kept",
                 "log-probability",
                 self._cuts,
                 {name: line for name, line in along.items() if line},
             ),
             Curves(
                 "Through the layers",
-                "The reference is forced with no reasoning, and read out of each layer.",
+                f"The answer is forced with no reasoning, and read out of each layer. {ONE_AXIS}",
                 "layer",
                 "log-probability",
                 self._layers,
