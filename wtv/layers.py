@@ -9,7 +9,9 @@ LayerSpec = str | int | Iterable[str | int]
 
 
 PARTS = ("attn", "router", "mlp")  # in the order in which a block computes them
-NO_ROUTER = ": a dense block has no router, and wtv cannot read one that is fused with its experts"
+NO_ROUTER = (
+    ": a dense block has no router, and wtv reads only one that hands the experts its choice"
+)
 
 
 def layer_names(blocks: int) -> list[str]:

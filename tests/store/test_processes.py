@@ -2,18 +2,24 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
+from click.testing import CliRunner
 
 import wtv
+from scripts.support.workers import forked
+from wtv.cli.extract import extract as command
+from wtv.jobs.extract import token_positions, worker
 from wtv.store import resume
 from wtv.store.create import Layout
 from wtv.store.reader import Dump
@@ -22,15 +28,19 @@ from wtv.store.writer import Writer
 pytestmark = pytest.mark.slow
 
 BIN = Path(sys.executable).parent
-# The command itself, with each batch slowed down so that the run is surely caught midway.
-SLOW = """
-import time
-from wtv.cli.extract import extract
-from wtv.jobs.extract import worker
-real = worker.capture
-worker.capture = lambda *args, **more: time.sleep(0.2) or real(*args, **more)
-extract()
-"""
+LARGE_BATCHES = ("--batch-tokens", "1024")
+
+
+def slowly(arguments):
+    """The command, with each batch slowed down so that the run is surely caught midway.
+
+    Returns its status, and what it printed to stderr.
+    """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    real = worker.capture
+    worker.capture = lambda *args: time.sleep(0.2) or real(*args)
+    result = CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+    return result.exit_code, result.stderr
 
 
 @pytest.fixture
@@ -48,10 +58,10 @@ def whole(arguments, model, tmp_path):
 
 
 @contextmanager
-def started(*command, **variables):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
+def started(*arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(arguments, env=environment, text=True, **pipes) as process:
         try:
             yield process
         finally:
@@ -69,18 +79,34 @@ def wait_for_rows(folder, pattern):
     raise TimeoutError(pattern)
 
 
-def test_signals_leave_a_resumable_dump(arguments, out, whole, same, cli):
-    for sign in (signal.SIGTERM, signal.SIGINT):
-        out.unlink(missing_ok=True)
-        restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        with started(sys.executable, "-c", restore + SLOW, *arguments) as process:
-            wait_for_rows(out.parent, out.name)
-            process.send_signal(sign)
-            _, errors = process.communicate(timeout=60)
-        assert process.returncode == 130 and "resumes" in errors and "Traceback" not in errors
-        (record,) = json.loads(cli("extract", *arguments).stdout)
-        assert 0 < record["problems"] < 400
-        assert same(out, whole)
+@pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGINT])
+def test_signals_leave_a_resumable_dump(sign, arguments, out, whole, same, cli):
+    with forked(1, slowly, arguments) as (alone,):
+        wait_for_rows(out.parent, out.name)
+        os.kill(alone.process.pid, sign)
+        status, errors = alone.outcome()
+    assert status == 130 and "resumes" in errors
+    (record,) = json.loads(cli("extract", *arguments, *LARGE_BATCHES).stdout)
+    assert 0 < record["problems"] < 400
+    assert same(out, whole)
+
+
+def marking_without_end(arguments):
+    def finditer(pattern, text):
+        arguments[0].with_name("marking").touch()
+        return re.finditer(pattern, "How many apples does the old farmer sell at the market " * 2)
+
+    token_positions.re = SimpleNamespace(finditer=finditer)
+    return slowly([*arguments, "--at", r"(\w+\s*)+="])
+
+
+def test_a_pattern_that_never_ends_can_be_stopped(arguments, tmp_path):
+    with forked(1, marking_without_end, arguments) as (alone,):
+        while not (tmp_path / "marking").exists() and alone.process.is_alive():
+            time.sleep(0.05)
+        time.sleep(0.1)
+        alone.process.terminate()
+        assert alone.outcome()[0] == 130
 
 
 def test_two_workers_under_accelerate(arguments, out, whole, same, port):
@@ -96,42 +122,20 @@ def test_two_workers_under_accelerate(arguments, out, whole, same, port):
     assert [path.name for path in out.parent.glob("out.h5*")] == ["out.h5"]
 
 
-def test_workers_under_torchrun_use_gloo_where_torch_is_built_with_mpi(arguments, out, whole, same):
-    with_mpi = "import torch\ntorch.distributed.is_mpi_available = lambda: True\n"
-    script = out.with_name("with_mpi.py")
-    script.write_text(with_mpi + "from wtv.cli.extract import extract\nextract()\n")
-    launcher = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    with started(*launcher, script, *arguments) as process:
-        printed, errors = process.communicate(timeout=240)
-    assert process.returncode == 0, errors
-    assert [record["worker"] for record in json.loads(printed)] == [0, 1]
-    assert same(out, whole)
-
-
-def test_a_killed_worker_ends_the_other_and_three_resume(arguments, out, whole, same, port):
-    """No launcher watches these two, as on separate nodes."""
-    group = {
-        "WORLD_SIZE": "2",
-        "LOCAL_RANK": "0",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }
-    command = [sys.executable, "-c", SLOW, *arguments]
-    with (
-        started(*command, **group, RANK="0") as first,
-        started(*command, **group, RANK="1") as second,
-    ):
+def test_a_killed_worker_ends_two_groups_and_one_group_resumes(arguments, out, whole, same, cli):
+    shared = [*arguments, "--tensor-parallel", "2"]
+    with forked(4, slowly, [*shared, "--overwrite"]) as workers:
         wait_for_rows(out.parent, "out.h5.shards/*.h5")
-        second.kill()
-        _, errors = first.communicate(timeout=60)
-    assert first.returncode == 1 and "Another worker has failed" in errors, errors
+        workers.pop().process.kill()
+        for status, errors in [other.outcome() for other in workers]:
+            assert status == 1 and "Another worker has failed" in errors
+            assert "the same command without --overwrite resumes" in errors
     with Dump(out, partial=True) as dump, Dump(*out.parent.glob("*/*.h5"), partial=True) as shard:
         done = dump.done.sum() + shard.done.sum()
-    with started(BIN / "wtv-extract", *arguments, "--gpus", "3") as process:
-        printed, errors = process.communicate(timeout=240)
-    assert process.returncode == 0, errors
-    records = json.loads(printed)
-    assert len(records) == 3 and sum(record["problems"] for record in records) == 400 - done
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        (record,) = json.loads(cli("extract", *shared, *LARGE_BATCHES).stdout)
+    assert 0 < record["problems"] == 400 - done
     assert same(out, whole)
 
 

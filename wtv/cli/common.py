@@ -54,7 +54,9 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         log, handler = logging.getLogger("wtv"), _Stderr()
-        log.setLevel(logging.INFO)
+        # Under torchrun, every worker would say the same.
+        is_first = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+        log.setLevel(logging.INFO if is_first else logging.WARNING)
         log.addHandler(handler)
         _avoid_full_collections()
         try:

@@ -118,6 +118,9 @@ def read_checkpoint(files: ModelFiles, trust_remote_code: bool) -> Checkpoint:
         # A fine-tune may have added tokens or a chat template.
         home = adapter if adapter and adapter.file("tokenizer_config.json") else base
         tokenizer = _read_tokenizer(home, config, trust_remote_code)
+        # Magistral reasons only under the system prompt that comes with it.
+        if "istral" in config.model_type and (shipped := home.file("SYSTEM_PROMPT.txt")):
+            tokenizer.shipped_system_prompt = shipped.read_text(encoding="utf-8")
         generation = base.read("generation_config.json")
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise WtvError(

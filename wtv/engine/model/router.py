@@ -76,8 +76,9 @@ def find_router(calls: list[ExpertsCall], tokens: int) -> Router | None:
     if len(calls) != 1 or (routing := _routing(calls[0].args)) is None:
         return None
     experts, chosen = calls[0].experts, calls[0].args[routing.chosen]
+    # Under expert parallelism, only the weights' shape still tells the number of all experts.
     stacked = [weight.shape[0] for weight in experts.parameters(recurse=False) if weight.ndim >= 3]
-    count = max(stacked, default=len(list(experts.children())))
+    count = max(stacked, default=getattr(experts, "num_experts", len(list(experts.children()))))
     if chosen.shape[:-1].numel() != tokens or chosen.min() < 0 or chosen.max() >= count:
         return None
     router = Router(experts, count, routing)

@@ -30,7 +30,7 @@ class ModelSource:
 
     def __init__(self, name: str, options: ModelOptions, head: bool | None) -> None:
         self.name = name
-        self.options = options
+        self.options = options  # a worker sets its own cards here, before it loads
         self._head = head
         self._model: Model | None = None
         self._files = in_thread(ModelFiles.at, name, options.revision)
@@ -39,10 +39,6 @@ class ModelSource:
     def __reduce__(self) -> tuple:
         """A worker process opens the model anew."""
         return ModelSource, (self.name, self.options, self._head)
-
-    def use_device(self, device: str) -> None:
-        """Choose where to load. A worker learns its cards only once torch is imported."""
-        self.options = replace(self.options, device=device)
 
     @cached_property
     def checkpoint(self) -> "Checkpoint":

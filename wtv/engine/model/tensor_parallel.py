@@ -5,6 +5,7 @@ and holds a slice of every block. So they must make the same forward passes in t
 whatever one worker alone could decide otherwise, such as a batch's size, is agreed on here.
 """
 
+import gc
 import os
 import zlib
 from collections.abc import Iterator
@@ -155,6 +156,7 @@ def loading_on(device: str) -> Iterator[None]:
             "With --tensor-parallel, transformers takes a GPU wherever it sees one. "
             "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
         )
+    gc.collect()  # an earlier model that was shared refers to itself
     before = os.environ.get("LOCAL_RANK", "0")
     os.environ["LOCAL_RANK"] = before if device == "cpu" else str(torch.cuda.current_device())
     try:

@@ -50,14 +50,15 @@ def with_marks(
         start, stop = tokens.offsets[row : row + 2]
         role, own = tokens.role[start:stop], marks[start:stop]
         prompt = _Stretch.of(pieces, role != RESPONSE).text
+        problem = _Stretch.of(pieces, role == PROBLEM)
         response = _Stretch.of(pieces, role == RESPONSE)
         own[_reasoning(response, prompt)] |= REASONING
         if "steps" in pools:
             own[response.tokens_at(step_ends(response.text))] |= MARKS["steps"]
         if "answer" in pools:
-            own[_before_answer(response, prompt, cut_off[row])] |= MARKS["answer"]
+            own[_before_answer(response, prompt, cut_off[row], problem.text)] |= MARKS["answer"]
         if at is not None:
-            for stretch in (_Stretch.of(pieces, role == PROBLEM), response):
+            for stretch in (problem, response):
                 own[stretch.tokens_at(_match_ends(at, stretch.text))] |= MARKS["marked"]
     return replace(tokens, marks=marks)
 
@@ -87,6 +88,6 @@ def _reasoning(response: _Stretch, prompt: str) -> np.ndarray:
     return response.positions[response.positions <= last]
 
 
-def _before_answer(response: _Stretch, prompt: str, cut_off: bool) -> np.ndarray:
-    start = answer_start(response.text, prompt, cut_off)
+def _before_answer(response: _Stretch, prompt: str, cut_off: bool, problem: str) -> np.ndarray:
+    start = answer_start(response.text, prompt, cut_off, problem)
     return response.tokens_at([] if start is None else [start]) - 1
