@@ -39,7 +39,7 @@ def main() -> None:
     options = parser.parse_args()
     everything, merges = [], []
     for file in options.files:
-        texts = read_problems(file).texts
+        texts = tuple(read_problems(file).texts)
         sizes = np.bincount(families(texts))
         print(
             f"{file}: {len(texts):,} problems, {len(set(texts)):,} texts, {len(sizes):,} families, "

@@ -249,7 +249,10 @@ def _groups(runs: list[_Numbered], name: str, depth: int, bands: str | int) -> G
     kinds = np.concatenate([run.kinds for run in runs])
     members = {kind: np.flatnonzero(kinds == kind).tolist() for kind in dict.fromkeys(kinds)}
     members.pop(ORIGINAL, None)
-    if len(members) > 1 and any(run.is_mixed for run in runs):
+    is_mixed = any(run.is_mixed for run in runs)
+    if len(members) == 1 and not is_mixed:  # the overall row says as much
+        return None
+    if len(members) > 1 and is_mixed:
         members = {"all kinds": np.flatnonzero(kinds != ORIGINAL).tolist()} | members
     return Groups(VARIANTS, members)
 

@@ -266,10 +266,10 @@ def _recall_finding(places: pd.DataFrame, families: np.ndarray) -> Iterator[str]
         _, low, high, _ = share(places["recalled"].to_numpy(float), families)
         method = (places["place"] == p.CHANGED).sum()
         yield (
-            f"Of {counted(tested, 'solved problem')} with a variant whose answer is another, "
-            f"{counted(recalled, 'is', 'are')} recalled ({recalled / tested:.0%}, 95% interval "
-            f"{low:.0%} to {high:.0%}): the model repeats the original's answer. "
-            f"{counted(method, 'shows', 'show')} a method: it finds the new answer."
+            f"Of {counted(tested, 'solved problem')} with a variant whose answer is another, the "
+            f"model repeats the original's answer for {recalled:,} ({recalled / tested:.0%}, 95% "
+            f"interval {low:.0%} to {high:.0%}), which is the sign of recall. For {method:,} it "
+            "finds the new answer, which shows a method."
         )
     elif (places["place"] == p.UNSOLVED).all():
         yield (

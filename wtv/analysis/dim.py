@@ -46,7 +46,7 @@ HEADINGS = {
 
 log = logging.getLogger(__name__)
 
-FLOOR = 1e-9  # of the variance; below it a spectrum shows only rounding
+FLOOR = 1e-7  # of the variance; below it a spectrum shows only rounding
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,7 +72,7 @@ class Dimensions(Result):
         return dimension_figure(self.table, self.spectra, self.groups)
 
 
-def findings_of(table: pd.DataFrame, width: int) -> list[str]:
+def findings_of(table: pd.DataFrame, widths: Sequence[int]) -> list[str]:
     eps = table["eps"].iloc[0]
     part = table[table["eps"] == eps]
     column = "dim_without_sinks" if "dim_without_sinks" in table else "dim"
@@ -87,7 +87,8 @@ def findings_of(table: pd.DataFrame, width: int) -> list[str]:
         ]
         main = f"At {part['rows'].iloc[0]:,} rows each, {name}, {meaning}, is {'; '.join(spans)}."
     else:
-        rows = f"{part['rows'].iloc[0]:,} states of width {width:,}"
+        width = " to ".join(dict.fromkeys(f"{each:,}" for each in (min(widths), max(widths))))
+        rows = f"{part['rows'].iloc[0]:,} states of width {width}"
         main = f"Over {rows}, {name}, {meaning}, is {_span(part, column)}."
     findings.append(main)
     if column != "dim" and part["sinks"].any():
@@ -214,7 +215,7 @@ def dim(
         if len(sources) > 1:
             table = table.join(_changes(found, backend, seed))
     spectra = [each.main.shares for each in found for _ in shares]
-    findings = [*findings_of(table, matrices[0].rows.width), *notes]
+    findings = [*findings_of(table, [each.rows.width for each in matrices]), *notes]
     result = Dimensions(table, findings, spectra, variable)
     outputs.save(table, result.figure)
     return result

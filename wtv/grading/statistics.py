@@ -115,23 +115,6 @@ def wilson(share: float, n: float) -> tuple[float, float]:
     return low, high
 
 
-def proportion(hits: np.ndarray, sizes: np.ndarray) -> tuple[float, float, float]:
-    """The share of hits and its interval, from each problem's hits and samples: (problems,).
-
-    A problem's samples are not independent. So the interval is Wilson's at the effective size
-    that the spread between problems implies, which lies between the problems and the samples.
-    """
-    hits, sizes = hits[sizes > 0], sizes[sizes > 0]
-    problems, total = len(sizes), float(sizes.sum())
-    if not problems:
-        return nan, nan, nan
-    share, size = float(hits.sum() / total), float(problems)
-    if 0 < share < 1 and 1 < problems < total:
-        variance = ((hits - share * sizes) ** 2).sum() / total**2 * problems / (problems - 1)
-        size = float(np.clip(share * (1 - share) / max(variance, 1e-300), problems, total))
-    return share, *wilson(share, size)
-
-
 def pass_at(k: int, samples: int, right: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold a right one."""
     return 1 - comb(samples - right, k) / comb(samples, k)

@@ -94,7 +94,7 @@ def _wording_pairs(tables: list[Problems], starts: list[int]) -> Iterator[tuple[
     texts = chain.from_iterable(problems.texts for problems in tables)
     row_of = {text: row for row, text in enumerate(texts) if isinstance(text, str)}
     rows = list(row_of.values())
-    yield from ((rows[one], rows[other]) for one, other in near_copies(list(row_of)))
+    yield from ((rows[one], rows[other]) for one, other in near_copies(tuple(row_of)))
 
 
 def _pairs(links: Iterable[Link]) -> Iterator[tuple[int, int]]:

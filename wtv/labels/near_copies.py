@@ -7,11 +7,10 @@ preamble of any length neither joins distinct problems nor hides what they diffe
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import compress
 
 import numpy as np
-from rapidfuzz.distance import Indel
-from rapidfuzz.process import cpdist
 
 FEWEST_WORDS = 4  # "Compute 2+2" and "Compute 7+1" share a word, not a wording
 FEWEST_TO_DIFFER = 8  # in a shorter text, "What is the value of" would outweigh its formula
@@ -58,21 +57,25 @@ class _Alphabet(dict[str, str]):
         return sign
 
 
-def near_copies(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
+@lru_cache(maxsize=1)  # a report asks once for each of its probes
+def near_copies(texts: tuple[str, ...]) -> list[tuple[int, int]]:
     """Pairs of positions, enough to link the texts of each wording. Their order plays no part."""
-    alphabet = _Alphabet()
+    alphabet, pairs = _Alphabet(), []
     first: dict[str, int] = {}
     for row in sorted(range(len(texts)), key=texts.__getitem__):
         skeleton = "".join(map(alphabet.__getitem__, _TOKEN.findall(texts[row]))).strip(_END)
         if _words(skeleton) >= FEWEST_WORDS:
-            yield row, first.setdefault(skeleton, row)
+            pairs.append((row, first.setdefault(skeleton, row)))
     skeletons = sorted(each for each in first if _words(each) >= FEWEST_TO_DIFFER)
-    pairs = _candidates(skeletons)
-    ones, others = ([skeletons[at] for at in side] for side in pairs.T.tolist())
-    overall = cpdist(ones, others, scorer=Indel.normalized_similarity, score_cutoff=ALIKE_IN_ALL)
-    for at in np.flatnonzero(overall):
-        if _differ_little(ones[at], others[at]):
-            yield first[ones[at]], first[others[at]]
+    ones, others = ([skeletons[at] for at in side] for side in _candidates(skeletons).T.tolist())
+    overall = _similarities(ones, others) >= ALIKE_IN_ALL
+    close = list(compress(zip(ones, others, strict=True), overall))
+    rests = [_unshared(*pair) for pair in close]
+    apart = _similarities([one for one, _ in rests], [other for _, other in rests])
+    for (one, other), rest, similarity in zip(close, rests, apart, strict=True):
+        if similarity >= ALIKE or "" in rest:  # one may only add sentences to the other
+            pairs.append((first[one], first[other]))
+    return pairs
 
 
 def _words(skeleton: str) -> int:
@@ -102,9 +105,20 @@ def _candidates(skeletons: list[str]) -> np.ndarray:
     return np.c_[ones, others][order[rank < CANDIDATES]]
 
 
-def _differ_little(one: str, other: str) -> bool:
-    """Whether the sentences that are not in both are alike, or one text only adds some."""
+def _unshared(one: str, other: str) -> tuple[str, str]:
+    """Each without the sentences that both have."""
     ours, theirs = one.split(_END), other.split(_END)
     shared = set(ours) & set(theirs)
     one, other = ("".join(s for s in side if s not in shared) for side in (ours, theirs))
-    return not one or not other or Indel.normalized_similarity(one, other) >= ALIKE
+    return one, other
+
+
+def _similarities(ones: list[str], others: list[str]) -> np.ndarray:
+    """(pairs,): the share of their characters that two skeletons have in the same order."""
+    if not ones:
+        return np.zeros(0)
+    from rapidfuzz import distance, process  # small commands seldom get here
+
+    return process.cpdist(
+        ones, others, scorer=distance.Indel.normalized_similarity, dtype=np.float64
+    )

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -13,6 +13,7 @@ from wtv.errors import listing
 from wtv.labels.load import Labels
 from wtv.layers import describe
 from wtv.report.section import Section, titled
+from wtv.store import origin
 from wtv.store.reader import Dump
 
 POOL_MEANINGS = {
@@ -54,10 +55,11 @@ class Origin:
     def facts(self) -> dict[str, str]:
         problems = "1 problem" if len(self.dump) == 1 else f"{len(self.dump):,} problems"
         meaning = POOL_MEANINGS.get(self.pool, f"the pool {self.pool}")
+        layers = "layer" if len(self.layers) == 1 else "layers"
         facts = {
             "Model": self.model,
             "Data": f"{self.data}, {problems}",
-            "States": f"{meaning}, at layers {describe(list(self.layers))}",
+            "States": f"{meaning}, at {layers} {describe(list(self.layers))}",
         }
         if self.labels.graded:
             facts["Answers"] = "; ".join(map(self._whose, self.labels.graded))
@@ -72,9 +74,10 @@ class Origin:
         return f"The verdicts are on answers {self._whose(first)}."
 
     def _is_the_model(self, name: str) -> bool:
-        """A server may call `Qwen/Qwen3-8B` just `Qwen3-8B`, but `a/final` is not `b/final`."""
-        pairs = zip(PurePath(name).parts[::-1], PurePath(self.model).parts[::-1], strict=False)
-        return all(one == other for one, other in pairs)
+        """A run that does not say who answered counts only if it has the model's name."""
+        rows, states = self.labels.graded[name], origin.Origin.of_dump(self.dump)
+        runs = origin.Origin.of_rows(rows, "the answers") or [origin.Origin("the answers", name)]
+        return all(run.is_same_model(replace(states, model=self.model)) for run in runs)
 
     def _whose(self, name: str) -> str:
         if self._is_the_model(name):
