@@ -20,14 +20,17 @@ CONCLUDES = re.compile(
     r"|\b(?:therefore|thus|hence|consequently)\b|所以|因此|综上|したがって|따라서",
     re.I,
 )
+# Such a sentence may go on with the work, or only comment on its result.
+REFERS_BACK = re.compile(r"\W*(?:this|that|it|these|those)\b(?! means)(?!.*(?:=|\btotal\b))", re.I)
 _COURTESY = re.compile(
-    r"\b(?:hope|let me know|feel free|thank|enjoy|happy|glad|good luck|would you like|any (?:other|"
-    r"more|further) questions)|^\W*(?:done|q\.?e\.?d|(?:this|that|it)\b\D*)?\W*$",
+    r"^\W*(?:(?:I )?hope|(?:please )?let me know|feel free|thank|enjoy|happy|glad|good luck|would "
+    r"you|if you (?:have|need|want|'d)|do you)\b|^\W*(?:done|q\.?e\.?d|(?:this|that)\b\D*)?\W*$",
     re.I,
 )
 _AFTERWORD = re.compile(
     r"(?:\n|(?<=\. ))[ *_#(>]*(?:(?:quick |double[- ]|sanity )?check|to (?:check|verify)|"
-    r"verification|verify|note|p\.?s\.?)\b[^\n:,]{0,30}[:,\n]",
+    r"verification|verify|note|p\.?s\.?)\b[^\n:,]{0,30}[:,\n]"
+    r"|\bAlternatively,(?=[^\n]*\Z)|(?<=[.\]$}\n]) *\((?-i:[A-Z][a-z]+) [^\n]*\)\Z",
     re.I,
 )
 _GIVES_UP = re.compile(
@@ -43,7 +46,7 @@ _DANGLING = re.compile(
     r"(?:[,:=+(\\{^_]|(?<![\\\w])(?:the|an|of|to|and|or|but|that|which|is|are|be|we|can|will|must|"
     r"have|has|if|If|for|with|by|from|as|at|so|then|since|because|let|me|I|We|The|would|should))\Z"
 )
-_ALOUD = re.compile(r"\b(?:wait|hmm+|alternatively|let me (?:think|see|check)|okay, so)\b", re.I)
+_ALOUD = re.compile(r"\b(?:wait,|hmm|alternatively|let me (?:think|see|check)|okay, so)", re.I)
 
 
 def sentences(text: str, end: int) -> list[Span]:
@@ -69,22 +72,20 @@ def statement_start(text: str, start: int, end: int) -> int:
     return next((s.start for s in reversed(found) if s.start <= start), start)
 
 
-def closing_sentence(text: str) -> Span | None:
-    """The last sentence that is about the problem, unless the text breaks off in it."""
+def closing_sentences(text: str) -> list[Span]:
+    """The last sentence that is about the problem, after the one that it may only comment on."""
     text = text.rstrip()
-    first = max(0, len(text) - LONGEST_ENDING)
-    afterword = _AFTERWORD.search(text, first)
+    afterword = _AFTERWORD.search(text, max(0, len(text) - LONGEST_ENDING))
     if afterword and not CONCLUDES.search(sentences(text, len(text))[-1].text):
         text = text[: afterword.start()].rstrip()
     found = sentences(text, len(text))
     while found and _COURTESY.search(found[-1].text):
         found.pop()
-    if not found or breaks_off(text):
-        return None
-    last = found[-1]
-    if not _FINISHED.search(last.text) and not _is_whole(last.text, text):
-        return None
-    return None if len(found) > 1 and _are_items(found[-2].text, last.text) else last
+    if not found or _is_broken(text) or not _is_whole(found[-1].text):
+        return []
+    if len(found) > 1 and _are_items(found[-2].text, found[-1].text):
+        return []
+    return found[-2:] if REFERS_BACK.match(found[-1].text) else found[-1:]
 
 
 def _are_items(before: str, last: str) -> bool:
@@ -96,18 +97,23 @@ def _are_items(before: str, last: str) -> bool:
     )
 
 
-def _is_whole(line: str, text: str) -> bool:
-    """Whether a last line without a full stop is finished: it ends in a result and its unit."""
-    ends_well = re.search(r"(?:\d|\b[A-J]\b)[^\d\s,]*(?: (?!and\b|then\b)[^\d\s,]+){0,4}\Z", line)
-    is_short = len(line) <= LONGEST_UNPUNCTUATED or CONCLUDES.search(line)
-    return (
-        bool(ends_well and is_short) and line.count("{") == line.count("}") and not _is_aloud(text)
-    )
+def _is_whole(line: str) -> bool:
+    """Whether a last line is finished. Without a full stop, it ends in a result and a few words."""
+    if _FINISHED.search(line):
+        return True
+    tail = re.search(r"(?:\d|\b[A-J]\b)(?P<words>[^\d,]*)\Z", line)
+    if not tail or line.count("{") != line.count("}") or re.search(r" (?:and|then) ", tail[0]):
+        return False
+    is_result = "=" in line or CONCLUDES.search(line)
+    return bool(is_result) or (len(line) <= LONGEST_UNPUNCTUATED and len(tail[0].split()) <= 5)
 
 
-def _is_aloud(text: str) -> bool:
-    """Whether the text reads like reasoning, whose opening marker was in the prompt."""
-    return len(_ALOUD.findall(text[-10 * LONGEST_ENDING :])) > 1
+def _is_broken(text: str) -> bool:
+    """Whether it ends in a word that leads on, or in reasoning whose marker was in the prompt."""
+    ending = text.rstrip()[-10 * LONGEST_ENDING :]
+    if _FINISHED.search(ending[-LONGEST_UNPUNCTUATED:]):
+        return False
+    return bool(_DANGLING.search(ending[-LONGEST_UNPUNCTUATED:])) or len(_ALOUD.findall(ending)) > 1
 
 
 def breaks_off(text: str, wants_number: bool = False) -> bool:
@@ -115,11 +121,15 @@ def breaks_off(text: str, wants_number: bool = False) -> bool:
     ending = text.rstrip()[-LONGEST_ENDING:]
     if _FINISHED.search(ending):
         return False
-    if _DANGLING.search(ending) or _is_aloud(text):
+    last = sentences(ending, len(ending))[-1].text if ending.strip() else ""
+    if _is_broken(text) or last.count("{") > last.count("}"):
         return True
-    clause = re.split(r"[,.\n] ?(?=\D)", ending)[-1]
-    is_prose = re.search(r"[a-z]\. |[a-z]\.\n", ending) and re.fullmatch(r"[A-Za-z' ]+", clause)
-    return wants_number and bool(is_prose)
+    # A text that has put its full stops so far now ends in words without one.
+    in_words = re.search(r"[a-z$]\.\s", ending) and re.search(
+        r"(?:^| )(?:[A-Za-z',]+ ){3}[a-z]+\Z", last
+    )
+    may_be_the_answer = re.search(r"\d[^,]*\Z", last) if wants_number else CONCLUDES.search(last)
+    return bool(in_words) and not may_be_the_answer and (wants_number or len(last.split()) > 8)
 
 
 def gives_up(text: str) -> bool:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from wtv.engine.text import reasoning
 from wtv.grading import closing, statements
 from wtv.grading.boxes import ANY_BOX, BOX, Span, boxes
-from wtv.grading.choices import options_in
 from wtv.grading.notation import has_words
-from wtv.grading.prose import result_in
+from wtv.grading.prose import is_given, result_in
 
 # Each pattern is searched on its own: one that holds them all is ten times as slow.
 _BOUNDARIES = (
@@ -190,13 +189,14 @@ def _last_commitment(text: str, problem: str, marked_only: bool = False) -> Fina
     if BOX.search(text.replace("\\boxed{}", "")) and not boxes(text):
         return None  # it breaks off inside a box
     held, position = _marked(text, problem)
-    for find in (_statement,) if marked_only else (_statement, _closing):
-        if found := find(text, position, problem):
-            later, position = found
-            held = _weighed(held, later, text) if held else later
+    later = []
+    if stated := _statement(text, position, problem):
+        later, position = [stated[0]], stated[1]
+    for commitment in later + ([] if marked_only else _closing(text, position, problem)):
+        held = _weighed(held, commitment, text) if held else commitment
     if held is None and not marked_only:
         span = statements.bare(text) or statements.refusal(text)
-        return _plain(span) if span else None
+        return _read(span, text, problem) if span else None
     if held is None or held.is_doubted:
         return None
     return _with_earlier_rival(held.final, text, problem)
@@ -227,6 +227,16 @@ def _plain(span: Span) -> Final:
     return Final(span.text, span.start, min(span.end, span.start + len(span.text)))
 
 
+def _read(value: Span, text: str, problem: str) -> Final:
+    """A stated value, or its result where it is a sentence."""
+    result = has_words(value.text) and result_in(text[value.start : value.end], problem)
+    if result:
+        span = (value.start + result.start, value.start + result.end)
+        return Final(result.text, *span, in_prose=True, wording=value.text)
+    exclaimed = re.fullmatch(r"(\d+)!", value.text)  # or a factorial
+    return replace(_plain(value), rival=exclaimed[1] if exclaimed else None)
+
+
 def _marked(text: str, problem: str) -> tuple[Commitment | None, int]:
     """The last pair of tags, or else the last box, and the offset past it."""
     if (tag := statements.tagged(text)) and tag.text:
@@ -245,33 +255,37 @@ def _statement(text: str, position: int, problem: str) -> tuple[Commitment, int]
     if found is None:
         return None
     value = found.value
-    exclaimed = re.fullmatch(r"(\d+)!", value.text)  # or a factorial
-    final = replace(_plain(value), rival=exclaimed[1] if exclaimed else None)
-    if has_words(value.text):
-        written = text[position + value.start : position + value.end]
-        if result := result_in(written, problem, bool(options_in(problem))):
-            span = (value.start + result.start, value.start + result.end)
-            final = Final(result.text, *span, in_prose=True, wording=value.text)
+    final = _read(value, text[position:], problem)
     final = replace(final, all_parts=_together(statements.all_stated(text)))
-    firmness = Firmness.REMARK if found.is_remark else Firmness.MARKED
-    if found.is_remark and re.search(rf"\bis {re.escape(value.text)}\b", problem):
-        firmness = Firmness.MENTION  # it repeats the problem: "... and the answer is 57"
+    firmness = _firmness(found, final, text[position + value.end :], problem)
     return Commitment(_moved(final, position), firmness, found.is_doubted), position + value.end
 
 
-def _closing(text: str, position: int, problem: str) -> tuple[Commitment, int] | None:
+def _firmness(statement: statements.Statement, final: Final, rest: str, problem: str) -> Firmness:
+    if statement.is_remark:  # it may repeat the problem's "... and the answer is 57"
+        return Firmness.MENTION if is_given(final.text, problem) else Firmness.REMARK
+    # A sentence behind `Answer:` may be the first of several.
+    goes_on = re.search(r"\d", rest) and not closing.REFERS_BACK.match(rest)
+    if final.in_prose and goes_on and final.start > statement.value.start:
+        is_new = statement.is_announced and not is_given(final.text, problem)
+        return Firmness.REMARK if is_new else Firmness.MENTION
+    return Firmness.MARKED
+
+
+def _closing(text: str, position: int, problem: str) -> list[Commitment]:
+    """The results of the closing sentences that start at `position` or later."""
     own = statements.CONTROL_TOKEN.split(text)[0]
-    sentence = closing.closing_sentence(own)
-    if sentence is None or sentence.start < position or closing.gives_up(own):
-        return None
-    if statements.bare(text):
-        return None
-    result = result_in(sentence.text, problem, bool(options_in(problem)))
-    if result is None:
-        return None
-    final = Final(result.text, result.start, result.end, in_prose=True)
-    firmness = Firmness.REMARK if closing.CONCLUDES.search(sentence.text) else Firmness.MENTION
-    return Commitment(_moved(final, sentence.start), firmness), sentence.end
+    if statements.bare(text) or closing.gives_up(own):
+        return []
+    found: list[Commitment] = []
+    for sentence in reversed(closing.closing_sentences(own)):
+        result = sentence.start >= position and result_in(sentence.text, problem)
+        if not result:
+            break
+        final = _moved(Final(result.text, result.start, result.end, in_prose=True), sentence.start)
+        concludes = closing.CONCLUDES.search(sentence.text)
+        found.insert(0, Commitment(final, Firmness.REMARK if concludes else Firmness.MENTION))
+    return found
 
 
 def _together(parts: list[str]) -> str | None:

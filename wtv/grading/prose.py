@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from wtv.grading.boxes import Span
+from wtv.grading.choices import options_in
 from wtv.grading.units import MEASURE_WORD, scale_at
 
 _SMALL = (
@@ -23,13 +24,14 @@ _IN_WORDS = re.compile(
 # A dollar sign opens mathematics by Pandoc's rule, so that `$5 and $6` are two prices.
 _MATH = r"\$\$(?:.+?)\$\$|\\\[.+?\\\]|\\\(.+?\\\)|(?<!\\)\$(?=\S)(?:\\.|[^$\n\\])+?(?<=\S)\$(?!\d)"
 _PIECE = r"[!-~£€¥₹°π√×÷−²³½¼¾\d]"
-_OPERATOR = r"(?:[-+*/x×÷·−^:]|\\(?:times|cdot|div))"
+_OPERATOR = r"(?:[-+*/x×÷·−^:≈]|\\(?:times|cdot|div|approx))"
 _TERM = rf"(?:(?![,;=]){_PIECE}|(?<=\d),(?=\d))"
 _NUMBER = (
     rf"(?:(?<![^\s=*(])(?:[-−] ?(?=\\?\$)|(?:negative|minus) ))?(?<!{_TERM})(?={_TERM}*\d){_TERM}+"
-    rf"(?:(?<=[\d)}}%]) (?:{_OPERATOR} )?(?={_TERM}*[\dπ]){_TERM}+)*"
+    rf"(?:(?<=[\d)}}%]) (?:{_OPERATOR} |(?=\d{{3}}\b(?!-)|\d+/\d|[π\\√]))"
+    rf"(?={_TERM}*[\dπ]){_TERM}+)*"
 )
-_VALUE = re.compile(rf"(?P<math>{_MATH})|{_NUMBER}", re.S)
+_VALUE = re.compile(rf"⟨[^⟩]+⟩|{_MATH}|{_NUMBER}", re.S)
 _OPTION = re.compile(
     r"(?<![\w$\\])(?:\([A-J]\)|(?<=[oO]ption )[A-J]|(?<=[cC]hoice )[A-J]|(?<=\S )[B-H]|"
     r"(?<=[a-z*] )A(?! [a-z])|(?<=\*\*)[A-J](?=[*.)]))(?![\w$'-])"
@@ -38,25 +40,29 @@ _IS_NO_RESULT = re.compile(
     r"\d+(?:st|nd|rd|th)|[A-Za-z]+\d+|\d[dD]|(?:\\[a-z]+ ?)?(?!\\pi)[A-Za-z]+(?:_\{?\w\}?)?"
 )
 _AROUND = re.compile(
-    r"""(?:[\s*_"'`$~]|\\[(\[$]|[£€¥₹])*+(?P<core>.*?)"""
-    r"""(?:[\s*_"'`.,:;!$]|\\[)\]]|(?<=\d)[-/][a-z]{3}[-/a-z]*)*""",
+    r"""(?:[\s*_"'`$~⟨]|[A-Za-z]+:|\\[(\[$]|[£€¥₹])*+(?P<core>.*?)"""
+    r"""(?:[\s*_"'`.,:;!$⟩]|\\[)\]]|(?<=\d)[-/][a-z]{3}[-/a-z]*)*""",
     re.S,
 )
 # What stands beside the sentence's claim: a remark in brackets, a reason, and earlier steps.
 _ASIDES = re.compile(
-    r"(?<!\\)(?<=\s)\((?!or\b)(?=[^()]*(?:[a-z]{2}|\d ?[-+*/x×] ?\$?\d))[^()]*\)"
-    r"|^\W*Step \d+|^\W*(?:\w+, )?(?:[Ss]ince|[Bb]ecause|As|Given)\b.*?, (?!and\b)"
-    r"|(?<=[\w$*)]),? (?:since|because)\b(?![^,]*, [a-z]).*"
-    r"|(?<=\d), which is .*\b(?:than|as)\b.*"
-    r"|^.*(?:[,;]| and) (?:so|therefore|thus|hence|giving|leaving|making|for a total"
-    r"|which (?:makes|gives|leaves|means|comes))\b(?=.*\d)",
+    r"(?<=\s)\((?!or\b)(?=[^()]*(?:[a-z]{2}|\d ?[-+*/x×] ?\$?\d))[^()]*\)|^\W*Step \d+"
+    r"|(?:^\W*(?:As|Given)|\b(?:[Ss]ince|[Bb]ecause))\b(?!.* is [^a-z]*=)"
+    r".*?(?:, (?!and\b|\d+,|\d+ and)|$)"
+    r"|(?<=\w), (?:which is [^,]*\b(?:than|as|of)|as|compared|instead of|rather than|not)\b.*"
+    r"|^.*(?:(?:[,;]| and) (?:so|therefore|thus|hence|giving|leaving|making|for a total)"
+    r"|\bwhich (?:makes|gives|leaves|means|comes)|, we (?:get|find|have|obtain)"
+    r"|\bround(?:s|ed|ing)(?: up| down)?(?=[^\d.]*\d))\b(?=.*\d)",
     re.S,
 )
-_EQUALS = re.compile(r"(?<![<>!])=|≈|\\approx")
+_EQUALS = re.compile(r"(?<![<>!])=")
 _JOINS_EQUATIONS = re.compile(r", |;|,[a-zA-Z]|\b(?:and|or)\b|\\quad|\\\\")
 _UNSURE = re.compile(
-    r"[?？]|或|不是|\b(?:maybe|perhaps|probably|possibly|might|guess|either|between|suppose|assum\w+"
-    r"|let(?: me| us|'s)?|try|oder|nicht|или)\b|^\W*(?:first|next|now)\b,? (?:we|I|find|calculate)",
+    r"[?？]|或|不是|\b(?:maybe|perhaps|probably|possibly|might|guess|either|oder|nicht|или)\b"
+    r"|\b(?:between|try) \W*\d|^\W*(?:(?:so|now|then),? )?(?:let(?!['’]s| us| me)|suppose|assume)\b"
+    r"|^\W*(?:let|(?:first|next|now),? (?:we|I|find))\b[^=]*$"
+    # In `The maximum is 20, at x = 5` either may be what was asked for.
+    r"|\b(?:is|be|of) \W*[\d\\][^=]*\b(?:when|at|for|if|where|with|and) \W*[a-z](?:, ?[a-z])*\W*=",
     re.I,
 )
 _QUALIFIED_BEFORE = re.compile(
@@ -69,8 +75,9 @@ _BOUND_BEFORE = re.compile(r"\b(?:at (?:least|most)|up to) \W*$")
 _ASKS_FOR_A_BOUND = re.compile(r"\b(?:least|most|minim|maxim|fewest|smallest|largest|greatest)")
 _QUALIFIED_AFTER = re.compile(
     r"[\s*]*(?:(?:\w+ )?or (?!so\b)|(?:ou|o|to) \$?\d|[<>≤≥≠+×÷^]|(?:squared|cubed|factorial|"
-    r"and a|halves|thirds?|quarters? of|\w+(?<!mon)(?<!leng)ths?|[ap]\.?m|times (?:the|a)|"
-    r"(?:more|less|fewer) than|plus|minus|pi|root|is (?:not|wrong|incorrect|impossible)|fails)\b)"
+    r"and a|halves|thirds?|quarters? of|\w+(?<!mon)(?<!leng)ths?|[ap]\.?m|"
+    r"(?:more|less|fewer) than (?:that|\W*\d+|[b-z])|plus|minus|pi|root|fails|"
+    r"(?:is|does|can) ?(?:not|n't|wrong|incorrect|impossible))\b)"
 )
 # A number here sets the scene: `in 4 weeks`, `of the 20 apples`, `when Bella turns 14`.
 _IN_A_CLAUSE = re.compile(
@@ -85,7 +92,6 @@ _AFTER_A_PREPOSITION = re.compile(
 _AFTER_A_COPULA = re.compile(r"(?:\b(?:is|are|was|were|be|equals|equal to)|:)[\s*]*$")
 _NEXT_WORD = re.compile(r"[\s*$%-]*([^\W\d_]+)")
 _ASKED = re.compile(r"[Hh]ow many ((?:[a-z]+ ?){1,3})|\bin ([a-z]+s)\b(?=[^.?]*[.?]?\W*$)")
-_ADDITIVE = r"(?:(?:more|additional|extra|fewer|total) )?"
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,9 @@ class _Value:
 
     @property
     def noun(self) -> str:
-        found = _NEXT_WORD.match(re.sub(f"^ {_ADDITIVE}", " ", self.after))
+        found = _NEXT_WORD.match(
+            re.sub("^ (?:more|additional|extra|fewer|total) ", " ", self.after)
+        )
         return found[1].lower() if found else ""
 
     @property
@@ -107,13 +115,16 @@ class _Value:
         return bool(_IN_A_CLAUSE.search(self.before) or _AFTER_A_PREPOSITION.search(self.before))
 
 
-def result_in(sentence: str, problem: str = "", has_options: bool = False) -> Span | None:
+def result_in(sentence: str, problem: str = "") -> Span | None:
     """The sentence's one result. None if it has none or several, or if it qualifies the result."""
     claim = _claim(sentence)
-    if claim is None or _UNSURE.search(claim):
+    if claim is None:
         return None
-    letters = _values(claim, _OPTION) if has_options else []
-    values = letters or _values(claim, _VALUE) or _spelled_values(claim)
+    letters = _values(claim, _OPTION)
+    letters = letters if letters and options_in(problem) else []
+    values = letters or _values(claim, _VALUE)
+    if not values and not re.search(r"\d", sentence):
+        values = _spelled_values(claim)
     if not values or any(map(_is_qualified, values)):
         return None
     values = _narrowed(values, problem)
@@ -122,46 +133,36 @@ def result_in(sentence: str, problem: str = "", has_options: bool = False) -> Sp
     value = values[-1]
     if _BOUND_BEFORE.search(value.before) and not _ASKS_FOR_A_BOUND.search(problem):
         return None
-    if _is_given(value, problem) and re.search(r"\b(?:in|after|for|each|per) \W*$", value.before):
+    if is_given(value.span.text, problem) and re.search(
+        r"\b(?:in|after|for|each|per) \W*$", value.before
+    ):
         return None
     return value.span if letters else _with_unit(value, problem)
 
 
 def _claim(sentence: str) -> str | None:
     """The sentence with its asides and its working blanked, so that offsets keep their meaning."""
-    blank = lambda found: " " * len(found[0])  # noqa: E731
-    math = [found.span() for found in re.finditer(_MATH, sentence, re.S)]
-    claim = sentence
-    for _ in range(2):  # one aside may hide another
-        claim = _ASIDES.sub(
-            lambda found: found[0] if _is_inside(found, math) else blank(found), claim
-        )
-    signs = list(_EQUALS.finditer(claim))
+    formulas = [found.span() for found in re.finditer(_MATH, sentence, re.S)]
+
+    def is_in_a_formula(position: int) -> bool:
+        return any(start < position < end for start, end in formulas)
+
+    def blank(aside: re.Match[str]) -> str:
+        return aside[0] if any(map(is_in_a_formula, aside.span())) else " " * len(aside[0])
+
+    claim = _ASIDES.sub(blank, _ASIDES.sub(blank, sentence))  # one aside may hide another
+    if _UNSURE.search(claim):
+        return None
+    signs = [sign.start() for sign in _EQUALS.finditer(claim)]
     if not signs:
         return claim
-    if _JOINS_EQUATIONS.search(claim, signs[0].end(), signs[-1].start()):
+    if _JOINS_EQUATIONS.search(claim, signs[0], signs[-1]):
         return None
-    # In `x = \frac{1}{3} \approx 0.33` the result is the exact one.
-    last = next((sign for sign in reversed(signs) if sign[0] == "="), signs[0])
-    if last[0] != "=" and re.search(r"\d", claim[: last.start()]) is None:
-        last = signs[-1]
-    rest = claim[last.end() :]
-    if last is not signs[-1] and re.search(r"\\frac|\\sqrt|\\pi|π|√", rest):
-        rest = _EQUALS.sub(lambda sign: ("$" if math else ".").ljust(len(sign[0])), rest, count=1)
-        rest = rest[: signs[signs.index(last) + 1].end() - last.end()]
-    elif last is not signs[-1]:
-        last, rest = signs[-1], claim[signs[-1].end() :]
-    if _UNSURE.search(claim, 0, last.start()):
-        return None
-    if any(start < last.start() < end for start, end in math):  # the formula goes on
-        inside, *later = re.split(r"(?<!\\)\$\$?|\\[)\]]", rest, maxsplit=1)
-        rest = "$" + inside.strip() + "$" + (later[0] if later else "")
-        return " " * (last.end() + len(inside) - len(inside.lstrip()) - 1) + rest
-    return " " * last.end() + rest
-
-
-def _is_inside(found: re.Match[str], spans: list[tuple[int, int]]) -> bool:
-    return any(start < found.start() < end for start, end in spans)
+    rest = claim[signs[-1] + 1 :]
+    if is_in_a_formula(signs[-1]):  # what is left of it stays one value
+        rest = re.sub(r"(?<!\\)\$\$?|\\[)\]]", lambda end: "⟩".ljust(len(end[0])), rest, count=1)
+        return " " * signs[-1] + "⟨" + rest
+    return " " * signs[-1] + "=" + rest
 
 
 def _values(text: str, form: re.Pattern[str]) -> list[_Value]:
@@ -174,7 +175,7 @@ def _values(text: str, form: re.Pattern[str]) -> list[_Value]:
             continue
         shown = re.sub(r"^(?:negative |minus |[-−] ?\\?\$)", "-", core)
         is_money = bool(re.search(r"[£€¥₹]|\\\$", found[0])) or found[0].count("$") == 1
-        after = found[0][parts.end("core") :].lstrip("$\\)]") + text[found.end() :]
+        after = found[0][parts.end("core") :].lstrip("$\\)]⟩") + text[found.end() :]
         span = Span(shown, start, start + len(core))
         values.append(_Value(span, text[: found.start()], after, is_money))
     return values
@@ -194,7 +195,7 @@ def _spelled_values(text: str) -> list[_Value]:
         value = _Value(Span(str(number), *found.span()), before, after, is_money=False)
         if re.match(r" (?:hundred|thousand)\W+(?:and|\w+ty|" + "|".join(_SPELLED) + r")\b", after):
             return []
-        if not is_pronoun and not _AFTER_A_PREPOSITION.search(before):
+        if not is_pronoun and not re.search(r"\b(?:the|these|those|all|his|her|their) $", before):
             values.append(value)
     return values
 
@@ -206,18 +207,19 @@ def _is_qualified(value: _Value) -> bool:
 def _narrowed(values: list[_Value], problem: str) -> list[_Value]:
     """Each test in turn sets some values aside, unless that would leave none."""
 
-    def is_given(value: _Value) -> bool:
-        return _is_given(value, problem)
+    def given(value: _Value) -> bool:
+        return is_given(value.span.text, problem)
 
     tests: list[Callable[[_Value, list[_Value]], bool]] = [
-        lambda value, _: is_given(value) and value.sets_the_scene,
-        lambda value, rest: is_given(value) and _ends_the_claim(rest[-1]) and value is not rest[-1],
+        lambda value, _: given(value) and value.sets_the_scene,
+        lambda value, rest: given(value) and _is_computed(rest[0]) and value is not rest[0],
+        lambda value, rest: given(value) and _ends_the_claim(rest[-1]) and value is not rest[-1],
         lambda value, rest: not _is_bold(value) and any(map(_is_bold, rest)),
         lambda value, _: (_key(value.span.text), value.noun) in _given(problem),
         lambda value, rest: _counts_another_thing(value, rest, problem),
+        lambda value, _: _IN_A_CLAUSE.search(value.before) is not None and "," in value.after,
         lambda value, rest: (
-            is_given(value)
-            and not any(other.sets_the_scene for other in rest if not is_given(other))
+            given(value) and not any(other.sets_the_scene for other in rest if not given(other))
         ),
     ]
     for is_beside_the_point in tests:
@@ -227,6 +229,10 @@ def _narrowed(values: list[_Value], problem: str) -> list[_Value]:
 
 def _is_bold(value: _Value) -> bool:
     return value.after.count("**") % 2 == 1
+
+
+def _is_computed(value: _Value) -> bool:
+    return value.before.strip() == "="
 
 
 def _ends_the_claim(value: _Value) -> bool:
@@ -245,12 +251,12 @@ def _key(number: str) -> str:
     return re.sub(r"[\s,]|\.0+$", "", number)
 
 
-def _is_given(value: _Value, problem: str) -> bool:
-    key = _key(value.span.text)
+def is_given(number: str, problem: str) -> bool:
+    key = _key(number)
     is_formula = not re.fullmatch(r"[-\d.%]+", key)
     if is_formula and key in _key(problem):
         return True
-    return any(key == number for number, _ in _given(problem))
+    return any(key == given for given, _ in _given(problem))
 
 
 @lru_cache(maxsize=64)  # the samples of a problem follow each other

@@ -105,7 +105,7 @@ class Rules(Pool):
         whole = Verdict(*self[jobs["wording"]], final.wording) if "wording" in jobs else None
         if is_number(job.reference or "") or job.context.options:
             # "She lost $20" may be the reference's -20.
-            is_unsigned = job.reference == f"-{final.text}"
+            is_unsigned = job.reference == f"-{final.text.split()[0]}"
             if whole and whole.correct is not None and (whole.correct or verdict.correct is None):
                 return verdict if verdict.correct else whole
             return Verdict(None, "ambiguous", final.text) if is_unsigned else verdict

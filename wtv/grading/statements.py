@@ -65,7 +65,8 @@ TAKES_BACK = re.compile(
 )
 _RETRACTION = re.compile(
     rf"{TAKES_BACK.pattern}"
-    r"|\b(?:wait|hmm+|alternatively|maybe|perhaps|doubt|let(?: me| us|'s) (?!know)\w+)\b",
+    r"|\b(?:(?<!to )wait(?!s| \w*\d| for)|hmm+|alternatively|maybe|perhaps|doubt|"
+    r"let(?: me| us|'s) (?!know)\w+)\b",
     re.I,
 )
 DOUBT = re.compile(rf"{_RETRACTION.pattern}|\b(?:but|however|instead|rather|though|unless)\b", re.I)
@@ -114,6 +115,7 @@ def last_tag_closed(text: str) -> str:
 
 class Statement(NamedTuple):
     value: Span
+    is_announced: bool  # as the final one
     is_remark: bool  # it may be about a step or a case, as in `for n = 2 the answer is 3`
     is_doubted: bool  # by the text after it
 
@@ -125,13 +127,15 @@ def last_statement(text: str) -> Statement | None:
     if value is None:
         return None
     lead, rest = leads[-1], text[value.end :]
+    if re.search(r"(?:[:：]|as follows|below)\W*$", value.text):
+        return None
     if _WORKING.search(value.text) and re.search(r"\d", rest):  # the first step of several
         return None
     is_announced = bool(re.search("final|####", lead[0], re.I))
     is_doubted = bool(_RETRACTION.search(rest) or (DOUBT.search(rest) and re.search(r"\d", rest)))
     is_own = is_announced or _OPENS_A_STATEMENT.search(_sentence_before(lead))
     is_doubted |= len(rest) > LONGEST_LINE and not is_announced
-    return Statement(value, not is_own, is_doubted)
+    return Statement(value, is_announced, not is_own, is_doubted)
 
 
 def stated(text: str) -> Span | None:
@@ -196,7 +200,8 @@ def bare(text: str) -> Span | None:
     """A response that is nothing but its answer: one short line without words."""
     line = CONTROL_TOKEN.split(text)[0].rstrip()
     value = line.lstrip()
-    if not value or "\n" in value or len(value) > LONGEST_LINE or _WORD.search(value):
+    has_words = _WORD.search(value) or re.match(r"(?:At|So|If|We|It|By) ", value)
+    if not value or "\n" in value or len(value) > LONGEST_LINE or has_words:
         return None
     return _without_emphasis(value, len(line) - len(value))
 
