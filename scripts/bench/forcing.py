@@ -3,7 +3,8 @@
     python -m scripts.bench.forcing gsm8k-test.jsonl
 
 The plain way runs one whole row for each number, with hooks. wtv's times are those of its public
-functions on a loaded model, so they include tokenizing and the start-up checks.
+functions on a loaded model, so they include tokenizing and the start-up checks. The cue is given
+as checked, and the problems are those whose reference has one spelling.
 """
 
 import argparse
@@ -16,8 +17,11 @@ import numpy as np
 import wtv
 from scripts.support import one_row
 from wtv.cli.common import emit
+from wtv.engine.text.cue import Cue
 from wtv.engine.text.prompts import shared_length
 from wtv.engine.tuning.products import fast_products
+from wtv.jobs.forcing.cues import CheckedCue
+from wtv.jobs.forcing.spellings import reference_spellings
 from wtv.problems.read import read_problems
 
 CUE = "\n\nThe final answer is \\boxed{{answer}}"
@@ -39,7 +43,7 @@ def record(task, seconds, plain_seconds, got, want):
 class Bench:
     def __init__(self, model, problems, plain_share):
         self.model, self.module, self.problems = model, model.module, problems
-        self.options = {"model": model, "prompt": "raw", "cue": CUE}
+        self.options = {"model": model, "prompt": "raw", "cue": CheckedCue(Cue.from_option(CUE))}
         # The plain way does the same work for every item, so a few are timed for all.
         self.plain_share = plain_share
 
@@ -79,7 +83,7 @@ class Bench:
         ]
         rows = []
         for row in range(count):
-            ids = text[row * length :][: length - 5] + self.encode(" \\boxed{7}")
+            ids = text[row * length :][:length] + self.encode("\n\nSo \\boxed{7}")
             rows.append(
                 {
                     "problem": self.problems.texts[row],
@@ -104,8 +108,8 @@ class Bench:
 
         def run(at):
             ids = rows[at]["model_token_ids"]
-            for cut in range(11):
-                start = starts[at] + ids[: len(ids) * cut // 10]
+            for count in found.table.kept_tokens[11 * at :][:11]:
+                start = starts[at] + ids[:count]
                 yield one_row.answer_score(self.module, *self.forced(start, rows[at]["answer"]))[0]
 
         plain_seconds, want = self.plain(range(count), run)
@@ -158,7 +162,9 @@ def main():
     parser.add_argument("--patch", type=int, default=4, help="variants")
     parser.add_argument("--plain-share", type=float, default=0.25, help="that the plain way runs")
     args = parser.parse_args()
-    bench = Bench(wtv.load_model(args.model), read_problems(args.problems), args.plain_share)
+    problems = read_problems(args.problems)
+    rows = [row for row, own in enumerate(reference_spellings(problems)) if len(own) == 1]
+    bench = Bench(wtv.load_model(args.model), problems.take(rows), args.plain_share)
     wtv.lens(bench.problems.take([0]), **bench.options)  # warm-up
     with tempfile.TemporaryDirectory() as folder:
         records = [bench.lens(args.lens)] if args.lens else []

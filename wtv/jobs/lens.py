@@ -102,7 +102,7 @@ def lens_findings(
 
 def _known(problems: pd.DataFrame, noun: str) -> str:
     known = problems["answer_rank"] == 1
-    interval = share(known, problems.get("family", problems.index))
+    interval = share(known, problems["family"])
     return f"{known.sum():,} of {counted(len(known), noun)} ({percent(interval)})"
 
 

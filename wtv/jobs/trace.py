@@ -29,7 +29,6 @@ from wtv.jobs.distributed import Workers, on_workers, share_out
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, best_cue, given_cue, sample_of
 from wtv.jobs.forcing.curves import Trace
-from wtv.jobs.forcing.curves import trace_findings as trace_findings
 from wtv.jobs.forcing.responses import Response, responses_of
 from wtv.jobs.forcing.scores import Forced, score_answers, settled_from, steering_of, under
 from wtv.jobs.forcing.spellings import Spellings, reference_spellings, spellings

@@ -44,7 +44,7 @@ class Cue:
         """As --cue takes it."""
         return f"{self.gap or ''}{self.before}{PLACEHOLDER}{self.after}".replace("\n", "\\n")
 
-    def lead(self, prompt: Prompt, kept: str = "", _: object = None) -> str:
+    def lead(self, prompt: Prompt, kept: str = "") -> str:
         """The text between the `kept` part of a response and the answer.
 
         Unless the cue is literal, it first closes the reasoning of a model that thinks.

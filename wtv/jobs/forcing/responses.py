@@ -120,8 +120,9 @@ class Asked:
             return cls(problem_sequences(problems, tokenizer, style), reference_spellings(problems))
         problems = answered(problems)
         references = reference_spellings(problems)
-        keys = problems.keys if "id" in problems.roles else ""
-        rows = pd.DataFrame({"key": keys, "text": problems.texts}).drop_duplicates().index.tolist()
+        # Some files give each sample an id of its own. A variant may equal another problem.
+        keys = pd.DataFrame({"text": problems.texts, "original": problems.cells("original")})
+        rows = keys.drop_duplicates().index.tolist()
         distinct = problems.take(rows)
         table = distinct.table.drop(columns=[columns.REASONING, columns.TOKEN_IDS], errors="ignore")
         table[problems.roles["response"]] = ""

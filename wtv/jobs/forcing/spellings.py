@@ -22,7 +22,7 @@ _SIZES_AND_SPACES = re.compile(r"\\(?:left|right)(?![a-z])|(?<!\\)\\[!,;]")
 _UNIT = re.compile(r"^\\?\$|(?<=[\d}])\s*(?:\\?%|\^\{?\\circ\}?|°|\\(?:text|mbox)\{ [a-z ]+\})$")
 _SCALE = re.compile(r"illion|thousand|hundred|dozen")  # these look like units
 # A formula closes its dollar sign soon, and with no space before the second one.
-_MONEY = re.compile(r"(?<!\S)\\?\$\d(?![^$]{0,40}[^\s\\]\$)|\bdollars?\b")
+_MONEY = re.compile(r"(?<!\S)\\?\$(?=\d)(?![^$]{0,40}[^\s\\]\$)|\bdollars?\b")
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3}){1,9}|\d{0,30})(?:\.\d{1,30})?(?:/[1-9]\d{0,30})?")
 
 
