@@ -134,6 +134,11 @@ def _verdict(scores: dict[str, Ranks], blind: Ranks, tests: list[Row]) -> Conclu
         f"{1 - TOP:.0%} of the control, the test would find that {POWER:.0%} of the time. "
         "Paraphrases and later training leave fainter traces, which it can miss.",
     ]
+    if "exposure" not in scores:
+        findings.append(
+            "This rests on the text alone, which misses more paraphrases. To use the answers too, "
+            "both sets need reference answers."
+        )
     return Conclusion(NO_EVIDENCE, findings, score=best.score, smallest_found=smallest)
 
 

@@ -73,27 +73,6 @@ def calibrate(table: pd.DataFrame, unseen: pd.DataFrame | None) -> pd.DataFrame:
     return pd.concat([added, table], axis=1)
 
 
-def exposure_findings(scores: pd.DataFrame) -> list[str]:
-    """What the table of `calibrate` shows, and what it cannot."""
-    if "false_positive_rate" in scores:
-        flagged = int((scores["false_positive_rate"] <= 0.05).sum())
-        findings = [
-            f"{flagged:,} of {len(scores):,} problems have a higher exposure than 95% of the "
-            f"unseen ones. Chance alone would give {0.05 * len(scores):,.1f}."
-        ]
-    else:
-        findings = [
-            "Exposure ranks these problems, and does not say that any was seen: plain wording and "
-            "an easy answer score high too. A false-positive rate needs --unseen."
-        ]
-    if "answer_exposure" not in scores or scores["answer_exposure"].isna().all():
-        findings.append(
-            "Exposure rests on the text alone here, which misses more paraphrases. To use the "
-            "answers too, the input and any unseen set need reference answers."
-        )
-    return findings
-
-
 def too_few_unseen(count: int) -> WtvError:
     return WtvError(
         f"--unseen has {count} usable problems, and a false-positive rate needs "

@@ -114,8 +114,8 @@ def _preference(test: str, gaps: pd.Series, families: np.ndarray) -> Row:
 
 def _size(row: Row) -> str:
     return (
-        f"The model finds a problem{FORMS[row.score]} likelier than its twin with one number "
-        f"changed in {row.value:.0%} of pairs (95% interval {row.low:.0%} to {row.high:.0%}). "
+        f"The model finds a problem{FORMS[row.score]} likelier than its twin with other numbers "
+        f"in {row.value:.0%} of pairs (95% interval {row.low:.0%} to {row.high:.0%}). "
         f"Models that never saw the problems stay below {row.threshold:.0%}."
     )
 
