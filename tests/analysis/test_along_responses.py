@@ -61,6 +61,16 @@ def test_a_probe_is_a_curve_beside_the_text_so_far(data):
     assert "by 60% of the response" in found.findings[0] and found.figure().axes
 
 
+def test_a_probe_along_the_response_is_tested_and_saved_too(data, tmp_path):
+    """Tested on its own dump, each row meets the fold that held it out."""
+    options = {"target": "correct", "pool": "steps", "layers": "0", "out": tmp_path / "p.npz"}
+    table = wtv.probe(data[0], test=data[0], **options).table
+    for name, own in (("test", "score"), ("test_text_baseline", "text_baseline")):
+        assert table[name].tolist() == pytest.approx(table[own].tolist(), abs=0.03)
+    with np.load(options["out"]) as saved:
+        assert saved["pool"] == "steps" and np.abs(saved["vectors"]).argmax() == 0
+
+
 def test_responses_without_an_answer_are_left_out_and_counted(data):
     found = wtv.probe(data[0], target="correct", pool="answer", layers=0)
     (record,) = found.table.to_dict("records")

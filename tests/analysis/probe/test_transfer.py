@@ -54,6 +54,17 @@ def test_a_planted_direction_is_found_saved_and_carried_to_fresh_problems(tmp_pa
     assert (own["predicted"] == own["actual"]).mean() > 0.85
 
 
+def test_the_chart_draws_the_band_that_the_finding_rests_on(tmp_path):
+    """One layer's own interval lies above 0 here. That of the best of twelve does not."""
+    rows, states = problems(0, strength=0.98)
+    layers = {str(n): problems(n + 1)[1]["0"] for n in range(11)} | {"11": states["1"]}
+    found = wtv.probe(save(tmp_path / "d.h5", rows, layers), target="seen")
+    assert found.table["difference_low"].max() > 0 > found.table["lead_low"].max()
+    assert "within the margin of error" in found.findings[0]
+    [band] = found.figure().axes[1].collections[0].get_paths()
+    assert set(found.table["lead_low"]) <= set(band.vertices[:, 1])
+
+
 def test_a_test_dump_with_relatives_of_the_training_problems_cannot_leak(tmp_path):
     """In 400 dimensions, a probe learns 100 arbitrary labels by heart."""
     rows, _ = problems(0, 100)
@@ -107,10 +118,11 @@ def test_numbers_and_several_classes_are_saved_and_predicted_on_their_own_scale(
         row |= {"size": 100 + n, "kind": "abc"[n % 3]}
     states = states["0"] + 6 * np.eye(WIDTH)[np.arange(150) % 3] + np.outer(range(150), PLANTED) / 5
     dump = save(tmp_path / "d.h5", rows, {"0": states})
-    own = wtv.probe(dump, target="size", out=tmp_path / "size.npz").predictions
+    own = wtv.probe(dump, target="size", test=dump, out=tmp_path / "size.npz").predictions
     assert (own["predicted"] - own["actual"]).abs().median() < 6
     assert cosine(load_directions(tmp_path / "size.npz").vectors[0]) > 0.95
-    wtv.probe(dump, target="kind", out=tmp_path / "kind.npz")
+    found = wtv.probe(dump, target="kind", test=dump, out=tmp_path / "kind.npz")
+    assert found.table["test"][0] == found.table["score"][0] > 0.95
     saved = load_directions(tmp_path / "kind.npz")
     assert saved.names == ["kind=a probe", "kind=b probe", "kind=c probe"]
     assert saved.vectors.argmax(axis=1).tolist() == [0, 1, 2]
