@@ -46,7 +46,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 PROBLEMS = [{"problem": f"Add {n} and {7**n}.", "answer": str(n + 7**n)} for n in range(6)]
-JOBS = ("extract", "memorization", "lens")
+UNSEEN = [{"problem": f"{chr(65 + n) * 5} {chr(97 + n) * 3}?"} for n in range(20)]
+ANSWERS = [
+    row | {"response": f"Step one.\nStep two.\n\\boxed{{{row['answer']}}}"} for row in PROBLEMS
+]
+TOLERANCE = 1e-4
+LARGEST_SHARE = 0.6  # of the blocks' weights, on one worker of two
+JOBS = ("extract", "memorization", "lens", "trace", "audit")
 
 
 def save_family(family: str, folder: Path, **settings: Any) -> Path:
@@ -73,23 +79,32 @@ def run_jobs(models: Sequence[Path], jobs: Sequence[str], size: int) -> dict[str
 
 
 def _run(job: str, out: Path, options: dict[str, Any]) -> dict[str, Any]:
+    if job == "extract":
+        return _extract(out.with_suffix(".h5"), options)
     if job == "memorization":
-        scores = wtv.memorization(PROBLEMS, out=out.with_suffix(".jsonl"), **options)
-        return {job: scores.filter(regex="loss|min_k").to_numpy(float)}
-    if job == "lens":
-        return {job: wtv.lens(PROBLEMS, **options).table.filter(["logp"]).to_numpy(float)}
+        table = wtv.memorization(PROBLEMS, out=out.with_suffix(".jsonl"), **options)
+    elif job == "lens":
+        table = wtv.lens(PROBLEMS, **options).table
+    elif job == "trace":
+        table = wtv.trace(ANSWERS, out=out.with_suffix(".jsonl"), cuts=3, **options).table
+    else:
+        table = wtv.audit(PROBLEMS, out=out, unseen=UNSEEN, **options).problems
+    return {job: table.filter(regex="loss|min_k|logp").to_numpy(float)}
+
+
+def _extract(out: Path, options: dict[str, Any]) -> dict[str, Any]:
     layers = "all,1.attn,1.mlp"
     if "num_experts_per_tok" in FAMILIES[options["model"].name]:
         layers += ",all.router"
     options = options | {"layers": layers, "pool": "mean,tokens", "batch_tokens": 32}
-    records = wtv.extract(PROBLEMS, out=out.with_suffix(".h5"), **options)
-    return {job: out.with_suffix(".h5"), "paths": [record["path"] for record in records]}
+    records = wtv.extract(PROBLEMS, out=out, **options)
+    return {"extract": out, "paths": [record["path"] for record in records]}
 
 
 def difference(ours: Any, theirs: Any) -> float:
     """The largest: relative for a state in two dumps, and in nats for scores."""
     if not isinstance(ours, Path):
-        return float(np.abs(ours - theirs).max())
+        return float(np.abs(np.nan_to_num(ours, nan=1e9) - np.nan_to_num(theirs, nan=1e9)).max())
     with wtv.open(ours) as a, wtv.open(theirs) as b:
         pairs = [(layer, pool) for layer in b.layers for pool in b.pools]
         return max(float(relative(a.states(*pair), b.states(*pair)).max()) for pair in pairs)
@@ -112,9 +127,13 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        models = [save_family(family, Path(folder)) for family in parser.parse_args().families]
-        print(compare(models, JOBS, [(2, 2), (4, 2)]).to_string(index=False))
+        models = [save_family(family, Path(folder)) for family in arguments.families]
+        table = compare(models, JOBS, [(2, 2), (4, 2)])
+    print(table.to_string(index=False))
+    if not (table[list(JOBS)] < TOLERANCE).all(axis=None) or table["share"].max() > LARGEST_SHARE:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
+from wtv.errors import WorkerLost
+
 IMPORTS = [
     *("wtv.cli.extract", "wtv.jobs.extract.worker", "wtv.jobs.audit.memorization"),
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
 ]
-PATIENCE_SECONDS = 540
 
 
 @dataclass
@@ -25,9 +26,9 @@ class Worker:
     process: Any
     pipe: Any
 
-    def outcome(self) -> Any:
+    def outcome(self, seconds: float = 240) -> Any:
         """What the worker's function returned, or the exception that it raised."""
-        if not self.pipe.poll(PATIENCE_SECONDS):
+        if not self.pipe.poll(seconds):
             raise TimeoutError("A worker hangs.")
         return self.pipe.recv()
 
@@ -69,8 +70,9 @@ def _work(variables: dict, pipe: Any, function: Callable[..., Any], arguments: t
 def on_forked(count: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Each worker's result, by rank."""
     with forked(count, function, *arguments) as workers:
-        outcomes = [worker.outcome() for worker in workers]
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
+        outcomes = [worker.outcome(1800) for worker in workers]
+        for worker in workers:
+            worker.process.join()
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, WorkerLost))  # the cause
     return outcomes
