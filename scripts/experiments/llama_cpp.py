@@ -14,8 +14,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http.client import HTTPConnection
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from safetensors.torch import load_file
 
 import wtv
 from scripts.support import thinking
+from scripts.support.servers import Check, agree, is_healthy, report, rows_of, solved
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
@@ -35,8 +35,6 @@ PROBLEMS = [
     {"problem": "Solve $2x = 18$. Déjà vu: is x = 9?", "answer": "9"},
 ]
 TOO_LONG = {"problem": "Add 1 and 2. " * CONTEXT, "answer": "3"}
-
-Check = tuple[str, bool]
 
 
 def convert(folder: Path, path: Path) -> None:
@@ -95,31 +93,6 @@ def serving(command: list[Any], *options: Any) -> Iterator[dict[str, Any]]:
             yield {"base_url": f"http://127.0.0.1:{port}/v1", "retries": 1}
         finally:
             server.terminate()
-
-
-def is_healthy(port: int) -> bool:
-    with suppress(OSError):
-        connection = HTTPConnection("127.0.0.1", port)
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
-
-
-def rows_of(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def solved(out: Path, problems: list[dict[str, str]], **options: Any) -> list[dict[str, Any]]:
-    wtv.solve(problems, out=out, overwrite=True, **{"max_new_tokens": 16, **options})
-    return rows_of(out)
-
-
-def agree(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], *columns: str) -> bool:
-    pairs = [(a[name], b[name]) for a, b in zip(ours, theirs, strict=True) for name in columns]
-    for own, other in pairs:
-        if own != other:
-            print(f"        {own!r} is not {other!r}")
-    return all(own == other for own, other in pairs)
 
 
 def check_answers(model: Any, place: dict[str, Any], work: Path) -> Iterator[Check]:
@@ -226,12 +199,8 @@ def main() -> None:
     parser.add_argument("server", type=Path, help="the program llama-server")
     server = parser.parse_args().server
     subprocess.run([server, "--version"], check=True)
-    results = []
     with tempfile.TemporaryDirectory() as work:
-        for name, passed in all_checks(server, Path(work)):
-            print(f"{'ok' if passed else 'FAILED':8}{name}", flush=True)
-            results.append(passed)
-    raise SystemExit(0 if all(results) else 1)
+        report(all_checks(server, Path(work)))
 
 
 if __name__ == "__main__":

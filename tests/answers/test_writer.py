@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,3 +82,22 @@ def test_a_fault_of_the_disk_stops_the_work():
     with pytest.raises(WtvError, match="full"):
         share_out(Workers(), range(3000), work, store, "answers")
     assert len(done) < 3000
+
+
+def test_memory_does_not_grow_with_the_stored_tokens(writer):
+    long = {"model_generation": "word " * 10_000, "model_token_ids": list(range(1000, 11_000))}
+    writer.add((slot, long) for slot in writer.slots[19::-1])
+    problems = {n: {"problem": f"Double {n}."} for n in range(20)}
+    plan = Plan("m", Identity(served="m"), {n: {"model_prompt": "p"} for n in problems})
+    tracemalloc.start()
+    try:
+        resumed = AnswersWriter(writer.path, problems, 1, overwrite=False)
+        resumed.begin(plan, {n: own["problem"] for n, own in problems.items()})
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    resumed.finish()
+    assert held < 20 * 10_000  # under a byte a token
+    rows = read_rows(writer.path)
+    assert [row["problem_index"] for row in rows] == list(range(20))
+    assert all(long.items() <= row.items() for row in rows)

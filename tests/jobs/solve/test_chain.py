@@ -1,78 +1,39 @@
-"""The whole chain on real parts: SmolLM2, locally and behind `transformers serve`."""
+"""The whole chain, from problems to a page, with a tiny model behind a stand-in for vLLM.
+
+scripts/experiments/vllm_server.py and llama_cpp.py run it against the real servers.
+"""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
 
 import numpy as np
-import psutil
 import pytest
 from fake_api import read_rows
+from fake_engines import engine
 
 import wtv
-from wtv.problems.generate import SAMPLE
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@contextmanager
-def transformers_serve(log, port):
-    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", MODEL]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
-
-    def ready():
-        deadline = time.monotonic() + 300
-        while server.poll() is None and time.monotonic() < deadline:
-            with socket.socket() as client:
-                if client.connect_ex(("127.0.0.1", port)) == 0:
-                    return f"http://127.0.0.1:{port}/v1"
-            time.sleep(0.1)
-        pytest.fail(f"The server did not start:\n{log.read_text()}")
-
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=output) as server,
-    ):
-        try:
-            yield ready
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(server.pid).children(recursive=True):
-                    child.kill()
-            server.kill()
 
 
 @pytest.mark.slow
-def test_from_problems_to_report(cli, tmp_path, port):
+def test_from_problems_to_report(cli, llama, problems, tmp_path):
     local, served, graded, dump, page = (
         tmp_path / name for name in ("l.jsonl", "s.jsonl", "g.jsonl", "d.h5", "r.html")
     )
-    # WTV_CHAIN_TOKENS=200 lets the answers run to their end.
-    length = os.environ.get("WTV_CHAIN_TOKENS", 6)
-    solve = ["solve", SAMPLE, "--model", MODEL, "--limit", 8, "--temperature", 0]
-    solve += ["--max-new-tokens", length]
+    solve = ["solve", problems, "--model", llama, "--limit", 8, "--instruction", ""]
+    solve += ["--temperature", 0, "--max-new-tokens", 4]
     cli(*solve, "--out", local, "--device", "cpu")
-    with transformers_serve(tmp_path / "server.log", port) as ready:
-        cli(*solve, "--out", served, "--base-url", ready(), "--concurrency", 2)
+    with engine("vllm", llama) as server:
+        cli(*solve, "--out", served, "--base-url", server.url)
     ours, theirs = read_rows(local), read_rows(served)
     assert len(ours) == 8 and all(row["model_generation"] for row in ours)
-    for column in ("problem", "model_generation", "prompt_tokens", "finish_reason"):
+    for column in ("problem", "model_token_ids", "prompt_tokens", "finish_reason"):
         assert [row[column] for row in ours] == [row[column] for row in theirs]
 
-    cli("grade", served, "--out", graded)
+    cli("grade", served, "--out", graded, "--workers", 1)
     overall = json.loads(cli("accuracy", graded, "--json").stdout)[0]
     verdicts = [row["correct"] for row in read_rows(graded)]
-    assert [overall[name] for name in ("n", "correct", "undecided")] == [
-        8,
-        verdicts.count(True),
-        verdicts.count(None),
-    ]
+    assert (overall["n"], overall["correct"]) == (8, verdicts.count(True))
 
-    cli("extract", served, "--model", MODEL, "--out", dump, "--layers", "0,1")
+    cli("extract", served, "--model", llama, "--out", dump, "--layers", "0,1")
     with wtv.open(dump) as states:
         prompts = states.tokens[states.tokens["role"] != "response"].groupby("problem")["text"]
         assert prompts.agg("".join).tolist() == [row["model_prompt"] for row in ours]

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import re
 import shutil
@@ -13,6 +14,7 @@ from datetime import date
 from email.utils import formatdate
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 from fake_api import completion, error, read_rows, serving, write_rows
@@ -22,6 +24,8 @@ from wtv.io.lock import Lock
 from wtv.options import Sampling
 from wtv.remote import address, batch, faults
 from wtv.remote.chat import Chat
+from wtv.store.directions import Directions
+from wtv.store.whole import store_scores
 
 PROBLEMS = [{"problem": f"Double {7**n}.", "answer": 2 * 7**n} for n in range(6)]
 OPTIONS = {"max_new_tokens": 6, "instruction": "", "temperature": 1.0, "device": "cpu"}
@@ -318,6 +322,22 @@ def test_another_run_is_refused_and_the_file_untouched(solve, problems, out):
     assert [row["note"] for row in read_rows(out)] == [11]
 
 
+def test_stored_rows_outside_the_selection_are_compared_too(solve, problems, out):
+    with serving(right) as server:
+        solve(server, "--limit", 2, "--shuffle", 0)
+        content, rows = out.read_bytes(), read_rows(problems)
+        assert all(row["problem_index"] > 0 for row in read_rows(out))
+        assert "prompts differ" in solve(server, "--limit", 1, "--system", "X", fails=True).stderr
+        write_rows(problems, rows[::-1])
+        assert "another problem" in solve(server, "--limit", 1, fails=True).stderr
+        write_rows(problems, rows[:1])
+        assert "is missing" in solve(server, fails=True).stderr
+        assert out.read_bytes() == content
+        write_rows(problems, rows)
+        solve(server, "--limit", 1)
+    assert len(read_rows(out)) == 3
+
+
 def test_columns_of_an_earlier_answer_step_aside(tmp_path, out):
     old = {"problem": "Double 2.", "answer": "a", "gold": 4, "correct": False, "model": "old"}
     with serving(right) as server:
@@ -476,6 +496,50 @@ def test_a_dump_with_options_of_the_users_own_is_never_replaced(solve_tiny, mode
     wtv.extract(out, model=model, out=tmp_path / "mine.h5", pool="tokens", device="cpu")
     with pytest.raises(wtv.WtvError, match="did not make it"):
         solve_tiny(states=tmp_path / "mine.h5")
+
+
+@pytest.mark.slow
+def test_a_dump_is_judged_by_its_content_and_keeps_its_scores(solve_tiny, out, tmp_path):
+    own, others = tmp_path / "own.h5", tmp_path / "others.h5"
+    solve_tiny(limit=2, states=own)
+    store_scores(own, pd.DataFrame({"id": [0, 1], "loss": [1.0, 2.0]}), overwrite=False)
+    wtv.extract(out, model=tiny.save_model(tmp_path / "other", "llama", seed=1), out=others)
+    os.utime(out, (time.time() + 100,) * 2)
+    solve_tiny(limit=2, states=own)
+    for options, message in (({"states": own}, "holds scores"), ({"states": others}, "this model")):
+        with pytest.raises(wtv.WtvError, match=message):
+            solve_tiny(limit=3, **options)
+    with wtv.open(own) as dump:
+        assert dump.scores["loss"].tolist() == [1, 2]
+    assert others.exists() and len(read_rows(out)) == 2
+
+
+@pytest.mark.slow
+def test_answers_and_states_with_a_direction_removed(solve_tiny, model, out, tmp_path):
+    loaded, path = wtv.load_model(model, device="cpu"), tmp_path / "directions.npz"
+    vectors = np.random.default_rng(0).standard_normal((16, 32)).astype(np.float32)
+    Directions("m", loaded.fingerprint, "0", list(map(str, range(16))), vectors, vectors).save(path)
+    solve_tiny(model=loaded, temperature=0)
+    plain = generated_ids(out)
+    with pytest.raises(wtv.WtvError, match="ablation"):
+        solve_tiny(model=loaded, temperature=0, ablate=path)
+    solve_tiny(model=loaded, temperature=0, ablate=path, overwrite=True, states=tmp_path / "a.h5")
+    assert generated_ids(out) != plain
+    with wtv.open(tmp_path / "a.h5") as dump:
+        assert np.abs(dump.states("1", "response_last") @ vectors.T).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel": 2}, "vllm serve"),
+        ({"tokenizer": "name"}, "--base-url"),
+        ({"ablate": "directions.npz", "write_batch": "requests.jsonl"}, "a local model"),
+    ],
+)
+def test_an_option_of_another_back_end_is_refused(solve_tiny, options, message):
+    with pytest.raises(wtv.WtvError, match=message):
+        solve_tiny(**options)
 
 
 @pytest.mark.slow

@@ -92,7 +92,7 @@ class PromptStyle:
         if system:
             return replace(self, system=str(system))
         shipped = getattr(tokenizer, "shipped_system_prompt", "")
-        is_needed = self.is_chat(tokenizer) and any(own.begin in shipped for own in KNOWN)
+        is_needed = any(own.begin in shipped for own in KNOWN) and self.is_chat(tokenizer)
         return replace(self, system=shipped) if is_needed else self
 
     def render_messages(self, tokenizer: Any, messages: Messages) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from wtv.engine.text.reasoning import CHANNELS, ENDS, Markers, left_open
+from wtv.engine.text.reasoning import CHANNELS, ENDS, THINK, Markers, left_open
 from wtv.errors import WtvError
 
 SWITCHES = ("enable_thinking", "thinking")  # the template variables that turn reasoning on or off
@@ -46,8 +46,10 @@ def reasons_unasked(render: Render, known: Markers, name: str) -> bool:
                 return prompt == on
     if "[INST]" in prompt:  # Mistral's models reason only as a system prompt tells them to
         return False
-    # LFM2.5-Instruct and LFM2.5-Thinking render every prompt alike, so the name must tell.
-    if named := re.findall("think|reason|instruct", PurePath(name).name.lower()):
+    # LFM2.5-Instruct and LFM2.5-Thinking render every prompt alike, so the name must tell. Only
+    # <think> is shared like that: Seed-OSS-Instruct has a marker of its own, and reasons.
+    named = re.findall("think|reason|instruct", PurePath(name).name.lower())
+    if named and known is THINK:
         return set(named) != {"instruct"}
     return _expects_reasoning(render, known)
 
