@@ -1,6 +1,7 @@
 """Leave a model as it was, wherever Ctrl-C strikes."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,7 +30,9 @@ def restored_after_interrupt(model: Model) -> Iterator[None]:
     hooks = {key for table in tables for key in table}
     try:
         yield
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        # A half-left block lives on in the traceback. It must end now, and not in the next job.
+        traceback.clear_frames(interrupt.__traceback__)
         for (owner, name), value in zip(names, values, strict=True):
             owner.pop(name, None)
             owner.update({name: value} if value else {})
