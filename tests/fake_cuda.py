@@ -21,6 +21,7 @@ from wtv.engine.tuning import triton_support, widening
 
 DEVICE = torch.device("cuda", 0)
 FREE_BYTES = 60 << 30
+H100 = {"major": 9, "minor": 0, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
 aten = torch.ops.aten
 READS = (aten.item, aten._local_scalar_dense, aten.is_nonzero)
 
@@ -35,7 +36,9 @@ class OnCard(torch.Tensor):
 
     def __new__(cls, meta):
         layout = {"strides": meta.stride(), "storage_offset": meta.storage_offset()}
-        made = cls._make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, device=DEVICE, **layout)
+        made = cls._make_wrapper_subclass(
+            cls, meta.shape, dtype=meta.dtype, device=DEVICE, **layout
+        )
         made.meta = meta
         return made
 
@@ -82,7 +85,9 @@ class Card(TorchDispatchMode):
         if any(tensor.ndim and not on for tensor, on in zip(tensors, there, strict=True)):
             raise DeviceMix(f"{function} got tensors on the host and on the card")
         masks = operation in (aten.index, aten.index_put_) and args[1]
-        if operation is aten.nonzero or any(m is not None and m.dtype == torch.bool for m in masks or ()):
+        if operation is aten.nonzero or any(
+            m is not None and m.dtype == torch.bool for m in masks or ()
+        ):
             self.wait(operation)  # for the size of the result
         made = _on_meta(function, args, kwargs)
         if operation is aten.all:
@@ -126,12 +131,14 @@ def _on_meta(function, args, kwargs):
     args, kwargs = tree_map_only((torch.Tensor, torch.device), to_meta, (args, kwargs))
     kwargs.pop("generator", None)
     made = function(*args, **kwargs)
-    return tree_map_only(torch.Tensor, lambda t: given[id(t)] if id(t) in given else OnCard(t), made)
+    return tree_map_only(
+        torch.Tensor, lambda t: given[id(t)] if id(t) in given else OnCard(t), made
+    )
 
 
 @contextmanager
 def _device_guard():
-    """A build without CUDA cannot switch to that device. It borrows the meta device's idle guard."""
+    """A build without CUDA cannot switch to that device, so it borrows the idle guard of meta."""
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
         guards = (ctypes.c_void_p * 15).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
@@ -158,6 +165,7 @@ def fake_card():
         **dict.fromkeys(["memory_reserved", "memory_allocated"], lambda *_: 0),
         "_lazy_init": lambda: None,
         "get_device_capability": lambda *_: (9, 0),
+        "get_device_properties": lambda *_: mock.Mock(**H100),
         "mem_get_info": lambda *_: (FREE_BYTES, 80 << 30),
         "get_sync_debug_mode": lambda: card.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(card, "sync_debug_mode", mode),
@@ -167,7 +175,10 @@ def fake_card():
         (torch.Tensor, "pin_memory", lambda tensor: tensor),
         (triton.runtime.jit.JITFunction, "run", lambda *args, **_: card.launch(*args)),
         (triton.runtime, "driver", mock.Mock()),
-        *((file, "multiplies_into_float32", lambda d, _: d.type == "cuda") for file in (pooling, widening)),
+        *(
+            (file, "multiplies_into_float32", lambda d, _: d.type == "cuda")
+            for file in (pooling, widening)
+        ),
     ]
     with ExitStack() as stack:
         stack.callback(triton_support.unavailable.cache_clear)

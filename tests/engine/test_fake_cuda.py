@@ -11,7 +11,7 @@ import transformers
 from fake_cuda import DeviceMix, fake_card
 
 from scripts.support.offline import LLAMA_3_8B, in_memory
-from wtv.engine import score
+from wtv.engine import score, selfcheck
 from wtv.engine.capture import capture
 from wtv.engine.forward import tree_attention
 from wtv.engine.forward.scheduler import schedule
@@ -31,7 +31,8 @@ POOLS = ["last", "mean", "tokens"]
 
 
 @pytest.fixture
-def card(caplog):
+def card(monkeypatch):
+    monkeypatch.setattr(selfcheck, "JUDGED_ROWS", 1)  # all take the same operations
     with fake_card() as card:
         yield card
 
@@ -73,7 +74,7 @@ def test_extraction_never_waits_for_the_card(kind, card, tmp_path):
 def test_scoring_waits_only_for_a_batchs_results(card, tmp_path, monkeypatch):
     model, run = model_on(card, "llama", tmp_path), score.Batch.gather
     monkeypatch.setattr(score.Batch, "gather", lambda *args: card.waits.clear() or run(*args))
-    tokens = Tokens.join(rows_of(20, 100))
+    tokens = Tokens.join(rows_of(20, 40))
     for reduction in (score.standard_scores, score.ranks):
         found = list(score.score_tokens(model, tokens, np.ones(20, int), reduction, ["0", "final"]))
         assert (len(found), card.waits) == (20, ["copy to cpu"])

@@ -1,6 +1,7 @@
 """Run a sequence with the states of another put in, at one layer and some of its tokens."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +13,16 @@ from wtv.engine.forward.scheduler import Scheduler, schedule
 from wtv.engine.model.head import find_head
 from wtv.engine.model.loading import Model
 from wtv.engine.score import not_finite
+from wtv.engine.tuning import swap
 from wtv.errors import WtvError
 from wtv.problems.tokens import Tokens
 
 PROBE_LENGTH = 6
 # Of the distance between two texts' final states, the share that rounding may leave.
 PROBE_TOLERANCE = 0.1
+UNPATCHED = -1  # in place of a donor
+# Patches at neighbouring layers share batches. More groups would skip more blocks, in more passes.
+LAYER_GROUPS = 6
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,10 @@ def run_experiments(model: Model, experiments: Sequence[Experiment]) -> Iterator
     tokens = Tokens.join([ids for experiment in everything for ids in experiment.sequences])
     model.check_ids(tokens.ids)
     with schedule(model, tokens, list(dict.fromkeys([*in_order, "final"]))) as scheduler:
-        finals = _last_states(scheduler, everything)
-        _require_restored(model, next(finals))
-        for experiment, states in zip(experiments, finals, strict=True):
+        first_rows = np.cumsum([0, *(len(experiment.sequences) for experiment in everything)])
+        skips = _may_skip_blocks(model, scheduler, everything[0])
+        for experiment, first_row in zip(experiments, first_rows[1:].tolist(), strict=False):
+            states = _Run(model, experiment, first_row, skips).last_states(scheduler)
             logits = head.logits(states)[:, list(experiment.rivals)].double().cpu().numpy()
             if not np.isfinite(logits).all():
                 raise not_finite()
@@ -72,31 +78,36 @@ def run_experiments(model: Model, experiments: Sequence[Experiment]) -> Iterator
             yield Margins(margins[0], margins[1:first_patched], margins[first_patched:])
 
 
-def _last_states(scheduler: Scheduler, experiments: Sequence[Experiment]) -> Iterator[Tensor]:
-    """For each experiment, the final state of each of its sequences' last token."""
-    private_from = scheduler.tokens.lengths.copy()
-    first_row = 0
-    for experiment in experiments:
-        run = _Run(experiment, first_row)
-        for row, patch in run.patches.items():
-            private_from[row] = patch.targets.min(initial=len(experiment.ids) - 1)
-        # The donors' states must be there before any patched row needs them.
-        for _ in scheduler.map(run.record, run.plain_rows):
-            pass
-        for _ in scheduler.map(run.patch, np.array(list(run.patches)), private_from=private_from):
-            pass
-        yield torch.stack([run.finals[row] for row in sorted(run.finals)])
-        first_row += len(run.finals)
-
-
 class _Run:
-    """The two jobs of one experiment, whose sequences are the rows from `first_row` on."""
+    """The two jobs of one experiment, whose sequences are the rows from `first_row` on.
 
-    def __init__(self, experiment: Experiment, first_row: int) -> None:
+    Up to its patch, a row is the unpatched run. With `skips`, it takes that run's states there.
+    """
+
+    def __init__(self, model: Model, experiment: Experiment, first_row: int, skips: bool) -> None:
         self.plain_rows = first_row + np.arange(1 + len(experiment.donors))
         self.patches = dict(enumerate(experiment.patches, first_row + len(self.plain_rows)))
         self.finals: dict[int, Tensor] = {}  # by row, (width,)
         self._donated: dict[tuple[int, str], Tensor] = {}  # by donor and layer, (tokens, width)
+        self._anatomy, self._length, self._skips = model.anatomy, len(experiment.ids), skips
+
+    def last_states(self, scheduler: Scheduler) -> Tensor:
+        """The final state of each sequence's last token."""
+        private_from = scheduler.tokens.lengths.copy()
+        for row, patch in self.patches.items():
+            private_from[row] = patch.targets.min(initial=self._length - 1)
+        # The donors' states must be there before any patched row needs them.
+        list(scheduler.map(self.record, self.plain_rows))
+        rows = np.array(list(self.patches))
+        depths = np.array([self._depth(row) for row in self.patches])
+        groups = np.array_split(np.unique(depths), LAYER_GROUPS if self._skips else 1)
+        for group in filter(len, groups):
+            list(scheduler.map(self.patch, rows[np.isin(depths, group)], private_from=private_from))
+        return torch.stack([self.finals[row] for row in sorted(self.finals)])
+
+    def _depth(self, row: int) -> int:
+        """The number of blocks before a row's patch, and one more for `final`."""
+        return self._anatomy.layers.index(self.patches[row].layer)
 
     def record(self, rows: np.ndarray, batch: Batch) -> None:
         donors = (rows - self.plain_rows[1]).tolist()
@@ -116,7 +127,14 @@ class _Run:
             patch = self.patches[row]
             by_layer.setdefault(patch.layer, []).append((patch, batch.rows[start + patch.targets]))
 
+        skipped = min(map(self._depth, rows.tolist())) if self._skips else 0
+
         def tap(layer: str, states: Tensor) -> None:
+            if skipped and layer == self._anatomy.layers[skipped]:
+                places, firsts = np.unique(batch.rows, return_index=True)
+                positions = upload(firsts % self._length, states.device)
+                unpatched = self._donated[UNPATCHED, layer].index_select(0, positions)
+                states.index_copy_(0, upload(places, states.device), unpatched)
             for patch, token_indices in by_layer.get(layer, ()):
                 donated = self._donated[patch.donor, layer]
                 given = donated.index_select(0, upload(patch.sources, states.device))
@@ -124,11 +142,28 @@ class _Run:
             if layer == "final":
                 self._keep_finals(rows, batch, states)
 
-        batch.run(tap)
+        with swap.forwards(self._anatomy.blocks[:skipped], lambda _: _unchanged):
+            batch.run(tap)
 
     def _keep_finals(self, rows: np.ndarray, batch: Batch, states: Tensor) -> None:
         last = batch.gather(states, batch.tokens.offsets[1:] - 1)
         self.finals.update(zip(rows.tolist(), last, strict=True))
+
+
+def _unchanged(hidden_states: Tensor, *_: object, **__: object) -> Tensor:
+    return hidden_states
+
+
+def _may_skip_blocks(model: Model, scheduler: Scheduler, probe: Experiment) -> bool:
+    """Whether rows can begin at their patch. It raises if the model cannot be patched at all."""
+    if scheduler.path.name == "packed":
+        with suppress(Exception):  # its blocks may hand on more than their states
+            finals = _Run(model, probe, 0, skips=True).last_states(scheduler)
+            _require_restored(model, finals)
+            if finals.isfinite().all():
+                return True
+    _require_restored(model, _Run(model, probe, 0, skips=False).last_states(scheduler))
+    return False
 
 
 def _probe(ids: np.ndarray, layers: Sequence[str]) -> Experiment:

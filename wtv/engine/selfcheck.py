@@ -59,7 +59,7 @@ class SelfCheck:
     def of(
         cls, model: Model, layers: Sequence[str], lengths: Sequence[int] | None = None
     ) -> "SelfCheck":
-        """Call it before the model is tuned. `layers` may be `[LOGITS]`."""
+        """Call it before the speed-ups that it is to judge. `layers` may be `[LOGITS]`."""
         rows = _rows(model, lengths or LENGTHS[model.device.type])
         with quiet(), without_cudnn_attention():
             with _rounded_again(model):
@@ -84,12 +84,11 @@ class SelfCheck:
 
         Past the last row they count from the first again, so that copies can fill a large batch.
         """
-        medians = []
-        for row, got in enumerate(found, first):
-            want = self.expected[layer][row % len(self.rows)]
-            judged = min(len(got), len(want), OWN)
-            medians.append(_errors(got[-judged:], want[-judged:]).median())
-        error = float(torch.stack(medians).max())
+        rows = range(first, first + len(found))
+        wanted = [self.expected[layer][row % len(self.rows)] for row in rows]
+        judged = min(OWN, *map(len, found), *map(len, wanted))
+        got, want = (torch.cat([row[-judged:] for row in each]) for each in (found, wanted))
+        error = float(_errors(got, want).view(-1, judged).median(dim=1).values.max())
         if error > self.tolerances[layer]:
             what = "its logits differ" if layer == LOGITS else f"layer {layer} differs"
             raise Unfit(f"{what} from the plain model by {error:.1e}")

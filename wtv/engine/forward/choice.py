@@ -72,8 +72,9 @@ def fastest_exact_path(
             yield Choice(Padded(model, layers, "one row", name="plain"), "plain")
             return
         load = Load.of(tokens, budget)
-        selfcheck = SelfCheck.of(model, _judged(layers))
+        # These are libraries' own products, and the reference would take thrice as long without.
         stack.enter_context(products.fast_products(model))
+        selfcheck = SelfCheck.of(model, _judged(layers))
         path: Packed | Padded
         try:
             if not pack:

@@ -1,7 +1,7 @@
 """The way from a model's last states to its logits, checked against the model's own."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from wtv.engine.model.anatomy import first_states, probe_ids
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import swap
+from wtv.engine.tuning.products import fast_products
 from wtv.engine.tuning.restoring import restored_after_interrupt
 from wtv.engine.tuning.widening import float32_product
 from wtv.errors import WtvError
@@ -64,8 +65,21 @@ def float32_logits(model: Model) -> AbstractContextManager[None]:
 @torch.no_grad()
 def plain_logits(model: Model, ids: Tensor) -> Tensor:
     """(tokens, vocabulary) in float32, by the model's own forward pass over one row of ids."""
-    with restored_after_interrupt(model), quiet(), plain_attention(model), float32_logits(model):
+    with _on_one_row(model):
         return model.module(input_ids=ids[None], use_cache=False).logits[0].float()
+
+
+@contextmanager
+def _on_one_row(model: Model) -> Iterator[None]:
+    """The model's own forward pass, with scores and logits in float32."""
+    with (
+        restored_after_interrupt(model),
+        quiet(),
+        fast_products(model),
+        plain_attention(model),
+        float32_logits(model),
+    ):
+        yield
 
 
 def _in_float32(linear: Any) -> AbstractContextManager[None]:
@@ -83,9 +97,9 @@ def find_head(model: Model) -> Head:
     Configurations name a scale of the logits in many ways, so the scale is measured.
     """
     inputs = {"input_ids": probe_ids(model.trunk)[:1].to(model.device)}
-    with restored_after_interrupt(model), quiet(), plain_attention(model):
+    with _on_one_row(model):
         last, final, steps = _watch_trunk(model, inputs)
-    expected = plain_logits(model, inputs["input_ids"][0])
+        expected = model.module(**inputs, use_cache=False).logits[0]
     if not expected.isfinite().all():
         raise WtvError("The model's logits are not finite. Try --dtype bfloat16 or float32.")
     tolerance = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
