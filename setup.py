@@ -23,8 +23,6 @@ EXTRAS["dev"] = [
     *EXTRAS["all"],
     "pytest>=8",
     "pytest-xdist>=3.6",
-    "fastapi",  # with uvicorn, for `transformers serve`
-    "uvicorn",
     "selenium>=4.51",
     "pillow",
     "mistral-common>=1.13",

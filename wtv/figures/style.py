@@ -18,6 +18,7 @@ from wtv.errors import WtvError
 from wtv.figures.colours import PALETTE, SEQUENTIAL, colour
 from wtv.figures.fonts import add_missing_fonts
 from wtv.io.files import PathLike, check_writable, replacing
+from wtv.layers import block_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -97,11 +98,19 @@ def short(label: object, most: int = LONGEST_LABEL) -> str:
 
 
 def layer_ticks(axis: Any, layers: Sequence[str], most: int = 7) -> None:
-    """Name the layers at 0, 1, ... of an axis: the first, the last, and evenly between."""
-    step = -(-len(layers) // most)
-    last = len(layers) - 1
+    """Name the layers at 0, 1, ... of an axis. A site that all share is in the panel's title."""
+    names = [str(layer) for layer in layers]
+    if len({name.removeprefix(block_of(name)) for name in names}) == 1:
+        names = [block_of(name) for name in names]
+    _even_ticks(axis, names, most)
+
+
+def _even_ticks(axis: Any, names: Sequence[str], most: int) -> None:
+    """The first, the last, and evenly between."""
+    step = -(-len(names) // most)
+    last = len(names) - 1
     ticks = [tick for tick in range(0, last, step) if last - tick >= step] + [last]
-    axis.set_ticks(ticks, [str(layers[tick]) for tick in ticks])
+    axis.set_ticks(ticks, [names[tick] for tick in ticks])
 
 
 @styled
@@ -150,8 +159,8 @@ def heat_map(
     numbers = values.to_numpy(float, na_value=np.nan)
     image = axes.imshow(numbers, vmin=low, vmax=high, cmap=cmap, aspect="auto")
     axes.figure.colorbar(image, ax=axes, label=label)
-    layer_ticks(axes.yaxis, [short(name) for name in values.index], most=40)
-    layer_ticks(axes.xaxis, [short(name) for name in values.columns], most=40)
+    _even_ticks(axes.yaxis, [short(name) for name in values.index], most=40)
+    _even_ticks(axes.xaxis, [short(name) for name in values.columns], most=40)
     if sum(len(short(name)) + 2 for name in values.columns) > 50:
         for tick in axes.get_xticklabels():
             tick.set(rotation=60, horizontalalignment="right", rotation_mode="anchor")

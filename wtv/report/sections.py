@@ -140,7 +140,7 @@ def _clusters(found: Clustering | TooLittleData) -> Section:
         titled(found.agreement, "How far the clusters agree with each label"),
         titled(typical, "The problems nearest to each cluster's centre"),
     ]
-    return replace(section, table=tables)
+    return replace(section, table=tables, headline=not found.is_wordings)
 
 
 def _cut(text: str) -> str:

@@ -78,7 +78,7 @@ def _when(cuts: pd.DataFrame | None) -> Iterator[str]:
     if first == last:
         point = f"after {first:.0%} of its reasoning" if first else "from the start"
     samples = f", in {len(settled)} of {len(ends)} samples" if len(ends) > 1 else ""
-    yield f"It has the answer on which it ends {point}{samples}."
+    yield f"Its own final answer is there {point}{samples}."
 
 
 def _where(record: dict[Any, Any]) -> Iterator[str]:
