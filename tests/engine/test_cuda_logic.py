@@ -22,21 +22,29 @@ def flash(q, k, v, q_sums, k_sums, most_q, most_k, dropout, causal, debug, **opt
     assert (q_sums.diff().max(), k_sums.diff().max()) == (most_q, most_k)
     assert (q_sums[-1], k_sums[-1]) == (len(q), len(k))
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
-    parts = []
+    parts, log_weights = [], []
     for a, b, c, d in zip(q_sums, q_sums[1:], k_sums, k_sums[1:], strict=False):
         scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * options["scale"]
         behind = torch.arange(b - a)[:, None] + (d - c) - (b - a) - torch.arange(d - c)
         hidden = (behind < 0) | (behind > options.get("window_size_left", most_k))
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        parts.append(torch.einsum("hqk,khd->qhd", weights, v[c:d]))
-    return (torch.cat(parts),) * 5
+        scores = scores.masked_fill(hidden, -torch.inf)
+        parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[c:d]))
+        log_weights.append(scores.logsumexp(-1))
+    return torch.cat(parts), torch.cat(log_weights, dim=1), *[q.new_empty(0)] * 3
 
 
 @pytest.mark.parametrize("prompt", ["raw", "chat"])
-@pytest.mark.parametrize("window", [None, 4])
-def test_variable_length_call(window, prompt, tmp_path, extract, out, monkeypatch):
-    folder = tiny.save_model(tmp_path / "m", "mistral", chat=tiny.CHAT, sliding_window=window)
-    monkeypatch.setattr(tree_attention, "kernel_for", lambda *_: tree_attention.varlen)
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mistral", {"sliding_window": None}),
+        ("gpt_oss", {"sliding_window": 4, "num_local_experts": 4}),  # with learned sinks
+    ],
+)
+def test_variable_length_call(kind, settings, prompt, tmp_path, extract, out, monkeypatch):
+    folder = tiny.save_model(tmp_path / "m", kind, chat=tiny.CHAT, **settings)
+    monkeypatch.setattr(tree_attention, "_suits_flash", lambda *_: True)
+    monkeypatch.setattr(tree_attention, "by_chunk", None)
     # Through torch's dispatcher, so that the call is checked against the operator's schema.
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", flash, "CPU")

@@ -127,8 +127,8 @@ def _alone(model: Model, layers: Sequence[str], row: list[int]) -> dict[str, Ten
 
 @contextmanager
 def _changing_embeddings(model: Model, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    def hook(_: nn.Module, __: tuple, embedded: Tensor) -> Tensor:
-        return change(embedded)
+    def hook(_: nn.Module, __: tuple, embedded: Any) -> Any:
+        return change(embedded) if isinstance(embedded, Tensor) else embedded
 
     with model.trunk.get_input_embeddings().register_forward_hook(hook):
         yield
