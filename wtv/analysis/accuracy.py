@@ -34,7 +34,7 @@ from wtv.io.guard import guarded
 from wtv.labels.groups import GRID, Groups, groups_by, number_groups
 from wtv.labels.joining import match_texts
 from wtv.problems.names import TEXT_ROLES, key, role_of, same
-from wtv.problems.variants import KIND, ORIGINAL, kinds_of
+from wtv.problems.table import KIND, ORIGINAL, kinds_of
 from wtv.store.origin import Origin
 
 if TYPE_CHECKING:

@@ -76,7 +76,12 @@ def pca(
         found = svd.pca(rows, k, method=method, steps=steps, seed=seed, device=device)
         scores = _scores(found, matrices, rows)
         problems = matrices.problems(rows.stored)
-        about = {"rows": rows.stored, "problems": problems, "pool": matrices.pool or ""}
+        about = {
+            "rows": rows.stored,
+            "problems": problems,
+            "pool": matrices.pool or "",
+            "layer": layer,
+        }
     table = pd.DataFrame(
         {
             "layer": layer,
@@ -88,7 +93,7 @@ def pca(
         }
     )
     result = Components(table, _findings(found, layer), found.Vt, found.mean, scores)
-    save = archive and partial(_write_archive, archive, found, about | {"layer": layer}, overwrite)
+    save = partial(_write_archive, archive, found, about, overwrite) if archive else None
     outputs.save(scores, result.figure, save)
     return result
 

@@ -24,7 +24,7 @@ from wtv.labels.families import families
 from wtv.labels.joining import match_texts
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, is_part
-from wtv.problems.variants import ORIGINAL, kinds_of
+from wtv.problems.table import ORIGINAL, kinds_of
 from wtv.progress import progress
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump

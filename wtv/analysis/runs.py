@@ -21,8 +21,7 @@ from wtv.io.formats import Source
 from wtv.labels.families import is_link, joint_families
 from wtv.problems.derive import unpacked
 from wtv.problems.names import role_of, same
-from wtv.problems.table import Problems
-from wtv.problems.variants import KIND
+from wtv.problems.table import KIND, Problems
 
 log = logging.getLogger(__name__)
 

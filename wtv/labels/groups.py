@@ -68,8 +68,11 @@ def number_groups(rows: Records, column: str, bands: str | int = "auto") -> Grou
     if len(np.unique(known)) <= (MOST_VALUES if (known % 1).any() else MOST_GROUPS):
         return None
     bands = str(bands).strip().lower()
-    are_given = bands not in ("auto", "omni", "values")
-    return Groups(column, _banded(values, _edges(known, bands if are_given else "5")))
+    if bands == "values":
+        return None
+    return Groups(
+        column, _banded(values, _edges(known, "5" if bands in ("auto", "omni") else bands))
+    )
 
 
 def label_groups(rows: Records, column: str, depth: int = 1) -> Groups | None:

@@ -49,6 +49,8 @@ def without_others(
     """The rows, less those that are about `others` only. An id must not stand for two texts."""
     by_text = [_text_columns(each, rows) for each in (problems, others)]
     id_column = next(iter(_columns_for("id", problems, rows)), None)
+    ours: Matches
+    theirs: Matches
     if any(by_text):
         ours, theirs = (
             match_texts(rows[found[1]], found[0]) if found else [[]] * len(rows)

@@ -9,6 +9,10 @@ import pandas as pd
 
 from wtv.problems.fields import is_missing
 from wtv.problems.keys import KEY_COLUMN, id_key
+from wtv.problems.names import same
+
+KIND = "perturbation_type"  # the column's name in GSM-Plus too
+ORIGINAL = "original"
 
 
 @dataclass(frozen=True)
@@ -62,3 +66,12 @@ class Problems:
             table = table.assign(**{KEY_COLUMN: range(len(self))})
             roles = roles | {"id": KEY_COLUMN}
         return replace(self, table=table.iloc[list(rows)].reset_index(drop=True), roles=roles)
+
+
+def kinds_of(problems: Problems) -> list[str]:
+    """Each row's kind of change. A row that names no other text as its original is one."""
+    named = [name for name in problems.table.columns if same(name, KIND)]
+    cells = problems.table[named[0]].tolist() if named else [None] * len(problems)
+    kinds = ["variant" if is_missing(cell) else str(cell) for cell in cells]
+    rows = zip(kinds, problems.texts, problems.cells("original"), strict=True)
+    return [ORIGINAL if source in (None, text) else kind for kind, text, source in rows]

@@ -16,23 +16,21 @@ from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.problems.fields import answer_text, is_missing
+from wtv.problems.fields import answer_text
 from wtv.problems.generate import load_templates, with_new_numbers
 from wtv.problems.keys import text_key
-from wtv.problems.names import ROLES, as_names, same
+from wtv.problems.names import ROLES, as_names
 from wtv.problems.options import options_block, shows_options, shuffled
 from wtv.problems.read import read_problems
 from wtv.problems.renumber import renumbered
 from wtv.problems.surface import EDITS
-from wtv.problems.table import Problems
+from wtv.problems.table import KIND, ORIGINAL, Problems, kinds_of
 from wtv.problems.templates.base import Template, latex
 
 log = logging.getLogger(__name__)
 
 NUMBERS, OPTIONS = "numbers", "options"
 KINDS = (NUMBERS, *EDITS, OPTIONS)
-KIND = "perturbation_type"  # the column's name in GSM-Plus too
-ORIGINAL = "original"
 # These kinds of GSM-Plus ask another question, so failing them says nothing about recall.
 OTHER_METHOD = ("adding operation", "reversing operation", "critical thinking")
 TRIES = 8  # draws to find a variant unlike the earlier ones
@@ -241,15 +239,6 @@ def _edited(kind: str, text: str, options: list[str], rng: random.Random) -> str
     edited = EDITS[kind](question, " ".join(options), rng)
     whole = edited and edited + text[len(question) :]
     return whole if whole and shows_options(whole, options) else None
-
-
-def kinds_of(problems: Problems) -> list[str]:
-    """Each row's kind of change. A row that names no other text as its original is one."""
-    named = [name for name in problems.table.columns if same(name, KIND)]
-    cells = problems.table[named[0]].tolist() if named else [None] * len(problems)
-    kinds = ["variant" if is_missing(cell) else str(cell) for cell in cells]
-    rows = zip(kinds, problems.texts, problems.cells("original"), strict=True)
-    return [ORIGINAL if source in (None, text) else kind for kind, text, source in rows]
 
 
 def _published(problems: Problems) -> Iterator[Record]:
