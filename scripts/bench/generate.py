@@ -1,64 +1,134 @@
-"""Greedy answers by wtv's generation, beside transformers' own `generate` in batches of 32.
+"""Greedy answers by wtv, beside vLLM and beside transformers' own `generate` in batches of 32.
 
-python -m scripts.bench.generate PROBLEMS --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m scripts.bench.generate PROBLEMS --model M --vllm ENVIRONMENT/bin/python
+
+vLLM runs through the Python of an environment of its own, built for the same device. It goes
+first, so that each engine has the device to itself. Every engine gets the same token ids.
+`start-up` is loading, tuning and checking, and `seconds` is the prefill and the steps.
 """
 
 import argparse
+import json
+import os
+import subprocess
+import tempfile
 import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import torch
 
-import wtv
+from scripts.support import vllm_peer
 from scripts.support.generation import by_transformers, ids_of
 from wtv.cli.common import emit
-from wtv.engine.model.loading import Model
+from wtv.engine.generate import loop
+from wtv.engine.model.loading import choose_device, choose_precision
+from wtv.engine.model.source import ModelSource, open_model
 from wtv.engine.text.encoding import encode
 from wtv.engine.text.prompts import PromptStyle
-from wtv.engine.tuning.products import fast_products
 from wtv.jobs.solve.command import instructed
-from wtv.options import Sampling
+from wtv.options import ModelOptions, Sampling
 from wtv.problems.read import read_problems
 
 Rows = list[list[int]]
+CLOCKS = {"wall": "perf_counter", "cpu": "process_time"}
 
 
-def by_wtv(model: Model, prompts: Rows, limit: int) -> Rows:
-    return ids_of(model, prompts, Sampling(limit))
+@dataclass(frozen=True)
+class Timing:
+    start_up: float
+    seconds: float
+    answers: Rows
 
 
-def by_tuned_transformers(model: Model, prompts: Rows, limit: int) -> Rows:
-    """With wtv's linear layers, to tell their gain from that of the batching."""
-    with fast_products(model, few_rows=True):
-        return by_transformers(model, prompts, limit)
+def end_ids(source: ModelSource) -> list[int]:
+    saved = source.checkpoint.generation_settings.get("eos_token_id") or []
+    return sorted({source.tokenizer.eos_token_id, *np.ravel(saved).tolist()})
 
 
-METHODS = {"transformers": by_transformers, "tuned": by_tuned_transformers, "wtv": by_wtv}
+def time_vllm(source: ModelSource, prompts: Rows, options: Any) -> Timing:
+    job = {
+        "model": options.model,
+        "dtype": choose_precision(source.checkpoint, source.options),
+        "prompts": prompts,
+        "limit": options.max_new_tokens,
+        "end_ids": end_ids(source),
+        "eager": options.vllm_eager,
+        "clock": CLOCKS[options.clock],
+    }
+    preload = {"LD_PRELOAD": options.vllm_preload} if options.vllm_preload else {}
+    with tempfile.TemporaryDirectory() as folder:
+        job_file, out = Path(folder, "job.json"), Path(folder, "timing.json")
+        job_file.write_text(json.dumps(job), encoding="utf-8")
+        command = [options.vllm, "-P", vllm_peer.__file__, job_file, out]
+        subprocess.run(command, env=os.environ | preload, check=True)
+        return Timing(**json.loads(out.read_text(encoding="utf-8")))
+
+
+def time_wtv(source: ModelSource, prompts: Rows, options: Any) -> Timing:
+    clock, run = getattr(time, CLOCKS[options.clock]), loop._run
+    marks = [clock()]
+
+    def marked(*arguments: Any) -> Any:
+        marks.append(clock())
+        return run(*arguments)
+
+    sampling = Sampling(options.max_new_tokens)
+    if choose_device(options.device) != "cpu":  # builds the kernels, as vLLM's start-up does
+        ids_of(source.load(), prompts, Sampling(8))
+    with patch.object(loop, "_run", marked):
+        answers = ids_of(source.load(), prompts, sampling, end_ids=end_ids(source))
+    return Timing(marks[-1] - marks[0], clock() - marks[-1], answers)
+
+
+def time_transformers(source: ModelSource, prompts: Rows, options: Any) -> Timing:
+    clock = getattr(time, CLOCKS[options.clock])
+    start = clock()
+    by_transformers(source.load(), prompts[:1], 2)
+    ready = clock()
+    answers = by_transformers(source.load(), prompts, options.max_new_tokens)
+    return Timing(ready - start, clock() - ready, answers)
+
+
+def arguments() -> Any:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("problems")
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--limit", type=int, default=96)
+    parser.add_argument("--max-new-tokens", type=int, default=160)
+    parser.add_argument("--vllm", metavar="PYTHON", help="a Python that can import vLLM")
+    parser.add_argument("--vllm-eager", action="store_true", help="without its compiler and graphs")
+    parser.add_argument("--vllm-preload", metavar="LIBRARIES", help="its LD_PRELOAD")
+    parser.add_argument("--transformers", action="store_true", help="time its `generate` too")
+    parser.add_argument(
+        "--clock", choices=CLOCKS, default="wall", help="cpu is for one thread of a shared machine"
+    )
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("problems")
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--limit", type=int, default=96)
-    parser.add_argument("--max-new-tokens", type=int, default=256)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["transformers", "wtv"])
-    options = parser.parse_args()
-    model = wtv.load_model(options.model)
+    options = arguments()
+    source = open_model(options.model, ModelOptions(device=options.device, dtype=options.dtype))
     texts = read_problems(options.problems, limit=options.limit).texts
     style = instructed(PromptStyle(), None, None)
-    tokens = encode(model.tokenizer, style.render(model.tokenizer, texts))
+    tokens = encode(source.tokenizer, style.render(source.tokenizer, texts))
     prompts = [tokens[row].tolist() for row in range(len(texts))]
-    records, reference = [], None
-    for name in options.methods:
-        METHODS[name](model, prompts[:1], 2)
-        start = time.perf_counter()
-        answers = METHODS[name](model, prompts, options.max_new_tokens)
-        seconds = time.perf_counter() - start
-        count = sum(map(len, answers))
-        reference = reference or answers
-        same = sum(ours == theirs for ours, theirs in zip(answers, reference, strict=True))
-        speed = {"seconds": seconds, "tokens/s": count / seconds}
-        records.append({"method": name, "new tokens": count, **speed, "same answers": same})
+    timings = {"vLLM": time_vllm(source, prompts, options)} if options.vllm else {}
+    timings["wtv"] = time_wtv(source, prompts, options)
+    if options.transformers:
+        timings["transformers"] = time_transformers(source, prompts, options)
+    records = []
+    for name, timing in timings.items():
+        count = sum(map(len, timing.answers))
+        same = sum(a == b for a, b in zip(timing.answers, timings["wtv"].answers, strict=True))
+        times = {"start-up": timing.start_up, "seconds": timing.seconds}
+        rate = {"new tokens": count, "tokens/s": count / timing.seconds}
+        records.append({"engine": name, **times, **rate, "answers as wtv's": same})
     print(f"{sum(map(len, prompts)):,} prompt tokens, {torch.get_num_threads()} threads")
     emit(records, as_json=False)
 

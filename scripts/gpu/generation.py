@@ -1,4 +1,4 @@
-"""gpu_check.py's part "generation": the kernels, every way of taking a step, and the speed.
+"""gpu_check.py's part "generation": the kernels, every speed-up of a step, and the speed.
 
 On a CPU the kernels run in Triton's interpreter, and there are no graphs.
 """
@@ -28,9 +28,10 @@ from scripts.support.generation import (
     watched,
 )
 from scripts.support.offline import LLAMA_3_8B, QWEN_2_5_1_5B, byte_tokenizer, config, in_memory
+from wtv.engine.forward.attention import Scoring
 from wtv.engine.generate import choice, kernels
 from wtv.engine.generate.choice import Speedups
-from wtv.engine.generate.kv_cache import PlainKVCache, Scoring, Shape
+from wtv.engine.generate.kv_cache import PlainKVCache, Shape
 from wtv.engine.generate.sampler import Sampler, draw
 from wtv.engine.intervene import steered
 from wtv.engine.model.loading import Model
@@ -97,7 +98,7 @@ def sampling(device: str, tiny: bool) -> Iterator[Check]:
 class Case:
     kind: str = "llama"
     dtype: torch.dtype = torch.float32
-    speedups: Speedups | None = FASTEST  # the one that must run. None accepts any.
+    speedups: Speedups | None = FASTEST  # those that must run. None accepts any.
     prepare: Callable[[Model, ExitStack], Any] | None = None
     steer: bool = False
 
@@ -145,7 +146,8 @@ def judge(name: str, case: Case, device: str, tiny: bool, folder: Path) -> Check
             answers = ids_of(model, prompts, Sampling(), limits=limits, end_ids=())
         lost = regret(exact, prompts, answers)
     whole = list(map(len, answers)) == limits
-    evicted = run.scheduler is not None and run.scheduler.evictions > 0
+    # Rows under a window hardly grow, so they may all fit.
+    evicted = bool(run.scheduler and (run.scheduler.evictions or any(run.scheduler.windows)))
     ok = (
         lost < MOST_REGRET[case.dtype]
         and whole
@@ -227,7 +229,9 @@ def speed(name: str, settings: Any, device: str, folder: Path) -> Iterator[Check
     nucleus = Sampling(256, temperature=0.6, top_p=0.95)
     with watched() as run:
         rate(8, replace(nucleus, max_new_tokens=8))  # builds kernels
-    yield row(f"generate {name}: way", str(run.speedups), "all speed-ups", run.speedups == FASTEST)
+    yield row(
+        f"generate {name}: speed-ups", str(run.speedups), "all speed-ups", run.speedups == FASTEST
+    )
     if name != "8B":
         yield row(f"generate {name}: 1,319 x 256 sampled, tokens/s", rate(GSM8K_PROMPTS, nucleus))
         return

@@ -12,10 +12,11 @@ import transformers
 from scipy.stats import chisquare
 from torch import Tensor
 
+from wtv.engine.forward.attention import Scoring
 from wtv.engine.generate import loop
 from wtv.engine.generate.choice import Paged, Speedups
 from wtv.engine.generate.engine import end_tokens, generate
-from wtv.engine.generate.kv_cache import BlockTables, KVCache, Scoring, Shape
+from wtv.engine.generate.kv_cache import BlockTables, KVCache, Shape
 from wtv.engine.generate.scheduler import PAGE, Scheduler, pages_for
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning.swap import without_cudnn_attention
@@ -96,17 +97,17 @@ def attention_error(
     most_pages = pages_for(max(lengths))
     pages = len(lengths) * most_pages
     table = torch.randperm(pages, device=shape.device).view(-1, most_pages)
-    places = (table[..., None] * PAGE + torch.arange(PAGE, device=shape.device)).flatten(1)
+    slots = (table[..., None] * PAGE + torch.arange(PAGE, device=shape.device)).flatten(1)
     like = {"dtype": shape.dtype, "device": shape.device}
     q = 2 * torch.randn(len(lengths), heads, shape.width, **like)
-    keys, values = torch.randn(2, *places.shape, shape.heads, shape.width, **like)
+    keys, values = torch.randn(2, *slots.shape, shape.heads, shape.width, **like)
     cache = kind(shape, pages)
     for row, length in enumerate(lengths):
         keys[row, length:] = values[row, length:] = torch.nan  # as an unwritten slot may be
         end = pages_for(length) * PAGE
-        cache.store(keys[row, :end], values[row, :end], places[row, :end])
+        cache.store(keys[row, :end], values[row, :end], slots[row, :end])
     held = torch.tensor(lengths, dtype=torch.int32, device=shape.device)
-    got = cache.attend(q, BlockTables(table.int(), held, places[:, 0]), scoring).double()
+    got = cache.attend(q, BlockTables(table.int(), held, slots[:, 0]), scoring).double()
     errors = []
     for row, length in enumerate(lengths):
         want = _attention(q[row], keys[row, :length], values[row, :length], scoring)
@@ -145,13 +146,16 @@ def watched() -> Iterator[PagedRun]:
     run = PagedRun()
     allocate = loop._allocate
 
-    def note_way(paged: Paged, *args: Any) -> Any:
+    def note_speedups(paged: Paged, *args: Any) -> Any:
         run.speedups = paged.speedups
         return allocate(paged, *args)
 
-    def note_roster(*args: Any) -> Scheduler:
+    def note_scheduler(*args: Any) -> Scheduler:
         run.scheduler = Scheduler(*args)
         return run.scheduler
 
-    with patch.object(loop, "_allocate", note_way), patch.object(loop, "Scheduler", note_roster):
+    with (
+        patch.object(loop, "_allocate", note_speedups),
+        patch.object(loop, "Scheduler", note_scheduler),
+    ):
         yield run

@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 import psutil
@@ -19,18 +18,27 @@ Made = TypeVar("Made")
 
 # Past these sizes a batch is no faster; on a CPU it only falls out of the cache.
 MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
+PATIENCE = 16  # batches that must fit before a halved budget doubles again
 
 
 class Shrunk(Exception):
     """A batch ran out of memory and its budget has been halved. Plan the batch again."""
 
 
-@dataclass
 class Budget:
-    """How much one batch may hold. It is halved whenever a batch runs out of memory."""
+    """How much one batch may hold. It is halved whenever a batch runs out of memory.
 
-    size: int
-    unit: str  # "tokens" or "rows"
+    The cause may pass: one long row, or another program. So the budget grows back, and each time
+    that fails it waits four times as long.
+    """
+
+    def __init__(self, size: int, unit: str) -> None:
+        self.size = size
+        self.unit = unit  # "tokens", "rows" or "pages"
+        self._most = size
+        self._patience = PATIENCE
+        self._fitted = 0  # batches since the size last changed
+        self._has_grown = False
 
     def run(self, job: Callable[[], Made], used: int, alone: str | None = None) -> Made:
         """The result of `job`, a batch that uses this much of the budget. May raise `Shrunk`.
@@ -38,10 +46,13 @@ class Budget:
         `alone` names the batch if it cannot be made any smaller. Running out is then an error.
         """
         try:
-            return job()
+            made = job()
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
+        else:
+            self._grow_back()
+            return made
         # Out here, the traceback no longer holds the failed batch's tensors.
         gc.collect()
         torch.cuda.empty_cache()
@@ -50,9 +61,16 @@ class Budget:
                 f"{alone} does not fit in memory even alone. "
                 "Use shorter texts, a 16-bit --dtype or more GPUs."
             )
-        self.size = max(1, used // 2)
+        if self._has_grown:
+            self._patience *= 4
+        self.size, self._fitted, self._has_grown = max(1, used // 2), 0, False
         log.warning("Out of memory. Going on with %s %s a batch.", f"{self.size:,}", self.unit)
         raise Shrunk
+
+    def _grow_back(self) -> None:
+        self._fitted += 1
+        if self._fitted >= self._patience and self.size < self._most:
+            self.size, self._fitted, self._has_grown = min(self._most, 2 * self.size), 0, True
 
 
 def out_of_memory(error: Exception) -> bool:

@@ -280,23 +280,3 @@ def _exact_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
         scores = torch.cat([scores, scoring.sinks.double()[:, None]], dim=1)
     weights = scores.softmax(dim=1)[:, : len(k)].unflatten(0, (k.shape[1], -1))
     return torch.cat([w @ v[:, n].double() for n, w in enumerate(weights)])
-
-
-@dataclass(frozen=True)
-class LogitCheck:
-    check: SelfCheck
-    steps = STEPS
-
-    @classmethod
-    def of(cls, model: Model, prompt_lengths: Sequence[int]) -> "LogitCheck":
-        return cls(SelfCheck.of(model, [LOGITS], [n + STEPS - 1 for n in prompt_lengths]))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.check, name)
-
-    @property
-    def expected(self) -> Tensor:
-        return torch.stack([row[-STEPS:] for row in self.check.expected[LOGITS]])
-
-    def require_same(self, logits: Tensor) -> None:
-        self.check.require_same(LOGITS, logits, len(self.check.rows) - len(logits))

@@ -1,7 +1,7 @@
 """Graphs and their fallbacks on a CPU, with stand-ins for CUDA and for the kernels.
 
 The stand-in graph keeps what matters about a real one: a replay runs no Python of the model or
-the stepper, and repeats the recorded operations on the very tensors that were recorded.
+the model runner, and repeats the recorded operations on the very tensors that were recorded.
 """
 
 from contextlib import nullcontext
@@ -17,10 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 import wtv
 from scripts.support.generation import cache_of, greedy_alone, ids_of, watched
+from wtv.engine import selfcheck
 from wtv.engine.generate import choice, cuda_graphs, loop, sampler
 from wtv.engine.generate.choice import Speedups
-from wtv.engine.generate.kv_cache import PlainKVCache
+from wtv.engine.generate.kv_cache import BlockTables, PlainKVCache
 from wtv.engine.intervene import steered
+from wtv.engine.tuning import tiling
 from wtv.errors import WtvError
 from wtv.options import Sampling
 
@@ -30,7 +32,7 @@ LIMITS = [20, 19, 30, 3, 12]
 
 
 class Card:
-    """What `graphs` uses of torch.cuda."""
+    """What `cuda_graphs` uses of torch.cuda."""
 
     def __init__(self):
         self.recording = None
@@ -107,7 +109,10 @@ def card(monkeypatch):
         tables.tiles.clear()  # the kernel reads the table anew at each launch
         return PlainKVCache.attend(cache, q, tables, scoring)
 
-    launches = {"store": card.kernel(PlainKVCache.store), "attend": card.kernel(attend)}
+    def append(cache, k, v, tables):
+        cache.store(k, v, tables.newest)
+
+    launches = {"append": card.kernel(append), "attend": card.kernel(attend)}
     card.kernels = SimpleNamespace(
         TritonKVCache=type("TritonKVCache", (PlainKVCache,), launches),
         draw=card.kernel(sampler.draw),
@@ -115,10 +120,11 @@ def card(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "torch", SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(choice, "_kernels", lambda: card.kernels)
     monkeypatch.setattr(choice, "possible_speedups", lambda _: Speedups(kernels=True, graphs=True))
-    monkeypatch.setitem(choice.CHECK_LENGTHS, "cpu", choice.CHECK_LENGTHS["cuda"])
+    monkeypatch.setitem(selfcheck.LENGTHS, "cpu", selfcheck.LENGTHS["cuda"])
+    monkeypatch.setitem(choice.CHECK_COPIES, "cpu", 2)
     monkeypatch.setitem(loop.STEPS, "cpu", loop.STEPS["cuda"])
     # A tiled weight has no address for the stand-in to compare.
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(tiling, "MOST_BYTES", 0)
     return card
 
 
@@ -180,11 +186,51 @@ def test_a_graph_that_replays_wrongly_is_not_used(card, model, monkeypatch, capl
     assert "without CUDA graphs: its logits differ" in caplog.text
 
 
+def test_a_size_whose_capture_fails_runs_without_a_graph(card, model, caplog):
+    def wait_at_one_size(_, states):
+        if states[0].shape[1] == 4:
+            card.wait()
+
+    with model.anatomy.blocks[1].register_forward_pre_hook(wait_at_one_size), watched() as run:
+        answers = ids_of(model, PROMPTS, Sampling(), limits=LIMITS, end_ids=())
+    assert answers == greedy_alone(model.module, PROMPTS, LIMITS, model.context)
+    assert run.speedups == Speedups(kernels=True, graphs=True) and card.replays > 10
+    assert caplog.text.count("Steps of 4 rows go on without a CUDA graph") == 1
+
+
+def faulty(fault):
+    """A kernel that is right on the few short rows that go through the whole model."""
+
+    def attend(cache, q, tables, scoring):
+        table, lengths = tables.table, tables.lengths
+        if fault == "far pages":
+            scoring = scoring._replace(window=300)
+        if fault == "window":
+            scoring = scoring._replace(window=0)
+        if fault == "many rows":
+            table = table[torch.arange(len(table)).clamp(max=31)]
+        return PlainKVCache.attend(cache, q, BlockTables(table, lengths, tables.newest), scoring)
+
+    return attend
+
+
+@pytest.mark.parametrize("fault", [None, "far pages", "window", "many rows"])
+def test_a_kernel_that_is_wrong_only_for_long_rows_or_many(card, tmp_path, caplog, fault):
+    settings = {"sliding_window": 400, "max_position_embeddings": 1024, "num_hidden_layers": 1}
+    model = wtv.load_model(tiny.save_model(tmp_path, "mistral", **settings), device="cpu")
+    card.kernels.TritonKVCache.attend = card.kernel(faulty(fault))
+    with watched() as run:
+        ids_of(model, [[5]] * 40, Sampling(1000), end_ids=range(259))
+    assert run.speedups.kernels == (fault is None)
+    rows = "40 rows" if fault == "many rows" else "long rows"
+    assert (f"without Triton kernels: on {rows}, its attention" in caplog.text) == bool(fault)
+
+
 @pytest.mark.parametrize(
     ("attend", "why"),
     [
         (Mock(side_effect=OSError("no compiler")), "OSError: no compiler"),
-        (lambda _, q, *__: q, "its logits differ"),
+        (lambda _, q, *__: q, "on long rows, its attention is off"),
     ],
 )
 def test_kernels_that_fail_give_way_to_plain_torch(card, model, caplog, attend, why):

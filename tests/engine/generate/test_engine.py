@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from scripts.support.generation import cache_of, chi_square, greedy_alone, ids_o
 from wtv.engine.generate import fallback, loop
 from wtv.engine.generate.engine import generate
 from wtv.engine.intervene import steered
+from wtv.engine.tuning import tiling
 from wtv.errors import WtvError
 from wtv.options import Sampling
 
@@ -100,7 +102,7 @@ def test_greedy_equals_each_row_alone(tmp_path, kind, monkeypatch, caplog):
     if kind in PAGED:
         with cache_of(pages=3), watched() as run:
             assert greedy(model) == expected
-        assert run.scheduler.evictions > 0
+        assert run.scheduler.evictions > 0 or any(run.scheduler.windows)  # a ring does not grow
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -114,6 +116,35 @@ def test_any_mix_of_sharing_chunks_steps_and_evictions(llama, seed, monkeypatch)
     with cache_of(pages=[40, 6, 5, 4][seed]):
         got = ids_of(llama, prompts, Sampling(), limits=limits, end_ids=(), batch_size=9 - seed)
     assert got == greedy_alone(llama.module, prompts, limits)
+
+
+def test_plain_runs_each_row_alone_in_the_models_own_code(llama, expected):
+    seen = set()
+
+    def look(layer, args, _):
+        seen.add((len(args[0]), llama.config._attn_implementation, "forward" in vars(layer)))
+
+    with llama.anatomy.blocks[0].mlp.up_proj.register_forward_hook(look), watched() as run:
+        assert greedy(replace(llama, plain=True)) == expected
+    assert seen == {(1, "sdpa", False)} and run.speedups is None
+
+
+def test_wrong_tiles_are_not_used(llama, expected, monkeypatch, caplog):
+    monkeypatch.setattr(tiling, "_parts", lambda _, layers: [torch.zeros_like] * len(layers))
+    with watched() as run:
+        assert greedy(llama) == expected
+    assert "Going on without tiled weights" in caplog.text and run.scheduler
+
+
+def test_the_experts_code_does_not_depend_on_the_number_of_rows(tmp_path):
+    model = load(tmp_path, "mixtral")
+    before, seen = model.config._experts_implementation, []
+    experts = model.anatomy.blocks[0].mlp.experts
+    with experts.register_forward_hook(
+        lambda *_: seen.append(experts.config._experts_implementation)
+    ):
+        ids_of(model, PROMPTS[5:], Sampling(2))
+    assert seen[-1] == "grouped_mm" and model.config._experts_implementation == before
 
 
 def test_a_row_that_outgrows_the_cache_goes_on_without_pages(llama, expected):
@@ -249,6 +280,19 @@ def test_running_out_of_memory_goes_on_with_fewer_rows(tmp_path, kind, caplog):
         most_tokens = 0
         with pytest.raises(WtvError, match="Row 1 .* does not fit in memory even alone"):
             ids_of(model, prompts[:1], Sampling(3))
+
+
+def test_rows_grow_back_after_memory_ran_out_once(llama):
+    sizes, hook = watch(llama)
+
+    def run_out_once(*_):
+        if sizes[-1] == 40 and sizes.count(40) == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with hook, llama.module.lm_head.register_forward_pre_hook(run_out_once):
+        ids_of(llama, [[5]] * 40, Sampling(24), end_ids=())
+    after = sizes[sizes.index(40) + 2 :]
+    assert after[0] == 20 and 40 in after
 
 
 def test_a_faint_leak_between_tokens_is_not_paged(tmp_path, caplog):

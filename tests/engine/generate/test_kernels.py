@@ -46,7 +46,7 @@ def test_every_kernel_compiles(capability):
         ),
         build(
             kernels._sample,
-            "*bf16 *i64 *i64 *i64 i32 fp32 fp32",
+            "*fp32 *i64 *i64 *i64 i32 fp32 fp32",
             {"BLOCK": kernels.SAMPLE_BLOCK},
             capability,
             num_warps=16,

@@ -10,15 +10,13 @@ from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 
 from scripts.support.offline import in_memory
-from wtv.engine.tuning import processor, products
-
-needs_fbgemm = pytest.mark.skipif(not processor.has_fbgemm(), reason="torch has no FBGEMM")
+from wtv.engine.tuning import processor, products, tiling, widening
 
 
 @pytest.fixture(autouse=True)
 def without_16_bit_instructions(monkeypatch):
     monkeypatch.setattr(processor, "multiplies", lambda dtype: dtype == torch.float32)
-    monkeypatch.setattr(products, "BLOCK_VALUES", 200)
+    monkeypatch.setattr(widening, "WIDENED_VALUES", 200)
 
 
 def build(kind, dtype, folder, **settings):
@@ -37,31 +35,43 @@ def exact(layer, x):
     return product if layer.bias is None else product + layer.bias
 
 
-@pytest.mark.parametrize("few_rows", [False, True])
+@pytest.mark.parametrize("tuning", [products.fast_products, tiling.tiled_weights])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
-def test_every_product_is_rounded_once(kind, dtype, few_rows, tmp_path):
+def test_every_product_is_rounded_once(kind, dtype, tuning, tmp_path):
     model = build(kind, dtype, tmp_path)
     layers = [layer for layer in model.module.modules() if type(layer) in (nn.Linear, Conv1D)]
-    with products.fast_products(model, few_rows):
-        if dtype != torch.float32:
+    with tuning(model):
+        if dtype != torch.float32 and processor.has_fbgemm():
             assert all("forward" in vars(layer) for layer in layers)
         for layer in layers:
-            x = torch.randn(2, 3, products._weight(layer).shape[1]).to(dtype)
+            x = torch.randn(2, 3, products.weight_of(layer).shape[1]).to(dtype)
             rounding = torch.finfo(dtype).eps / 2
             torch.testing.assert_close(layer(x).double(), exact(layer, x), rtol=rounding, atol=1e-5)
-            assert layer(x).dtype == dtype and layer(x[:, :0]).shape[:2] == (2, 0)
+            assert layer(x).dtype == dtype or layer is model.module.lm_head
+            assert layer(x[:, :0]).shape[:2] == (2, 0)
     assert not any("forward" in vars(layer) for layer in layers)
 
 
-@needs_fbgemm
 def test_weights_are_halved_only_if_float16_holds_them():
     weight = (0.02 * torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).bfloat16()
-    assert products._suits_fbgemm(weight) and products._suits_fbgemm(weight.float())
-    assert not products._suits_fbgemm(weight.float() * 1.001)  # as training in float32 leaves them
-    assert not products._suits_fbgemm(weight * 1e-5)
+    assert tiling._float16_holds(weight) and tiling._float16_holds(weight.float())
+    assert not tiling._float16_holds(weight.float() * 1.001)  # as training in float32 leaves them
+    assert not tiling._float16_holds(weight * 1e-5)
     weight[3, 5] = 1e5
-    assert not products._suits_fbgemm(weight)
+    assert not tiling._float16_holds(weight)
+
+
+def test_layers_that_read_one_input_make_one_product(tmp_path):
+    attention = build("qwen2", torch.float32, tmp_path).anatomy.blocks[0].self_attn
+    layers = (attention.q_proj, attention.k_proj, attention.v_proj)
+    weight, bias = tiling._weight_and_bias(layers, torch.float32)
+    calls = []
+    parts = tiling._parts(lambda x: calls.append(1) or x @ weight.T + bias, layers)
+    x, other = torch.randn(2, 5, 32)
+    for number, given, products_so_far in [(1, x, 1), (0, x, 1), (2, other, 2), (2, other, 3)]:
+        torch.testing.assert_close(parts[number](given), layers[number](given))
+        assert len(calls) == products_so_far
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -93,9 +103,11 @@ def test_layers_share_compiled_code_for_any_number_of_rows(tmp_path):
     assert counter.frame_count == 1
 
 
-def test_a_plain_model_keeps_its_own_products(tmp_path):
-    model = build("gpt2", torch.bfloat16, tmp_path)
-    model.plain = True
-    with products.fast_products(model, few_rows=True) as changed:
-        assert not changed
-        assert not any("forward" in vars(module) for module in model.module.modules())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_what_bfloat16_would_gain_is_said_once(dtype, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "wtv")
+    monkeypatch.setattr(processor, "has_bfloat16_instructions", lambda: True)
+    products._mention_bfloat16.cache_clear()
+    model = build("gpt2", dtype, tmp_path)
+    with products.fast_products(model), products.fast_products(model):
+        assert caplog.text.count("--dtype bfloat16") == (dtype == torch.float32)

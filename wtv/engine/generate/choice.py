@@ -1,45 +1,56 @@
-"""Choose the fastest way to take a step that gives the plain model's logits, on this very card."""
+"""Choose the speed-ups of a step that give the plain model's logits, on this very device."""
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wtv.engine.forward import attention
 from wtv.engine.forward.attention import Unpackable
+from wtv.engine.forward.batch import upload
+from wtv.engine.forward.eager import plain_attention
 from wtv.engine.forward.packed import require_packable
-from wtv.engine.generate import sampler as sampling
 from wtv.engine.generate.cuda_graphs import CudaGraphs
-from wtv.engine.generate.kv_cache import KVCache, PlainKVCache, Shape
-from wtv.engine.generate.model_runner import Choose, ModelRunner, run_packed
-from wtv.engine.generate.sampler import Sampler
-from wtv.engine.generate.scheduler import PAGE, Scheduler
+from wtv.engine.generate.kv_cache import BlockTables, KVCache, PlainKVCache
+from wtv.engine.generate.layer_groups import LayerGroups, shape_of
+from wtv.engine.generate.model_runner import Choose, ModelRunner
+from wtv.engine.generate.sampler import Draw, Sampler
+from wtv.engine.generate.scheduler import PAGE, Scheduler, pages_for
 from wtv.engine.generate.sequence import Sequence
+from wtv.engine.model.checkpoint import quiet
+from wtv.engine.model.head import float32_logits
 from wtv.engine.model.loading import Model
-from wtv.engine.selfcheck import LogitCheck
+from wtv.engine.selfcheck import (
+    LOGITS,
+    STEPS,
+    AttentionCall,
+    SelfCheck,
+    require_same_attention,
+    survey,
+)
 from wtv.engine.tuning import swap
 from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.fusing import fused_blocks
+from wtv.engine.tuning.products import fast_products
+from wtv.engine.tuning.tiling import tiled_weights
 from wtv.engine.tuning.triton_support import unavailable
 
 log = logging.getLogger(__name__)
 
-# On a card the self-check shares a page and fills the next. On a CPU that would cost seconds.
-CHECK_LENGTHS = {"cpu": (9, 7, 3), "cuda": (2 * PAGE - 1, PAGE + 9, 3)}
-CHECK_PAGES = 8
+CHECK_COPIES = {"cpu": 1, "cuda": 8}  # of the self-check's rows
 CHECK_DRAWS = 4096
 
 
 @dataclass(frozen=True)
 class Speedups:
-    """The speed-ups in use. With none of them, a step is plain torch."""
+    """The speed-ups of a paged step. With none of them, it is plain torch."""
 
     kernels: bool = False
     fused: bool = False
@@ -48,21 +59,28 @@ class Speedups:
 
 @dataclass(frozen=True)
 class Paged:
-    """A way that has passed its self-check, on a model that is tuned for it."""
+    """A model that is tuned for paged steps, and the speed-ups that it takes them with."""
 
     model: Model
     speedups: Speedups
-    shapes: list[Shape]  # of each attention call in turn
+    groups: LayerGroups
+
+    @property
+    def cache_class(self) -> type[KVCache]:
+        return _kernels().TritonKVCache if self.speedups.kernels else PlainKVCache
 
     def sampler(self, plain: Sampler) -> Sampler:
-        return replace(plain, draw=_kernels().draw) if self.speedups.kernels else plain
+        if not self.speedups.kernels:
+            return plain
+        return replace(plain, draw=_kernels().draw, likeliest=partial(torch.argmax, dim=1))
 
-    def runner(self, pages: int, table_shape: tuple[int, int], choose: Choose) -> ModelRunner:
-        kind: type[KVCache] = _kernels().TritonKVCache if self.speedups.kernels else PlainKVCache
+    def runner(
+        self, pages: int, table_shape: tuple[int, int], choose: Choose, *, checking: bool = False
+    ) -> ModelRunner:
         with torch.inference_mode():
-            caches = [kind(shape, pages) for shape in self.shapes]
-            graphs = CudaGraphs(self.model.device) if self.speedups.graphs else None
-            return ModelRunner(self.model, caches, choose, table_shape, graphs)
+            caches = [self.cache_class(shape, pages) for shape in self.groups.shapes]
+            graphs = CudaGraphs(self.model.device, checking) if self.speedups.graphs else None
+            return ModelRunner(self.model, self.groups, caches, choose, table_shape, graphs)
 
 
 def _kernels() -> Any:
@@ -88,12 +106,44 @@ def is_on_one_device(model: Model) -> bool:
 
 
 @contextmanager
-def fastest_paged(model: Model, sampler: Sampler, longest: int) -> Iterator[Paged | None]:
-    """Yield the fastest way that passes, or None if the model cannot page rows of this length."""
+def tuned_for_decoding(model: Model) -> Iterator[SelfCheck | None]:
+    """Tune what paged and padded steps share. Yields their self-check, or None to run neither."""
+    with ExitStack() as stack:
+        stack.enter_context(fast_products(model))
+        stack.enter_context(float32_logits(model))
+        selfcheck = None if model.plain else _reference(model)
+        if selfcheck:
+            stack.enter_context(swap.pinned_experts(model))
+            check = partial(_require_same_alone, model, selfcheck)
+            stack.enter_context(if_it_works(tiled_weights(model), check, "tiled weights"))
+        yield selfcheck
+
+
+def _reference(model: Model) -> SelfCheck | None:
+    try:
+        return SelfCheck.of(model, [LOGITS])
+    except Exception as error:  # an unknown architecture can fail in any way
+        log.warning("Going on without speed-ups, which cannot be checked: %s.", reason(error))
+        return None
+
+
+@torch.no_grad()
+def _require_same_alone(model: Model, selfcheck: SelfCheck) -> None:
+    ids = torch.tensor(selfcheck.rows[-1:], device=model.device)
+    with quiet(), plain_attention(model):
+        logits = model.module(input_ids=ids, use_cache=False).logits
+    selfcheck.require_same(LOGITS, logits, first=len(selfcheck.rows) - 1)
+
+
+@contextmanager
+def fastest_paged(
+    model: Model, selfcheck: SelfCheck, sampler: Sampler, longest: int, most_rows: int
+) -> Iterator[Paged | None]:
+    """Yield the speed-ups that pass, or None if the model cannot page rows of this length."""
     with ExitStack() as stack:
         try:
             with torch.no_grad():
-                paged = stack.enter_context(_checked(model, sampler, longest))
+                paged = stack.enter_context(_checked(model, selfcheck, sampler, longest, most_rows))
         # An unknown architecture can fail in any way on inputs that it was not written for.
         except Exception as error:
             log.info("This model generates in padded batches: %s.", reason(error))
@@ -102,103 +152,105 @@ def fastest_paged(model: Model, sampler: Sampler, longest: int) -> Iterator[Page
 
 
 @contextmanager
-def _checked(model: Model, sampler: Sampler, longest: int) -> Iterator[Paged]:
+def _checked(
+    model: Model, selfcheck: SelfCheck, sampler: Sampler, longest: int, most_rows: int
+) -> Iterator[Paged]:
     """Add one speed-up after the other, and keep each with which the self-check still passes."""
     require_packable(model, longest)
-    selfcheck = LogitCheck.of(model, CHECK_LENGTHS[model.device.type])
     with swap.attention(model, attention.NAME):
         if model.config._attn_implementation != attention.NAME:
             raise Unpackable("it has attention of its own")
-        shapes = _survey(model, selfcheck.rows[0][:3], longest)
+        calls = survey(model, longest)
+        if any(call.value_width != call.width for call in calls):
+            raise Unpackable("its values are wider than its keys")
+        groups = LayerGroups.of(calls, longest)
 
-        def check(speedups: Speedups) -> None:
-            _require_same(Paged(model, speedups, shapes), selfcheck, sampler)
+        def check_steps(speedups: Speedups) -> None:
+            _require_same_steps(Paged(model, speedups, groups), selfcheck, sampler)
 
-        def works(speedups: Speedups, name: str) -> bool:
-            with if_it_works(nullcontext(True), partial(check, speedups), name) as passed:
-                return passed
+        def check_cache_and_steps(speedups: Speedups) -> None:
+            attend = partial(attend_over_pages, Paged(model, speedups, groups).cache_class)
+            require_same_attention(calls, attend, longest, most_rows)
+            check_steps(speedups)
 
-        possible = possible_speedups(model)
-        speedups = Speedups(
-            kernels=possible.kernels and works(Speedups(kernels=True), "Triton kernels")
-        )
-        if not speedups.kernels:
-            check(speedups)
-        with if_it_works(fused_blocks(model), partial(check, speedups), "fused blocks") as fused:
+        possible, speedups = possible_speedups(model), Speedups(kernels=True)
+        if not (possible.kernels and _passes(check_cache_and_steps, speedups, "Triton kernels")):
+            speedups = Speedups()
+            check_cache_and_steps(speedups)
+        check = partial(check_steps, speedups)
+        with if_it_works(fused_blocks(model), check, "fused blocks") as fused:
             # Only the kernels take a step with no word from the host.
             graphs = speedups.kernels and possible.graphs
-            graphs = graphs and works(replace(speedups, graphs=True), "CUDA graphs")
-            yield Paged(model, replace(speedups, fused=fused, graphs=graphs), shapes)
+            graphs = graphs and _passes(check_steps, replace(speedups, graphs=True), "CUDA graphs")
+            yield Paged(model, replace(speedups, fused=fused, graphs=graphs), groups)
 
 
-@dataclass
-class _Survey:
-    """An attention that only takes notes. With it, no token may affect another."""
-
-    audit: int
-    tokens: int
-    shapes: list[Shape] = field(default_factory=list)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-        if len(q) != self.tokens or len(k) != self.tokens:
-            raise Unpackable("its attention does not run over the tokens as given")
-        if v.shape != k.shape:
-            raise Unpackable("its values are wider than its keys")
-        self.shapes.append(Shape(k.shape[1], k.shape[2], k.dtype, k.device))
-        return torch.zeros_like(q)
+def _passes(check: Callable[[Speedups], None], speedups: Speedups, name: str) -> bool:
+    with if_it_works(nullcontext(True), partial(check, speedups), name) as passed:
+        return passed
 
 
-def _survey(model: Model, ids: list[int], longest: int) -> list[Shape]:
-    """Check the masks, and make the middle token NaN, which no rounding can hide in the others."""
-    survey = _Survey(audit=longest, tokens=len(ids))
-    positions = torch.arange(len(ids), device=model.device)
-
-    def poison(_: nn.Module, __: tuple, embedded: Tensor) -> Tensor:
-        return embedded.index_fill(1, positions[1:2].to(embedded.device), torch.nan)
-
-    with model.trunk.get_input_embeddings().register_forward_hook(poison):
-        states = run_packed(model.trunk, positions.new_tensor(ids), positions, survey)[0][0]
-    if states[[0, 2]].isnan().any():
-        raise Unpackable("one sequence leaks into the next")
-    return survey.shapes
+def attend_over_pages(
+    cache_class: type[KVCache],
+    call: AttentionCall,
+    lengths: np.ndarray,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+) -> Tensor:
+    """Store rows that are laid end to end in scattered pages, and attend from their last tokens."""
+    counts = -(-lengths // PAGE)
+    table = np.zeros((len(lengths), counts.max()), np.int32)
+    table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(
+        counts.sum()
+    )
+    every_slot = (table[..., None].astype(np.int64) * PAGE + np.arange(PAGE)).reshape(len(q), -1)
+    slots = every_slot[np.arange(every_slot.shape[1]) < lengths[:, None]]
+    cache = cache_class(shape_of(call), int(counts.sum()))
+    cache.store(k, v, upload(slots, q.device))
+    columns = (table, lengths.astype(np.int32), slots[np.cumsum(lengths) - 1])
+    return cache.attend(q, BlockTables(*(upload(each, q.device) for each in columns)), call.scoring)
 
 
 @torch.inference_mode()
-def _require_same(paged: Paged, selfcheck: LogitCheck, sampler: Sampler) -> None:
-    """Take the self-check's rows through their steps, as a run would."""
-    sampler = paged.sampler(sampler)
+def _require_same_steps(paged: Paged, selfcheck: SelfCheck, sampler: Sampler) -> None:
+    """Take copies of the self-check's rows through their steps, as a run would."""
+    model, sampler = paged.model, paged.sampler(sampler)
     if paged.speedups.kernels and not sampler.greedy:
-        _require_same_shares(sampler.draw, paged.model)
-    rows = len(selfcheck.rows)
-    newest = torch.empty_like(selfcheck.expected[:, 0], device=paged.model.device)
+        _require_same_shares(sampler.draw, model)
+    copies = CHECK_COPIES[model.device.type]
+    rows, prompts = selfcheck.rows * copies, selfcheck.prompts * copies
+    order = sorted(range(len(rows)), key=lambda n: n % len(selfcheck.rows))  # copies share pages
+    sequences = [Sequence(n, prompts[n], len(prompts[n]), len(rows[n]) + 1, seed=n) for n in order]
+    vocabulary = selfcheck.expected[LOGITS][0].shape[1]
+    newest = torch.empty((len(rows), vocabulary), device=model.device)
 
     def choose(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-        newest.copy_(logits[:rows])  # a graph replays this copy
+        newest.copy_(logits[: len(rows)])  # a graph replays this copy
         return sampler(logits, seeds, positions)
 
-    runner = paged.runner(CHECK_PAGES, (rows + 1, CHECK_PAGES), choose)
-    sequences = [
-        Sequence(index, prompt, len(prompt), len(row) + 1, seed=index)
-        for index, (prompt, row) in enumerate(zip(selfcheck.prompts, selfcheck.rows, strict=True))
-    ]
-    scheduler = Scheduler(deque(sequences), CHECK_PAGES, steps=1, ceiling=CHECK_PAGES * PAGE)
+    longest = max(map(len, rows))
+    pages = sum(paged.groups.pages(len(row), steps=1) for row in rows) * 5 // 4 + 2
+    runner = paged.runner(pages, (len(rows) + 1, pages_for(longest)), choose, checking=True)
+    scheduler = Scheduler(deque(sequences), pages, 1, longest, paged.groups.windows)
     logits = []
-    for _ in range(selfcheck.steps):
-        scheduler.plan(rows)
+    for _ in range(STEPS):
+        scheduler.plan(len(rows))
         while pieces := scheduler.next_prefill(budget=2 * PAGE):
             runner.prefill(pieces)
             scheduler.filled(pieces)
         runner.launch(scheduler)
         logits.append(newest.clone())
-        for sequence, row in zip(sequences, selfcheck.rows, strict=True):
-            sequence.ids = row[: len(sequence.ids) + 1]
-    selfcheck.require_same(torch.stack(logits, dim=1))
+        for sequence in sequences:
+            sequence.ids = rows[sequence.index][: len(sequence.ids) + 1]
+    found = torch.stack(logits, dim=1)
+    selfcheck.require_same(LOGITS, [found[at] for at in np.argsort(order)])
 
 
-def _require_same_shares(draw: sampling.Draw, model: Model) -> None:
+def _require_same_shares(draw: Draw, model: Model) -> None:
     """Of these five tokens, the nucleus of 0.8 holds the first three."""
     shares = torch.tensor([0.4, 0.3, 0.2, 0.06, 0.04], device=model.device)
-    logits = (2 * shares.log()).to(model.dtype).repeat(CHECK_DRAWS, 1)
+    logits = (2 * shares.log()).repeat(CHECK_DRAWS, 1)
     seeds = torch.arange(CHECK_DRAWS, device=model.device)
     drawn = draw(logits, seeds, seeds % 7, 2.0, 0.8).cpu().numpy()
     found = np.bincount(drawn, minlength=5) / CHECK_DRAWS

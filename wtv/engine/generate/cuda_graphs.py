@@ -1,11 +1,17 @@
 """A step as a CUDA graph, which spares the host a thousand launches for every token."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from wtv.engine.memory import out_of_memory
+from wtv.engine.tuning.fallback import reason
+
+log = logging.getLogger(__name__)
 
 
 def graph_size(rows: int, most_rows: int) -> int:
@@ -17,13 +23,24 @@ def graph_size(rows: int, most_rows: int) -> int:
 class CudaGraphs:
     """Graphs that never run at the same time, and so share one pool of memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, checking: bool) -> None:
+        """In a self-check a failed capture is an error. A run goes on without that graph."""
+        self._checking = checking
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool: Any = None  # that of the first graph
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, step: Callable[[], None], rows: int) -> Callable[[], None]:
         """Returns the replay. `step` really runs twice here, so the caller resets its tensors."""
+        try:
+            return self._capture(step)
+        except RuntimeError as error:
+            if self._checking or out_of_memory(error):
+                raise
+            log.warning("Steps of %s rows go on without a CUDA graph: %s.", rows, reason(error))
+            return step
+
+    def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self._device):
             step()  # compiles the kernels, and lets hooks move their tensors to the card

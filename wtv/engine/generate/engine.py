@@ -7,12 +7,13 @@ from contextlib import closing
 import numpy as np
 
 from wtv.engine.forward.prefix_tree import depth_first
+from wtv.engine.generate.choice import tuned_for_decoding
 from wtv.engine.generate.fallback import in_batches
 from wtv.engine.generate.loop import continuously
 from wtv.engine.generate.sampler import Sampler
 from wtv.engine.generate.sequence import Ending, Generation, Sequence
 from wtv.engine.model.loading import Model
-from wtv.engine.tuning import products
+from wtv.engine.tuning.restoring import restored_after_interrupt
 from wtv.errors import WtvError
 from wtv.options import Sampling
 
@@ -47,11 +48,14 @@ def generate(
     sampler = Sampler(sampling.temperature or 0.0, sampling.top_p or 1.0, sampling.top_k or 0)
     end_ids = end_tokens(model) if end_ids is None else frozenset(end_ids)
     ending = Ending(model.tokenizer, end_ids, sampling.stop, ends_at)
-    with products.fast_products(model, few_rows=True):
-        with closing(continuously(model, waiting, sampler, ending, batch_size)) as finished:
-            yield from map(ending.result, finished)
+    with restored_after_interrupt(model), tuned_for_decoding(model) as selfcheck:
+        run = (waiting, sampler, ending, batch_size)
+        if selfcheck:
+            with closing(continuously(model, selfcheck, *run)) as finished:
+                yield from map(ending.result, finished)
         if waiting:
-            yield from map(ending.result, in_batches(model, waiting, sampler, ending, batch_size))
+            with closing(in_batches(model, selfcheck, *run)) as finished:
+                yield from map(ending.result, finished)
 
 
 def _sequences(

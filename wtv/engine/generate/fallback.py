@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections import abc, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,18 +15,18 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from wtv.engine.forward.eager import plain_attention
 from wtv.engine.forward.padded import length_thresholds
 from wtv.engine.generate.sampler import Sampler
 from wtv.engine.generate.sequence import Ending, Sequence
 from wtv.engine.memory import Budget, Shrunk, free_bytes
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
-from wtv.engine.selfcheck import LogitCheck
+from wtv.engine.selfcheck import LOGITS, SelfCheck
 from wtv.engine.tuning import swap
 from wtv.engine.tuning.fallback import reason
 
 SPARE_TOKENS = 128
-CHECK_LENGTHS = (12, 3, 7)
 
 log = logging.getLogger(__name__)
 
@@ -129,49 +129,54 @@ class Decoder:
         self._cache, self.logits = getattr(output, self._cache_name), output.logits[:, -1]
 
 
-def require_exact_padding(model: Model) -> None:
+def require_exact_padding(model: Model, selfcheck: SelfCheck) -> None:
     """Raise unless padding, the cache and dropping a row give the plain model's logits."""
-    selfcheck = LogitCheck.of(model, CHECK_LENGTHS)
     decoder = Decoder(model, selfcheck.prompts)
     logits = [decoder.logits[1:]]
     decoder.step([row[-2] for row in selfcheck.rows[1:]], [1, 2])
     logits.append(decoder.logits)
     decoder.step([row[-1] for row in selfcheck.rows[1:]], [0, 1])
     logits.append(decoder.logits)
-    selfcheck.require_same(torch.stack(logits, dim=1))
+    selfcheck.require_same(LOGITS, torch.stack(logits, dim=1), first=1)
 
 
 def in_batches(
     model: Model,
+    selfcheck: SelfCheck | None,
     sequences: deque[Sequence],
     sampler: Sampler,
     ending: Ending,
     batch_size: int | None,
-) -> Iterator[Sequence]:
-    """Yield rows as they finish. It empties `drafts`, so that no finished row is held."""
+) -> Generator[Sequence, None, None]:
+    """Yield rows as they finish. It empties `sequences`, so that no finished row is held.
+
+    Without a self-check, each row runs alone in transformers' own loop.
+    """
     waiting = list(sequences)
     sequences.clear()
-    budget = Budget(batch_size or MOST_ROWS[model.device.type], "rows")
-    pads = _can_pad(model, max(sequence.end for sequence in waiting))
-    room = _cache_tokens(model)
-    while waiting:
-        # Longest first, so that a run which cannot fit in memory fails at its start.
-        waiting.sort(key=lambda sequence: -len(sequence.ids))
-        count = _batch_rows(model, waiting[: budget.size], pads, room)
-        steps = max(PLANNED_STEPS, room / count - len(waiting[0].ids)) if count > 1 else np.inf
-        batch = _Batch(model, waiting[:count], sampler, ending, steps)
-        with suppress(Shrunk):
-            yield from batch.run(budget, batch.pad if pads else batch.hand_over)
-        yield from batch.finished()
-        waiting[:count] = batch.sequences
+    budget = Budget((batch_size or MOST_ROWS[model.device.type]) if selfcheck else 1, "rows")
+    longest = max(sequence.end for sequence in waiting)
+    with plain_attention(model):
+        pads = selfcheck is not None and _can_pad(model, selfcheck, longest)
+        room = _cache_tokens(model)
+        while waiting:
+            # Longest first, so that a run which cannot fit in memory fails at its start.
+            waiting.sort(key=lambda sequence: -len(sequence.ids))
+            count = _batch_rows(model, waiting[: budget.size], pads, room)
+            steps = max(PLANNED_STEPS, room / count - len(waiting[0].ids)) if count > 1 else np.inf
+            batch = _Batch(model, waiting[:count], sampler, ending, steps)
+            with suppress(Shrunk):
+                yield from batch.run(budget, batch.pad if pads else batch.hand_over)
+            yield from batch.finished()
+            waiting[:count] = batch.sequences
 
 
-def _can_pad(model: Model, longest: int) -> bool:
+def _can_pad(model: Model, selfcheck: SelfCheck, longest: int) -> bool:
     why = "long rows change the scaling of its positions"
     if all(longest <= threshold for threshold in length_thresholds(model.config)):
         try:
             with torch.no_grad(), quiet():
-                require_exact_padding(model)
+                require_exact_padding(model, selfcheck)
             return True
         # An unknown architecture can fail in any way on inputs that it was not written for.
         except Exception as error:

@@ -1,6 +1,6 @@
 """Triton kernels for a step: storing into pages, attention over them, and drawing a token.
 
-Importing this module imports Triton. `PlainCache` and `sampling.draw` are the references. The
+Importing this module imports Triton. `PlainKVCache` and `sampler.draw` are the references. The
 tile sizes, warps and stages were measured on an H100.
 """
 
@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from wtv.engine.forward.attention import Scoring
 from wtv.engine.forward.tree_attention import KeysAndValues
-from wtv.engine.generate.kv_cache import BlockTables, Scoring, Shape
+from wtv.engine.generate.kv_cache import BlockTables, Shape
 from wtv.engine.generate.scheduler import PAGE
 from wtv.engine.tuning.triton_support import LAUNCH
 
@@ -24,12 +25,12 @@ SAMPLE_BLOCK = 4096
 
 
 @triton.jit
-def _store(K, V, KEYS, VALUES, PLACES, k_stride, v_stride, WIDTH: tl.constexpr, ROOM: tl.constexpr):
+def _store(K, V, KEYS, VALUES, SLOTS, k_stride, v_stride, WIDTH: tl.constexpr, ROOM: tl.constexpr):
     """One program a token. WIDTH counts all heads, and ROOM is the next power of two."""
     token = tl.program_id(0).to(tl.int64)
     at = tl.arange(0, ROOM)
     inside = at < WIDTH
-    to = tl.load(PLACES + token).to(tl.int64) * WIDTH + at
+    to = tl.load(SLOTS + token).to(tl.int64) * WIDTH + at
     tl.store(KEYS + to, tl.load(K + token * k_stride + at, inside), inside)
     tl.store(VALUES + to, tl.load(V + token * v_stride + at, inside), inside)
 
@@ -75,7 +76,7 @@ def _attend(
     first_page, pages = first // PAGE, tl.cdiv(length, PAGE)
     share = tl.cdiv(pages - first_page, SPLITS)
 
-    member, column, slot = tl.arange(0, GROUP_ROOM), tl.arange(0, ROOM), tl.arange(0, PAGE)
+    member, column, offset = tl.arange(0, GROUP_ROOM), tl.arange(0, ROOM), tl.arange(0, PAGE)
     real = member < GROUP
     query_head = head * GROUP + member
     q_at = row * q_stride + query_head[:, None] * WIDTH + column[None]
@@ -91,10 +92,10 @@ def _attend(
     start = first_page + split * share
     for n in range(start, tl.minimum(pages, start + share)):
         page = tl.load(TABLE + row * table_stride + n).to(tl.int64)
-        at = ((page * PAGE + slot[:, None]) * KEY_HEADS + head) * WIDTH + column[None]
-        seen = n * PAGE + slot < length
+        at = ((page * PAGE + offset[:, None]) * KEY_HEADS + head) * WIDTH + column[None]
+        seen = n * PAGE + offset < length
         if WINDOW > 0:
-            seen = seen & (n * PAGE + slot >= first)
+            seen = seen & (n * PAGE + offset >= first)
         keys = tl.load(KEYS + at, _lines(seen, WIDTH, ROOM), 0.0)
         # Triton would round float32 to TF32. 16-bit types ignore this setting.
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
@@ -189,6 +190,13 @@ class TritonKVCache:
     def __init__(self, shape: Shape, pages: int) -> None:
         size = (2, pages * PAGE, shape.heads, shape.width)
         self._keys, self._values = torch.empty(size, dtype=shape.dtype, device=shape.device)
+
+    @staticmethod
+    def page_bytes(shape: Shape) -> int:
+        return 2 * PAGE * shape.heads * shape.width * shape.dtype.itemsize
+
+    def append(self, k: Tensor, v: Tensor, tables: BlockTables) -> None:
+        self.store(k, v, tables.newest)
 
     def store(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         k, v = _dense_tokens(k), _dense_tokens(v)

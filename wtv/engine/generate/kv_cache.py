@@ -4,15 +4,22 @@ A slot is a page's number times `PAGE`, plus an offset. Queries, keys and values
 boundary as (tokens, heads, head width).
 """
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wtv.engine.forward.attention import Scoring
 from wtv.engine.forward.tree_attention import KeysAndValues
 from wtv.engine.generate.scheduler import PAGE
+
+LOG2_E = math.log2(math.e)
+CACHE_LINE = 64  # bytes
 
 
 class Shape(NamedTuple):
@@ -23,25 +30,12 @@ class Shape(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-    @property
-    def page_bytes(self) -> int:
-        return 2 * PAGE * self.heads * self.width * self.dtype.itemsize
-
-
-class Scoring(NamedTuple):
-    """How one attention call weighs its keys."""
-
-    scale: float
-    window: int = 0  # tokens that a query sees, itself included. 0 is all before it.
-    softcap: float | None = None
-    sinks: Tensor | None = None  # for each head, the logit of attending to nothing
-
 
 @dataclass
 class BlockTables:
-    """What the rows of one step hold in the cache."""
+    """What the rows of one step hold in the cache, for one group of layers."""
 
-    table: Tensor  # (rows, most pages) int32
+    table: Tensor  # (rows, most pages) int32: the page of each row's first 64 tokens, and so on
     lengths: Tensor  # (rows,) int32, counting the new token
     newest: Tensor  # (rows,), the slot of the new token
     tiles: dict[tuple, "_Tiles"] = field(default_factory=dict)  # made once for all like layers
@@ -49,11 +43,21 @@ class BlockTables:
     def to(self, device: torch.device) -> "BlockTables":
         return BlockTables(self.table.to(device), self.lengths.to(device), self.newest.to(device))
 
+    @cached_property
+    def newest_page_and_offset(self) -> tuple[Tensor, Tensor]:
+        return self.newest // PAGE, self.newest % PAGE
+
 
 class KVCache(Protocol):
     def __init__(self, shape: Shape, pages: int) -> None: ...
 
+    @staticmethod
+    def page_bytes(shape: Shape) -> int: ...
+
     def store(self, k: Tensor, v: Tensor, slots: Tensor) -> None: ...
+
+    def append(self, k: Tensor, v: Tensor, tables: BlockTables) -> None:
+        """Store the new token of each row."""
 
     def read(self, slots: Tensor) -> KeysAndValues: ...
 
@@ -62,27 +66,38 @@ class KVCache(Protocol):
 
 
 class PlainKVCache:
-    """For any device, and the reference for the kernels.
+    """For any device.
 
     Attention is bound by reading the cache, and gathering a row's pages would read it three
     times. `embedding_bag` instead adds up weighted lines of a table where they lie. That gives
-    the values' sum, and also the scores if each page holds its keys transposed.
+    the values' sum, and also the scores if each page holds its keys transposed. Its sums have the
+    table's type, and scores must not be rounded to 16 bits, so keys are held in float32.
     """
 
     def __init__(self, shape: Shape, pages: int) -> None:
         heads, width, dtype, device = shape
-        self._keys = torch.empty((pages, heads, width, PAGE), dtype=dtype, device=device)
-        self._values = torch.empty((pages, heads, PAGE, width), dtype=dtype, device=device)
+        self._keys = _empty((pages, heads, width, PAGE), torch.float32, device)
+        self._values = _empty((pages, heads, PAGE, width), dtype, device)
+        self._key_lines, self._value_lines = self._keys.flatten(0, 2), self._values.flatten(0, 2)
+
+    @staticmethod
+    def page_bytes(shape: Shape) -> int:
+        return PAGE * shape.heads * shape.width * (4 + shape.dtype.itemsize)
 
     def store(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        pages, offsets = slots // PAGE, slots % PAGE
-        self._keys[pages, :, :, offsets] = k
+        self._put(k, v, slots // PAGE, slots % PAGE)
+
+    def append(self, k: Tensor, v: Tensor, tables: BlockTables) -> None:
+        self._put(k, v, *tables.newest_page_and_offset)
+
+    def _put(self, k: Tensor, v: Tensor, pages: Tensor, offsets: Tensor) -> None:
+        self._keys[pages, :, :, offsets] = k.float()
         self._values[pages, :, offsets] = v
 
     def read(self, slots: Tensor) -> KeysAndValues:
         pages, offsets = slots // PAGE, slots % PAGE
         keys, values = self._keys[pages, :, :, offsets], self._values[pages, :, offsets]
-        return KeysAndValues(keys.contiguous(), values.contiguous())
+        return KeysAndValues(keys.to(values.dtype).contiguous(), values.contiguous())
 
     def attend(self, q: Tensor, tables: BlockTables, scoring: Scoring) -> Tensor:
         _, heads, width = q.shape
@@ -91,20 +106,45 @@ class PlainKVCache:
             tables.tiles[kind] = _Tiles(tables, *kind)
         tiles = tables.tiles[kind]
 
-        queries = tiles.spread(q * scoring.scale)
-        scores = _weighted_sums(self._keys, tiles.key_lines, queries).float()
+        # Scores count in powers of two, since torch's exp2 takes a third of the time of its exp.
+        queries = tiles.spread(q.float() * (scoring.scale * LOG2_E))
+        flat = _weighted_sums(self._key_lines, tiles.key_lines, queries).view(-1)
         if scoring.softcap:
-            scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
-        scores.masked_fill_(tiles.unseen, -torch.inf)
+            flat.div_(scoring.softcap * LOG2_E).tanh_().mul_(scoring.softcap * LOG2_E)
+        scores = flat.index_fill_(0, tiles.unseen, -torch.inf).view(-1, heads, PAGE)
 
         top = tiles.by_row(scores.amax(dim=2), "max")
-        weights = scores.sub_(tiles.spread(top)[..., None]).exp_()
+        weights = scores.sub_(tiles.spread(top).unsqueeze(2)).exp2_()
         total = tiles.by_row(weights.sum(dim=2), "sum")
         if scoring.sinks is not None:
-            total += (scoring.sinks.float() - top).exp()
-        weights.div_(tiles.spread(total)[..., None])
-        parts = _weighted_sums(self._values, tiles.value_lines, weights.to(q.dtype))
-        return tiles.by_row(parts.flatten(1), "sum").view(q.shape)
+            total += (scoring.sinks.float() * LOG2_E - top).exp2()
+        if q.dtype == torch.float16:  # a page's sum could overflow
+            weights, total = weights.div_(PAGE), total.div_(PAGE)
+        parts = _weighted_sums(self._value_lines, tiles.value_lines, weights.to(q.dtype))
+        sums = tiles.by_row(parts.view(-1, heads * width).float(), "sum").view(q.shape)
+        return sums.div_(total.unsqueeze(2)).to(q.dtype)
+
+
+def _empty(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host it comes from NumPy, which asks for huge pages. They are read a tenth faster."""
+    if device.type != "cpu":
+        return torch.empty(size, dtype=dtype, device=device)
+    count = math.prod(size) * dtype.itemsize
+    memory = np.empty(count + CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % CACHE_LINE :][:count]
+    return torch.from_numpy(aligned).view(dtype).view(size)
+
+
+class _Bags(NamedTuple):
+    """Lines of a table, in bags of equal size: one for each tile and head."""
+
+    lines: Tensor
+    starts: Tensor
+
+    @classmethod
+    def of(cls, lines: Tensor) -> "_Bags":
+        """`lines` is (tiles, heads, lines in a bag)."""
+        return cls(lines.flatten(), torch.arange(0, lines.numel(), lines.shape[2]).to(lines.device))
 
 
 class _Tiles:
@@ -123,18 +163,17 @@ class _Tiles:
         column = self._each - self._starts[row] + first[row] // PAGE
         page = tables.table[row, column].long()
 
+        # A slot that the row does not see may hold NaN, which a weight of 0 would not cancel.
         offsets = torch.arange(PAGE, device=device)
-        positions = column[:, None] * PAGE + offsets
-        seen = (positions >= first[row, None]) & (positions < lengths[row, None])
-        self.unseen = ~seen[:, None]
+        least, most = ((end[row] - column * PAGE)[:, None] for end in (first, lengths - 1))
+        nearest_seen = offsets.clamp(least, most)[:, None]  # (tiles, 1, PAGE)
+        self.unseen = (nearest_seen != offsets).expand(-1, heads, -1).flatten().nonzero()[:, 0]
 
         # Queries that share a key head are neighbours, so its tile is read from memory once.
         key_head = torch.arange(heads, device=device) // (heads // key_heads)
         block = (page[:, None] * key_heads + key_head)[..., None]  # (tiles, heads, 1)
-        self.key_lines = block * width + torch.arange(width, device=device)
-        # A slot that is not yet written may hold NaN, which a weight of 0 would not cancel.
-        last_written = (lengths[row] - 1 - column * PAGE)[:, None]
-        self.value_lines = block * PAGE + offsets.minimum(last_written)[:, None]
+        self.key_lines = _Bags.of(block * width + torch.arange(width, device=device))
+        self.value_lines = _Bags.of(block * PAGE + nearest_seen)
 
     def spread(self, by_row: Tensor) -> Tensor:
         return by_row.index_select(0, self._row)
@@ -144,12 +183,8 @@ class _Tiles:
         return functional.embedding_bag(self._each, by_tile, self._starts, mode=mode)
 
 
-def _weighted_sums(table: Tensor, lines: Tensor, weights: Tensor) -> Tensor:
-    """(tiles, heads, length of a line), from `lines` and `weights` of (tiles, heads, n)."""
-    sums = functional.embedding_bag(
-        lines.flatten(0, 1),
-        table.flatten(0, 2),
-        per_sample_weights=weights.flatten(0, 1),
-        mode="sum",
+def _weighted_sums(table: Tensor, bags: _Bags, weights: Tensor) -> Tensor:
+    """(bags, length of a line), with one of `weights` for each line of the bags."""
+    return functional.embedding_bag(
+        bags.lines, table, bags.starts, mode="sum", per_sample_weights=weights.reshape(-1)
     )
-    return sums.unflatten(0, lines.shape[:2])

@@ -1,4 +1,4 @@
-"""Run rows until each has ended, replacing every one that does."""
+"""Continuous batching: run rows until each has ended, and replace every one that does."""
 
 import logging
 import math
@@ -17,6 +17,7 @@ from wtv.engine.generate.scheduler import Scheduler, pages_for
 from wtv.engine.generate.sequence import Ending, Sequence
 from wtv.engine.memory import Budget, Shrunk, free_bytes_on, token_budget
 from wtv.engine.model.loading import Model
+from wtv.engine.selfcheck import SelfCheck
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +34,24 @@ LEAST_CPU_CACHE_BYTES = 1 << 30
 
 
 def continuously(
-    model: Model, waiting: deque[Sequence], sampler: Sampler, ending: Ending, batch_size: int | None
+    model: Model,
+    selfcheck: SelfCheck,
+    waiting: deque[Sequence],
+    sampler: Sampler,
+    ending: Ending,
+    batch_size: int | None,
 ) -> Generator[Sequence, None, None]:
     """Yield rows as they finish. Rows that cannot be paged to their end are left in `waiting`."""
     kind = model.device.type
     # The model sees all of a row but its last token.
     ceiling = min([max(sequence.end for sequence in waiting) - 1, *length_thresholds(model.config)])
-    with fastest_paged(model, sampler, ceiling) as paged:
+    rows = Budget(min(batch_size or MOST_ROWS[kind], len(waiting)), "rows")
+    with fastest_paged(model, selfcheck, sampler, ceiling, rows.size) as paged:
         if paged is None:
             return
-        rows = Budget(min(batch_size or MOST_ROWS[kind], len(waiting)), "rows")
         pages = Budget(_cache_pages(paged, waiting, rows.size), "pages")
         runner = _allocate(paged, pages, (rows.size, pages_for(ceiling)), paged.sampler(sampler))
-        scheduler = Scheduler(waiting, pages.size, STEPS[kind], ceiling)
+        scheduler = Scheduler(waiting, pages.size, STEPS[kind], ceiling, paged.groups.windows)
         log.debug("Generating with %s, in %s pages.", paged.speedups, pages.size)
         yield from _run(scheduler, runner, ending, rows, Budget(token_budget(model), "tokens"))
     waiting.extend(scheduler.too_long)
@@ -79,9 +85,11 @@ def _prefill(scheduler: Scheduler, runner: ModelRunner, budget: Budget) -> None:
     while pieces := scheduler.next_prefill(budget.size):
         computed = sum(piece.stop - piece.known for piece in pieces)
         alone = pieces[0].sequence.name if computed == len(pieces) == 1 else None
-        with suppress(Shrunk):
+        try:
             budget.run(partial(runner.prefill, pieces), computed, alone)
             scheduler.filled(pieces)
+        except Shrunk:
+            scheduler.prefill_failed()
 
 
 def _allocate(
@@ -96,11 +104,12 @@ def _allocate(
 def _cache_pages(paged: Paged, waiting: deque[Sequence], most_rows: int) -> int:
     """As many pages as the rows could fill, or as fit. A row takes its pages only as it grows."""
     model = paged.model
-    needs = sorted((pages_for(sequence.end) for sequence in waiting), reverse=True)
+    steps = STEPS[model.device.type]
+    needs = sorted((paged.groups.pages(sequence.end, steps) for sequence in waiting), reverse=True)
     pages = sum(needs[:most_rows]) * 5 // 4 + 2  # with those that the scheduler keeps spare
     page_bytes: Counter[torch.device] = Counter()
-    for shape in paged.shapes:
-        page_bytes[shape.device] += shape.page_bytes
+    for shape in paged.groups.shapes:
+        page_bytes[shape.device] += paged.cache_class.page_bytes(shape)
     if model.device.type == "cpu":
         weights = sum(weight.nbytes for weight in model.module.parameters())
         useful = max(MOST_CPU_CACHE * weights, LEAST_CPU_CACHE_BYTES) // page_bytes.total()

@@ -1,6 +1,7 @@
 """The model runner: prefill sequences, and take decoding steps for all that run."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -8,18 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wtv.engine.forward.attention import Pass, packing
+from wtv.engine.forward.attention import Pass, Scoring, packing
 from wtv.engine.forward.batch import upload
 from wtv.engine.forward.prefix_tree import Tree
 from wtv.engine.forward.tree_attention import Pack
 from wtv.engine.generate.cuda_graphs import CudaGraphs, graph_size
-from wtv.engine.generate.kv_cache import BlockTables, KVCache, Scoring
-from wtv.engine.generate.scheduler import PAGE, Piece, Scheduler
+from wtv.engine.generate.kv_cache import BlockTables, KVCache
+from wtv.engine.generate.layer_groups import LayerGroups
+from wtv.engine.generate.scheduler import PAGE, Piece, Scheduler, pages_for, slots_of
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
 
 # Takes logits (rows, vocabulary), seeds and positions. Returns a token for each row.
 Choose = Callable[[Tensor, Tensor, Tensor], Tensor]
+# For each attention call in turn: the number of its group, and its cache.
+Layers = list[tuple[int, KVCache]]
 
 
 def run_packed(module: Any, ids: Tensor, positions: Tensor, forward_pass: Pass) -> Any:
@@ -36,11 +40,12 @@ def run_packed(module: Any, ids: Tensor, positions: Tensor, forward_pass: Pass) 
 
 
 class ModelRunner:
-    """Needs the model's attention set to `attention.NAME`, and a cache for each of its calls."""
+    """Needs the model's attention set to wtv's, and a cache for each of `groups.shapes`."""
 
     def __init__(
         self,
         model: Model,
+        groups: LayerGroups,
         caches: Sequence[KVCache],
         choose: Choose,
         table_shape: tuple[int, int],
@@ -49,11 +54,13 @@ class ModelRunner:
         """`table_shape` is the most rows, and the most pages that one of them can hold."""
         self._graphs = graphs
         self._model = model
-        self._caches = caches
+        self._windows = groups.windows
+        self._layers = [(group, caches[index]) for group, index in groups.calls]
         self._choose = choose
         self._replays: dict[int, Callable[[], None]] = {}
         # A graph finds its inputs by their address, so these two tensors are never replaced.
-        self._table = torch.zeros(table_shape, dtype=torch.int32, device=model.device)
+        size = (len(groups.windows), *table_shape)
+        self._tables = torch.zeros(size, dtype=torch.int32, device=model.device)
         # For each row: its newest token, that token's position, its last position, and its seed.
         self._state = torch.zeros((4, table_shape[0]), dtype=torch.long, device=model.device)
 
@@ -62,13 +69,15 @@ class ModelRunner:
         ids = np.concatenate([piece.sequence.ids[piece.known : piece.stop] for piece in pieces])
         positions = np.concatenate([np.arange(piece.known, piece.stop) for piece in pieces])
         columns = upload(np.stack([ids, positions]).astype(np.int64), self._model.device)
-        run_packed(self._model.trunk, columns[0], columns[1], _Prefill(self._caches, pieces))
+        prefill = _Prefill(self._layers, self._windows, pieces)
+        with suppress(_Filled):
+            run_packed(self._model.trunk, columns[0], columns[1], prefill)
 
     @torch.inference_mode()
     def launch(self, scheduler: Scheduler) -> Tensor:
         """The running rows' next tokens as (rows, steps). A card is still at work on them."""
         rows = len(scheduler.running)
-        size = graph_size(rows, len(self._table)) if self._graphs else rows
+        size = graph_size(rows, self._tables.shape[1]) if self._graphs else rows
         self._load(scheduler, size)
         step = self._step_of(size)
         made = []
@@ -79,15 +88,17 @@ class ModelRunner:
 
     def _load(self, scheduler: Scheduler, size: int) -> None:
         """Rows past the running ones are spare. They stay at position 0 of page 0."""
-        most_pages = max(len(sequence.pages) for sequence in scheduler.running)
-        table = np.zeros((size, most_pages), np.int32)
         state = np.zeros((size, 4), np.int64)
         for row, sequence in enumerate(scheduler.running):
             position = len(sequence.ids) - 1
             last_position = position + scheduler.steps_left(sequence) - 1
             state[row] = sequence.ids[-1], position, last_position, sequence.seed
-            table[row, : len(sequence.pages)] = sequence.pages
-        self._table[:size, :most_pages] = upload(table, self._model.device)
+        most_pages = pages_for(int(state[:, 2].max()) + 1)
+        tables = np.zeros((len(self._windows), size, most_pages), np.int32)
+        for group, table in enumerate(tables):
+            held = [sequence.block_tables[group] for sequence in scheduler.running]
+            _spell_out(held, table, rings=self._windows[group] > 0)
+        self._tables[:, :size, :most_pages] = upload(tables, self._model.device)
         self._state[:, :size] = upload(state.T, self._model.device)
 
     def _step_of(self, size: int) -> Callable[[], None]:
@@ -96,21 +107,33 @@ class ModelRunner:
             return partial(self._step, size)
         if size not in self._replays:
             before = self._state.clone()
-            self._replays[size] = self._graphs.capture(partial(self._step, size))
+            self._replays[size] = self._graphs.capture(partial(self._step, size), size)
             self._state.copy_(before)
         return self._replays[size]
 
     def _step(self, size: int) -> None:
         """One token for each row, with no word from the host."""
         tokens, positions, last_positions, seeds = self._state[:, :size]
-        table = self._table[:size]
-        pages = table.gather(1, positions[:, None] // PAGE)[:, 0].long()
-        tables = BlockTables(table, (positions + 1).int(), pages * PAGE + positions % PAGE)
+        lengths, columns, offsets = (positions + 1).int(), positions // PAGE, positions % PAGE
+        tables = []
+        for table in self._tables[:, :size]:
+            pages = table.gather(1, columns[:, None])[:, 0].long()
+            tables.append(BlockTables(table, lengths, pages * PAGE + offsets))
         ids = tokens.clamp(min=0)  # the host has yet to see a token that marks broken logits
-        output = run_packed(self._model.module, ids, positions, _Step(self._caches, tables))
+        output = run_packed(self._model.module, ids, positions, _Step(self._layers, tables))
         tokens.copy_(self._choose(output.logits[0].to(ids.device), seeds, positions))
         # A row that can go no further idles in place, inside its pages and the model's context.
         torch.minimum(positions + 1, last_positions, out=positions)
+
+
+def _spell_out(block_tables: list[list[int]], table: np.ndarray, rings: bool) -> None:
+    """Fill the first rows of `table`. A ring is repeated, so a kernel need not know of it."""
+    for row, pages in zip(table, block_tables, strict=False):
+        row[: len(pages)] = pages
+    if rings:
+        lengths = np.array([len(pages) for pages in block_tables])
+        columns = np.arange(table.shape[1]) % lengths[:, None]
+        table[: len(lengths)] = np.take_along_axis(table[: len(lengths)], columns, axis=1)
 
 
 class _Step:
@@ -118,14 +141,19 @@ class _Step:
 
     audit = 0
 
-    def __init__(self, caches: Sequence[KVCache], tables: BlockTables) -> None:
-        self._caches = iter(caches)
-        self._tables_on = cache(tables.to)
+    def __init__(self, layers: Layers, tables: list[BlockTables]) -> None:
+        self._layers = iter(layers)
+        self._tables_on = cache(lambda group, device: tables[group].to(device))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *scoring: Any) -> Tensor:
-        layer, tables = next(self._caches), self._tables_on(q.device)
-        layer.store(k, v, tables.newest)
+        group, layer = next(self._layers)
+        tables = self._tables_on(group, q.device)
+        layer.append(k, v, tables)
         return layer.attend(q, tables, Scoring(*scoring))
+
+
+class _Filled(Exception):
+    """Leaves a prefill once the last layer has stored its keys, since nothing reads the rest."""
 
 
 class _Prefill:
@@ -133,32 +161,38 @@ class _Prefill:
 
     audit = 0
 
-    def __init__(self, caches: Sequence[KVCache], pieces: list[Piece]) -> None:
+    def __init__(self, layers: Layers, windows: tuple[int, ...], pieces: list[Piece]) -> None:
         stops = np.array([piece.stop for piece in pieces])
         tree = Tree(stops, np.array([piece.known for piece in pieces]))
-        rows = np.split(tree.token_indices, np.cumsum(stops)[:-1])
-        unstored = [row[piece.stored :] for row, piece in zip(rows, pieces, strict=True)]
-        slots = [_slots(piece.sequence.pages, piece.stored, piece.stop) for piece in pieces]
-        kept_slots = _slots(pieces[0].source, 0, tree.kept)
-        indices = (kept_slots, np.concatenate(unstored), np.concatenate(slots))
-        self._indices_on = cache(lambda device: [upload(each, device) for each in indices])
+        indices = [_indices(tree, pieces, group, window) for group, window in enumerate(windows)]
+        self._indices_on = cache(lambda group, device: [upload(i, device) for i in indices[group]])
         self._pack = Pack(tree)
-        self._calls = len(caches)
-        self._caches = iter(caches)
+        self._calls = len(layers)
+        self._layers = enumerate(layers, 1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *scoring: Any) -> Tensor:
-        layer = next(self._caches)
-        kept_slots, unstored, slots = self._indices_on(q.device)
+        call, (group, layer) = next(self._layers)
+        kept_slots, unstored, slots = self._indices_on(group, q.device)
         kept = layer.read(kept_slots)
         keys = torch.cat([kept.keys, k]).index_select(0, unstored)
         values = torch.cat([kept.values, v]).index_select(0, unstored)
         layer.store(keys, values, slots)
+        if call == self._calls:
+            raise _Filled
         # The pack looks up this call's kept tokens. Reading all calls' at once might not fit.
         self._pack.kept = [kept] * self._calls
         return self._pack.attend(q, k, v, *scoring)
 
 
-def _slots(pages: list[int], start: int, stop: int) -> np.ndarray:
-    """Where these positions of a row lie in the cache."""
-    positions = np.arange(start, stop)
-    return np.array(pages, np.int64)[positions // PAGE] * PAGE + positions % PAGE
+def _indices(tree: Tree, pieces: list[Piece], group: int, window: int) -> list[np.ndarray]:
+    """The slots of the kept tokens, the tokens to store among the tree's, and their slots."""
+    # Kept tokens behind the window are gone. No query sees them, so any finite ones will do.
+    oldest = max(0, pieces[0].source_stop - window) if window else 0
+    kept_slots = slots_of(pieces[0].source[group], np.arange(tree.kept).clip(min=oldest))
+    rows = np.split(tree.token_indices, np.cumsum(tree.lengths)[:-1])
+    unstored, slots = [], []
+    for row, piece in zip(rows, pieces, strict=True):
+        positions = np.arange(max(0, piece.stop - window) if window else piece.stored, piece.stop)
+        unstored.append(row[positions])
+        slots.append(slots_of(piece.sequence.block_tables[group], positions))
+    return [kept_slots, np.concatenate(unstored), np.concatenate(slots)]

@@ -1,4 +1,4 @@
-"""An answer while it is being generated, and the rules for where it ends."""
+"""A sequence, which is an answer while it is being generated, and the rules for where it ends."""
 
 from bisect import bisect_left
 from collections import abc
@@ -33,7 +33,8 @@ class Sequence:
     seed: int
     finish_reason: str = ""
     searched: int = 0  # the answer's length at the last search for its end
-    pages: list[int] = field(default_factory=list)  # where a paged cache holds its keys
+    # The pages that hold its keys and values, for each group of layers.
+    block_tables: list[list[int]] = field(default_factory=list)
 
     @property
     def name(self) -> str:

@@ -24,6 +24,19 @@ def attention(model: Model, implementation: str) -> Iterator[None]:
             model.module.set_attn_implementation(before)
 
 
+@contextmanager
+def pinned_experts(model: Model) -> Iterator[None]:
+    """transformers' "auto" picks the experts' code by the count of tokens.
+
+    A self-check on a few rows would then say nothing about a step on many.
+    """
+    if getattr(model.config, "_experts_implementation", None) != "auto":
+        yield
+        return
+    with attribute(model.config, "_experts_implementation_internal", "grouped_mm"):
+        yield
+
+
 def without_cudnn_attention() -> AbstractContextManager:
     """cuDNN's attention plans anew for every length, and nearly every batch has its own."""
     return sdpa_kernel(
