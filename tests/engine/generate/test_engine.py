@@ -97,6 +97,7 @@ def test_greedy_equals_each_row_alone(tmp_path, kind, monkeypatch, caplog):
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     expected = greedy_alone(plain, PROMPTS, LIMITS, model.context)
     assert greedy(model) == expected
+    assert "Going on without" not in caplog.text
     assert ("padded batches" in caplog.text) == (kind not in PAGED)
     assert ("holds one length" in caplog.text) == (kind in [*EQUAL_LENGTHS, "phi3"])
     if kind in PAGED:

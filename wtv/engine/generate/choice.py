@@ -38,6 +38,7 @@ from wtv.engine.selfcheck import (
 from wtv.engine.tuning import swap
 from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.fusing import fused_blocks
+from wtv.engine.tuning.lean import lean_blocks
 from wtv.engine.tuning.products import fast_products
 from wtv.engine.tuning.tiling import tiled_weights
 from wtv.engine.tuning.triton_support import unavailable
@@ -116,6 +117,7 @@ def tuned_for_decoding(model: Model) -> Iterator[SelfCheck | None]:
             stack.enter_context(swap.pinned_experts(model))
             check = partial(_require_same_alone, model, selfcheck)
             stack.enter_context(if_it_works(tiled_weights(model), check, "tiled weights"))
+            stack.enter_context(if_it_works(lean_blocks(model), check, "lean blocks"))
         yield selfcheck
 
 

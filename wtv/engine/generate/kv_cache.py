@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from wtv.engine.forward.attention import Scoring
 from wtv.engine.forward.tree_attention import KeysAndValues
@@ -20,6 +19,7 @@ from wtv.engine.generate.scheduler import PAGE
 
 LOG2_E = math.log2(math.e)
 CACHE_LINE = 64  # bytes
+SUM, MAX = 0, 2  # modes of torch.embedding_bag, which skips the checks of its functional form
 
 
 class Shape(NamedTuple):
@@ -113,15 +113,15 @@ class PlainKVCache:
             flat.div_(scoring.softcap * LOG2_E).tanh_().mul_(scoring.softcap * LOG2_E)
         scores = flat.index_fill_(0, tiles.unseen, -torch.inf).view(-1, heads, PAGE)
 
-        top = tiles.by_row(scores.amax(dim=2), "max")
+        top = tiles.by_row(scores.amax(dim=2), MAX)
         weights = scores.sub_(tiles.spread(top).unsqueeze(2)).exp2_()
-        total = tiles.by_row(weights.sum(dim=2), "sum")
+        total = tiles.by_row(weights.sum(dim=2), SUM)
         if scoring.sinks is not None:
             total += (scoring.sinks.float() * LOG2_E - top).exp2()
         if q.dtype == torch.float16:  # a page's sum could overflow
             weights, total = weights.div_(PAGE), total.div_(PAGE)
         parts = _weighted_sums(self._value_lines, tiles.value_lines, weights.to(q.dtype))
-        sums = tiles.by_row(parts.view(-1, heads * width).float(), "sum").view(q.shape)
+        sums = tiles.by_row(parts.view(-1, heads * width).float(), SUM).view(q.shape)
         return sums.div_(total.unsqueeze(2)).to(q.dtype)
 
 
@@ -178,13 +178,11 @@ class _Tiles:
     def spread(self, by_row: Tensor) -> Tensor:
         return by_row.index_select(0, self._row)
 
-    def by_row(self, by_tile: Tensor, mode: str) -> Tensor:
-        """(rows, n) from (tiles, n), by "sum" or by "max"."""
-        return functional.embedding_bag(self._each, by_tile, self._starts, mode=mode)
+    def by_row(self, by_tile: Tensor, mode: int) -> Tensor:
+        """(rows, n) from (tiles, n), by `SUM` or by `MAX`."""
+        return torch.embedding_bag(by_tile, self._each, self._starts, False, mode)[0]
 
 
 def _weighted_sums(table: Tensor, bags: _Bags, weights: Tensor) -> Tensor:
     """(bags, length of a line), with one of `weights` for each line of the bags."""
-    return functional.embedding_bag(
-        bags.lines, table, bags.starts, mode="sum", per_sample_weights=weights.reshape(-1)
-    )
+    return torch.embedding_bag(table, *bags, False, SUM, False, weights.reshape(-1))[0]
