@@ -82,7 +82,7 @@ def clean_models(panel: Panel, count: int) -> dict[str, list[dict]]:
     pools, gaps = [], []
     for model, size in CLEAN.items():
         train, test = ("train", range(size)), ("test", range(size))
-        gaps += [panel.audit(model, own).problems.twin_gap for own in (train, test)]
+        gaps += [panel.audit(model, own).problems.twin_gap.dropna() for own in (train, test)]
         panel.audit(model, test, train)
         found = panel.audit(model, train, test)
         pools.append(draws.pool_of(found.problems, found.control))
@@ -95,7 +95,7 @@ def clean_models(panel: Panel, count: int) -> dict[str, list[dict]]:
 
 def trained_model(panel: Panel, count: int) -> dict[str, list[dict]]:
     train, test = ("train", range(AUDITED)), ("test", range(AUDITED))
-    gaps = panel.audit(TRAINED, train).problems.twin_gap
+    gaps = panel.audit(TRAINED, train).problems.twin_gap.dropna()
     panel.audit(TRAINED, test)
     panel.audit(TRAINED, train, test, parts=BOTH_FORMS)
     panel.audit(TRAINED, test, train)
@@ -109,7 +109,7 @@ def trained_model(panel: Panel, count: int) -> dict[str, list[dict]]:
     panel.audit(TRAINED, train, test, reference_model=SMALLER)
     found = panel.audit(TRAINED, train, ("test", range(CONTROL)))
     pool, rng = draws.pool_of(found.problems, found.control), np.random.default_rng(0)
-    sizes = [20, 40, AUDITED]
+    sizes = [20, 30, 40]
     by_twins = {
         str(size): np.mean([draws.with_twins(gaps, size, rng) == "seen" for _ in range(count)])
         for size in sizes

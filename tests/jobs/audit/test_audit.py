@@ -22,7 +22,7 @@ WORDS = [f"{a}{b}{c}" for a in "bdgklmnp" for b in "aeiou" for c in "bdgkz"]
 def stories(count, seed):
     rng, rows = np.random.default_rng(seed), []
     for number in range(count):
-        a, b = int(rng.integers(5, 8)), int(rng.integers(8, 10))
+        a, b = int(rng.integers(11, 30)), int(rng.integers(31, 50))
         one, two, three = (" ".join(rng.choice(WORDS, 3)) for _ in range(3))
         rows.append(
             {
@@ -87,6 +87,33 @@ def test_without_a_control_or_twins_it_cannot_tell(tmp_path):
     found = wtv.audit([row["question"] for row in SEEN], model=Learner(SEEN), out=tmp_path)
     assert found.verdict == "cannot tell" and "--unseen" in found.findings[1]
     assert len(found.problems) == 40 and (tmp_path / "report.html").exists()
+
+
+class Frugal(Learner):
+    """It has seen nothing. It dislikes a larger digit, and every further token."""
+
+    def standard_scores(self, tokens, first_scored):
+        for row, first in enumerate(first_scored):
+            log_p = -1.0 - np.maximum(tokens[row][first:] - self.tokenizer.encode("1")[0], 0) / 9
+            yield row, np.stack([log_p, log_p], axis=1)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("new", "name", "reason"),
+    [
+        (r"1\g<0>", "numbers-1", "no problem has a twin"),
+        ("99", "numbers-1", "needs no exposure"),
+        ("11", "mine", "no problem has a twin"),
+    ],
+    ids=["longer", "unlike the set's numbers", "not made by wtv"],
+)
+def test_careless_twins_accuse_no_model(tmp_path, undrawn, new, name, reason):
+    rows = pd.DataFrame(FRESH).assign(perturbation_type="original")
+    rows["original_question"] = rows.question
+    changed = rows.question.str.replace(r"\d+", new, n=1, regex=True)
+    twins = rows.assign(id=rows.id + f"/{name}", question=changed, perturbation_type="numbers")
+    found = wtv.audit(pd.concat([rows, twins]), model=Frugal(), out=tmp_path, parts="problem")
+    assert found.verdict == "cannot tell" and reason in found.findings[0]
 
 
 def test_generated_problems_are_no_control_for_others(tmp_path, undrawn):
@@ -155,7 +182,7 @@ def test_the_command(cli, llama, tmp_path):
     source, out = write_rows(tmp_path / "in.jsonl", FRESH[:24]), tmp_path / "audit"
     said = cli("audit", source, "--model", llama, "--out", out, "--json")
     tests = json.loads(said.stdout)
-    assert [row["score"] for row in tests] == ["twin_gap", "chat_twin_gap"]
+    assert [row["score"] for row in tests] == ["twin_gap", "chat_twin_gap", "blind_twin_gap"]
     summary = json.loads((out / "audit.json").read_text())
     assert summary["verdict"] != "seen" and summary["findings"][0] in said.stderr
     assert (out / "audit.png").exists() and (out / "twins.jsonl").exists()

@@ -1,5 +1,8 @@
-"""A classifier that sees only the text. What it can tell apart is no evidence of exposure."""
+"""Judges that see only the text. What they can tell apart is no evidence of exposure."""
 
+import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
 FOLDS = 5
+NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 # A model's loss feels punctuation, spacing and digits too, so they count beside the words.
 PIECES = r"[\u3040-\u9fff\uac00-\ud7af]|[^\W\d_]+|\s\s+|[^ ]"
 
@@ -25,3 +29,18 @@ def blind_scores(texts: Sequence[str], is_input: np.ndarray, families: np.ndarra
     return cross_val_predict(
         classifier, features, is_input, groups=families, cv=folds, method="decision_function"
     )
+
+
+def blind_gaps(texts: Sequence[str], originals: Sequence[int], twins: Sequence[str]) -> np.ndarray:
+    """(twins,): how much commoner each original's numbers are than its twin's, in the other texts.
+
+    Authors favour some numbers, and any model knows that. `originals` are rows of `texts`.
+    """
+    numbers = [set(NUMBER.findall(text)) for text in texts]
+    uses = Counter(number for own in numbers for number in own)
+    gaps = []
+    for row, twin in zip(originals, twins, strict=True):
+        new = set(NUMBER.findall(twin))
+        own = sum(math.log(uses[number]) for number in numbers[row] - new)  # itself stands for 1
+        gaps.append(own - sum(math.log(1 + uses[number]) for number in new - numbers[row]))
+    return np.array(gaps, float)

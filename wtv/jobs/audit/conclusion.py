@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from wtv.jobs.audit.blind import blind_gaps
 from wtv.jobs.audit.control import Pool, against_control
 from wtv.jobs.audit.exposure import FORM_PREFIXES, calibrate, exposures, with_usual_answer
 from wtv.jobs.audit.twins import against_twins, twin_gaps, twin_rows
@@ -51,7 +52,10 @@ def conclude(own: Scored, control: Scored | None, variants: Scored | None = None
         twins, originals = twin_rows(variants.problems, own.problems)
         statistics = own.statistics.reset_index(drop=True)
         gaps = twin_gaps(statistics.iloc[originals], variants.statistics.iloc[twins])
-        found = against_twins(gaps, families(own.problems))
+        texts = variants.problems.take(twins).texts
+        gaps["blind_twin_gap"] = blind_gaps(own.problems.texts, originals, texts)
+        # One wording may favour its numbers throughout, however many problems it has.
+        found = against_twins(gaps, families(own.problems, wordings=True))
         found = replace(found, findings=found.findings + _beside_reference(statistics))
     return replace(found, columns=found.columns.set_axis(index[found.columns.index.to_numpy(int)]))
 

@@ -11,7 +11,7 @@ from wtv.errors import WtvError
 from wtv.figures.colours import BLACK, BLUE, GREY, RED
 from wtv.figures.style import new_figure, styled
 from wtv.jobs.audit.control import BLIND, SHIFT, STAND_OUT
-from wtv.jobs.audit.twins import REFERENCE_TWINS, TWINS
+from wtv.jobs.audit.twins import COMMONER, REFERENCE_TWINS, TWINS
 from wtv.jobs.audit.worth import Worth
 
 if TYPE_CHECKING:
@@ -23,7 +23,8 @@ MEASURES = {
     SHIFT: "pairs above the control",
     STAND_OUT: "excess in the control's top 5%",
     TWINS: "likelier than its twin",
-    REFERENCE_TWINS: "the same, reference model",
+    COMMONER: "its numbers are commoner",
+    REFERENCE_TWINS: "likelier to the reference model",
 }
 
 

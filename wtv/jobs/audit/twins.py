@@ -5,6 +5,7 @@ models prefer originals too, since authors pick likely numbers. So twins are not
 their originals, and no p-value holds. The threshold comes from models that are known to be clean.
 """
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -34,6 +35,10 @@ CLEAN_SHARE = 0.6  # usual for a model that never saw them
 THRESHOLD = 0.7  # above that of every clean pair of model and set
 SEEN_SHARE = 0.92  # for a model that was trained on them
 TWINS, REFERENCE_TWINS = "preferred to its twin", "preferred by the reference model"
+COMMONER = "commoner in the set"
+OWN_ID = re.compile(rf"/{NUMBERS}-\d+\Z")  # as `wtv perturb` names a twin
+# Gaps that need no exposure. Where one favours the originals more, it raises the threshold.
+BASELINES = {"blind_twin_gap": COMMONER, "reference_twin_gap": REFERENCE_TWINS}
 GIVE_A_CONTROL = (
     "A control would make a test possible: give --unseen problems from the same source and "
     "process that the model cannot have seen, such as a later year's contest."
@@ -46,14 +51,18 @@ def twin_rows(variants: Problems, originals: Problems) -> tuple[list[int], list[
     Only wtv's own kind counts: the threshold says nothing of twins that were made otherwise.
     """
     matches = match_texts(variants.cells("original"), originals.texts)
-    rows = [row for row, kind in enumerate(kinds_of(variants)) if kind == NUMBERS and matches[row]]
+    named = enumerate(zip(kinds_of(variants), variants.keys, strict=True))
+    rows = [
+        row for row, (kind, key) in named if kind == NUMBERS and OWN_ID.search(key) and matches[row]
+    ]
     return rows, [matches[row][0] for row in rows]
 
 
 def twin_gaps(originals: pd.DataFrame, twins: pd.DataFrame) -> pd.DataFrame:
     """log p of each original's text less that of its twin, in nats, for each form and model.
 
-    The two tables of statistics have a row for each pair.
+    The two tables of statistics have a row for each pair. A pair of unequal lengths is left out,
+    since any model finds the shorter text likelier.
     """
     gaps = pd.DataFrame(index=originals.index)
     for prefix in ("", "chat_", "reference_"):
@@ -65,18 +74,20 @@ def twin_gaps(originals: pd.DataFrame, twins: pd.DataFrame) -> pd.DataFrame:
             # The changed number may lie beyond a cut.
             is_whole = ~twins[f"{prefix}truncated"].to_numpy(bool)
             gaps[f"{prefix}twin_gap"] = np.where(is_whole, other - own, np.nan)
-    return gaps.dropna()
+    gaps.loc[originals["tokens"].to_numpy() != twins["tokens"].to_numpy()] = np.nan
+    return gaps
 
 
 def against_twins(gaps: pd.DataFrame, families: np.ndarray) -> Conclusion:
     """`gaps` is indexed by the rows of the originals, and `families` has one for every row."""
+    gaps = gaps.dropna()
     related = families[gaps.index.to_numpy(int)]
     if len(set(related)) < FEWEST:
         return _too_few(len(set(related)))
-    threshold, references = THRESHOLD, []
-    if "reference_twin_gap" in gaps:  # a clean model shows how natural these very twins are
-        references = [_preference(REFERENCE_TWINS, gaps["reference_twin_gap"], related)]
-        threshold = max(threshold, references[0].value)
+    baselines = [
+        _preference(test, gaps[name], related) for name, test in BASELINES.items() if name in gaps
+    ]
+    threshold = max([THRESHOLD, *(row.value for row in baselines)])
     forms = gaps.filter(["twin_gap", "chat_twin_gap"])
     tests = [_preference(TWINS, forms[name], related) for name in forms]
     # An interval's lower end errs 2.5% of the time, so two forms need no other correction.
@@ -88,18 +99,19 @@ def against_twins(gaps: pd.DataFrame, families: np.ndarray) -> Conclusion:
         "p-value. A control (--unseen) gives one, finds smaller shares, and names the problems."
     ]
     if (tested := gaps.index.nunique()) < len(families):
-        limits.append(f"Only {tested:,} of the {len(families):,} problems have a twin.")
+        limits.append(f"{tested:,} of the {len(families):,} problems have a twin of equal length.")
     columns = forms.groupby(level=0).mean()
     findings = found.findings + limits
-    rows = tests + references
+    rows = tests + baselines
     return replace(found, findings=findings, rows=rows, score=best.score, columns=columns)
 
 
 def _too_few(count: int) -> Conclusion:
     twins = f"only {count} unrelated problems have" if count else "no problem has"
     findings = [
-        f"Cannot tell. There is no control, and {twins} a twin with new numbers, where a test "
-        f"needs {FEWEST}. Exposure alone only ranks the problems: plain wording scores high too.",
+        f"Cannot tell. There is no control, and {twins} a twin of equal length from `wtv "
+        f"perturb`, where a test needs {FEWEST}. Exposure alone only ranks the problems: plain "
+        "wording scores high too.",
         GIVE_A_CONTROL,
         "Without one, `wtv audit` makes twins for problems whose solutions have calculator notes, "
         "as GSM8K's have.",
@@ -108,15 +120,17 @@ def _too_few(count: int) -> Conclusion:
 
 
 def _preference(test: str, gaps: pd.Series, families: np.ndarray) -> Row:
-    found = share(gaps > 0, families)
+    found = share((1 + np.sign(gaps)) / 2, families)  # a tie counts half
     return Row(test, str(gaps.name), found.families, found.value, found.low, found.high)
 
 
 def _size(row: Row) -> str:
+    clean = f"Models that never saw the problems stay below {THRESHOLD:.0%}."
+    if row.threshold > THRESHOLD:
+        clean = f"With these twins, {row.threshold:.0%} needs no exposure at all."
     return (
         f"The model finds a problem{FORMS[row.score]} likelier than its twin with other numbers "
-        f"in {row.value:.0%} of pairs (95% interval {row.low:.0%} to {row.high:.0%}). "
-        f"Models that never saw the problems stay below {row.threshold:.0%}."
+        f"in {row.value:.0%} of pairs (95% interval {row.low:.0%} to {row.high:.0%}). {clean}"
     )
 
 
@@ -131,7 +145,7 @@ def _seen(row: Row) -> Conclusion:
 def _not_seen(row: Row) -> Conclusion:
     smallest = _smallest_found(row.n, row.threshold)
     if smallest is None or row.value > row.threshold:
-        reason = f"{row.n:,} twins are too few to tell this model from a clean one."
+        reason = f"These {row.n:,} twins do not suffice to tell the model from a clean one."
         return Conclusion(CANNOT_TELL, [f"Cannot tell. {reason} {_size(row)}"])
     findings = [
         f"{HAS_NO_EVIDENCE} {_size(row)}",
