@@ -64,6 +64,9 @@ def serving(vllm: Path, folder: Path, work: Path) -> Iterator[tuple[dict, Callab
                 raise SystemExit(f"vLLM did not start:\n{(work / 'server.log').read_text()}")
             time.sleep(0.2)
         yield {"model": NAME, "base_url": f"http://127.0.0.1:{port}/v1"}, kill
+    except Exception:
+        print(f"The end of vLLM's log:\n{(work / 'server.log').read_text()[-20_000:]}")
+        raise
     finally:
         kill()
         server.wait()
@@ -205,8 +208,10 @@ def stored_before_a_kill(run: Callable[[], Any], kill: Callable[[], None], out: 
 def speed(vllm: Path, original: Path, path: Path, work: Path) -> Iterator[Check]:
     problems, out = short_problems(path, REQUESTS), work / "answers.jsonl"
     slowly = {"out": work / "killed.jsonl", "max_new_tokens": 8, "concurrency": 4, "retries": 1}
+    slowly["temperature"] = 0  # vLLM's CPU build crashes when it splits a seeded sample's prompt
     with serving(vllm, original, work) as (place, kill):
-        rows = solved(out, problems, max_new_tokens=1, **place)  # fills the prefix cache for all
+        # This fills the prefix cache, so that no side is the first to meet a prompt.
+        rows = solved(out, problems, temperature=0, max_new_tokens=1, **place)
         rates = [(all_at_once(place, rows), by_wtv(place, problems, out)) for _ in range(2)]
         best, own = np.mean(rates, axis=0)
         found = f"{own:.0f} tokens a second, {own / best:.0%} of the {best:.0f} of all at once"
@@ -229,6 +234,7 @@ def main() -> None:
     parser.add_argument("problems", type=Path, help="a file with 72 problems or more")
     parser.add_argument("part", choices=["agreement", "speed"])
     given = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     patterns = ["*.json", "*.txt", "model.safetensors"]
     original = Path(snapshot_download(MODEL, allow_patterns=patterns))
     part = agreement if given.part == "agreement" else speed

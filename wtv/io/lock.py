@@ -16,6 +16,7 @@ BEAT_SECONDS = 0.5
 WATCHED_BEATS = 8
 
 _held: set["Lock"] = set()
+os.register_at_fork(after_in_child=_held.clear)
 
 
 def check_locks() -> None:

@@ -18,7 +18,6 @@ from wtv.engine.text.spelling import inside_sentence, spell
 from wtv.engine.text.thinking import SWITCHES
 from wtv.errors import WtvError, listing
 from wtv.grading.final import find_final
-from wtv.io.export import SURROGATE
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 
@@ -139,7 +138,7 @@ def recorded_responses(
         cell = record[problems.roles["response"]]
         if isinstance(cell, list | dict):
             raise WtvError(f"Row {row + 1} holds several responses. Give each a row of its own.")
-        text, thought = (SURROGATE.sub("\ufffd", own) for own in (str(cell), _thought(record)))
+        text, thought = str(cell), _thought(record)
         if reasoning.split(text).reasoning and thought.strip() in text:
             thought = ""  # some servers return it in both places
         ids = _ids(record.get(columns.TOKEN_IDS))

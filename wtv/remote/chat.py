@@ -13,7 +13,7 @@ from wtv.engine.text.prompts import Messages
 from wtv.engine.text.reasoning import split
 from wtv.engine.text.thinking import SWITCHES
 from wtv.errors import WtvError
-from wtv.io.export import SURROGATE
+from wtv.io.export import valid_unicode
 from wtv.options import Sampling
 from wtv.remote.connection import Body
 from wtv.remote.engines import LLAMA_CPP, SGLANG, VLLM
@@ -86,7 +86,7 @@ def read_reply(request: Body, reply: Any) -> dict[str, Any]:
         choice = reply["choices"][0]
         message = choice.get("message") or {"content": choice.get("text")}
         # A server that cuts a character in two may send half of it, which no tokenizer takes.
-        text, reasoning = (SURROGATE.sub("\ufffd", own) for own in _text_and_reasoning(message))
+        text, reasoning = map(valid_unicode, _text_and_reasoning(message))
         finish, usage = choice.get("finish_reason"), _usage(reply.get("usage") or {})
         is_empty = not text.strip() and not reasoning
     except (LookupError, TypeError, AttributeError):

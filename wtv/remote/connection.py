@@ -23,6 +23,7 @@ Body = dict[str, Any]
 Reply = TypeVar("Reply")
 
 CONNECT_SECONDS = 10
+SILENT_SECONDS = 120  # after which the system asks whether the other end is still there
 SHORTEST_KEY = 12  # a step of the address's path that is this long may be a key
 _PLAIN_HEADERS = ("host", "accept", "content-", "connection", "user-agent", "x-stainless-")
 
@@ -60,6 +61,15 @@ def _stand_ins(body: Body) -> dict[str, str | None]:
     return names
 
 
+def _keep_alive(event: str, details: dict[str, Any]) -> None:
+    """A node that dies closes no socket, and its requests would wait until their timeout."""
+    if event == "connection.connect_tcp.complete":
+        line = details["return_value"].get_extra_info("socket")
+        with suppress(OSError, AttributeError):  # macOS has no TCP_KEEPIDLE
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, SILENT_SECONDS)
+
+
 class Connection:
     """Sends to one server and nowhere else, until `stop` is set. Any thread may call `post`."""
 
@@ -78,6 +88,8 @@ class Connection:
             timeout=self._openai.Timeout(timeout, connect=connecting),
             http_client=self._openai.DefaultHttpxClient(
                 follow_redirects=False,
+                # The client would stop at 1,000 connections, whatever --concurrency says.
+                limits=type(self._openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None),
                 trust_env=not address.is_loopback(access.url),  # no proxy for this machine
                 event_hooks={"request": [self._before_sending], "response": [self._on_headers]},
             ),
@@ -184,6 +196,7 @@ class Connection:
             self.stop.wait(min(self._quiet_until - time.monotonic(), 60))
         if self.stop.is_set():
             raise Stopped
+        request.extensions["trace"] = _keep_alive
         request.extensions["deadline"] = time.monotonic() + self._timeout
         if not address.is_openai(self._url):
             # The client adds an organisation, a project and more from OPENAI_* variables.

@@ -3,6 +3,7 @@
 `run.answer_problems` does the rest.
 """
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,8 @@ from wtv.options import (
 )
 from wtv.remote.served import ServedModel
 from wtv.remote.server import Server
+
+log = logging.getLogger(__name__)
 
 INSTRUCTION = r"Solve the problem step by step, and end with the final answer in \boxed{}."
 
@@ -96,6 +99,8 @@ def solve(
         _refuse(local_only, "a local model")
         if not isinstance(model, str | os.PathLike):
             raise WtvError("An endpoint takes the name of its model, not a loaded model.")
+        if dtype != "auto" or batch_size:
+            log.warning("--dtype and --batch-size change nothing here: a server has its own.")
     else:
         _refuse({"--extra-body": extra_body, "--api-key-env": api_key_env}, "--base-url")
     if base_url is None or is_batch:
