@@ -33,7 +33,6 @@ def main(job_file: str, out: str) -> None:
         max_model_len=max(map(len, job["prompts"])) + job["limit"] + 1,
         enforce_eager=job["eager"],
         generation_config="vllm",
-        skip_tokenizer_init=True,
     )
 
     def answer(prompts: list[list[int]], limit: int) -> list[list[int]]:
@@ -48,7 +47,8 @@ def main(job_file: str, out: str) -> None:
     answers = answer(job["prompts"], job["limit"])
     timing = {"start_up": ready - start, "seconds": clock() - ready, "answers": answers}
     Path(out).write_text(json.dumps(timing), encoding="utf-8")
-    print(f"vLLM {vllm.__version__} ran on {torch.get_num_threads()} threads.")
+    took = f"{timing['seconds']:.1f} s on {torch.get_num_threads()} threads"
+    print(f"vLLM {vllm.__version__} made {sum(map(len, answers)):,} tokens in {took}.", flush=True)
 
 
 if __name__ == "__main__":
