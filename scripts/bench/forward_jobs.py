@@ -19,6 +19,8 @@ import torch
 import wtv
 from wtv.cli.common import emit
 from wtv.engine.forward.scheduler import Scheduler
+from wtv.engine.text.cue import BOXED
+from wtv.jobs.forcing.cues import CheckedCue
 from wtv.problems.read import read_problems
 
 JOBS = ("extract", "score", "lens", "trace", "patch")
@@ -76,7 +78,7 @@ def jobs(model, path, count, folder):
     made = wtv.perturb(read_problems(path, limit=40), kinds=["numbers"]).table
     twins = made[made.answer.ne(made.original_answer)]
     twin = twins.loc[[twins.problem.str.len().idxmin()]]
-    forced = {"model": model, "cue": "\n\nThe final answer is \\boxed{{answer}}"}
+    forced = {"model": model, "cue": CheckedCue(BOXED, 1, 1)}  # checking a cue would generate
     return {
         "extract": lambda: wtv.extract(problems, model=model, out=folder / "states.h5"),
         "score": lambda: wtv.memorization(problems.texts, model=model, out=folder / "scores.csv"),

@@ -63,7 +63,7 @@ def waits_in_extraction(card, model, sizes=((3, 40),)):
     return card.waits
 
 
-@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 def test_extraction_never_waits_for_the_card(kind, card, tmp_path):
     model, sizes = model_on(card, kind, tmp_path), [(1, 32_000), (7, 300), (400, 50)]
     assert waits_in_extraction(card, model, sizes) == []

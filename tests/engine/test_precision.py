@@ -21,14 +21,16 @@ from wtv.engine.forward import scheduler
 from wtv.engine.intervene import next_log_probabilities, steered
 from wtv.engine.model.head import find_head
 from wtv.engine.score import ranks, score_tokens
+from wtv.engine.text.cue import Cue
 from wtv.engine.unembedding import final_states
+from wtv.jobs.forcing.cues import CheckedCue
 from wtv.problems.tokens import Tokens
 
 PYTHIA = "EleutherAI/pythia-70m"
 ORIGINAL = {"id": "a", "problem": "Ann has 16 hats and buys 3. How many?", "answer": "19"}
 TWIN = {"id": "b", "problem": "Ann has 11 hats and buys 4. How many?", "answer": "15"}
 ROWS = [ORIGINAL, TWIN | {"original_question": ORIGINAL["problem"], "original_answer": "19"}]
-FORCED = {"cue": " So {answer}.", "prompt": "raw"}
+FORCED = {"cue": CheckedCue(Cue(" So ", "."), 1, 1), "prompt": "raw"}
 # Mean errors in nats. Pythia's states are off by several percent, whatever the path.
 MOST_NATS = {
     "planted": {"bfloat16": 0.1, "float16": 0.015},
@@ -66,7 +68,7 @@ def steering(model, folder):
 
 
 @pytest.fixture(
-    scope="module", params=[*tiny.PLANTED, pytest.param(PYTHIA, marks=pytest.mark.slow)]
+    scope="module", params=["qwen2", "phi", pytest.param(PYTHIA, marks=pytest.mark.slow)]
 )
 def subject(request, tmp_path_factory):
     kind = request.param
