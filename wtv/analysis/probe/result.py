@@ -281,8 +281,8 @@ def _extent(points: Sequence[Point]) -> Iterator[str]:
         margin, unit = _margin(points), _unit(points)
         ahead = sum(point.lead.value > margin for point in points)
         yield (
-            f"The states beat every baseline at {ahead or 'none'} of the {len(points)} {unit}, by "
-            f"a 95% margin of error that allows for trying all {unit}."
+            f"On the held-out problems, the states beat every baseline at {ahead or 'none'} of the "
+            f"{len(points)} {unit}, by a 95% margin of error that allows for trying all {unit}."
         )
 
 
@@ -431,7 +431,7 @@ def _draw_lead(axes: Any, x: Any, rows: pd.DataFrame, metric: str) -> None:
     _line(axes, x, rows, "lead", 0)
     axes.axhline(0, color=GREY)
     axes.set_title("Better than every baseline where\nthe 95% band lies above 0")
-    axes.set_ylabel(f"{metric} minus the best baseline's")
+    axes.set_ylabel(f"{metric}\nminus the best baseline's")
 
 
 def _name_layers(axes: Any, layers: list[str]) -> None:

@@ -66,7 +66,7 @@ class Target:
         """The best score of a guess that ignores the problem."""
         if metric == "accuracy":
             return float(np.bincount(self.truth).max() / len(self.truth))
-        return 1 / len(self.classes) if self.classes else 0.0
+        return 1 / len(np.unique(self.truth)) if self.classes else 0.0
 
 
 def is_correctness(name: str) -> bool:
@@ -315,7 +315,8 @@ def _transfer(
             "knows, so it cannot test the probe."
         )
     lacking = len(truth) - len(usable)
-    left_out = [f"{lacking:,} without such a value or without a state"] if lacking else []
+    note = f"{lacking:,} that have no state, or no {trained.name} that the probe knows"
+    left_out = [note] if lacking else []
     truth = truth[rows].astype(trained.truth.dtype)
     fold_of = dict(zip(probe.groups.tolist(), probe.folds.tolist(), strict=True))
     folds = np.array([fold_of.get(group, UNRELATED) for group in groups[rows].tolist()])
