@@ -27,9 +27,8 @@ CLEAN = {
     "EleutherAI/pythia-70m": 500,
     "EleutherAI/pythia-160m": 100,
     "gpt2": 100,
-    "distilgpt2": 100,
 }
-AUDITED, CONTROL = 60, 180  # the trained model's problems of each split, and all its test problems
+AUDITED, CONTROL = 60, 175  # the trained model's problems of each split, and all its test problems
 RAW, BOTH_FORMS = "problem,answer", "problem,answer,chat"
 
 
@@ -97,16 +96,9 @@ def trained_model(panel: Panel, count: int) -> dict[str, list[dict]]:
     train, test = ("train", range(AUDITED)), ("test", range(AUDITED))
     gaps = panel.audit(TRAINED, train).problems.twin_gap.dropna()
     panel.audit(TRAINED, test)
-    panel.audit(TRAINED, train, test, parts=BOTH_FORMS)
+    panel.audit(TRAINED, train, test)
     panel.audit(TRAINED, test, train)
     panel.audit(TRAINED, test, ("test", range(AUDITED, CONTROL)))
-    ratios = []
-    for own in (train, test):
-        panel.audit(SMALLER, own, parts=BOTH_FORMS)
-        both = panel.audit(TRAINED, own, reference_model=SMALLER).problems
-        ratios.append({"problems": own[0], "median": (both.loss / both.reference_loss).median()})
-    panel.audit(SMALLER, train, test, parts=BOTH_FORMS)
-    panel.audit(TRAINED, train, test, reference_model=SMALLER)
     found = panel.audit(TRAINED, train, ("test", range(CONTROL)))
     pool, rng = draws.pool_of(found.problems, found.control), np.random.default_rng(0)
     sizes = [20, 30, 40]
@@ -116,13 +108,23 @@ def trained_model(panel: Panel, count: int) -> dict[str, list[dict]]:
     }
     return {
         "Signals": signals(found),
-        "Loss over the smaller model's": ratios,
         "Mixtures": [draws.mixtures(pool, *mix, count) for mix in ((5, 45), (25, 25))],
         "Power": [
             {"against": "control", **draws.power(pool, sizes, count // 4)},
             {"against": "twins", **by_twins},
         ],
     }
+
+
+def smaller_model(panel: Panel) -> dict[str, list[dict]]:
+    """As the trained model's reference."""
+    train, test = ("train", range(AUDITED)), ("test", range(AUDITED))
+    ratios = []
+    for own in (train, test):
+        both = panel.audit(TRAINED, own, reference_model=SMALLER).problems
+        ratios.append({"problems": own[0], "median": (both.loss / both.reference_loss).median()})
+    panel.audit(TRAINED, train, test, reference_model=SMALLER)
+    return {"Loss over the smaller model's": ratios}
 
 
 def signals(found: Audit) -> list[dict]:
@@ -155,7 +157,8 @@ def main(arguments=None):
     if args.only != "trained":
         results |= clean_models(panel, args.draws)
     if args.only != "clean":
-        results |= trained_model(panel, args.draws)
+        results |= trained_model(panel, args.draws) | smaller_model(panel)
+        panel.audit(TRAINED, ("train", range(AUDITED)), ("test", range(AUDITED)), parts=BOTH_FORMS)
     for title, rows in results.items():
         print(f"\n{title}")
         emit(rows, as_json=False)
