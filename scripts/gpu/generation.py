@@ -180,11 +180,11 @@ def short_of_memory(model: Model, stack: ExitStack) -> None:
     stack.enter_context(model.module.lm_head.register_forward_pre_hook(allocate))
 
 
-def placed(places: list[Any], model: Model, _: ExitStack) -> None:
-    """Put the three blocks in these places."""
-    device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb"], places[0])
-    device_map |= {f"model.layers.{n}": place for n, place in enumerate(places)}
-    device_map |= dict.fromkeys(["model.norm", "lm_head"], places[-1])
+def placed(devices: list[Any], model: Model, _: ExitStack) -> None:
+    """Put the three blocks in these devices."""
+    device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb"], devices[0])
+    device_map |= {f"model.layers.{n}": place for n, place in enumerate(devices)}
+    device_map |= dict.fromkeys(["model.norm", "lm_head"], devices[-1])
     dispatch_model(model.module.cpu(), device_map)
 
 

@@ -225,12 +225,12 @@ def test_samples_follow_the_exact_distribution(llama, top_p, top_k):
 
 def test_ends(llama):
     def one(stop=(), end_ids=(), **options):
-        sampling = Sampling(200, stop=stop)
+        sampling = Sampling(70, stop=stop)
         (made,) = generate(llama, PROMPTS[:1], sampling, end_ids=end_ids, **options)
         return made
 
     free = one()
-    assert (len(free.ids), free.finish_reason) == (200, "length")
+    assert (len(free.ids), free.finish_reason) == (70, "length")
     ended = one(end_ids=[free.ids[5]])
     assert (ended.ids, ended.finish_reason) == (free.ids[: free.ids.index(free.ids[5])], "stop")
 

@@ -21,8 +21,8 @@ TEXT = np.random.default_rng(0).integers(3, 259, 400).tolist()
 
 
 def calls(windows):
-    place = (torch.bfloat16, torch.device("cpu"))
-    return [AttentionCall(16, 8, 256, 256, *place, Scoring(1.0, window)) for window in windows]
+    storage = (torch.bfloat16, torch.device("cpu"))
+    return [AttentionCall(16, 8, 256, 256, *storage, Scoring(1.0, window)) for window in windows]
 
 
 def rows_held(groups, layer_pages, tokens):

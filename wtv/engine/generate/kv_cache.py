@@ -144,7 +144,8 @@ class _Bags(NamedTuple):
     @classmethod
     def of(cls, lines: Tensor) -> "_Bags":
         """`lines` is (tiles, heads, lines in a bag)."""
-        return cls(lines.flatten(), torch.arange(0, lines.numel(), lines.shape[2]).to(lines.device))
+        starts = torch.arange(0, lines.numel(), lines.shape[2], device=lines.device)
+        return cls(lines.flatten(), starts)
 
 
 class _Tiles:
