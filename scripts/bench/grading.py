@@ -1,10 +1,11 @@
 """The rules beside plain math-verify, on public files with known verdicts.
 
-python -m scripts.bench.grading HARDVERIFY.jsonl OMNI_RULE_GRADED.jsonl
+python -m scripts.bench.grading HARDVERIFY.jsonl OMNI_RULE_GRADED.jsonl GSM8K.jsonl
 """
 
 import argparse
 import logging
+import re
 import threading
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ from wtv.answers.read import read_answers
 from wtv.cli.common import emit
 from wtv.grading.pool import TIME_LIMIT
 from wtv.grading.rules import Attempt, Rules
+from wtv.problems.read import read_problems
 
 Grader = Callable[[list[Attempt]], list[bool | None]]
 
@@ -70,6 +72,22 @@ def omni(path: str) -> None:
     emit(records, as_json=False)
 
 
+def closing_sentences(path: str) -> None:
+    """GSM8K's own solutions without their last line, `#### 18`, are right answers in prose."""
+    problems = read_problems(path)
+    cells = zip(problems.cells("answer"), problems.cells("solution"), problems.texts, strict=True)
+    attempts = [
+        Attempt(answer, re.sub(r"<<.*?>>|\n####.*", "", solution), problem)
+        for answer, solution, problem in cells
+    ]
+    verdicts = by_rules(attempts)
+    found = Counter(verdicts)
+    emit([{"true": found[True], "false": found[False], "undecided": found[None]}], as_json=False)
+    for attempt, verdict in zip(attempts, verdicts, strict=True):
+        if verdict is False:
+            print(f"  {attempt.reference}: {str(attempt.generation).splitlines()[-1]}")
+
+
 def tower() -> None:
     peak, done = 0, threading.Event()
 
@@ -94,8 +112,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("hardverify")
     parser.add_argument("omni_rule_graded")
+    parser.add_argument("gsm8k")
     paths = parser.parse_args()
     logging.disable(logging.WARNING)
     omni(paths.omni_rule_graded)
     hardverify(paths.hardverify)
+    closing_sentences(paths.gsm8k)
     tower()

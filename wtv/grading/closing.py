@@ -24,7 +24,8 @@ CONCLUDES = re.compile(
 REFERS_BACK = re.compile(r"\W*(?:this|that|it|these|those)\b(?! means)(?!.*(?:=|\btotal\b))", re.I)
 _COURTESY = re.compile(
     r"^\W*(?:(?:I )?hope|(?:please )?let me know|feel free|thank|enjoy|happy|glad|good luck|would "
-    r"you|if you (?:have|need|want|'d)|do you)\b|^\W*(?:done|q\.?e\.?d|(?:this|that)\b\D*)?\W*$",
+    r"you|if you (?:have|need|want|'d)|do you)\b"
+    r"|^\W*(?:done|q\.?e\.?d|(?:this|that)\b(?!.*, so )\D*)?\W*$",
     re.I,
 )
 _AFTERWORD = re.compile(

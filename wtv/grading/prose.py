@@ -49,7 +49,7 @@ _ASIDES = re.compile(
     r"(?<=\s)\((?!or\b)(?=[^()]*(?:[a-z]{2}|\d ?[-+*/x×] ?\$?\d))[^()]*\)|^\W*Step \d+"
     r"|(?:^\W*(?:As|Given)|\b(?:[Ss]ince|[Bb]ecause))\b(?!.* is [^a-z]*=)"
     r".*?(?:, (?!and\b|\d+,|\d+ and)|$)"
-    r"|(?<=\w), (?:which is [^,]*\b(?:than|as|of)|as|compared|instead of|rather than|not)\b.*"
+    r"|(?<=\w), (?:which is [^,]*\b(?:than|as|of)|as|compared|instead of|rather than|not)\b[^=]*$"
     r"|^.*(?:(?:[,;]| and) (?:so|therefore|thus|hence|giving|leaving|making|for a total)"
     r"|\bwhich (?:makes|gives|leaves|means|comes)|, we (?:get|find|have|obtain)"
     r"|\bround(?:s|ed|ing)(?: up| down)?(?=[^\d.]*\d))\b(?=.*\d)",

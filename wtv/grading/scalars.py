@@ -141,9 +141,7 @@ def _same_amount(a: Scalar, b: Scalar) -> bool | None:
         return verdict if spellings else None
     marked, bare = (a, b) if a.unit else (b, a)
     if marked.unit.startswith("base "):
-        # A reference in a base shows that the problem asks for one. Any other bare number may be
-        # in that base or in ten.
-        return True if verdict and marked is a else None
+        return _same_numeral(marked, bare, verdict) if marked is a else None
     if marked.unit in ("%", "°"):
         factor = sympy.Rational(1, 100) if marked.unit == "%" else sympy.pi / 180
         converted = _same_value(replace(marked, value=marked.value * factor), bare)
@@ -155,6 +153,13 @@ def _same_amount(a: Scalar, b: Scalar) -> bool | None:
         if any(ratio in (step, 1 / sympy.S(step)) for step in _UNIT_STEPS):
             return None  # the bare number may be in another unit
     return verdict
+
+
+def _same_numeral(reference: Scalar, answer: Scalar, same_digits: bool | None) -> bool | None:
+    """A reference in a base shows that the problem asks for it. The answer may still be in ten."""
+    base = int(reference.unit.removeprefix("base "))
+    value = sum(int(digit) * base**place for place, digit in enumerate(str(reference.value)[::-1]))
+    return same_digits or (None if answer.value == value else same_digits)
 
 
 def any_of(verdicts: list[bool | None]) -> bool | None:
