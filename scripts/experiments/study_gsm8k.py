@@ -14,6 +14,7 @@ are used. The report covers whatever is there.
 import argparse
 import logging
 import pickle
+import shutil
 from functools import cached_property
 from pathlib import Path
 
@@ -30,6 +31,7 @@ TEMPLATE = (
 )
 MAX_NEW_TOKENS = 320
 CUTS = 5
+POOLS = ("mean", "last")
 PROBLEM = ["id", "problem", "answer"]
 ANSWER = ["model", "model_generation", "finish_reason"]
 STAGES = ("states", "loss", "probe", "ablation", "answers", "trace")
@@ -81,7 +83,7 @@ class Study:
         reworded = rows[rows["held_out"]].assign(problem=rows["reworded"])
         for name, texts in (("questions.h5", rows), ("reworded.h5", reworded)):
             if not is_whole(self.folder / name):
-                options = {"model": self.model, "prompt": "raw", "pool": "mean,last"}
+                options = {"model": self.model, "prompt": "raw", "pool": POOLS}
                 wtv.extract(texts[["id", "problem", "seen"]], out=self.folder / name, **options)
 
     def loss(self):
@@ -102,28 +104,32 @@ class Study:
         return read(out)
 
     def probe(self):
-        """Every layer on all questions; then trained on the first half, and tested reworded."""
+        """Each layer and pool on all questions; then trained on the first half, and tested on the
+        rewordings of the second. The first half alone chooses the direction that is kept."""
         if (self.folder / "projections.jsonl").exists():
             return
         dump, reworded = self.folder / "questions.h5", self.folder / "reworded.h5"
-        labels = read(self.folder / "loss.jsonl")
-        labels["seen_in_first_half"] = labels["seen"].astype(object).where(~labels["held_out"])
-        labels = labels[["id", "problem", "loss", "seen_in_first_half"]]
-        every = wtv.probe(dump, target="seen", labels=labels, baseline=["loss"], pool="mean")
-        save(every.table, self.folder / "probe.jsonl")
-        first_half = labels.drop(columns="loss").rename(columns={"seen_in_first_half": "seen"})
-        direction = self.folder / "seen.npz"
-        options = {"target": "seen", "labels": first_half, "pool": "mean", "overwrite": True}
-        carried = wtv.probe(dump, test=reworded, out=direction, **options)
-        save(carried.table, self.folder / "carried.jsonl")
-        print(*every.findings, *carried.findings, sep="\n")
-        projections = [
-            wtv.project(each, directions=direction, pool="mean").table.set_axis(
-                ["id", name], axis=1
-            )
-            for name, each in (("original", dump), ("reworded", reworded))
-        ]
-        save(pd.merge(*projections), self.folder / "projections.jsonl")
+        losses = read(self.folder / "loss.jsonl")[["problem", "loss"]]
+        rows = self.originals
+        apart = rows.assign(problem=rows["reworded"].fillna(rows["problem"]), split=rows["seen"])
+        every, carried = [], []
+        for pool in POOLS:
+            found = wtv.probe(dump, target="seen", labels=losses, baseline=["loss"], pool=pool)
+            options = {"labels": apart[["problem", "split"]], "pool": pool, "overwrite": True}
+            out = self.folder / f"seen_{pool}.npz"
+            tested = wtv.probe(dump, target="split", test=reworded, out=out, **options)
+            print(pool, *found.findings, *tested.findings, sep="\n")
+            every.append(found.table.assign(pool=pool))
+            carried.append(tested.table.assign(pool=pool))
+        save(pd.concat(every), self.folder / "probe.jsonl")
+        save(pd.concat(carried), self.folder / "carried.jsonl")
+        pool = max(carried, key=lambda table: table["score"].max())["pool"].iloc[0]
+        direction = shutil.copy(self.folder / f"seen_{pool}.npz", self.folder / "seen.npz")
+        original, rewording = (
+            wtv.project(each, directions=direction, pool=pool).table for each in (dump, reworded)
+        )
+        both = original.merge(rewording, on="id").set_axis(["id", "original", "reworded"], axis=1)
+        save(both, self.folder / "projections.jsonl")
 
     def ablation(self):
         """The loss of held-out questions without the direction, and without random ones."""

@@ -5,10 +5,10 @@ import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from sklearn.metrics import roc_auc_score
 
-RESAMPLES = 4000
+RESAMPLES = 2000
 COLOURS = {"seen": "#D55E00", "unseen": "#0072B2", "probe": "#009E73", "control": "#777777"}
+COLOURS["reworded"] = "#CC79A7"
 STYLE = {"font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
 STYLE |= {"legend.frameon": False, "lines.markersize": 4, "lines.linewidth": 1.2}
 
@@ -100,24 +100,34 @@ def timing(axes, originals, trace):
 
 def auroc(values, seen):
     def score(ours, theirs):
-        return roc_auc_score([1] * len(ours) + [0] * len(theirs), [*ours, *theirs])
+        return (np.sign(ours[:, None] - theirs).mean() + 1) / 2
 
     return interval(score, values[seen], values[~seen])
 
 
-def probes(axes, originals, folder):
+def probes(panels, originals, folder):
     every, carried = read(folder / "probe.jsonl"), read(folder / "carried.jsonl")
-    columns = ["layer", "score", "low", "high", "text_baseline", "loss_baseline"]
-    table = every[columns].join(carried[["test", "test_low", "test_high", "test_text_baseline"]])
-    print(f"\nThe probe's AUROC\n{table.round(3).to_string(index=False)}")
+    columns = ["pool", "layer", "score", "low", "high", "text_baseline", "loss_baseline"]
+    tables = every[columns].join(carried[["test", "test_low", "test_high", "test_text_baseline"]])
+    print(f"\nThe probe's AUROC\n{tables.round(3).to_string(index=False)}")
     losses = read(folder / "loss.jsonl")
     held_out = read(folder / "projections.jsonl").merge(originals[["id", "seen"]])
     rows = {name: auroc(held_out[name], held_out["seen"]) for name in ("original", "reworded")}
     rows["loss, all problems"] = auroc(-losses["loss"], losses["seen"])
-    layer = np.load(folder / "seen.npz")["layer"]
-    show(f"The saved direction, of layer {layer}, on held-out problems", {"AUROC": rows}, ".3f")
+    with np.load(folder / "seen.npz") as saved:
+        title = f"The direction of layer {saved['layer']} ({saved['pool']}), on held-out problems"
+    show(title, {"AUROC": rows}, ".3f")
+    for axes, (pool, table) in zip(panels, tables.groupby("pool", sort=False), strict=True):
+        layer_curves(axes, table)
+        axes.set_title(f"Seen against unseen: {pool} state")
+    panels[0].figure.legend(
+        *panels[0].get_legend_handles_labels(), ncols=4, loc="outside lower center"
+    )
+
+
+def layer_curves(axes, table):
     x = np.arange(len(table))
-    for prefix, label, colour in (("", "questions", "probe"), ("test_", "reworded", "unseen")):
+    for prefix, label, colour in (("", "questions", "probe"), ("test_", "reworded", "reworded")):
         score = table["test" if prefix else "score"]
         axes.plot(x, score, color=COLOURS[colour], label=f"probe, {label}")
         ends = (table[f"{prefix}low"], table[f"{prefix}high"])
@@ -125,8 +135,7 @@ def probes(axes, originals, folder):
     for name, line in (("loss", "--"), ("text", ":")):
         axes.plot(x, table[f"{name}_baseline"], line, color=COLOURS["control"], label=f"the {name}")
     axes.set_xticks(x[::5], table["layer"][::5])
-    axes.set(xlabel="layer", ylabel="AUROC", title="Telling seen from unseen", ylim=(0.2, 1.02))
-    axes.legend(ncols=2, loc="lower right", fontsize=7)
+    axes.set(xlabel="layer", ylabel="AUROC", ylim=(0.25, 1.02))
 
 
 def ablation(axes, folder):
@@ -145,8 +154,8 @@ def ablation(axes, folder):
     for x, row in enumerate(rows.values()):
         errorbars(axes, [x], [row["seen - unseen"]], color=COLOURS["control" if x else "probe"])
     axes.axhline(0, color=COLOURS["control"], linewidth=0.6, linestyle=":")
-    axes.set_xticks(range(len(rows)), ["probe", *["random"] * len(randoms)])
-    axes.set(xlabel="direction removed", ylabel="narrowing of the gap in loss, nats")
+    axes.set_xticks(range(len(rows)), ["probe", *range(len(randoms))])
+    axes.set(xlabel="removed: the probe's, or a random one", ylabel="narrowing of the gap, nats")
     axes.set_title("Ablation")
 
 
@@ -155,7 +164,8 @@ def write(folder, originals, graded):
         figures = {
             name: Figure((7, 2.6), layout="constrained") for name in ("answers", "directions")
         }
-        first, second, third, fourth = (a for f in figures.values() for a in f.subplots(1, 2))
+        first, second = figures["answers"].subplots(1, 2)
+        *third, fourth = figures["directions"].subplots(1, 3)
         accuracy(first, originals, graded)
         if traces := sorted(folder.glob("trace_?.jsonl")):
             timing(second, originals, pd.concat(map(read, traces)))
