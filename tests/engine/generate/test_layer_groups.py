@@ -52,10 +52,12 @@ def test_rows_that_barely_pass_the_window_keep_their_pages():
 
 
 @pytest.fixture(scope="module")
-def gemma(tmp_path_factory):
+def model(tmp_path_factory):
+    """A random Gemma only repeats its last token, whatever it attends to. This one does not."""
     kinds = ["sliding_attention"] * 2 + ["full_attention"]
-    settings = {"sliding_window": 70, "layer_types": kinds, "max_position_embeddings": 512}
-    folder = tiny.save_model(tmp_path_factory.mktemp("gemma"), "gemma3_text", **settings)
+    settings = {"use_sliding_window": True, "sliding_window": 70, "layer_types": kinds}
+    folder = tmp_path_factory.mktemp("qwen2")
+    tiny.save_model(folder, "qwen2", max_position_embeddings=512, **settings)
     return wtv.load_model(folder, device="cpu")
 
 
@@ -69,7 +71,7 @@ def poisoned_pages(monkeypatch):
 
 @torch.no_grad()
 def require_greedy(model, prompts, answers, limits):
-    assert list(map(len, answers)) == limits
+    assert list(map(len, answers)) == limits and len(set(answers[-1])) > limits[-1] / 3
     for prompt, answer in zip(prompts, answers, strict=True):
         logits = model.module(torch.tensor([prompt + answer]), use_cache=False).logits[0]
         assert logits[len(prompt) - 1 : -1].argmax(dim=1).tolist() == answer
@@ -79,7 +81,7 @@ def require_greedy(model, prompts, answers, limits):
 @pytest.mark.parametrize(
     ("seed", "steps", "budget", "pages"), [(0, 1, 1024, 60), (1, 8, 90, 22), (2, 3, 300, 16)]
 )
-def test_any_mix_of_sharing_chunks_and_evictions(gemma, seed, steps, budget, pages, monkeypatch):
+def test_any_mix_of_sharing_chunks_and_evictions(model, seed, steps, budget, pages, monkeypatch):
     rng = np.random.default_rng(seed)
     prompts = [TEXT[: rng.integers(0, 330)] + TEXT[-rng.integers(1, 5) :] for _ in range(5)]
     prompts += [TEXT[:330], TEXT[:330], TEXT[:329], TEXT[:329], TEXT[:60], TEXT[:1]]
@@ -87,12 +89,12 @@ def test_any_mix_of_sharing_chunks_and_evictions(gemma, seed, steps, budget, pag
     monkeypatch.setitem(loop.STEPS, "cpu", steps)
     monkeypatch.setattr(loop, "token_budget", lambda _: budget)
     with cache_of(pages), watched() as run:
-        answers = ids_of(gemma, prompts, Sampling(), limits=limits, end_ids=())
+        answers = ids_of(model, prompts, Sampling(), limits=limits, end_ids=())
     assert run.scheduler.windows == (70, 70, 0) and not run.scheduler.too_long
-    require_greedy(gemma, prompts, answers, limits)
+    require_greedy(model, prompts, answers, limits)
 
 
-def test_a_prefill_that_runs_out_of_memory_does_not_read_what_it_overwrote(gemma, monkeypatch):
+def test_a_prefill_that_runs_out_of_memory_does_not_read_what_it_overwrote(model, monkeypatch):
     monkeypatch.setattr(loop, "token_budget", lambda _: 150)
     passes = []
 
@@ -101,7 +103,7 @@ def test_a_prefill_that_runs_out_of_memory_does_not_read_what_it_overwrote(gemma
         if passes[-2:] == [150, 150]:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    with gemma.anatomy.blocks[2].register_forward_pre_hook(run_out):
-        answers = ids_of(gemma, [TEXT], Sampling(3), end_ids=())
-    assert sum(passes[passes.index(150) + 2 :]) == 399 + 3
-    require_greedy(gemma, [TEXT], answers, [3])
+    with model.anatomy.blocks[2].register_forward_pre_hook(run_out):
+        answers = ids_of(model, [TEXT], Sampling(12), end_ids=())
+    assert sum(passes[passes.index(150) + 2 :]) == 399 + 12
+    require_greedy(model, [TEXT], answers, [12])

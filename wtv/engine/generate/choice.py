@@ -210,8 +210,9 @@ def attend_over_pages(
     slots = every_slot[np.arange(every_slot.shape[1]) < lengths[:, None]]
     cache = cache_class(shape_of(call), int(counts.sum()))
     cache.store(k, v, upload(slots, q.device))
-    columns = (table, lengths.astype(np.int32), slots[np.cumsum(lengths) - 1])
-    return cache.attend(q, BlockTables(*(upload(each, q.device) for each in columns)), call.scoring)
+    held, newest = lengths.astype(np.int32), slots[np.cumsum(lengths) - 1]
+    tables = BlockTables(upload(table, q.device), upload(held, q.device), upload(newest, q.device))
+    return cache.attend(q, tables, call.scoring)
 
 
 @torch.inference_mode()
