@@ -34,7 +34,7 @@ EXTRAS["dev"] = [
 
 setup(
     name="wtv",
-    version="0.2.0",
+    version="0.3.0",
     description="Hidden states of language models on math problems: extract, measure, grade, draw",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -8,6 +8,7 @@ import click
 
 import wtv
 from wtv.cli.main import main
+from wtv.problems.names import ROLES
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 RENAMED = {"import": "import_vectors", "problems": "make_problems", "report": "write_report"}
@@ -26,7 +27,16 @@ def page() -> str:
         for name, command in commands.items()
     ]
     sections = [_section(name, command) for name, command in commands.items()]
-    return "\n".join([HEAD, "| Command | What it does |", "|---|---|", *contents, "", *sections])
+    table = ["| Command | What it does |", "|---|---|", *contents, ""]
+    return "\n".join([HEAD, *table, *sections, _column_names()])
+
+
+def _column_names() -> str:
+    rows = [f"| `{role}` | {', '.join(names)} |\n" for role, names in ROLES.items()]
+    return (
+        "## Column names\n\nThese names give a column its [role](input.md#roles). Of several, the "
+        f"first wins.\n\n| Role | Names |\n|---|---|\n{''.join(rows)}"
+    )
 
 
 def _section(name: str, command: click.Command) -> str:

@@ -1,20 +1,29 @@
-"""The Python examples in the docs run, page by page, and the docs' links lead somewhere."""
+"""The docs' examples run, page by page, their links lead somewhere, and the reference is current.
+
+Blocks of `python`, `bash` and `console` run in the order of the page, with a tiny model in place
+of each real one. A block of `sh` needs GPUs or a server, so only its options are checked.
+"""
 
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 import tiny
 
 import wtv
+from scripts import reference
+from wtv.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
-MODEL_NAME = re.compile(
-    r'"(?:gpt2|distilgpt2|(?:HuggingFaceTB|Qwen|meta-llama|EleutherAI)/[\w.-]+)"'
-)
+MANUAL = [page for page in PAGES if page.parent.name != "results"]  # those take hours
+EXAMPLE = re.compile(r"^```(python|bash|console|sh)\n(.*?)^```", re.M | re.S)
+MODEL_NAME = re.compile(r"\b(?:gpt2|(?:HuggingFaceTB|Qwen|meta-llama|EleutherAI)/[\w.-]+)")
+WTV = re.compile(r"(?:.* -m )?wtv[ -](.*)", re.S)
+SETS_UP = ("scripts/", "source ", "pip ")
+MOST_WORDS = 18_000
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]+))?\)")
 
 
@@ -42,17 +51,63 @@ def files(model, tmp_path_factory):
     return folder
 
 
+def commands(kind, code):
+    lines = code.replace("\\\n", "").splitlines()
+    if kind == "console":
+        return [line[2:] for line in lines if line.startswith("$ ")]
+    return [line for line in lines if line.strip() and not line.startswith(("#", *SETS_UP))]
+
+
+def in_bash(variables, command):
+    return subprocess.check_output(["bash", "-ec", "\n".join([*variables, command])], text=True)
+
+
+def run_command(command, kind, variables, cli):
+    """bash expands the words of a wtv command, which then runs in this process: that is quicker."""
+    if own := WTV.fullmatch(command):
+        name, *arguments = in_bash(variables, f"printf '%s\\0' {own[1]}").split("\0")[:-1]
+        if kind == "sh":
+            main.commands[name].make_context(name, arguments)
+        else:
+            cli(name, *arguments)
+    elif re.match(r"[A-Z_]+=", command):
+        variables.append(command)
+    elif kind != "sh":
+        in_bash(variables, command)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=name
+    "page", [p for p in MANUAL if EXAMPLE.search(p.read_text("utf-8"))], ids=name
 )
-def test_examples_run(page, model, files, tmp_path, monkeypatch):
+def test_examples_run(page, model, files, cli, tmp_path, monkeypatch):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
-    for code in EXAMPLE.findall(page.read_text("utf-8")):
-        exec(compile(MODEL_NAME.sub(repr(str(model)), code), name(page), "exec"), names)
-    assert len(names) > 2
+    monkeypatch.setattr("wtv.jobs.solve.prompting.TOKENS", 8)  # a tiny model never ends by itself
+    names, variables = {"__name__": "example"}, []
+    for kind, code in EXAMPLE.findall(page.read_text("utf-8")):
+        code = MODEL_NAME.sub(str(model), code)
+        if kind == "python":
+            exec(compile(code, name(page), "exec"), names)
+            continue
+        for command in commands(kind, code):
+            run_command(command, kind, variables, cli)
+
+
+def test_no_command_hides_in_a_block_that_is_not_run():
+    for page in MANUAL:
+        blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+        others = [code for kind, code in blocks if kind in ("", "text")]
+        assert not re.search(r"^(\$ )?wtv[ -]", "".join(others), re.M), page
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text("utf-8") == reference.page(), "python -m scripts.reference"
+
+
+def test_the_guide_stays_short():
+    guide = [page for page in MANUAL if page.parent.name == "docs" and page != reference.PAGE]
+    assert sum(len(page.read_text("utf-8").split()) for page in guide) <= MOST_WORDS
 
 
 def anchors(page):
