@@ -38,7 +38,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "smol"
 SET = 24  # problems in each set: the trained, the untouched and the control
 TRAINED_BLOCKS = 6
-REQUESTS, NEW_TOKENS = 64, 24
+REQUESTS, NEW_TOKENS = 48, 24
 NATS = 1e-3
 # transformers gives this text other ids than the model's tokenizer.json does.
 STEPS = {"problem": "Do these steps:\n\n1. Add 12 and 30.\n\n2. Halve it.", "answer": "21"}
@@ -210,14 +210,14 @@ def speed(vllm: Path, original: Path, path: Path, work: Path) -> Iterator[Check]
     slowly = {"out": work / "killed.jsonl", "max_new_tokens": 8, "concurrency": 4, "retries": 1}
     slowly["temperature"] = 0  # vLLM's CPU build crashes when it splits a seeded sample's prompt
     with serving(vllm, original, work) as (place, kill):
-        # This fills the prefix cache, so that no side is the first to meet a prompt.
+        # A warm-up, so that no side is the first to meet a prompt.
         rows = solved(out, problems, temperature=0, max_new_tokens=1, **place)
         rates = [(all_at_once(place, rows), by_wtv(place, problems, out)) for _ in range(2)]
         best, own = np.mean(rates, axis=0)
         found = f"{own:.0f} tokens a second, {own / best:.0%} of the {best:.0f} of all at once"
         yield f"default options give {found}", own >= 0.9 * best
-        few = by_wtv(place, problems[:16], out, concurrency=8)
-        print(f"        (--concurrency 8 gives {few:.0f})")
+        few = by_wtv(place, problems[:8], out, concurrency=8)
+        print(f"        (8 at a time give {few:.0f})")
         run = partial(wtv.solve, problems[:16], **place, **slowly)
         stored = stored_before_a_kill(run, kill, work / "killed.jsonl")
     with serving(vllm, original, work) as (place, _):
