@@ -12,11 +12,12 @@ from wtv.jobs.audit.verdict import FEWEST
 
 LOWEST_SHARE = 0.2
 # A paraphrase keeps a problem's numbers, so their loss counts apart. It spreads about three times
-# as widely as the whole text's and the answer's, so this weight gives the three an equal say.
+# as widely as the whole text's, so this weight gives the two an equal say.
 NUMBER_WEIGHT = 1 / 3
 # A paraphrase is found mostly by its answer. But a released model that saw a problem may still not
-# expect its answer without reasoning, and at full weight that noise hides the trace of the text.
-ANSWER_WEIGHT = 1 / 2
+# expect its answer without reasoning. So the answer adds its probability, by which a known answer
+# counts and a hard one does not hide the trace of the text, as its loss would.
+ANSWER_WEIGHT = 2
 FORM_PREFIXES = ("", "chat_")
 RANKING = "none: a ranking"
 
@@ -82,12 +83,12 @@ def too_few_unseen(count: int) -> WtvError:
 
 def with_usual_answer(scores: pd.DataFrame, form: str) -> pd.Series:
     """A form's exposure, where a problem without a reference answer gets the median one's score."""
-    answer = scores[f"{form}answer_exposure"]
-    return scores[f"{form}text_exposure"] + ANSWER_WEIGHT * answer.fillna(answer.median())
+    whole, text = scores[f"{form}exposure"], scores[f"{form}text_exposure"]
+    return whole.fillna(text + (whole - text).median())
 
 
 def exposures(table: pd.DataFrame) -> pd.DataFrame:
-    """In nats a token, less the reference model's if there is one. That model reads raw text."""
+    """Less the reference model's, if there is one. That model reads raw text only."""
     forms = []
     for form in FORM_PREFIXES:
         if not form or f"{form}loss" in table:
@@ -113,7 +114,7 @@ def _one_models(table: pd.DataFrame, start: str) -> pd.DataFrame:
     text, answer = of_text(""), -column("answer_loss")
     return pd.DataFrame(
         {
-            "exposure": text + ANSWER_WEIGHT * answer,
+            "exposure": text + ANSWER_WEIGHT * np.exp(answer),
             "text_exposure": text,
             "answer_exposure": answer,
             "solution_exposure": of_text("solution_"),

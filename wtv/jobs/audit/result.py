@@ -71,8 +71,8 @@ class Audit(Result):
             axes.axvline(0, color=BLACK, linewidth=0.8)
             label = "log p of a problem less that of its twin (nats)"
         else:
-            unit = "nats a token" if self.control is None else "the control's standard deviations"
-            label = f"{score.replace('_', ' ')} ({unit})"
+            unit = "" if self.control is None else " (standard deviations of the control)"
+            label = score.replace("_", " ") + unit
         axes.set(xlabel=label, ylabel="% of the set")
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
 

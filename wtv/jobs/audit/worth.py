@@ -81,8 +81,8 @@ def worth(
     for theirs in Origin.of_rows(records, f"the answers in {run.source}"):
         findings += theirs.note(origin)
     named = groups | {f"{a} less {b}": found for (a, b), found in gaps.items()}
-    rows = [(name, found.families, *found[:3]) for name, found in named.items()]
-    table = pd.DataFrame(rows, columns=["group", "n", "accuracy", "low", "high"])
+    lines = [(name, found.families, *found[:3]) for name, found in named.items()]
+    table = pd.DataFrame(lines, columns=["group", "n", "accuracy", "low", "high"])
     return Worth(table, findings, own)
 
 
