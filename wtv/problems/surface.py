@@ -145,8 +145,8 @@ def _bound_letters(text: str, parts: list[str], answer: str) -> set[str]:
     formulas = " ".join(parts[1::2])
     letters = set(re.findall("[a-z]", _bare(formulas)))
     # Unless the problem names the tuple, the alphabet gives the order of the values in (4, 3).
-    has_tuple = re.search(r"\([^()\[\]]*[,;][^()\[\]]*\)|pmatrix", answer) and "infty" not in answer
-    has_tuple = has_tuple or ("," in answer and re.search(r"(?i)\b(system|solve)\b", text))
+    is_tuple = re.search(r"\([^()\[\]]*[,;][^()\[\]]*\)|pmatrix", answer) and "infty" not in answer
+    has_tuple = is_tuple or ("," in answer and re.search(r"(?i)\b(system|solve)\b", text))
     if has_tuple and len(letters) > 1 and not _NAMED_TUPLE.search(_bare(formulas)):
         return letters
     if _SCIENCE.search(text):
