@@ -4,8 +4,10 @@ python -m scripts.experiments.tensor_parallel
 """
 
 import argparse
+import os
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from scripts.support.reference import relative
 from scripts.support.workers import on_forked
 from wtv.engine.model.source import open_model
 from wtv.engine.model.tensor_parallel import own_share
-from wtv.jobs.distributed import Workers
+from wtv.jobs.distributed import Workers, on_workers
 from wtv.options import ModelOptions
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -66,16 +68,19 @@ def save_family(family: str, folder: Path, **settings: Any) -> Path:
 
 def run_jobs(models: Sequence[Path], jobs: Sequence[str], size: int) -> dict[str, dict[str, Any]]:
     """By model, what each job gives with groups of `size` workers, and this worker's share."""
-    workers, found = Workers(size), {}
+    found = {}
     for model in models:
-        source = open_model(model, workers.place(ModelOptions(device="cpu")))
-        blocks = torch.nn.ModuleList(source.load().anatomy.blocks)
-        found[model.name] = {"share": own_share(blocks)}
+        found[model.name] = {"share": on_workers(None, "cpu", model, partial(_share, model), size)}
         for job in jobs:
-            out = model.with_name(f"{model.name}-{job}-{workers.count}-{size}")
+            out = model.with_name(f"{model.name}-{job}-{os.environ.get('WORLD_SIZE')}-{size}")
             options = {"model": model, "device": "cpu", "tensor_parallel": size}
             found[model.name] |= _run(job, out, options)
     return found
+
+
+def _share(model: Path, workers: Workers) -> float:
+    loaded = open_model(model, workers.place(ModelOptions(device="cpu"))).load()
+    return own_share(torch.nn.ModuleList(loaded.anatomy.blocks))
 
 
 def _run(job: str, out: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -118,7 +123,7 @@ def compare(
     for count, size in shapes:
         everyone = on_forked(count, run_jobs, models, jobs, size)
         for name, ours in everyone[0].items():
-            row = {"model": name, "workers": count, "group": size, "paths": ours["paths"]}
+            row = {"model": name, "workers": count, "group": size, "paths": ours.get("paths")}
             row["share"] = max(found[name]["share"] for found in everyone)
             rows.append(row | {job: difference(ours[job], alone[name][job]) for job in jobs})
     return pd.DataFrame(rows)
@@ -127,12 +132,16 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         models = [save_family(family, Path(folder)) for family in arguments.families]
-        table = compare(models, JOBS, [(2, 2), (4, 2)])
+        table = compare(models, arguments.jobs, [(2, 2), (4, 2)])
     print(table.to_string(index=False))
-    if not (table[list(JOBS)] < TOLERANCE).all(axis=None) or table["share"].max() > LARGEST_SHARE:
+    if (
+        not (table[arguments.jobs] < TOLERANCE).all(axis=None)
+        or table["share"].max() > LARGEST_SHARE
+    ):
         raise SystemExit(1)
 
 

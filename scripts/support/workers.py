@@ -3,6 +3,7 @@
 No launcher watches them, as with workers on separate nodes.
 """
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -60,6 +61,7 @@ def forked(count: int, function: Callable[..., Any], *arguments: Any) -> Iterato
 def _work(variables: dict, pipe: Any, function: Callable[..., Any], arguments: tuple) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
+    gc.freeze()  # or every collection would walk through all that was imported
     try:
         outcome = function(*arguments)
     except BaseException as error:

@@ -277,8 +277,12 @@ def on_workers(
 
 
 def _with_workers(job: Callable[[Workers], Made], tensor_parallel: int) -> Made:
+    was_formed = dist.is_initialized()
     try:
-        return job(Workers(tensor_parallel))
+        made = job(Workers(tensor_parallel))
+        if tensor_parallel > 1 and dist.is_initialized() and not was_formed:
+            dist.destroy_process_group()  # with the dozen that each model's mesh has added
+        return made
     except OutOfStep as stop:
         cause = stop.__cause__
     if isinstance(cause, torch.OutOfMemoryError | MemoryError):

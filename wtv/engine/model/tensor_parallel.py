@@ -131,7 +131,7 @@ def _require_even_shares(
     checkpoint: Checkpoint, plan: dict[str, str], has_experts: bool, size: int
 ) -> None:
     """No worker can hold a part of a head or of an expert."""
-    names = {}
+    names: dict[str, str] = {}
     if any(style == "colwise" and "att" in name for name, style in plan.items()):
         names |= {"num_attention_heads": "heads", "num_key_value_heads": "key and value heads"}
     if has_experts:

@@ -9,6 +9,7 @@ from wtv.engine.capture import capture
 from wtv.engine.forward.scheduler import Scheduler, schedule
 from wtv.engine.model.loading import Model, dtype_name
 from wtv.engine.model.source import ModelSource
+from wtv.engine.tuning.products import fast_products
 from wtv.jobs.distributed import Workers
 from wtv.jobs.extract.options import Request
 from wtv.jobs.extract.output import Output
@@ -28,7 +29,8 @@ def run(request: Request, source: ModelSource, workers: Workers) -> list[dict[st
         request = request.on_day(output.first_day(request.style.day))
         # Each row of the file becomes a prompt, with its response if it has one, and then ids.
         sequences, model = tokenize_and_load(request, source)
-        layers = model.anatomy.select(request.layers, model.device)
+        with fast_products(model):  # layers are found by running a few tokens
+            layers = model.anatomy.select(request.layers, model.device)
         intervention = _intervention(sequences.problems, model)
         # That fixes every shape, so the whole file is laid out now, or an earlier one taken up.
         layout = dump_layout(request, source, sequences, layers, intervention)
