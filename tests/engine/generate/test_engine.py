@@ -137,6 +137,16 @@ def test_wrong_tiles_are_not_used(llama, expected, monkeypatch, caplog):
     assert "Going on without tiled weights" in caplog.text and run.scheduler
 
 
+def test_the_blocks_are_found_before_the_model_is_tuned(tmp_path):
+    model, tuned = load(tmp_path, "llama"), []
+    layer = model.trunk.layers[0].mlp.up_proj
+    with layer.register_forward_hook(
+        lambda *_: tuned.append(("anatomy" in vars(model), "forward" in vars(layer)))
+    ):
+        ids_of(model, PROMPTS[5:], Sampling(1))
+    assert (False, True) not in tuned and tuned[-1] == (True, True)
+
+
 def test_the_experts_code_does_not_depend_on_the_number_of_rows(tmp_path):
     model = load(tmp_path, "mixtral")
     before, seen = model.config._experts_implementation, []
