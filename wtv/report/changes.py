@@ -17,7 +17,7 @@ def changes(original: str, variant: str) -> tuple[list[tuple[int, int]], str]:
     old, new = _PIECE.findall(original), _PIECE.findall(variant)
     lengths = (len(piece.encode("utf-16-le", "surrogatepass")) // 2 for piece in new)
     offsets = [0, *accumulate(lengths)]
-    marks, told = [], {}
+    marks, told = [], []
     matcher = SequenceMatcher(None, old, new, autojunk=False)
     for kind, old_start, old_end, start, end in matcher.get_opcodes():
         if kind == "equal":
@@ -25,5 +25,5 @@ def changes(original: str, variant: str) -> tuple[list[tuple[int, int]], str]:
         marks.append((offsets[start], offsets[end]))
         before, after = "".join(old[old_start:old_end]).strip(), "".join(new[start:end]).strip()
         if before and max(len(before), len(after)) <= LONGEST_TOLD:
-            told[f"{before} → {after or 'nothing'}"] = None
-    return marks, "; ".join(told) if len(told) <= MOST_TOLD else ""
+            told.append(f"{before} → {after or 'nothing'}")
+    return marks, "; ".join(dict.fromkeys(told)) if len(set(told)) <= MOST_TOLD else ""

@@ -79,7 +79,7 @@ class _Axes:
     @classmethod
     def of(cls, charts: Sequence[Curves]) -> "_Axes":
         names = dict.fromkeys(name for curves in charts for name in curves.lines)
-        values = defaultdict(list)
+        values: dict[str, list[float]] = defaultdict(list)
         for curves in charts:
             values[curves.title].extend(np.concatenate(list(curves.lines.values())))
         ranges = {

@@ -22,7 +22,7 @@ ACCURACY = (
 MAP = (
     "A hidden state is the vector that the model holds for a problem at one layer. Each dot is a "
     "problem, and near dots have similar states, as far as two dimensions can show it. Each axis "
-    "says how closely it follows the problem's length alone: ρ is a rank correlation, and 1 means "
+    "says how closely it follows the problem's length alone: a correlation of 1 means "
     "that it shows nothing else. A problem with several classes is a pie of their colours."
 )
 MAP_QUALITY = (

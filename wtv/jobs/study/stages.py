@@ -165,7 +165,7 @@ def run_stages(plan: Plan, folder: StudyFolder) -> Evidence:
 
 def _extract_and_solve(plan: Plan, folder: StudyFolder) -> None:
     """All read one template, so the states are those behind the answers."""
-    asking = plan.model | {
+    asking: dict[str, Any] = plan.model | {
         "prompt": plan.style.mode,
         "system": plan.style.system,
         "template": folder.write(files.PROMPT, plan.wording + "\n"),
@@ -227,7 +227,11 @@ def _audit(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> Audit:
 
 def _lens(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> None:
     path, answers = folder.stage(files.LENS), folder / files.ANSWERS
-    options = plan.model | {"cue": cue, "out": folder / files.DEPTHS, "overwrite": True}
+    options: dict[str, Any] = plan.model | {
+        "cue": cue,
+        "out": folder / files.DEPTHS,
+        "overwrite": True,
+    }
     try:
         found = lens(answers, **options)
     except NoHead as error:
