@@ -109,9 +109,10 @@ def is_on_one_device(model: Model) -> bool:
 @contextmanager
 def tuned_for_decoding(model: Model) -> Iterator[SelfCheck | None]:
     """Tune what paged and padded steps share. Yields their self-check, or None to run neither."""
-    # Finding the blocks can take a backward pass, which tuned layers lack.
-    with suppress(Exception):  # a model without blocks goes on in padded batches
-        _ = model.anatomy
+    if not model.plain:
+        # Finding the blocks can take a backward pass, which tuned layers lack.
+        with suppress(Exception):  # a model without blocks goes on in padded batches
+            _ = model.anatomy
     with ExitStack() as stack:
         stack.enter_context(fast_products(model))
         stack.enter_context(float32_logits(model))
