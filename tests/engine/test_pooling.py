@@ -15,7 +15,9 @@ def product(monkeypatch):
     calls, mm = [], torch.mm
 
     def provide(rounding):
-        def stand_in(a, b, out_dtype):
+        def stand_in(a, b, out_dtype=None, **more):
+            if out_dtype is None:
+                return mm(a, b, **more)
             calls.append(a.shape)
             return mm(a.float(), b.float()).to(rounding).to(out_dtype)
 
