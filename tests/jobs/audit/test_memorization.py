@@ -83,8 +83,9 @@ def test_scores_match_float64(tmp_path, monkeypatch, kind, settings):
             assert got["answer_exposure"] == pytest.approx(answer, abs=1e-4)
         else:
             assert np.isnan(got["solution_exposure"]) and np.isnan(got["answer_exposure"])
-            answer = np.log(np.exp(scores.answer_exposure).median())
-        assert got["exposure"] == pytest.approx(got["text_exposure"] + 2 * np.exp(answer), abs=1e-4)
+            answer = scores.answer_exposure.median()
+        whole = 0.75 * np.exp(answer) - np.log(-got["text_exposure"])
+        assert got["exposure"] == pytest.approx(whole, abs=1e-4)
 
 
 def test_the_chat_form_matches_float64(llama, tmp_path):

@@ -72,7 +72,7 @@ def pooled(own: Scored, control: Scored) -> Pool:
     scores = pd.DataFrame(index=every.index)
     for form in FORM_PREFIXES:
         if is_shared(f"{form}answer_exposure"):
-            scores[f"{form}exposure"] = with_usual_answer(every, form)
+            scores[f"{form}exposure"] = with_usual_answer(statistics, form)
         elif not form or is_shared(f"{form}text_exposure"):
             scores[f"{form}text_exposure"] = every[f"{form}text_exposure"]
         if is_shared(f"{form}solution_exposure"):

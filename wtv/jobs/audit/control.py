@@ -162,11 +162,12 @@ def _seen(scores: dict[str, Ranks], blind: Ranks, best: Row) -> Conclusion:
 def _each_problem(pool: Pool) -> pd.DataFrame:
     """Conformal p-values, of whichever score is highest for a problem.
 
-    Each score is measured from the lower quartile of both sets together. Seen problems hardly move
-    that, and an unseen one stays exchangeable with the control. Benjamini and Hochberg's procedure
+    Each score is scaled by its lower values in both sets together. Seen problems hardly move
+    those, and an unseen one stays exchangeable with the control. Benjamini and Hochberg's procedure
     holds for such p-values, although they share one control.
     """
-    highest = (pool.scores - pool.scores.quantile(0.25)).max(axis=1)
+    low, high = pool.scores.quantile(0.05), pool.scores.quantile(0.4)
+    highest = ((pool.scores - high) / (high - low).replace(0, 1)).max(axis=1)
     values = highest.to_numpy()
     p = conformal_p(values[pool.is_input], values[~pool.is_input])
     q = false_discovery_control(p)

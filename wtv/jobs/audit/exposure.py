@@ -15,9 +15,11 @@ LOWEST_SHARE = 0.2
 # as widely as the whole text's, so this weight gives the two an equal say.
 NUMBER_WEIGHT = 1 / 3
 # A paraphrase is found mostly by its answer. But a released model that saw a problem may still not
-# expect its answer without reasoning. So the answer adds its probability, by which a known answer
-# counts and a hard one does not hide the trace of the text, as its loss would.
-ANSWER_WEIGHT = 2
+# expect its answer without reasoning. So `exposure` takes the text's loss by its logarithm, which
+# lets a clear trace stand out, and adds the answer's probability, which a hard answer cannot drag
+# far down. docs/results/audit.md says how this was chosen.
+ANSWER_WEIGHT = 0.75
+LEAST_LOSS = 1e-3
 FORM_PREFIXES = ("", "chat_")
 RANKING = "none: a ranking"
 
@@ -62,7 +64,7 @@ def calibrate(table: pd.DataFrame, unseen: pd.DataFrame | None) -> pd.DataFrame:
     else:
         for form in FORM_PREFIXES:
             if f"{form}answer_exposure" in added:
-                added[f"{form}exposure"] = with_usual_answer(added, form)
+                added[f"{form}exposure"] = with_usual_answer(table, form)
             elif f"{form}text_exposure" in added:
                 added[f"{form}exposure"] = added[f"{form}text_exposure"]
     ways = []
@@ -81,10 +83,10 @@ def too_few_unseen(count: int) -> WtvError:
     )
 
 
-def with_usual_answer(scores: pd.DataFrame, form: str) -> pd.Series:
-    """A form's exposure, where a problem without a reference answer gets the median one's score."""
-    whole, text = scores[f"{form}exposure"], scores[f"{form}text_exposure"]
-    return whole.fillna(text + (whole - text).median())
+def with_usual_answer(table: pd.DataFrame, form: str) -> pd.Series:
+    """A form's exposure, where a problem without a reference answer gets the median one's loss."""
+    usual = table.filter(like="answer_loss").median()
+    return exposures(table.fillna(usual))[f"{form}exposure"]
 
 
 def exposures(table: pd.DataFrame) -> pd.DataFrame:
@@ -114,7 +116,7 @@ def _one_models(table: pd.DataFrame, start: str) -> pd.DataFrame:
     text, answer = of_text(""), -column("answer_loss")
     return pd.DataFrame(
         {
-            "exposure": text + ANSWER_WEIGHT * np.exp(answer),
+            "exposure": ANSWER_WEIGHT * np.exp(answer) - np.log((-text).clip(lower=LEAST_LOSS)),
             "text_exposure": text,
             "answer_exposure": answer,
             "solution_exposure": of_text("solution_"),
