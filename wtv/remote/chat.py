@@ -114,8 +114,8 @@ def _token_ids(request: Body, reply: Body, choice: Body, usage: Body) -> dict[st
     prompt = choice.get("prompt_token_ids") or reply.get("prompt_token_ids")
     if isinstance(request.get("prompt"), np.ndarray):
         prompt = request["prompt"].tolist()
-    answer = choice.get("token_ids") or choice.get("response_token_ids")
-    found = {}
+    answer: Any = choice.get("token_ids") or choice.get("response_token_ids")
+    found: dict[str, Any] = {}
     if _are_ids(prompt, usage["prompt_tokens"]):
         found["model_prompt_token_ids"] = prompt
     if _are_ids(answer, usage["completion_tokens"]):
