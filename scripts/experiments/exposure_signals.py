@@ -78,6 +78,9 @@ class Measurements:
             ("answer", "lens depth"): -lens.settled_depth,
             ("answer", "answer_exposure"): scores.answer_exposure,
             ("both", "equal weights"): scores.text_exposure + scores.answer_exposure,
+            ("both", "equal weights with a reference model"): (
+                compared.text_exposure + compared.answer_exposure
+            ),
             ("both", "exposure"): scores.exposure,
             ("both", "exposure with a reference model"): compared.exposure,
         }

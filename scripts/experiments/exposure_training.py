@@ -13,7 +13,7 @@ import transformers
 
 from scripts.experiments.planting import save, train
 
-# The default signal was chosen on the first assignment, and the second one tests it. Its model is
+# The first assignment chooses the layers of the states, and the second is reported. Its model is
 # measured straight after the exposures, and again after further training on other problems.
 ASSIGNMENTS = {"choice": ("planted",), "report": ("planted", "washed")}
 GROUPS = ("unseen", "verbatim", "paraphrased")

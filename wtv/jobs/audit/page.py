@@ -19,12 +19,12 @@ EXPOSURE = (
 WITH_A_CONTROL = (
     "The control holds problems that the model cannot have seen. The first test asks whether the "
     "text alone tells the two sets apart, which must stay under its threshold. The others ask "
-    "whether the model does, and must pass theirs by more than chance. A passed test is red."
+    "whether the model does, and must pass theirs by more than chance. Passed tests are orange."
 )
 WITH_TWINS = (
     "A twin is a problem with one number changed. A model that saw the problem expects its own "
     "numbers, but a clean model prefers them a little too. So the whole interval must pass the "
-    "threshold. A passed test is red."
+    "threshold. Passed tests are orange."
 )
 
 

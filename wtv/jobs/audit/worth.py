@@ -111,6 +111,7 @@ def _findings(groups: dict[str, Interval], gaps: dict[tuple[str, str], Interval]
             f"points {way} than on {'their' if other == TWINS else 'the'} {other}, which is "
             f"{sure} (95% interval {100 * found.low:+z.0f} to {100 * found.high:+z.0f})."
         )
+    findings[:2] = [" ".join(findings[:2])]  # a headline needs its comparison
     if (FLAGGED, REST) in gaps:
         findings.append(
             "Flagged problems may also be easier, since plain wording scores high. Twins are the "
