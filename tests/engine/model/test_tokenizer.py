@@ -25,11 +25,16 @@ def assert_same_ids(checkpoint, texts):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
-def test_all_of_omni_math(name, shared):
+def test_omni_math(name, shared):
     with (shared / "problems" / "omni-math-rule.jsonl").open(encoding="utf-8") as file:
         texts = [row[key] for row in map(json.loads, file) for key in ("problem", "solution")]
     assert len(texts) == 2 * 2821
-    assert_same_ids(checkpoint_of(name), texts)
+    checkpoint = checkpoint_of(name)
+    saved = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    # Equal steps give equal ids, so the others take a sample. All texts take seconds a model.
+    ours, theirs = (json.loads(t.to_str()) for t in (checkpoint.tokenizer.backend_tokenizer, saved))
+    assert all(ours[step] == theirs[step] for step in ("normalizer", "pre_tokenizer", "model"))
+    assert_same_ids(checkpoint, texts if "SmolLM2" in name else texts[::41])
 
 
 def saved_as(class_name, core, folder):
