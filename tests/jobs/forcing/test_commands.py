@@ -200,7 +200,7 @@ def test_all_cuts_share_one_pass(chat_model, tmp_path):
 def test_a_response_of_32000_tokens(tmp_path):
     small = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     folder = tiny.save_model(tmp_path / "m", "llama", max_position_embeddings=33_000, **small)
-    model, response = wtv.load_model(folder, device="cpu"), "Add one. " * 3555 + "Done."
+    model, response = wtv.load_model(folder, device="cpu"), "Add hat. " * 3555 + "Done."
     rows = [ORIGINAL | {"response": response}]
     table = wtv.trace(rows, model=model, out=tmp_path / "t.jsonl", cue=UNCHECKED).table
     ids = model.tokenizer.encode(f"{ORIGINAL['problem']}{response}\n\n{STATEMENT}19}}")

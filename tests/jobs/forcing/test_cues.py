@@ -218,7 +218,8 @@ def test_the_trace_names_problems_that_did_not_need_their_reasoning(tmp_path):
         twin["original_question"] = original["problem"]
     found = wtv.trace(rows, model=model, out=tmp_path / "t.jsonl", cuts=2)
     assert "first for 2 of 5 responses" in found.findings[0]
-    assert "for 2 (p0, p1) and not for their twins. The reverse holds for 0." in found.findings[2]
+    assert "for 2 and not for their twins. The reverse holds for 0." in found.findings[2]
+    assert found.findings[2].endswith("p0, p1.")
     unfit = replace(found.cue, brought_back=0)
     assert type(found).of(found.table, unfit).findings == [unfit.finding]
 

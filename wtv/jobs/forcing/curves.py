@@ -124,12 +124,12 @@ def _twin_finding(start: pd.DataFrame) -> list[str]:
     )
     own, theirs = own.align(theirs, join="inner")
     early = own.index[(own > 0.5) & (theirs < 0.5)]
-    named = f" ({listing(early)})" if len(early) else ""
+    named = f" The ids of the first group are {listing(early, 5)}." if len(early) else ""
     return [
         f"Of {counted(len(own), 'problem')} with twins (variants with another answer), the model "
-        f"has the answer before any reasoning for {len(early):,}{named} and not for their twins. "
-        f"The reverse holds for {((own < 0.5) & (theirs > 0.5)).sum():,}. Recall would make the "
-        "first number the larger, and lucky guesses raise both alike."
+        f"has the answer before any reasoning for {len(early):,} and not for their twins. The "
+        f"reverse holds for {((own < 0.5) & (theirs > 0.5)).sum():,}. Recall would make the first "
+        f"group the larger, and lucky guesses add to both alike.{named}"
     ]
 
 
