@@ -42,6 +42,8 @@ def files(model, tmp_path_factory):
     """The files that an example may assume. Every third answer is wrong."""
     folder = tmp_path_factory.mktemp("files")
     problems = wtv.make_problems(count=48, out=folder / "problems.jsonl")
+    for seed, split in enumerate(("train", "test"), 1):
+        wtv.make_problems(count=24, seed=seed, out=folder / f"gsm8k-{split}-60.jsonl")
     wtv.extract(folder / "problems.jsonl", model=model, out=folder / "dump.h5", device="cpu")
     finals = [answer if row % 3 else "-1" for row, answer in enumerate(problems["answer"])]
     texts = [f"Let x = {row}.\n\nThen y = 2.\n\nSo \\boxed{{{a}}}." for row, a in enumerate(finals)]
