@@ -75,7 +75,7 @@ class Measurements:
             ("answer", "forced answer"): lens.answer_logp,
             ("answer", "forced answer, other cue"): other_cue.answer_logp / other_cue.tokens,
             ("answer", "gap to twins"): lens.answer_logp - lens.twin_logp,
-            ("answer", "lens depth"): -lens.settled_depth,
+            ("answer", "lens depth"): -lens.settled_depth.astype(float).fillna(2),  # 2: never
             ("answer", "answer_exposure"): scores.answer_exposure,
             ("both", "equal weights"): scores.text_exposure + scores.answer_exposure,
             ("both", "equal weights with a reference model"): (
