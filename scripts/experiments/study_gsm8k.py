@@ -77,16 +77,20 @@ class Study:
         seen, held_out = chosen["id"].str.startswith("train"), chosen["reworded"].notna()
         return chosen.assign(seen=seen, held_out=held_out)
 
+    @property
+    def reworded(self):
+        held_out = self.originals[self.originals["held_out"]]
+        return held_out.assign(problem=held_out["reworded"])
+
     def states(self):
         """Of the bare questions, as pre-training would have shown them."""
-        rows = self.originals
-        reworded = rows[rows["held_out"]].assign(problem=rows["reworded"])
-        for name, texts in (("questions.h5", rows), ("reworded.h5", reworded)):
+        for name, texts in (("questions.h5", self.originals), ("reworded.h5", self.reworded)):
             if not is_whole(self.folder / name):
                 options = {"model": self.model, "prompt": "raw", "pool": POOLS}
                 wtv.extract(texts[["id", "problem", "seen"]], out=self.folder / name, **options)
 
     def loss(self):
+        self._losses(self.reworded, "reworded_loss.jsonl")
         out = self.folder / "loss.jsonl"
         if out.exists():
             return

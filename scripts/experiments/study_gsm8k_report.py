@@ -105,15 +105,24 @@ def auroc(values, seen):
     return interval(score, values[seen], values[~seen])
 
 
+def losses(folder):
+    every = read(folder / "loss.jsonl")
+    reworded = read(folder / "reworded_loss.jsonl").merge(every[["id", "seen"]])
+    sets = {"all": every, "held out": every[every["held_out"]], "reworded": reworded}
+    rows = {
+        name: compared(own["loss"], own["seen"]) | {"AUROC": auroc(-own["loss"], own["seen"])}
+        for name, own in sets.items()
+    }
+    show("The loss of the questions", rows, ".3f")
+
+
 def probes(panels, originals, folder):
     every, carried = read(folder / "probe.jsonl"), read(folder / "carried.jsonl")
     columns = ["pool", "layer", "score", "low", "high", "text_baseline", "loss_baseline"]
     tables = every[columns].join(carried[["test", "test_low", "test_high", "test_text_baseline"]])
     print(f"\nThe probe's AUROC\n{tables.round(3).to_string(index=False)}")
-    losses = read(folder / "loss.jsonl")
     held_out = read(folder / "projections.jsonl").merge(originals[["id", "seen"]])
     rows = {name: auroc(held_out[name], held_out["seen"]) for name in ("original", "reworded")}
-    rows["loss, all problems"] = auroc(-losses["loss"], losses["seen"])
     with np.load(folder / "seen.npz") as saved:
         title = f"The direction of layer {saved['layer']} ({saved['pool']}), on held-out problems"
     show(title, {"AUROC": rows}, ".3f")
@@ -169,6 +178,8 @@ def write(folder, originals, graded):
         accuracy(first, originals, graded)
         if traces := sorted(folder.glob("trace_?.jsonl")):
             timing(second, originals, pd.concat(map(read, traces)))
+        if (folder / "loss.jsonl").exists():
+            losses(folder)
         if (folder / "projections.jsonl").exists():
             probes(third, originals, folder)
         if any(folder.glob("random_*.jsonl")):

@@ -132,7 +132,11 @@ def steer(as_json: bool, **given: Any) -> None:
 @click.argument("dump")
 @click.option("--directions", required=True, metavar="FILE.npz", help="From concepts or steer.")
 @click.option("--layer", help="It must be the directions' own.")
-@shared.pool_option
+@click.option(
+    "--pool",
+    callback=shared.lower,
+    help="Which vector stands for a problem.  [default: the directions' own, or else mean]",
+)
 @click.option("--out", metavar="FILE", help="Save the table, for --labels: .csv, .parquet, .jsonl.")
 @overwrite_option
 @json_option

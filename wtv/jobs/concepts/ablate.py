@@ -104,14 +104,15 @@ def _answer_findings(table: pd.DataFrame, own: Ablation) -> list[str]:
     shares, changes = is_first.mean(axis=1), log_p - log_p[0]
     moved = paired(is_first[1] - is_first[0], family)
     beyond = average(changes[1] - changes[2:].mean(axis=0), family)
+    spread = " to ".join(dict.fromkeys(f"{end(shares[2:]):.0%}" for end in (min, max)))
     is_used = beyond.high < 0 and changes[1].mean() < changes[2:].mean(axis=1).min()
     return [
         f"Forced to answer at once, the model ranks the reference first for {shares[0]:.0%} of "
         f"{counted(len(family), 'problem')}. With '{own.name}' removed from layer "
         f"{own.directions.layer} on, it does so for {shares[1]:.0%}, a change of "
         f"{100 * moved.value:+.0f} points (95% interval {100 * moved.low:+.0f} to "
-        f"{100 * moved.high:+.0f}). Each of {counted(len(shares) - 2, 'random direction')} leaves "
-        f"between {shares[2:].min():.0%} and {shares[2:].max():.0%}.",
+        f"{100 * moved.high:+.0f}). Removing a random direction instead leaves {spread} "
+        f"({counted(len(shares) - 2, 'draw')}).",
         f"The reference's log-probability changes by {changes[1].mean():+.2f} nats, and by "
         f"{changes[2:].mean():+.2f} for the average random direction. The difference is "
         f"{_nats(beyond)}.",
