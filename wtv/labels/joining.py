@@ -52,9 +52,9 @@ def without_others(
     ours: Matches
     theirs: Matches
     if any(by_text):
+        unmatched: Matches = [[]] * len(rows)
         ours, theirs = (
-            match_texts(rows[found[1]], found[0]) if found else [[]] * len(rows)
-            for found in by_text
+            match_texts(rows[found[1]], found[0]) if found else unmatched for found in by_text
         )
     elif id_column:
         *sides, keys = _comparable_ids(problems.ids, others.ids, rows[id_column].tolist())

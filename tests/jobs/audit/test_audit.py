@@ -102,7 +102,7 @@ class Frugal(Learner):
     ("new", "name", "reason"),
     [
         (r"1\g<0>", "numbers-1", "no problem has a twin"),
-        ("99", "numbers-1", "needs no exposure"),
+        ("99", "numbers-1", "a clean model could"),
         ("11", "mine", "no problem has a twin"),
     ],
     ids=["longer", "unlike the set's numbers", "not made by wtv"],

@@ -127,7 +127,10 @@ def _preference(test: str, gaps: pd.Series, families: np.ndarray) -> Row:
 def _size(row: Row) -> str:
     clean = f"Models that never saw the problems stay below {THRESHOLD:.0%}."
     if row.threshold > THRESHOLD:
-        clean = f"With these twins, {row.threshold:.0%} needs no exposure at all."
+        clean = (
+            "These twins are less likely than their originals anyway, so a clean model could "
+            f"reach {row.threshold:.0%}."
+        )
     return (
         f"The model finds a problem{FORMS[row.score]} likelier than its twin with other numbers "
         f"in {row.value:.0%} of pairs (95% interval {row.low:.0%} to {row.high:.0%}). {clean}"
