@@ -50,7 +50,8 @@ def test_a_functions_table_and_findings_are_the_commands(cli, dump, name):
 def test_a_blocks_parts_get_curves_of_their_own(dump):
     figure = wtv.probe(dump, target="domain").figure()
     layers = [[tick.get_text() for tick in axes.get_xticklabels()] for axes in figure.axes[::2]]
-    assert layers == [["0", "1", "2"], ["1.attn", "2.attn"], ["1.mlp", "2.mlp"]]
+    assert layers == [["0", "1", "2"], ["1", "2"], ["1", "2"]]
+    assert "attention" in figure.axes[2].get_title() and "MLP" in figure.axes[4].get_title()
     assert wtv.map(dump, layer="1.mlp").drawn.layer == "1.mlp"
 
 

@@ -209,7 +209,7 @@ def _audit(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> Audit:
     """It scores raw text, so it takes the user's own cue, unless that is known not to fit."""
     is_misfit = plan.cue is not None and cue.fits is False
     found = audit(
-        plan.made.problems,
+        _with_solutions(plan.made),
         out=folder.stage(files.AUDIT),
         unseen=plan.unseen,
         reference_model=plan.reference_model,
@@ -223,6 +223,14 @@ def _audit(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> Audit:
     )
     write_table(found.problems, folder / files.SCORES, overwrite=True)
     return found
+
+
+def _with_solutions(made: Variants) -> Problems:
+    """The originals and their variants. A table of variants has no solutions, which are scored."""
+    everything = made.problems
+    solutions = dict(zip(made.originals.texts, made.originals.cells("solution"), strict=True))
+    table = everything.table.assign(solution=[solutions.get(text) for text in everything.texts])
+    return replace(everything, table=table, roles={**everything.roles, "solution": "solution"})
 
 
 def _lens(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> None:

@@ -35,9 +35,10 @@ function narrow() {
 // Zoom to `k` around (x, y), as nearly as the map's edges allow.
 function setZoom(k, x, y) {
   const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-  const factor = clamp(k, 1, MOST_ZOOM);
-  const half = 0.5 / factor;
-  view.zoom = { k: factor, x: clamp(x, half, 1 - half), y: clamp(y, half, 1 - half) };
+  const short = (number) => Number(number.toFixed(7)); // so that an address holds the very view
+  const factor = short(clamp(k, 1, MOST_ZOOM));
+  const inside = (centre) => short(clamp(centre, 0.5 / factor, 1 - 0.5 / factor));
+  view.zoom = { k: factor, x: inside(x), y: inside(y) };
 }
 
 // A dot's place as shares of the whole map from the top left.
@@ -121,7 +122,7 @@ function viewAsAddress() {
     search: view.query || null,
     problem: id,
     copy: Math.max(rowsWithId(id).indexOf(view.chosen), 0) || null,
-    zoom: k === 1 ? null : [k, x, y].map((number) => Number(number.toFixed(6))).join("_"),
+    zoom: k === 1 ? null : [k, x, y].join("_"),
   };
 }
 
