@@ -58,6 +58,7 @@ def test_open_rows_are_counted_with_their_range():
     assert {name: overall[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_domains_and_bands():
     algebra, plane = "Mathematics -> Algebra -> Groups", "Mathematics -> Geometry -> Plane"
     domains = [[algebra, "Mathematics -> Algebra -> Rings"], [algebra, plane], [], "algebra"] * 3

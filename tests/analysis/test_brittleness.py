@@ -111,6 +111,7 @@ def test_a_variant_that_is_a_problem_of_the_set_is_no_evidence():
     assert "2 answers to variants that equal a problem of the set" in found.findings[-1]
 
 
+@pytest.mark.slow
 def test_published_pairs_in_two_files(cli, tmp_path):
     originals = [{"question": "One  two?", "answer": "So\n#### 1,000", "correct": True}]
     variants = [

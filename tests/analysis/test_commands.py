@@ -49,6 +49,7 @@ def token_dump(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_isotropy_sees_a_cone_and_keeps_sinks_templates_and_duplicates_apart(
     cli, token_dump, tmp_path
 ):
@@ -103,6 +104,7 @@ def test_a_map_says_when_an_axis_is_only_length(cli, tmp_path):
     assert quality["length_x"] > 0.99 and abs(quality["length_y"]) < 0.1
 
 
+@pytest.mark.slow
 def test_umap_keeps_the_planted_clusters_apart(tmp_path):
     dump = save(tmp_path / "d.h5", *planted(30))
     options = ["--method", "umap", "--distance", "cosine", "--neighbours", "5", "--json"]

@@ -203,6 +203,7 @@ def test_cuda_without_cupy(cli, data, monkeypatch):
 
 
 @pytest.mark.usefixtures("driver")
+@pytest.mark.slow
 def test_the_commands_on_the_emulated_gpu(cli, data, monkeypatch):
     emulated_backend()
     monkeypatch.setitem(sys.modules, "cupy", emulated_cupy())

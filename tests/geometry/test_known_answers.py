@@ -195,6 +195,7 @@ def test_geodesics_unroll_a_swiss_roll(options):
 
 
 @pytest.mark.parametrize("distance", ["whitened", "geodesic"])
+@pytest.mark.slow
 def test_tsne_keeps_clusters_apart_and_is_seeded(distance, random):
     points, truth = blobs(random, each=15)
     one, two = (make_map(points, "tsne", distance, neighbours=5, seed=3) for _ in range(2))

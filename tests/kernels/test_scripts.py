@@ -1,10 +1,12 @@
 """The GPU script must not fail for the first time on a GPU."""
 
+import pytest
 from cuda_emulation.cupy import DeviceArray, emulated_backend
 
 from scripts.gpu import kernels as gpu_kernels
 
 
+@pytest.mark.slow
 def test_gpu_checks_pass_on_the_emulation(monkeypatch):
     monkeypatch.setattr(gpu_kernels, "select_backend", lambda device: emulated_backend())
     monkeypatch.setattr(gpu_kernels, "BLOCK_ROWS", 200)

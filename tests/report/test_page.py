@@ -24,7 +24,7 @@ def column(page, name):
 
 
 @pytest.mark.slow
-def test_the_coordinates_are_those_of_wtv_map(cli, tmp_path):
+def test_the_coordinates_are_those_of_wtv_map_turned_to_match_the_first_layer(cli, tmp_path):
     rows, states = planted(45)
     dump = save(tmp_path / "d.h5", [row | {"x": n} for n, row in enumerate(rows)], states)
     command = ["report", dump, "--out", tmp_path / "r.html", "--coordinates", tmp_path / "c.csv"]
@@ -34,7 +34,10 @@ def test_the_coordinates_are_those_of_wtv_map(cli, tmp_path):
     for layer, own in saved.groupby("layer"):
         printed = pd.DataFrame(records(cli, "map", dump, "--layer", layer))
         assert list(own["id"]) == list(printed["id"])
-        np.testing.assert_allclose(own[["x", "y"]], printed[["x", "y"]], atol=1e-3)
+        ours, theirs = (table[["x", "y"]].to_numpy() for table in (own, printed))
+        turn = np.linalg.lstsq(theirs, ours)[0].round()
+        np.testing.assert_allclose(ours, theirs @ turn, atol=1e-3)
+        assert (turn @ turn.T == np.eye(2)).all() and (layer != 1 or turn.trace() == 2)
     expected = {"Clusters", "Probe: domain", "Probe: difficulty", "Provenance"}
     assert expected <= set(titles(tmp_path / "r.html"))
     assert "--overwrite" in cli(*command, fails=True).stderr
@@ -100,7 +103,8 @@ def test_a_graded_file_adds_accuracy_and_colours_by_correctness(cli, tmp_path):
 @pytest.mark.slow
 def test_a_report_never_takes_the_place_of_its_dump(cli, tmp_path):
     dump = save(tmp_path / "d.h5", *planted(6))
-    assert ".html" in cli("report", dump, "--out", dump, "--overwrite", fails=True).stderr
+    assert "write over" in cli("report", dump, "--out", dump, "--overwrite", fails=True).stderr
+    assert ".html" in cli("report", dump, "--out", tmp_path / "r.h5", fails=True).stderr
 
 
 @pytest.mark.slow

@@ -49,6 +49,7 @@ def failing(code):
 
 
 @pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.slow
 def test_a_kill_before_each_write(pack, extract, out, whole, tmp_path, same, monkeypatch):
     """A kill leaves the files as they are at that moment, so a copy then is a killed run."""
     commit_each_batch(monkeypatch)

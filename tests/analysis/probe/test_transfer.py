@@ -90,6 +90,7 @@ def test_iterating_predicts_other_rows_as_factoring_does():
     assert np.corrcoef(iterated[250:, 0, 0], factored[250:, 0, 0])[0, 1] > 0.995
 
 
+@pytest.mark.slow
 def test_a_users_columns_are_baselines_that_the_states_must_beat(tmp_path):
     rows, states = problems(0)
     other_rows, other_states = problems(1)
@@ -112,6 +113,7 @@ def test_a_users_columns_are_baselines_that_the_states_must_beat(tmp_path):
     assert "no better than the best baseline, which reads only the column loss" in found.findings[0]
 
 
+@pytest.mark.slow
 def test_numbers_and_several_classes_are_saved_and_predicted_on_their_own_scale(tmp_path):
     rows, states = problems(0, 150)
     for n, row in enumerate(rows):
@@ -128,6 +130,7 @@ def test_numbers_and_several_classes_are_saved_and_predicted_on_their_own_scale(
     assert saved.vectors.argmax(axis=1).tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_what_cannot_test_a_probe_is_refused(tmp_path):
     rows, states = problems(0, 40)
     dump, (other_rows, _) = save(tmp_path / "d.h5", rows, states), problems(1, 40)

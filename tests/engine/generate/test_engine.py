@@ -275,6 +275,7 @@ def test_steering(llama, expected, layer):
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom", "mamba"])
+@pytest.mark.slow
 def test_running_out_of_memory_goes_on_with_fewer_rows(tmp_path, kind, caplog):
     model = load(tmp_path, kind)
     prompts = [TEXT[start : start + 5] for start in range(24)]
@@ -330,6 +331,7 @@ def test_a_model_that_ignores_positions_is_not_paged(tmp_path, caplog):
     assert "padded batches: its logits differ" in caplog.text
 
 
+@pytest.mark.slow
 def test_solve_goes_on_with_fewer_rows_when_memory_runs_out(tmp_path):
     model = tiny.save_model(tmp_path / "model", "llama")
     problems = [f"{n} + {n}" for n in range(10, 40)]
