@@ -1,10 +1,11 @@
-"""The tables and figures of study_gsm8k.py. Each interval resamples the problems of each split."""
+"""The tables and figures of study_gsm8k.py. Intervals resample the problems of each split."""
 
 import numpy as np
 import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from scipy.stats import binomtest
 
 RESAMPLES = 2000
 COLOURS = {"seen": "#D55E00", "unseen": "#0072B2", "probe": "#009E73", "control": "#777777"}
@@ -32,6 +33,16 @@ def compared(values, seen):
         "unseen": interval(np.mean, theirs),
         "seen - unseen": interval(lambda a, b: a.mean() - b.mean(), ours, theirs),
     }
+
+
+def compared_shares(hits, seen):
+    """Wilson's intervals, and Newcombe's for the difference. Resampling gives none at 0 or 1."""
+    (a, a_low, a_high), (b, b_low, b_high) = both = [
+        (own.mean(), *binomtest(int(own.sum()), len(own)).proportion_ci(method="wilson"))
+        for own in (hits[seen], hits[~seen])
+    ]
+    down, up = np.hypot(a - a_low, b_high - b), np.hypot(a_high - a, b - b_low)
+    return {"seen": both[0], "unseen": both[1], "seen - unseen": (a - b, a - b - down, a - b + up)}
 
 
 def show(title, rows, form):
@@ -82,7 +93,9 @@ def timing(axes, originals, trace):
     cuts = trace.pivot(index="id", columns="kept")
     seen = originals.set_index("id")["seen"][cuts.index]
     is_first = (cuts["rank_reference"] == 1).astype(float)
-    by_cut = {f"ranked first at {kept:.0%}": compared(is_first[kept], seen) for kept in is_first}
+    by_cut = {
+        f"ranked first at {kept:.0%}": compared_shares(is_first[kept], seen) for kept in is_first
+    }
     rows = by_cut | {"mean over the cuts": compared(is_first.mean(axis=1), seen)}
     rows["share of reasoning needed"] = compared(cuts["settled"][0].astype(float), seen)
     show(f"The answer along the reasoning, in {sizes(seen)} solved problems", rows, ".1%")
@@ -128,7 +141,7 @@ def probes(panels, originals, folder):
     show(title, {"AUROC": rows}, ".3f")
     for axes, (pool, table) in zip(panels, tables.groupby("pool", sort=False), strict=True):
         layer_curves(axes, table)
-        axes.set_title(f"Seen against unseen: {pool} state")
+        axes.set_title(f"Probe on the {pool} state")
     panels[0].figure.legend(
         *panels[0].get_legend_handles_labels(), ncols=4, loc="outside lower center"
     )
@@ -163,8 +176,8 @@ def ablation(axes, folder):
     for x, row in enumerate(rows.values()):
         errorbars(axes, [x], [row["seen - unseen"]], color=COLOURS["control" if x else "probe"])
     axes.axhline(0, color=COLOURS["control"], linewidth=0.6, linestyle=":")
-    axes.set_xticks(range(len(rows)), ["probe", *range(len(randoms))])
-    axes.set(xlabel="removed: the probe's, or a random one", ylabel="narrowing of the gap, nats")
+    axes.set_xticks(range(len(rows)), ["probe", *["random"] * len(randoms)], fontsize=6)
+    axes.set(xlabel="direction removed", ylabel="narrowing of the gap, nats")
     axes.set_title("Ablation")
 
 
