@@ -428,3 +428,31 @@ def test_forum_tags_become_what_they_mean(sized):
     for shown in (page.text("#detail > .math"), page.text("#results button")):
         assert "has a[i] and" in shown and "• " in shown
         assert not re.search(r"\[/|\[list|\[b]|\s\[i]", shown)
+
+
+def test_a_map_does_not_flip_and_a_probes_chart_draws_the_band_that_decides(sized):
+    assert (picture(sized("#layer=2")) == picture(sized("#layer=3"))).mean() > 0.999  # 3 is -2
+    source = sized().find("img[alt='Probe: domain']").get_property("src")
+    assert "the 95% band lies above 0" in base64.b64decode(source.split(",")[1]).decode()
+
+
+@pytest.fixture(scope="module")
+def templates(cli, tmp_path_factory):
+    """A report whose clusters are just its three wordings."""
+    folder = tmp_path_factory.mktemp("templates")
+    _, states = planted(60)
+    wordings = [
+        "Add the number {} to seven.",
+        "Ann has {} pens in a box.",
+        "Halve {} and round it.",
+    ]
+    rows = [{"problem": wordings[n % 3].format(n)} for n in range(60)]
+    cli("report", save(folder / "d.h5", rows, {"1": states["1"]}), "--out", folder / "r.html")
+    return folder / "r.html"
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["laptop", "phone"])
+def test_clusters_that_are_only_wordings_are_no_headline(browser, templates, size):
+    browser.open(templates, size=size)
+    assert "Clusters" in browser.texts("nav a") and "Clusters" not in browser.texts(".headlines dt")
+    assert "only repeat the problems' wordings" in browser.text("main")
