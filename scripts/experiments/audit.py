@@ -158,7 +158,9 @@ def main(arguments=None):
         results |= clean_models(panel, args.draws)
     if args.only != "clean":
         results |= trained_model(panel, args.draws) | smaller_model(panel)
-        panel.audit(TRAINED, ("train", range(AUDITED)), ("test", range(AUDITED)), parts=BOTH_FORMS)
+        train, test = ("train", range(AUDITED)), ("test", range(AUDITED))
+        for sides in ((train, test), (train,), (test,)):
+            panel.audit(TRAINED, *sides, parts=BOTH_FORMS)
     for title, rows in results.items():
         print(f"\n{title}")
         emit(rows, as_json=False)

@@ -78,7 +78,9 @@ def lens_findings(
         f"{_known(main, 'problem')}."
     ]
     if len(main) < len(problems):
-        findings.append(f"It does so for {_known(problems[is_variant], 'variant')}.")
+        findings.append(
+            f"It ranks their own reference first for {_known(problems[is_variant], 'variant')}."
+        )
     settled = main.dropna(subset="settled_depth").sort_values("settled_depth")
     if len(settled):
         early, middle, late = (settled.iloc[len(settled) * n // 4] for n in (1, 2, 3))
