@@ -78,3 +78,17 @@ class EndpointOptions:
     concurrency: int | None = CONCURRENCY
     retries: int = RETRIES
     timeout: float | None = TIMEOUT
+
+    @classmethod
+    def from_options(
+        cls,
+        base_url: str | None,
+        api_key_env: str | None,
+        concurrency: int | None,
+        retries: int,
+        timeout: float | None,
+    ) -> "EndpointOptions | None":
+        """None without an address: the model is then local."""
+        if base_url is None:
+            return None
+        return cls(base_url, api_key_env, concurrency, retries, timeout)

@@ -1,6 +1,5 @@
 """Graded answers to accuracy, overall and by group, with intervals and the range that is open."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import isnan
@@ -24,7 +23,8 @@ from wtv.analysis.tally import (
 )
 from wtv.analysis.wording import change_span, counted
 from wtv.answers import columns
-from wtv.answers.answer import Answer, Outcome, Record
+from wtv.answers.answer import Answer, Record
+from wtv.answers.grades import count_verdicts
 from wtv.answers.read import given_roles
 from wtv.errors import WtvError, listing
 from wtv.figures.intervals import MOST_GROUPS, draw_intervals, ending, interval_legend, rows_height
@@ -327,17 +327,12 @@ def _sample_records(runs: list[_Numbered]) -> Iterator[Record]:
 
 def _counts(answers: list[Answer]) -> dict[str, int]:
     """From `correct` to `no_reference` they add up to `n`, since each answer has one outcome."""
-    outcomes = Counter(answer.outcome for answer in answers)
+    present = [answer for answer in answers if not answer.is_missing]
     return {
-        "n": len(answers) - outcomes[Outcome.MISSING],
-        "problems": len({answer.key for answer in answers if not answer.is_missing}),
-        "correct": outcomes[Outcome.RIGHT],
-        "wrong": outcomes[Outcome.WRONG],
-        "undecided": outcomes[Outcome.UNDECIDED],
-        "cut_off": outcomes[Outcome.CUT_OFF],
-        "failed": outcomes[Outcome.FAILED],
-        "no_reference": outcomes[Outcome.NO_REFERENCE],
-        "missing": outcomes[Outcome.MISSING],
+        "n": len(present),
+        "problems": len({answer.key for answer in present}),
+        **count_verdicts(present),
+        "missing": len(answers) - len(present),
     }
 
 

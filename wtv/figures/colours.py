@@ -17,7 +17,6 @@ FURTHER = (
 GREY = "#999999"
 NO_VALUE = "#D4D4D4"
 SEQUENTIAL = "viridis"
-DIVERGING = "RdBu_r"
 
 BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK, YELLOW = PALETTE
 # The same meaning has the same colour in every picture, however the counts fall.

@@ -72,9 +72,9 @@ def grade(
     _check_judging(file, has_judge=judge is not None, judge_all=judge_all)
     opened = None
     if judge is not None:  # a missing key is refused before the work
-        endpoint = None
-        if base_url is not None:
-            endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
+        endpoint = EndpointOptions.from_options(
+            base_url, api_key_env, concurrency, retries, timeout
+        )
         sampling = Sampling(
             max_new_tokens=max_new_tokens,
             temperature=temperature,

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Outputs, Result
+from wtv.analysis.wording import counted
 from wtv.answers.layouts import read_responses
 from wtv.engine.model.head import NoHead, find_head
 from wtv.engine.model.loading import Model
@@ -25,7 +26,7 @@ from wtv.io.guard import guarded
 from wtv.jobs.distributed import Workers, on_workers, share_out
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, cue_for, given_cue
-from wtv.jobs.forcing.reporting import counted, percent
+from wtv.jobs.forcing.reporting import percent
 from wtv.jobs.forcing.responses import Asked
 from wtv.jobs.forcing.scores import AnswerScore, score_answers, settled_from, steering_of, under
 from wtv.jobs.intervention import Ablation, load_ablation

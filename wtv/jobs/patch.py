@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Outputs, Result
+from wtv.analysis.wording import counted
 from wtv.answers.layouts import read_responses
 from wtv.engine.model.loading import Model
 from wtv.engine.model.source import ModelLike
@@ -31,7 +32,6 @@ from wtv.jobs.forcing.pairs import (
     require_context,
     twins_of,
 )
-from wtv.jobs.forcing.reporting import counted
 from wtv.jobs.forcing.responses import Asked
 from wtv.jobs.forcing.scores import steering_of, under
 from wtv.jobs.scoring import open_scorer

@@ -89,12 +89,10 @@ def trace(
     outputs = Outputs(plot, out, overwrite)
     if not 2 <= cuts <= 101:
         raise WtvError(f"--cuts must lie between 2 and 101, not at {cuts}.")
-    endpoint = None
-    if base_url is not None:
-        if gpus or tensor_parallel > 1:
-            raise WtvError("--gpus and --tensor-parallel need a local model. Leave out --base-url.")
-        endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
-    elif api_key_env:
+    endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
+    if endpoint and (gpus or tensor_parallel > 1):
+        raise WtvError("--gpus and --tensor-parallel need a local model. Leave out --base-url.")
+    if api_key_env and not endpoint:
         raise WtvError("--api-key-env needs --base-url.")
     given = given_cue(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)

@@ -20,7 +20,7 @@ from wtv.io.export import plain as as_plain
 from wtv.io.export import write_table
 from wtv.io.files import PathLike, replacing
 from wtv.io.formats import Source
-from wtv.io.guard import guarded, require_apart
+from wtv.io.guard import guarded, output_folder
 from wtv.io.identity import Identity, digest
 from wtv.io.lock import Lock
 from wtv.jobs.audit.conclusion import Scored, conclude, original_rows, score_table
@@ -83,9 +83,7 @@ def audit(
     torchrun, only the first gets the result, and the others an empty one.
     """
     given = read_problems(input, column=column, limit=limit, shuffle=shuffle)
-    endpoint = None
-    if base_url is not None:
-        endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
+    endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     models = Models(
         model=model,
         reference_model=reference_model,
@@ -105,7 +103,7 @@ def audit(
         twins=_twins(given, problems) if unseen is None or answers is not None else given.take([]),
         answers=None if answers is None else read_run(answers, problems),
         models=models,
-        folder=_folder(out, [input, unseen, answers]),
+        folder=output_folder(out, (SUMMARY, JOURNAL, *RESULTS), [input, unseen, answers]),
         overwrite=overwrite,
     )
     return on_workers(gpus, device, model, job.on_worker, tensor_parallel)
@@ -115,16 +113,6 @@ def _twins(given: Problems, problems: Problems) -> Problems:
     """Those that the input holds, or else new ones."""
     made = make_variants(given, kinds=[NUMBERS]).problems
     return made.take(twin_rows(made, problems)[0])
-
-
-def _folder(out: PathLike, inputs: list[Any]) -> Path:
-    folder = Path(out)
-    if folder.exists() and not folder.is_dir():
-        raise WtvError(f"{folder} is a file. --out names a folder.")
-    for name in (SUMMARY, JOURNAL, *RESULTS):
-        require_apart(folder / name, inputs, "--out")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 @dataclass(frozen=True)

@@ -71,9 +71,7 @@ def memorization(
     the first gets the table, and the others an empty one.
     """
     problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
-    endpoint = None
-    if base_url is not None:
-        endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
+    endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     models = Models(
         model=model,
         reference_model=reference_model,

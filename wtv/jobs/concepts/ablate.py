@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Result
+from wtv.analysis.wording import counted
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.grading.statistics import Interval, average, paired
 from wtv.jobs.concepts.figures import ablation_figure
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, Given, cue_for
-from wtv.jobs.forcing.reporting import counted
 from wtv.jobs.forcing.responses import Asked
 from wtv.jobs.forcing.scores import score_answers, steering_of, under
 from wtv.jobs.intervention import RANDOM, Ablation

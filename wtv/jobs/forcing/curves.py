@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from wtv.analysis.result import Result
+from wtv.analysis.wording import counted
 from wtv.errors import listing
 from wtv.figures.colours import colour
 from wtv.figures.style import marker, new_figure, styled
 from wtv.grading.statistics import Interval, share
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue
-from wtv.jobs.forcing.reporting import counted, percent
+from wtv.jobs.forcing.reporting import percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

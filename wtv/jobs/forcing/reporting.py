@@ -47,7 +47,3 @@ def mark_misfit(figure: "Figure", cue: CheckedCue | None) -> None:
 
 def percent(share: Interval) -> str:
     return f"{share.value:.0%}, 95% interval {share.low:.0%} to {share.high:.0%}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

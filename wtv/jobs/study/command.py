@@ -101,9 +101,7 @@ def study(
         log.info(finding)
 
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
-    endpoint = None
-    if base_url is not None:
-        endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
+    endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     plan = Plan(
         made=made,
         scorer=open_scorer(model, options, endpoint, tokenizer),

@@ -9,7 +9,7 @@ from typing import Any
 
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, replacing
-from wtv.io.guard import require_apart
+from wtv.io.guard import output_folder
 from wtv.io.identity import Identity
 from wtv.jobs.audit import command as audit
 
@@ -53,13 +53,7 @@ class StudyFolder:
     @classmethod
     def at(cls, out: PathLike, inputs: Sequence[Any]) -> "StudyFolder":
         """Refuse a folder in which the study would write over one of its own `inputs`."""
-        path = Path(out)
-        if path.exists() and not path.is_dir():
-            raise WtvError(f"{path} is a file. --out names a folder.")
-        for name in FILES:
-            require_apart(path / name, inputs, "--out")
-        path.mkdir(parents=True, exist_ok=True)
-        return cls(path)
+        return cls(output_folder(out, FILES, inputs))
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
