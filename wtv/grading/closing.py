@@ -50,12 +50,22 @@ _DANGLING = re.compile(
 _ALOUD = re.compile(r"\b(?:wait,|hmm|alternatively|let me (?:think|see|check)|okay, so)", re.I)
 
 
+def sentence_starts(text: str, first: int, end: int) -> list[int]:
+    """Where a new sentence or line begins in `text[first:end]`. None does inside a formula."""
+    return [cut.end() for cut in _BREAK.finditer(text, first, end) if not cut["display"]]
+
+
+def is_unfinished(line: str) -> bool:
+    """Whether it ends in a word or a sign that needs more, as `The sum is:` and `such that` do."""
+    ending = line.rstrip()[-LONGEST_UNPUNCTUATED:]
+    return bool(_LEADS_ON.search(ending) or _DANGLING.search(ending))
+
+
 def sentences(text: str, end: int) -> list[Span]:
     """The last few sentences of `text[:end]`. A formula on its own line joins its lead-in."""
     first = start = max(0, end - LONGEST_ENDING)
     found: list[Span] = []
-    breaks = (cut for cut in _BREAK.finditer(text, first, end) if not cut["display"])
-    for stop in (*(cut.end() for cut in breaks), end):
+    for stop in (*sentence_starts(text, first, end), end):
         piece = text[start:stop]
         has_words = re.search(r"(?<![\\a-zA-Z{ ])(?: ?[^\W\d_]){3}|^[^\w\\]*[^\W\d_]{3}", piece)
         if piece.strip() and found and _LEADS_ON.search(found[-1].text) and not has_words:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import pandas as pd
@@ -108,7 +109,7 @@ def test_answers_that_the_model_would_not_give_check_nothing():
 
 def test_the_cuts_show_when_a_reasoning_model_has_its_answer(tmp_path):
     def write(a, b):
-        return f" I count up from {a}. I get to {a + b} that way, and it looks right.\n#### {a + b}"
+        return f" I count up from {a}. I get to {a + b} that way. It looks right.\n#### {a + b}"
 
     # It needs its own result in the text, and ends its answers in more than one way.
     model = Scripted({r"get to (\d+) .*#### ": lambda n: f"{n}\n" if n % 2 else f"{n}."})
@@ -208,6 +209,32 @@ def test_no_cut_falls_inside_a_marker_or_a_character(markers):
         whole = text[: response.offsets[count]] + response.forced(BOXED, count, ()).lead
         inside = whole.removeprefix(markers.begin).replace(markers.end, "", 1)
         assert markers.end in whole and "<" not in inside
+
+
+def kept_at_cuts(text, number):
+    response = Response.of(
+        Prompt("A:", (0, 1), chat=True), np.arange(2 + len(text)), [*text], False
+    )
+    return [text[:count] for count in response.cuts(number)]
+
+
+def test_a_cut_keeps_the_whole_sentences_within_its_share():
+    steps = [
+        "Dr. Li pays $2.50 for 144 eggs.",
+        " The sum is:\n\\[ 2.50 \\cdot 144\n= 360 \\]",
+        "\nTake n such that\n$$n = 360 / 12$$",
+        "\n\n所以很简单。",
+        "Boxes = 30",
+    ]
+    reasoning, wholes = "".join(steps), ["", *accumulate(steps)]
+    kept = kept_at_cuts(reasoning + "\nThe answer is 30.", 101)
+    for share, found in enumerate(kept):
+        assert found == [own for own in wholes if len(own) <= len(reasoning) * share // 100][-1]
+
+
+def test_reasoning_without_sentences_is_cut_at_its_shares():
+    kept = kept_at_cuts("1+1;" * 200 + "\n#### 2", 5)
+    assert list(map(len, kept)) == [0, 200, 400, 600, 800]
 
 
 def test_the_trace_names_problems_that_did_not_need_their_reasoning(tmp_path):

@@ -1,8 +1,10 @@
 """Prompts and responses as a model saw and wrote them, and the places where a cue can follow."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from wtv.engine.text import reasoning
 from wtv.engine.text.cue import Cue
 from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.engine.text.spelling import spell
+from wtv.grading.closing import is_unfinished, sentence_starts
 from wtv.grading.final import Final, find_final
 from wtv.jobs.forcing.scores import Forced
 from wtv.jobs.forcing.spellings import Spellings, reference_spellings, spellings
@@ -22,6 +25,7 @@ from wtv.problems.tokens import RESPONSE
 
 _MARKERS = {*(markers.begin for markers in reasoning.KNOWN), *reasoning.ENDS}
 MARKER = re.compile("|".join(map(re.escape, sorted(_MARKERS, key=len, reverse=True))))
+LONGEST_SENTENCE = 128  # tokens. Text that runs on for longer is cut wherever the share ends.
 
 
 @dataclass(frozen=True)
@@ -68,15 +72,35 @@ class Response:
         """
         if self.final is None:
             return self._whole(len(self.offsets) - 1)
-        statement = self.final.statement
-        statement += len(self.text[statement:]) - len(self.text[statement:].lstrip())
-        work = len(self.text[:statement].rstrip())
-        count = int(np.searchsorted(self.offsets, work))
-        return self._whole(count - int(self.offsets[count] > statement))
+        statement = len(self.text) - len(self.text[self.final.statement :].lstrip())
+        return self._whole(self._cut_before(statement))
 
     def cuts(self, number: int) -> list[int]:
-        """Evenly from none of the reasoning to all of it."""
-        return [self._whole(self.reasoning_tokens * at // (number - 1)) for at in range(number)]
+        """From none of the reasoning to all of it: the whole sentences within each even share.
+
+        Behind half a sentence, or half a number, a cue would follow text that no model writes.
+        """
+        everything = self.reasoning_tokens
+        shares = everything * np.arange(number - 1) // (number - 1)
+        ends = np.array([0, *self._sentence_ends(everything)])
+        finished = ends[np.searchsorted(ends, shares, side="right") - 1]
+        cuts = np.where(shares - finished <= LONGEST_SENTENCE, finished, shares)
+        return [*map(self._whole, cuts.tolist()), everything]
+
+    def _sentence_ends(self, count: int) -> Iterator[int]:
+        """The cuts behind the sentences of so many tokens."""
+        starts = sentence_starts(self.text, 0, int(self.offsets[count]))
+        for start, following in pairwise([0, *starts]):
+            if not is_unfinished(self.text[start:following]):
+                yield self._cut_before(following)
+
+    def _cut_before(self, start: int) -> int:
+        """The cut before the text that begins at `start`, and before any space ahead of it."""
+        end = start
+        while end and self.text[end - 1].isspace():
+            end -= 1
+        count = int(self.offsets.searchsorted(end))
+        return count - int(self.offsets[count] > start)
 
     @cached_property
     def _marker_spans(self) -> list[tuple[int, int]]:
