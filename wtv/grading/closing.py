@@ -47,6 +47,19 @@ _DANGLING = re.compile(
     r"(?:[,:=+(\\{^_]|(?<![\\\w])(?:the|an|of|to|and|or|but|that|which|is|are|be|we|can|will|must|"
     r"have|has|if|If|for|with|by|from|as|at|so|then|since|because|let|me|I|We|The|would|should))\Z"
 )
+_OPERATIONS = "add|subtract|multiply|divide|double|halve|square|increase|decrease"
+_INSTRUCTION = re.compile(
+    r"\W*(?:Step \d+\W+)?(?:(?:so|now|then|next|first|finally|lastly),? )*"
+    r"(?:(?:we|I|you)(?: (?:just|only|still|now|then|need to|have to|must|should|can|will))+ )?"
+    rf"(?:(?P<operation>{_OPERATIONS})|substitute|plug|repeat|(?:use|see) step"
+    r"|(?:calculate|compute|determine|find|convert|round|simplify|solve)"
+    r"(?!(?: up| down| this| it| to)* \W*\d(?!.*(?:decimal|digit|figure))))\b",  # not `We find 12`
+    re.I,
+)
+_GIVES_A_RESULT = re.compile(
+    r"[=≈→]|(?:[:,] |\b(?:that|is|are|be|as|equals|gets?|giv\w+|has|have|obtain|leav\w+|total of) )"
+    r"(?:about |only |equal to )?\W*\d"
+)
 _ALOUD = re.compile(r"\b(?:wait,|hmm|alternatively|let me (?:think|see|check)|okay, so)", re.I)
 
 
@@ -97,6 +110,19 @@ def closing_sentences(text: str) -> list[Span]:
     if len(found) > 1 and _are_items(found[-2].text, found[-1].text):
         return []
     return found[-2:] if REFERS_BACK.match(found[-1].text) else found[-1:]
+
+
+def is_instruction(sentence: str, problem: str) -> bool:
+    """Whether it only names a step to take, as `Multiply by 2.` does: its number is no result.
+
+    `Add 4 litres.` does answer a problem that asks how much to add.
+    """
+    found = _INSTRUCTION.match(sentence)
+    if not found or _GIVES_A_RESULT.search(sentence, found.end()):
+        return False
+    asked = sentences(problem, len(problem))[-1:]
+    stem = (found["operation"] or "").lower().rstrip("ey")
+    return not (stem and asked and re.search(rf"\b{stem}(?!ition)", asked[0].text, re.I))
 
 
 def _are_items(before: str, last: str) -> bool:

@@ -280,7 +280,7 @@ def _closing(text: str, position: int, problem: str) -> list[Commitment]:
     found: list[Commitment] = []
     for sentence in reversed(closing.closing_sentences(own)):
         result = sentence.start >= position and result_in(sentence.text, problem)
-        if not result:
+        if not result or closing.is_instruction(sentence.text, problem):
             break
         final = _moved(Final(result.text, result.start, result.end, in_prose=True), sentence.start)
         concludes = closing.CONCLUDES.search(sentence.text)

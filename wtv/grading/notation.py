@@ -5,6 +5,8 @@ import string
 import unicodedata
 from typing import Any
 
+from wtv.problems.number_words import IN_WORDS, value_of
+
 _SYMBOLS = {
     **dict.fromkeys("−–—", "-"),
     **dict.fromkeys("×·⋅∙", r"\cdot "),
@@ -45,11 +47,6 @@ _DOTTED_THOUSANDS = (
 _OUTWARD_BRACKETS = (
     r"(^|(?:\\c[au]p|\\in|\\setminus|=|\bor) ?)([\[\]])([^\[\]]+[,;][^\[\]]+)([\[\]])"
 )
-_SMALL_NUMBERS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen twenty"
-)
-_NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SMALL_NUMBERS.split())}
 
 
 def _open_ends(interval: re.Match[str]) -> str:
@@ -166,7 +163,7 @@ def tidy(text: str) -> str:
     text = " ".join(text.replace("−", "-").split())
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    return _NUMBER_WORDS.get(text.lower(), text)
+    return str(value_of(text)) if re.fullmatch(IN_WORDS, text.lower()) else text
 
 
 def has_words(text: str) -> bool:

@@ -8,19 +8,9 @@ from functools import lru_cache
 from wtv.grading.boxes import Span
 from wtv.grading.choices import options_in
 from wtv.grading.units import MEASURE_WORD, scale_at
+from wtv.problems.number_words import IN_WORDS, VALUES, value_of
 
-_SMALL = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_SPELLED = {word: number for number, word in enumerate(_SMALL.split())}
-_SPELLED |= {word: 10 * number for number, word in enumerate(_TENS.split(), 2)}
-_IN_WORDS = re.compile(
-    rf"\b(?:(?:{_TENS.replace(' ', '|')})[- ](?:{'|'.join(_SMALL.split()[1:10])})"
-    rf"|{'|'.join(_SPELLED)})\b(?!-|'s| another)",
-    re.I,
-)
+_IN_WORDS = re.compile(rf"{IN_WORDS}(?!-|'s| another)", re.I)
 # A dollar sign opens mathematics by Pandoc's rule, so that `$5 and $6` are two prices.
 _MATH = r"\$\$(?:.+?)\$\$|\\\[.+?\\\]|\\\(.+?\\\)|(?<!\\)\$(?=\S)(?:\\.|[^$\n\\])+?(?<=\S)\$(?!\d)"
 _PIECE = r"[!-~£€¥₹°π√×÷−²³½¼¾\d]"
@@ -191,9 +181,8 @@ def _spelled_values(text: str) -> list[_Value]:
             )
             or re.match(r" (?:of|who|that|which)\b", after)
         )
-        number = sum(_SPELLED[word] for word in re.split("[- ]", found[0].lower()))
-        value = _Value(Span(str(number), *found.span()), before, after, is_money=False)
-        if re.match(r" (?:hundred|thousand)\W+(?:and|\w+ty|" + "|".join(_SPELLED) + r")\b", after):
+        value = _Value(Span(str(value_of(found[0])), *found.span()), before, after, is_money=False)
+        if re.match(r" (?:hundred|thousand)\W+(?:and|\w+ty|" + "|".join(VALUES) + r")\b", after):
             return []
         if not is_pronoun and not re.search(r"\b(?:the|these|those|all|his|her|their) $", before):
             values.append(value)
@@ -264,8 +253,7 @@ def _given(problem: str) -> frozenset[tuple[str, str]]:
     """Each number of the problem, with the word after it."""
     pairs = set()
     for found in re.finditer(rf"\d+(?:[,./]\d+)*%?|{_IN_WORDS.pattern}", problem, re.I):
-        words = re.split("[- ]", found[0].lower())
-        number = found[0] if found[0][0].isdigit() else str(sum(_SPELLED[w] for w in words))
+        number = found[0] if found[0][0].isdigit() else str(value_of(found[0]))
         noun = _NEXT_WORD.match(problem, found.end())
         pairs.add((_key(number), noun[1].lower() if noun else "."))
     return frozenset(pairs)

@@ -4,16 +4,11 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-_UNITS = (
-    "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
-    "sixteen seventeen eighteen nineteen"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_WORDS = {word: value for value, word in enumerate(_UNITS.split(), 1)}
-_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+from wtv.problems.number_words import IN_WORDS, value_of
+
 _NUMBER = re.compile(
     r"(?P<digits>\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d*\.\d+|\d+)"
-    rf"|\b(?:(?:{_TENS.replace(' ', '|')})[- ])?(?:{'|'.join(_WORDS)})\b",
+    rf"|{IN_WORDS}",
     re.IGNORECASE,
 )
 _PERCENT = re.compile(r"\s*(%|per ?cent)", re.IGNORECASE)
@@ -91,7 +86,7 @@ def stated(problem: str) -> list[Quantity]:
         if match["digits"]:
             value = Fraction(match[0].replace(",", ""))
         else:
-            value = Fraction(sum(_WORDS[word] for word in re.split("[- ]", match[0].lower())))
+            value = Fraction(value_of(match[0]))
         before = problem[max(0, match.start() - 12) : match.start()]
         is_percent = bool(_PERCENT.match(problem, match.end()))
         is_joined = _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(problem, match.end())
