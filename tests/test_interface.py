@@ -43,6 +43,18 @@ def test_a_command_and_its_function_have_the_same_options(name):
             assert parameter.kind is inspect.Parameter.KEYWORD_ONLY, option.name
 
 
+@pytest.mark.parametrize(
+    "name", ["audit", "extract", "grade", "memorization", "solve", "study", "trace"]
+)
+def test_a_key_without_an_address_is_refused(name, tmp_path):
+    rows = [{"problem": "1 + 1?", "answer": "2", "model_generation": "2"}]
+    options = {"api_key_env": "KEY", "out": tmp_path / "out.jsonl"}
+    if name != "grade":
+        options["model"] = tmp_path / "never opened"
+    with pytest.raises(wtv.WtvError, match="--api-key-env needs --base-url"):
+        getattr(wtv, name)(rows, **options)
+
+
 def test_editors_and_dir_see_the_same_names():
     tree = ast.parse(Path(wtv.__file__).read_text(encoding="utf-8"))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from wtv.errors import WtvError as WtvError
 
 if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to the one below
-    from wtv.analysis.accuracy import accuracy as accuracy
+    from wtv.analysis.accuracy.command import accuracy as accuracy
     from wtv.analysis.brittleness import brittleness as brittleness
     from wtv.analysis.cluster import cluster as cluster
     from wtv.analysis.compare import compare as compare
@@ -47,7 +47,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.store.reader import open as open
 
 _HOMES = {
-    "accuracy": "wtv.analysis.accuracy",
+    "accuracy": "wtv.analysis.accuracy.command",
     "brittleness": "wtv.analysis.brittleness",
     "cluster": "wtv.analysis.cluster",
     "compare": "wtv.analysis.compare",

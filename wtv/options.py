@@ -6,7 +6,7 @@ prompt's options are `wtv.engine.text.prompts.PromptStyle`.
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,6 +89,13 @@ class EndpointOptions:
         timeout: float | None,
     ) -> "EndpointOptions | None":
         """None without an address: the model is then local."""
-        if base_url is None:
-            return None
-        return cls(base_url, api_key_env, concurrency, retries, timeout)
+        if base_url is not None:
+            return cls(base_url, api_key_env, concurrency, retries, timeout)
+        if api_key_env:
+            raise WtvError("--api-key-env needs --base-url.")
+        return None
+
+
+def as_list(given: str | Iterable[str]) -> list[str]:
+    """An option that can be repeated also takes one string alone."""
+    return [given] if isinstance(given, str) else list(given)

@@ -1,6 +1,7 @@
 """Families of problems from their texts: how many, which, and how fast.
 
     python -m scripts.experiments.families FILE... [--merges 50] [--timed 25000 100000]
+        [--reworded FILE ORIGINAL_COLUMN REWORDED_COLUMN]
 
 The timed problems are made of the files' sentences. Each comes twice, under two names and with
 other numbers, behind one preamble.
@@ -13,8 +14,10 @@ import time
 
 import numpy as np
 
-from wtv.labels.families import families
+from wtv.labels.families import families, joint_families, merged
 from wtv.labels.near_copies import near_copies
+from wtv.labels.rewordings import Texts, rewordings
+from wtv.problems.loading import read_table
 from wtv.problems.read import read_problems
 
 PREAMBLE = "Read the problem with care, and solve it step by step. Show all of your work.\n"
@@ -31,19 +34,42 @@ def pairs_of_copies(texts: list[str], count: int) -> list[str]:
     return made
 
 
+def as_a_probe_links(texts: list[str]) -> np.ndarray:
+    own = Texts(texts, families(texts))
+    return merged([own.families], rewordings(own, own))[0]
+
+
+def print_rewordings(file: str, *columns: str) -> None:
+    """How many meet their original: as near copies, in one set with them, and as a test set."""
+    originals, reworded = (read_table(file)[name].tolist() for name in columns)
+    known, new = joint_families([originals, reworded])
+    together = np.split(as_a_probe_links(originals + reworded), 2)
+    unlinked = np.flatnonzero(~np.isin(new, known))
+    pairs = rewordings(
+        Texts([reworded[n] for n in unlinked], new[unlinked]), Texts(originals, known)
+    )
+    likeliest = dict(reversed(pairs))
+    tested = np.array([likeliest.get(family, family) for family in new])
+    shares = [np.mean(a == b) for a, b in ((known, new), together, (known, tested))]
+    print(f"{file}: {len(new):,} rewordings,", ", ".join(f"{share:.1%}" for share in shares))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+")
     parser.add_argument("--merges", type=int, default=0, help="print so many merged pairs")
     parser.add_argument("--timed", type=int, nargs="*", default=[])
+    parser.add_argument("--reworded", nargs=3, action="append", default=[])
     options = parser.parse_args()
+    for reworded in options.reworded:
+        print_rewordings(*reworded)
     everything, merges = [], []
     for file in options.files:
         texts = tuple(read_problems(file).texts)
-        sizes = np.bincount(families(texts))
+        sizes, in_a_probe = np.bincount(families(texts)), len(set(as_a_probe_links([*texts])))
         print(
             f"{file}: {len(texts):,} problems, {len(set(texts)):,} texts, {len(sizes):,} families, "
-            f"the largest of {sizes.max()}"
+            f"the largest of {sizes.max()}; with rewordings, {in_a_probe:,}"
         )
         merges += [(texts[a], texts[b]) for a, b in near_copies(texts) if texts[a] != texts[b]]
         everything += texts

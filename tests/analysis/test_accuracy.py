@@ -8,7 +8,8 @@ from fake_api import completion, read_rows, serving, write_rows
 from scipy.stats import binomtest
 
 import wtv
-from wtv.analysis.accuracy import accuracy_figure, measure_accuracy
+from wtv.analysis.accuracy.command import measure_accuracy
+from wtv.analysis.accuracy.result import accuracy_figure
 from wtv.figures.style import render
 from wtv.grading.statistics import majority, pass_at, share
 
@@ -213,7 +214,7 @@ def test_labels_group_by_any_column(cli, tmp_path):
 def test_a_plot_that_fails_leaves_nothing_to_block_the_rerun(tmp_path, monkeypatch):
     files = {"out": tmp_path / "table.csv", "plot": tmp_path / "plot.svg"}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("wtv.analysis.accuracy.accuracy_figure", lambda _: 1 / 0)
+        patch.setattr("wtv.analysis.accuracy.result.accuracy_figure", lambda _: 1 / 0)
         wtv.accuracy([row(0, True)], **files)
     assert not list(tmp_path.iterdir())
 

@@ -36,6 +36,15 @@ def test_a_problem_counts_once_in_each_of_its_domains(load):
     assert load().variable("domain").counts == {"Algebra": 3, "Geometry": 1}
 
 
+def test_a_file_that_repeats_part_of_a_column_is_told_that_it_selects_nothing(load, caplog):
+    rows = [{"problem": f"p{n}", "seen": n % 2 == 0} for n in range(4)]
+    assert cells(load(pd.DataFrame(rows[:1]), rows=rows), "seen") == [True, False, True, False]
+    assert "no 'seen' for 3 problems, which keep their own" in caplog.text
+    caplog.clear()
+    load(pd.DataFrame(rows), pd.DataFrame(rows[:1]).assign(loss=1.0), rows=rows)
+    assert "keep their own" not in caplog.text
+
+
 def test_level_5_is_5(load, caplog):
     levels = ["Level 5", "level 1", "Level ?", "3"]
     labels = load(rows=[row | {"level": level} for row, level in zip(ROWS, levels, strict=True)])

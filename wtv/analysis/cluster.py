@@ -26,6 +26,7 @@ from wtv.kernels.device import Device, select_backend
 from wtv.labels.families import families
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.labels.variables import Variable, as_variable
+from wtv.options import as_list
 from wtv.problems.keys import text_key
 from wtv.store.pooled import problem_pool, problem_states
 
@@ -129,7 +130,7 @@ def cluster(
         min_size=min_size,
         distance=distance,
         sample=sample,
-        against=[against] if isinstance(against, str) else against,
+        against=as_list(against),
         typical=typical,
         seed=seed,
         backend=select_backend(device),

@@ -33,6 +33,7 @@ from wtv.io.guard import guarded
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.device import Device, select_backend
 from wtv.layers import LayerSpec
+from wtv.options import as_list
 from wtv.problems.tokens import TEMPLATE
 from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
@@ -236,7 +237,7 @@ def _chosen_pool(dump: Dump, pool: str | None) -> str:
 
 def _view_columns(colour: str | Sequence[str], pool: str) -> list[str]:
     usable = ["cluster", "position", "frequency"] if pool == "tokens" else ["cluster"]
-    wanted = [colour] if isinstance(colour, str) else list(dict.fromkeys(colour))
+    wanted = list(dict.fromkeys(as_list(colour)))
     if set(wanted) - set(usable):
         raise WtvError(
             "A view is coloured by cluster, position or frequency, and only tokens have the last "

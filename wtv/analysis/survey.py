@@ -12,8 +12,9 @@ from wtv.analysis.cluster import Clustering, ClusterOptions, cluster_states
 from wtv.analysis.dim import Dimensions, dim
 from wtv.analysis.isotropy import Cloud, Isotropy, Measures
 from wtv.analysis.map import Dots, LayerMap, MapOptions, MapQuality, aligned
+from wtv.analysis.probe.reading import read_layer
 from wtv.analysis.probe.result import Probes, probe_result
-from wtv.analysis.probe.setup import ProbeOptions, Source, prepare, read_layer
+from wtv.analysis.probe.setup import ProbeOptions, Source, prepare
 from wtv.analysis.states import over_layers, some_of
 from wtv.geometry.cka import signature
 from wtv.geometry.sampling import TooLittleData, attempt

@@ -15,6 +15,7 @@ from wtv.answers.stored import stored_verdicts
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.io.raw import RawTable
+from wtv.options import as_list
 from wtv.problems import hints
 from wtv.problems.derive import Choice, unwrapped
 from wtv.problems.fields import answer_text, is_missing
@@ -63,9 +64,9 @@ def read_answers(source: Source, column: Sequence[str] | Mapping[str, str] = ())
 
 def given_roles(column: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
     """What --column says. Beside the roles of problems it takes `model_answer` and `correct`."""
-    items = [column] if isinstance(column, str) else column
-    pairs = items.items() if isinstance(items, Mapping) else (i.partition("=")[::2] for i in items)
-    given = {key(role): name.strip() for role, name in pairs}
+    if not isinstance(column, Mapping):
+        column = dict(item.partition("=")[::2] for item in as_list(column))
+    given = {key(role): name.strip() for role, name in column.items()}
     for alias in given.keys() & {"generation", columns.GENERATION}:
         given["response"] = given.pop(alias)
     if unknown := given.keys() - {*ROLES, *_OWN_ROLES}:

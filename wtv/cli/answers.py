@@ -80,7 +80,7 @@ def accuracy(as_json: bool, **options: Any) -> None:
 
     With several models or checkpoints, each is compared with the first, problem by problem.
     """
-    from wtv.analysis.accuracy import measure_accuracy
+    from wtv.analysis.accuracy.command import measure_accuracy
 
     # `wtv.accuracy` returns this result's table alone.
     show(measure_accuracy(**options), as_json)

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 
 # Parts whose values are digests, as a message names them. The others are short enough to show.
@@ -72,6 +73,20 @@ class Identity:
                 f"{path} comes from a run that differs in {', and in '.join(found)}. "
                 "Choose another --out, or replace it with --overwrite."
             )
+
+
+def stored_parts(
+    file: Path, results: Sequence[str], run: str, key: str | None = None
+) -> dict[str, Any]:
+    """The `parts` in a folder's JSON `file`, or under its `key`. A stranger's folder is refused."""
+    try:
+        stored = json.loads(file.read_bytes())
+        return dict(stored[key] if key else stored)
+    except (FileNotFoundError, ValueError, TypeError, KeyError) as error:
+        raise WtvError(
+            f"{file.parent} holds {listing(results)}, but no {run}. Choose another --out, or "
+            "replace them with --overwrite."
+        ) from error
 
 
 def _difference(name: str, then: Any, now: Any) -> str:

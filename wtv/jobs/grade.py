@@ -66,15 +66,11 @@ def grade(
             "--base-url, --reasoning-effort, --extra-body and --template-args are a judge's. "
             "Name it with --judge."
         )
-    if base_url is None and api_key_env:
-        raise WtvError("--api-key-env needs --base-url.")
+    endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     file = read_answers(answers, column)
     _check_judging(file, has_judge=judge is not None, judge_all=judge_all)
     opened = None
     if judge is not None:  # a missing key is refused before the work
-        endpoint = EndpointOptions.from_options(
-            base_url, api_key_env, concurrency, retries, timeout
-        )
         sampling = Sampling(
             max_new_tokens=max_new_tokens,
             temperature=temperature,

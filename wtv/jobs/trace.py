@@ -92,8 +92,6 @@ def trace(
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     if endpoint and (gpus or tensor_parallel > 1):
         raise WtvError("--gpus and --tensor-parallel need a local model. Leave out --base-url.")
-    if api_key_env and not endpoint:
-        raise WtvError("--api-key-env needs --base-url.")
     given = given_cue(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)
     problems = read_responses(answers, column=column, limit=limit, shuffle=shuffle)

@@ -58,6 +58,14 @@ def joint_families(
     return np.split(found, starts[1:-1])
 
 
+def merged(sets: list[np.ndarray], pairs: Iterable[tuple[int, int]]) -> list[np.ndarray]:
+    """The numbering of `joint_families`, with each of these pairs of families made one."""
+    forest = _Forest(max(own.max(initial=0) for own in sets) + 1)
+    forest.join(pairs)
+    numbers = forest.numbers()
+    return [numbers[own] for own in sets]
+
+
 def is_link(column: str) -> bool:
     """Whether a column beside the problem's text says which rows are related."""
     return role_of(column) == "original" or same(column, "original_id") or column == "template"

@@ -204,10 +204,27 @@ def _join(
                     columns[f"input_{taken}"] = columns.pop(taken)
             new |= verdicts.correctness(rows["correct"].tolist(), matches)
             graded[run] = rows, matches
+        known = len(columns)
         for column, cells in new.items():
             _add(columns, column, cells, run, problems)
+        if len(columns) == known and "correct" not in rows:
+            _warn_if_not_a_selection(new, problems, name)
     kind = "verdicts" if "correct" in table else "values"
     return Origin.of_rows(table, f"the {kind} in {Path(name).name}")
+
+
+def _warn_if_not_a_selection(new: Columns, problems: Problems, source: str) -> None:
+    """A file that only repeats some of a column's values was probably meant to pick those rows."""
+    for name, cells in new.items():
+        own = next((problems.table[c] for c in problems.table if same(c, name)), None)
+        if own is None or role_of(name) in (*TEXT_ROLES, "id"):
+            continue
+        pairs = zip(own, cells, strict=True)
+        if more := sum(is_missing(given) and not is_missing(ours) for ours, given in pairs):
+            log.warning(
+                f"{source} has no {name!r} for {more:,} problems, which keep their own. To use "
+                "only the file's values, give its column another name."
+            )
 
 
 def _completed(

@@ -13,6 +13,7 @@ from typing import Any
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 from wtv.io.formats import text_lines
+from wtv.options import as_list
 
 log = logging.getLogger(__name__)
 
@@ -169,5 +170,4 @@ def _contexts(path: Path) -> Iterator[Contexts]:
 
 def _before_word(texts: Any, word: str) -> list[str]:
     """The texts without the word that they end on: it is what the model is to predict."""
-    texts = [texts] if isinstance(texts, str) else texts
-    return [cut for text in texts if (cut := text.rstrip().removesuffix(word).rstrip())]
+    return [cut for text in as_list(texts) if (cut := text.rstrip().removesuffix(word).rstrip())]

@@ -15,6 +15,7 @@ import pandas as pd
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.io.raw import RawTable, Spoiled
+from wtv.options import as_list
 from wtv.problems.derive import Choice
 from wtv.problems.fields import is_missing
 from wtv.problems.keys import assign_keys, id_key
@@ -102,7 +103,7 @@ def parse_columns(column: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
     if isinstance(column, Mapping):
         column = [f"{role}={name}" for role, name in column.items()]
     given: dict[str, str] = {}
-    for item in [column] if isinstance(column, str) else column:
+    for item in as_list(column):
         role, equals, name = item.partition("=")
         if not equals or key(role) not in ROLES:
             raise WtvError(f"--column {item}: write ROLE=NAME. The roles are {listing(ROLES, 20)}.")

@@ -18,6 +18,7 @@ from wtv.io.guard import guarded
 from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, describe
+from wtv.options import as_list
 from wtv.report.columns import published_columns, variables_and_texts, withheld_columns
 from wtv.report.explorer import Atlas
 from wtv.report.origin import Origin
@@ -132,8 +133,7 @@ def _first_layer(dump: Dump, names: list[str], layer: str | int | None) -> str:
 
 
 def _columns(labels: Labels, names: str | Sequence[str]) -> list[str]:
-    given = [names] if isinstance(names, str) else names
-    return list(dict.fromkeys(labels.column(name) for name in given))
+    return list(dict.fromkeys(labels.column(name) for name in as_list(names)))
 
 
 def _published(labels: Labels, used: list[str], show: str | Sequence[str]) -> list[str]:

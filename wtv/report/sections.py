@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from wtv.analysis.accuracy import measure_accuracy
+from wtv.analysis.accuracy.command import measure_accuracy
 from wtv.analysis.cluster import Clustering
 from wtv.analysis.result import Result
 from wtv.analysis.survey import Survey

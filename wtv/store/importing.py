@@ -15,6 +15,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, check_writable
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
+from wtv.options import as_list
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
@@ -57,7 +58,7 @@ def import_vectors(
     Row i of the vectors belongs to problem i. Values keep their type and every bit.
     """
     path, out = Path(vectors), check_writable(out, overwrite)
-    keys = (key,) if isinstance(key, str) else tuple(key)
+    keys = tuple(as_list(key))
     problems = read_problems(problems, column=column)
     if pool not in POOLS:
         raise WtvError(f"Vectors cannot be imported as the pool {pool}. Choose {listing(POOLS)}.")

@@ -77,7 +77,7 @@ def test_a_test_dump_with_relatives_of_the_training_problems_cannot_leak(tmp_pat
     (record,) = found.table.to_dict("records")
     assert record["test"] == pytest.approx(record["score"], abs=0.02) and record["test_low"] < 0.5
     assert "come from tuned, but the states in d.h5 from planted" in found.findings[2]
-    assert "100 of those rows are copies or variants" in found.findings[3]
+    assert "100 of those rows are taken for copies" in found.findings[3]
 
 
 def test_iterating_predicts_other_rows_as_factoring_does():

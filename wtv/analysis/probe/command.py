@@ -7,15 +7,10 @@ from functools import partial
 import numpy as np
 
 from wtv.analysis.pairing import dump_names
+from wtv.analysis.probe.reading import read_layer
 from wtv.analysis.probe.result import Point, Probes, best_point, probe_result
-from wtv.analysis.probe.setup import (
-    Curve,
-    ProbeOptions,
-    Source,
-    is_correctness,
-    prepare,
-    read_layer,
-)
+from wtv.analysis.probe.setup import Curve, ProbeOptions, Source, prepare
+from wtv.analysis.probe.target import is_correctness
 from wtv.analysis.result import Outputs
 from wtv.analysis.states import DumpLike, all_opened, one_or_several, over_layers, states_at
 from wtv.errors import WtvError, listing
@@ -26,6 +21,7 @@ from wtv.io.guard import guarded
 from wtv.kernels.device import Device, select_backend
 from wtv.labels.load import LabelSource, as_sources, load_labels
 from wtv.layers import LayerSpec
+from wtv.options import as_list
 from wtv.store.directions import Directions, check_directions_path
 from wtv.store.origin import Origin
 from wtv.store.pooled import chosen_pool
@@ -72,8 +68,8 @@ def probe(
     options = ProbeOptions(
         kind=kind,
         metric=metric,
-        group=[group] if isinstance(group, str) else group,
-        baseline=[baseline] if isinstance(baseline, str) else baseline,
+        group=as_list(group),
+        baseline=as_list(baseline),
         split_wordings=split_wordings,
         folds=folds,
         sample=sample,

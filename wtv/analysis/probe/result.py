@@ -9,15 +9,8 @@ import pandas as pd
 
 from wtv.analysis.pairing import matching_layer
 from wtv.analysis.probe.cross_validation import UNRELATED, Reading, Score, joint_margin
-from wtv.analysis.probe.setup import (
-    COMBINED,
-    Curve,
-    ProbeOptions,
-    Probing,
-    Readings,
-    Source,
-    Target,
-)
+from wtv.analysis.probe.setup import COMBINED, Curve, ProbeOptions, Probing, Readings, Source
+from wtv.analysis.probe.target import Target
 from wtv.analysis.result import Result
 from wtv.figures.colours import GREY, colour
 from wtv.figures.sites import by_site, titled
@@ -316,8 +309,8 @@ def _tested(best: Point, trained: Source) -> Iterator[str]:
         yield difference
     if related := np.count_nonzero(test.rows.folds != UNRELATED):
         yield (
-            f"{related:,} of those rows are copies or variants of problems in {trained.name}. Each "
-            "was scored by a probe that never saw its family."
+            f"{related:,} of those rows are taken for copies, variants or rewordings of problems "
+            f"in {trained.name}. Each was scored by a probe that never saw its family."
         )
     if test.target.left_out:
         yield f"Left out of {test.source.name}: {'; '.join(test.target.left_out)}."

@@ -1,6 +1,6 @@
 """One target in one dump, made ready for any layer: rows, folds and baselines."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -10,7 +10,6 @@ import numpy as np
 from wtv.analysis.pairing import UNSHARED, in_all, shared_problems
 from wtv.analysis.probe.cross_validation import UNRELATED, OtherRows, Probe, Reading, Score
 from wtv.analysis.probe.features import (
-    MOST_CLASSES,
     Features,
     Standardised,
     TfIdf,
@@ -21,104 +20,23 @@ from wtv.analysis.probe.features import (
     words_so_far,
 )
 from wtv.analysis.probe.ridge import held_out_predictions
-from wtv.analysis.states import sample_problems, some_of, states_at
-from wtv.errors import WtvError, listing
+from wtv.analysis.probe.target import Target, has_value, is_correctness, target_of
+from wtv.analysis.states import sample_problems
+from wtv.errors import WtvError
 from wtv.geometry.sampling import TooLittleData, sample_rows
-from wtv.geometry.scores import CLASS_METRICS, NUMBER_METRICS
+from wtv.geometry.scores import NUMBER_METRICS
 from wtv.kernels.backend import CPU, Backend
-from wtv.labels.families import joint_families
+from wtv.labels.families import joint_families, merged
 from wtv.labels.load import Labels
+from wtv.labels.rewordings import Texts, rewordings
 from wtv.labels.variables import Variable, as_variable
 from wtv.problems.tokens import RESPONSE
 from wtv.store.reader import Dump
 
-CORRECTNESS = ("correct", "verdict")
 COMBINED = "combined"  # the baseline of all the user's columns together
 
 SHARES = np.arange(1, 11) / 10  # of a response, at which a marked pool is probed
 FEWEST_MIXED = 10  # problems with samples of both classes, for a score within problems
-MOST_SPARE_ROWS = 1.5  # probes share their passes unless that takes so many times the rows
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    rows: np.ndarray  # of the dump's problems
-    truth: np.ndarray  # (rows,) class numbers or values
-    classes: list[str]  # empty for a number
-    left_out: list[str]  # in words
-
-    def where(self, keep: np.ndarray) -> "Target":
-        return replace(self, rows=self.rows[keep], truth=self.truth[keep])
-
-    def metric(self, wanted: str | None) -> str:
-        """The metric asked for, if it fits, or else the usual one."""
-        allowed: tuple[str, ...] = NUMBER_METRICS
-        if len(self.classes) == 2:
-            allowed = ("auroc", "accuracy", "balanced")
-        elif self.classes:
-            allowed = tuple(name for name in CLASS_METRICS if name != "auroc")
-        if wanted not in (None, *allowed):
-            raise WtvError(f"{wanted} does not fit {self.name}. Use --metric {listing(allowed)}.")
-        return wanted or allowed[0]
-
-    def chance(self, metric: str) -> float:
-        """The best score of a guess that ignores the problem."""
-        if metric == "accuracy":
-            return float(np.bincount(self.truth).max() / len(self.truth))
-        return 1 / len(np.unique(self.truth)) if self.classes else 0.0
-
-
-def is_correctness(name: str) -> bool:
-    """`correct` and `verdict`, and a second model's, such as `correct (b)`."""
-    return name.lower().partition(" (")[0] in CORRECTNESS
-
-
-def has_value(variable: Variable) -> np.ndarray:
-    """(problems,) bool: a number, or exactly one class."""
-    if variable.classes is None:
-        return np.isfinite(np.asarray(variable.numbers))
-    return np.array([len(names) == 1 for names in variable.classes])
-
-
-def target_of(
-    variable: Variable, offered: np.ndarray, folds: int, sample: int, seed: int
-) -> Target:
-    """Up to `sample` of the rows that `offered` flags. What lacks a usable value is counted."""
-    usable = has_value(variable)
-    several = sum(len(names) > 1 for names in variable.classes or [])
-    lacking = {"no value": np.count_nonzero(~usable) - several, "several": several}
-    left_out = [f"{count:,} with {what}" for what, count in lacking.items() if count]
-    rows = sample_problems(np.flatnonzero(usable & offered), sample, seed)
-    if variable.classes is not None:
-        names = [variable.classes[row][0] for row in rows]
-        return _of_classes(Target(variable.name, rows, np.array(names), [], left_out), folds)
-    values = np.asarray(variable.numbers)[rows]
-    if len(np.unique(values)) < 2:
-        raise TooLittleData(f"{variable.name} has under two different values: nothing to predict.")
-    return Target(variable.name, rows, values, [], left_out)
-
-
-def _of_classes(named: Target, folds: int) -> Target:
-    """Number the classes of a target that holds their names, and drop the rare ones."""
-    counts = Counter(named.truth.tolist())
-    classes = sorted(name for name, count in counts.items() if count >= folds)
-    if len(classes) < 2:
-        found = listing((f"{name[:30]} ({count})" for name, count in counts.most_common()), 5)
-        raise TooLittleData(
-            f"A probe needs two classes of {named.name} with {folds} problems each, "
-            f"and has: {found or 'none'}."
-        )
-    if len(classes) > MOST_CLASSES:
-        raise WtvError(
-            f"{named.name} has {len(classes):,} classes. A probe takes up to {MOST_CLASSES}."
-        )
-    left_out = named.left_out
-    if rare := [name[:30] for name in counts if name not in classes]:
-        left_out = [*left_out, f"classes with under {folds} problems ({listing(rare, 5)})"]
-    common = named.where(np.isin(named.truth, classes))
-    truth = np.searchsorted(classes, common.truth)
-    return Target(named.name, common.rows, truth, classes, left_out)
 
 
 @dataclass(frozen=True)
@@ -219,7 +137,8 @@ def prepare(
     probe = Probe(
         first.truth, groups[0][first.rows], metric, options.folds, options.seed, options.backend
     )
-    transfer = _transfer(test, first, groups[-1], probe, options) if test else None
+    known = _texts(sources[0], groups[0], first.rows)
+    transfer = _transfer(test, groups[-1], first, known, probe, options) if test else None
     curves = [_curve(sources[0], first, probe, transfer, options.baseline)]
     position_of = {problem: position for position, problem in enumerate(links[0][first.rows])}
     for source, target, link in zip(sources[1:], targets[1:], links[1:], strict=True):
@@ -283,6 +202,9 @@ def _families(sources: Sequence[Source], options: ProbeOptions, wordings: bool) 
 def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) -> list[np.ndarray]:
     """The families. Too few wordings in the first source's `rows` are refused: they would leak."""
     groups = _families(sources, options, not options.split_wordings)
+    if not options.split_wordings:
+        own = _texts(sources[0], groups[0], rows)
+        groups = merged(groups, rewordings(own, own))
     count, needed = len(np.unique(groups[0][rows])), 2 * options.folds
     if count < needed <= len(np.unique(_families(sources, options, False)[0][rows])):
         fewer = f"use --folds {count // 2}, " if count >= 4 else ""
@@ -294,8 +216,18 @@ def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) 
     return groups
 
 
+def _texts(source: Source, groups: np.ndarray, rows: np.ndarray) -> Texts:
+    texts = source.labels.problems.texts
+    return Texts([texts[row] for row in rows], groups[rows])
+
+
 def _transfer(
-    source: Source, trained: Target, groups: np.ndarray, probe: Probe, options: ProbeOptions
+    source: Source,
+    groups: np.ndarray,
+    trained: Target,
+    known: Texts,
+    probe: Probe,
+    options: ProbeOptions,
 ) -> Transfer:
     """The test dump's rows that have a number, or one of the classes that the probe knows."""
     if not source.labels.has(trained.name):
@@ -303,10 +235,10 @@ def _transfer(
     variable = source.labels.variable(trained.name, "category" if trained.classes else "number")
     truth = variable.numbers
     if truth is None:
-        known = {name.casefold(): at for at, name in enumerate(trained.classes)}
-        known |= {name: at for at, name in enumerate(trained.classes)}
+        number = {name.casefold(): at for at, name in enumerate(trained.classes)}
+        number |= {name: at for at, name in enumerate(trained.classes)}
         names = [own[0] if len(own) == 1 else "" for own in variable.classes or []]
-        truth = np.array([known.get(name, known.get(name.casefold(), np.nan)) for name in names])
+        truth = np.array([number.get(name, number.get(name.casefold(), np.nan)) for name in names])
     usable = np.flatnonzero(np.isfinite(truth) & _has_states(source))
     rows = sample_problems(usable, options.sample, options.seed)
     if len(np.unique(truth[rows])) < 2:
@@ -319,6 +251,10 @@ def _transfer(
     left_out = [note] if lacking else []
     truth = truth[rows].astype(trained.truth.dtype)
     fold_of = dict(zip(probe.groups.tolist(), probe.folds.tolist(), strict=True))
+    if not options.split_wordings:
+        unlinked = rows[~np.isin(groups[rows], probe.groups)]
+        for own, original in rewordings(_texts(source, groups, unlinked), known):
+            fold_of.setdefault(own, fold_of[original])
     folds = np.array([fold_of.get(group, UNRELATED) for group in groups[rows].tolist()])
     target = Target(trained.name, rows, truth, trained.classes, left_out)
     return Transfer(source, target, OtherRows(truth, groups[rows], folds), rows)
@@ -467,54 +403,3 @@ def _mixed(labels: Labels, target: Target) -> list[np.ndarray]:
         samples[texts[row]].append(position)
     mixed = [np.array(each) for each in samples.values() if len(set(target.truth[each])) == 2]
     return mixed if len(mixed) >= FEWEST_MIXED else []
-
-
-def read_layer(curves: Sequence[Curve], layer: str, everyone: np.ndarray | None = None) -> None:
-    """Read one layer for curves of one source, in shared passes over its states.
-
-    `everyone` holds all of the pool's states, where the caller has them already.
-    """
-    probings = [probing for curve in curves for probing in curve.probings]
-    if not probings:
-        return
-    own = _States.read(curves[0].source, layer, [each.state_rows for each in probings], everyone)
-    tests = [each.test for each in probings if each.test]
-    other = _States.read(tests[0].source, layer, [t.state_rows for t in tests]) if tests else None
-    are_alike = len(own.rows) <= MOST_SPARE_ROWS * max(len(each.state_rows) for each in probings)
-    passes = [probings] if are_alike else [[each] for each in probings]
-    readings = iter([found for together in passes for found in _read(together, own, other)])
-    for curve in curves:
-        curve.readings[layer] = [next(readings) for _ in curve.probings]
-
-
-@dataclass(frozen=True)
-class _States:
-    rows: np.ndarray  # rising, of the pool
-    values: np.ndarray  # (rows, width)
-
-    @classmethod
-    def read(
-        cls, source: Source, layer: str, rows: list[np.ndarray], everyone: np.ndarray | None = None
-    ) -> "_States":
-        needed = np.unique(np.concatenate(rows))
-        if everyone is not None:
-            return cls(needed, some_of(everyone, needed))
-        return cls(needed, states_at(source.dump, layer, source.pool, needed))
-
-    def only(self, rows: list[np.ndarray]) -> "_States":
-        needed = np.unique(np.concatenate(rows))
-        return _States(needed, some_of(self.values, self.rows.searchsorted(needed)))
-
-
-def _read(probings: Sequence[Probing], own: _States, other: _States | None) -> list[Readings]:
-    own, backend = own.only([each.state_rows for each in probings]), probings[0].probe.backend
-    values = np.vstack([own.values, other.values]) if other else own.values
-    designs = []
-    for each in probings:
-        rows, others = own.rows.searchsorted(each.state_rows), None
-        if each.test and other:
-            others = len(own.rows) + other.rows.searchsorted(each.test.state_rows)
-        designs.append(each.probe.design(rows, others))
-    features = Standardised(values, backend, len(own.rows))
-    predictions = held_out_predictions(features, designs, backend)
-    return [each.readings(found) for each, found in zip(probings, predictions, strict=True)]

@@ -14,14 +14,13 @@ import pandas as pd
 from wtv.analysis.runs import Run
 from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import Cue
-from wtv.errors import WtvError, listing
 from wtv.figures.style import save_figure
 from wtv.io.export import plain as as_plain
 from wtv.io.export import write_table
 from wtv.io.files import PathLike, replacing
 from wtv.io.formats import Source
 from wtv.io.guard import guarded, output_folder
-from wtv.io.identity import Identity, digest
+from wtv.io.identity import Identity, digest, stored_parts
 from wtv.io.lock import Lock
 from wtv.jobs.audit.conclusion import Scored, conclude, original_rows, score_table
 from wtv.jobs.audit.page import write_audit_page
@@ -152,16 +151,9 @@ class _Job:
     def _require_same(self, identity: Identity) -> None:
         """Refuse to replace the results of another audit, or files that are not an audit's."""
         present = [name for name in (SUMMARY, *RESULTS) if (self.folder / name).exists()]
-        if not present:
-            return
-        try:
-            stored = dict(json.loads((self.folder / SUMMARY).read_bytes())["identity"])
-        except (FileNotFoundError, ValueError, TypeError, KeyError) as error:
-            raise WtvError(
-                f"{self.folder} holds {listing(present)}, but no audit. Choose another --out, or "
-                "replace them with --overwrite."
-            ) from error
-        identity.require_same(stored, self.folder)
+        if present:
+            stored = stored_parts(self.folder / SUMMARY, present, "audit", "identity")
+            identity.require_same(stored, self.folder)
 
     def _conclude(self, own: Scored, other: Scored, origin: Origin) -> Audit:
         control = None if self.control is None else other

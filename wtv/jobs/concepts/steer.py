@@ -35,7 +35,7 @@ from wtv.jobs.intervention import Intervention, Steering
 from wtv.jobs.references import require_references
 from wtv.jobs.scoring import LocalScorer
 from wtv.labels.load import LabelSource, load_labels
-from wtv.options import ModelOptions, Sampling
+from wtv.options import ModelOptions, Sampling, as_list
 from wtv.problems.concepts import ConceptSet, Pair, find_concept, read_concepts
 from wtv.problems.table import Problems
 from wtv.store.directions import Directions, check_directions_path, is_directions, load_directions
@@ -92,7 +92,7 @@ def steer(
     `source` holds problems, whose references are forced, or else `text` is continued.
     """
     outputs = Outputs(plot=plot, overwrite=overwrite)
-    texts = [text] if isinstance(text, str) else list(text)
+    texts = as_list(text)
     alphas = np.ravel(alpha).tolist()
     if top < 1 or random_directions < 1 or max_new_tokens < 0:
         raise WtvError(

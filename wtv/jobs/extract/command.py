@@ -80,7 +80,8 @@ def extract(
     else:
         problems = read_responses(input, column=column, limit=limit, shuffle=shuffle)
 
-    if base_url is not None:
+    endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
+    if endpoint:
         from wtv.jobs.extract.embed import (
             embed,  # the openai client is optional, and slow to import
         )
@@ -91,10 +92,9 @@ def extract(
                 "An endpoint gives one vector a text. Leave out --layers, --at, --system, "
                 "--template-args, --window, --max-tokens, --gpus and --tensor-parallel."
             )
-        endpoint = EndpointOptions(base_url, api_key_env, concurrency, retries, timeout)
         return embed(problems, endpoint, str(model), out, style, pool, max_characters, overwrite)
-    if api_key_env or max_characters:
-        raise WtvError("--api-key-env and --max-characters need --base-url.")
+    if max_characters:
+        raise WtvError("--max-characters needs --base-url.")
 
     request = Request(
         problems=problems,

@@ -28,6 +28,7 @@ from wtv.options import (
     EndpointOptions,
     ModelOptions,
     Sampling,
+    as_list,
 )
 from wtv.remote.served import ServedModel
 from wtv.remote.server import Server
@@ -94,7 +95,8 @@ def solve(
     is_batch = bool(write_batch or outputs)
     if tensor_parallel > 1:
         raise WtvError(GENERATE_AT_A_SERVER)
-    if base_url is not None or is_batch:
+    endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
+    if endpoint or is_batch:
         local_only = {"--steer": steer, "--ablate": ablate, "--states": states, "--gpus": gpus}
         _refuse(local_only, "a local model")
         if not isinstance(model, str | os.PathLike):
@@ -102,10 +104,10 @@ def solve(
         if dtype != "auto" or batch_size:
             log.warning("--dtype and --batch-size change nothing here: a server has its own.")
     else:
-        _refuse({"--extra-body": extra_body, "--api-key-env": api_key_env}, "--base-url")
+        _refuse({"--extra-body": extra_body}, "--base-url")
     if base_url is None or is_batch:
         _refuse({"--tokenizer": tokenizer}, "--base-url at vLLM or SGLang")
-    stops = [stop] if isinstance(stop, str) else list(stop)
+    stops = as_list(stop)
     sampling = Sampling(
         max_new_tokens, temperature, top_p, top_k, stops, reasoning_effort, extra_body or {}
     )
@@ -130,8 +132,8 @@ def solve(
     )
     if is_batch:
         return solve_by_batch(run, str(model), outputs, write_batch)
-    if base_url is not None:
-        server = Server(EndpointOptions(base_url, api_key_env, concurrency, retries, timeout))
+    if endpoint:
+        server = Server(endpoint)
         if tokenizer is None:
             return answer_problems(run, EndpointSolver(server, str(model)))
         served = ServedModel(server, str(model), str(tokenizer), options)

@@ -27,7 +27,15 @@ from wtv.jobs.study.page import SHOWN_COLUMNS, study_sections
 from wtv.jobs.study.stages import Plan, run_stages
 from wtv.jobs.study.summary import summary
 from wtv.layers import LayerSpec
-from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
+from wtv.options import (
+    CONCURRENCY,
+    RETRIES,
+    TIMEOUT,
+    EndpointOptions,
+    ModelOptions,
+    Sampling,
+    as_list,
+)
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.problems.variants import KINDS, make_variants
@@ -85,7 +93,7 @@ def study(
     The keywords are the options of `wtv study`. At a server, the stages that need the model's
     states are left out.
     """
-    stops = [stop] if isinstance(stop, str) else list(stop)
+    stops = as_list(stop)
     sampling = Sampling(max_new_tokens, temperature, top_k=top_k, stop=stops)
     check_sampling(samples, sampling)
     Cue.from_option(cue)  # refuses a bad one

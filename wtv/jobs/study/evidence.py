@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from wtv.analysis.accuracy import Accuracy
+from wtv.analysis.accuracy.result import Accuracy
 from wtv.analysis.brittleness import Brittleness
 from wtv.analysis.recall import Recall
 from wtv.answers.answer import Answer, Record

@@ -1,16 +1,14 @@
 """The folder of `wtv study`: its files, and whether a run may go on with them."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, replacing
 from wtv.io.guard import output_folder
-from wtv.io.identity import Identity
+from wtv.io.identity import Identity, stored_parts
 from wtv.jobs.audit import command as audit
 
 log = logging.getLogger(__name__)
@@ -63,13 +61,7 @@ class StudyFolder:
         present = [name for name in FILES if (self / name).exists()]
         if not present:
             return
-        try:
-            stored = dict(json.loads((self / SETTINGS).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError) as error:
-            raise WtvError(
-                f"{self.path} holds {listing(present)}, but no study. Choose another --out, or "
-                "start again with --overwrite."
-            ) from error
+        stored = stored_parts(self / SETTINGS, present, "study")
         own = identity.parts
         for part in {*stored, *own}:
             if not set(DEPENDENTS.get(part, RESULTS)) & set(present):

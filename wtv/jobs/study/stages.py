@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from wtv.analysis.accuracy import measure_accuracy
+from wtv.analysis.accuracy.command import measure_accuracy
 from wtv.analysis.brittleness import measure_brittleness
 from wtv.analysis.recall import MECHANISM, Recall, recall
 from wtv.answers.read import read_answers

@@ -1,0 +1,68 @@
+"""Rewordings that no column links must not give a probe its answers."""
+
+import json
+
+import numpy as np
+import pytest
+from planted import save, words
+
+import wtv
+from wtv.labels.families import families
+from wtv.labels.rewordings import Texts, rewordings
+
+COUNT = 100
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def retold(random):
+    """Two texts that share only their numbers, which the second spells in another way."""
+    small, large = random.integers(2, 5), random.integers(1000, 9000)
+    spelled = {2: "two", 3: "Three", 4: "four"}[small]
+    return (
+        f"{words(random, 3)} {small} {words(random, 2)} {large} {words(random, 2)}",
+        f"{large:,} {words(random, 4)} {spelled} {words(random, 3)}",
+    )
+
+
+@pytest.fixture(params=["planted", "real"])
+def pairs(request):
+    if request.param == "planted":
+        random = np.random.default_rng(0)
+        return [retold(random) for _ in range(COUNT)]
+    rows = lines(request.getfixturevalue("shared") / "problems/gsm8k-train-paraphrases.jsonl")
+    return [(row["original_problem"], row["paraphrased_problem"]) for row in rows[-COUNT:]]
+
+
+def test_a_probe_cannot_learn_arbitrary_labels_from_rewordings(pairs, tmp_path):
+    """Both texts have the same state. With --split-wordings, it shows how much would leak."""
+    states = np.random.default_rng(1).standard_normal((COUNT, 400))
+    originals, reworded = (
+        [{"problem": text, "y": n % 2} for n, text in enumerate(side)]
+        for side in zip(*pairs, strict=True)
+    )
+    dump = save(tmp_path / "d.h5", originals, {"0": states})
+    other = save(tmp_path / "o.h5", reworded, {"0": states})
+    both = save(tmp_path / "b.h5", originals + reworded, {"0": np.vstack([states, states])})
+    found = wtv.probe(dump, target="y", test=other)
+    assert found.table["test_low"][0] < 0.5 and wtv.probe(both, target="y").table["low"][0] < 0.5
+    assert any("100 of those rows are taken for copies" in each for each in found.findings)
+    assert wtv.probe(dump, target="y", test=other, split_wordings=True).table["test"][0] > 0.95
+    assert wtv.probe(both, target="y", split_wordings=True).table["score"][0] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("name", "column"), [("gsm8k-test", "question"), ("omni-math-rule", "problem")]
+)
+@pytest.mark.parametrize("count", [30, 1000])
+def test_a_benchmark_holds_no_rewordings(shared, name, column, count):
+    texts = [row[column] for row in lines(shared / "problems" / f"{name}.jsonl")[:count]]
+    own = Texts(texts, families(texts))
+    assert rewordings(own, own) == []
+
+
+def test_texts_without_a_word_or_a_number_retell_nothing():
+    own = Texts(["", "1", *("?" * n for n in range(1, 20))], np.arange(21))
+    assert rewordings(own, own) == []

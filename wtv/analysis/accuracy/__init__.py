@@ -1,0 +1,1 @@
+"""`wtv accuracy`. Start at `command.py`."""
