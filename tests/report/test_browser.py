@@ -436,6 +436,23 @@ def test_a_map_does_not_flip_and_a_probes_chart_draws_the_band_that_decides(size
     assert "the 95% band lies above 0" in base64.b64decode(source.split(",")[1]).decode()
 
 
+def test_the_clusters_legend_stays_clear_of_the_other_panels_and_the_colour_bar(sized):
+    page = sized()
+    source = page.reach("img[alt='Clusters']").get_property("src")
+    # An image's parts cannot be measured, so the same drawing takes its place.
+    script = """
+        const image = document.querySelector("img[alt='Clusters']");
+        const svg = new DOMParser().parseFromString(arguments[0], "image/svg+xml").documentElement;
+        svg.style.cssText = `width: ${image.width}px; height: ${image.height}px`;
+        image.replaceWith(svg);
+        const parts = [svg, ...svg.querySelectorAll("#legend_1, [id^=axes_]:not(#axes_1)")];
+        return parts.map(each => each.getBoundingClientRect().toJSON());"""
+    whole, legend, *others = page.run(script, base64.b64decode(source.split(",")[1]).decode())
+    assert len(others) >= 2 and legend["height"] > 0
+    assert whole["top"] <= legend["top"] and legend["right"] <= whole["right"]
+    assert legend["bottom"] < min(other["top"] for other in others)
+
+
 @pytest.fixture(scope="module")
 def templates(cli, tmp_path_factory):
     """A report whose clusters are just its three wordings."""
