@@ -5,7 +5,8 @@
 The model was trained on text made from the training split (seen), and not from the test split
 (unseen). data/gsm8k_study.jsonl names 100 problems of each by their line. The first half fixes the
 cue and the direction, and the second is held out. A model wrote the rewordings of the second half,
-in a shuffled order that did not show their split.
+in a shuffled order that did not show their split. data/gsm8k_further.txt names more questions of
+each split, drawn at random, which only train the direction.
 
 Each stage keeps its results in FOLDER, so the same command resumes. Only wtv's public functions
 are used. The report covers whatever is there.
@@ -25,16 +26,16 @@ from scripts.experiments import study_gsm8k_report
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CHOSEN = Path(__file__).with_name("data") / "gsm8k_study.jsonl"
+FURTHER = CHOSEN.with_name("gsm8k_further.txt")
 # `wtv solve`'s default, spelled out, since earlier answers may not record their prompt.
 TEMPLATE = (
     "{problem}\n\nSolve the problem step by step, and end with the final answer in \\boxed{}."
 )
-MAX_NEW_TOKENS = 320
-CUTS = 5
+MAX_NEW_TOKENS = 768
 POOLS = ("mean", "last")
 PROBLEM = ["id", "problem", "answer"]
 ANSWER = ["model", "model_generation", "finish_reason"]
-STAGES = ("states", "loss", "probe", "ablation", "answers", "trace")
+STAGES = ("answers", "trace", "states", "loss", "probe", "ablation")
 
 
 def read(path):
@@ -59,69 +60,75 @@ class Study:
 
     @cached_property
     def earlier(self):
-        """The rows of --answers. One without a response only fixes a problem's twin."""
+        """The rows of --answers. A greedy answer that has finished holds at any higher limit."""
         rows = pd.concat([pd.DataFrame(columns=PROBLEM + ANSWER), *map(read, self.args.answers)])
-        rows = rows.sort_values("model_generation", na_position="first", kind="stable")
         return rows.drop_duplicates("id", keep="last")[PROBLEM + ANSWER]
 
     @cached_property
-    def originals(self):
+    def splits(self):
         splits = []
         for name in ("train", "test"):
             rows = read(getattr(self.args, name)).rename(columns={"question": "problem"})
             splits.append(rows.assign(id=rows.get("id", name + rows.index.astype(str)))[PROBLEM])
-        known = pd.concat([*splits, self.earlier[PROBLEM]]).drop_duplicates("id")
-        chosen = read(CHOSEN).merge(known, how="left", on="id")
-        if chosen["problem"].isna().any():
+        return pd.concat([*splits, self.earlier[PROBLEM]]).drop_duplicates("id")
+
+    def _with_texts(self, chosen):
+        rows = chosen.merge(self.splits, how="left", on="id")
+        if rows["problem"].isna().any():
             raise SystemExit("Some of the study's problems are missing. Give GSM8K's whole splits.")
-        seen, held_out = chosen["id"].str.startswith("train"), chosen["reworded"].notna()
-        return chosen.assign(seen=seen, held_out=held_out)
+        return rows.assign(seen=rows["id"].str.startswith("train"))
+
+    @cached_property
+    def originals(self):
+        rows = self._with_texts(read(CHOSEN))
+        return rows.assign(held_out=rows["reworded"].notna())
+
+    @property
+    def held_out(self):
+        return self.originals[self.originals["held_out"]]
 
     @property
     def reworded(self):
-        held_out = self.originals[self.originals["held_out"]]
-        return held_out.assign(problem=held_out["reworded"])
+        return self.held_out.assign(problem=self.held_out["reworded"])
+
+    @property
+    def questions(self):
+        """The originals, and the further questions that only train the direction."""
+        further = self._with_texts(pd.DataFrame({"id": FURTHER.read_text().split()}))
+        return pd.concat([self.originals, further])
 
     def states(self):
         """Of the bare questions, as pre-training would have shown them."""
-        for name, texts in (("questions.h5", self.originals), ("reworded.h5", self.reworded)):
+        for name, texts in (("questions.h5", self.questions), ("reworded.h5", self.reworded)):
             if not is_whole(self.folder / name):
                 options = {"model": self.model, "prompt": "raw", "pool": POOLS}
-                wtv.extract(texts[["id", "problem", "seen"]], out=self.folder / name, **options)
+                wtv.extract(texts[["id", "problem"]], out=self.folder / name, **options)
 
     def loss(self):
+        self._losses(self.originals, "loss.jsonl")
         self._losses(self.reworded, "reworded_loss.jsonl")
-        out = self.folder / "loss.jsonl"
-        if out.exists():
-            return
-        known = [pd.DataFrame(columns=["problem", "loss"]), *map(read, self.args.scores)]
-        missing = self.originals[~self.originals["problem"].isin(pd.concat(known)["problem"])]
-        if len(missing):
-            known.append(self._losses(missing, "new_loss.jsonl"))
-        losses = pd.concat(known)[["problem", "loss"]].drop_duplicates("problem")
-        save(self.originals.merge(losses)[["id", "problem", "seen", "held_out", "loss"]], out)
 
     def _losses(self, rows, name, **ablation):
         out = self.folder / name
         if not out.exists():
             wtv.memorization(rows[["id", "problem"]], model=self.model, out=out, **ablation)
-        return read(out)
 
     def probe(self):
-        """Each layer and pool on all questions; then trained on the first half, and tested on the
-        rewordings of the second. The first half alone chooses the direction that is kept."""
+        """Each layer and pool on the originals, beside their loss. Then trained on all questions
+        but the held-out ones, and tested on the rewordings of those."""
         if (self.folder / "projections.jsonl").exists():
             return
         dump, reworded = self.folder / "questions.h5", self.folder / "reworded.h5"
-        losses = read(self.folder / "loss.jsonl")[["problem", "loss"]]
-        rows = self.originals
-        apart = rows.assign(problem=rows["reworded"].fillna(rows["problem"]), split=rows["seen"])
+        losses = self.originals[["problem", "seen"]].merge(read(self.folder / "loss.jsonl"))
+        losses = losses[["problem", "seen", "loss"]]
+        training = self.questions[~self.questions["id"].isin(self.held_out["id"])]
+        apart = pd.concat([training, self.reworded])[["problem", "seen"]]
         every, carried = [], []
         for pool in POOLS:
             found = wtv.probe(dump, target="seen", labels=losses, baseline=["loss"], pool=pool)
-            options = {"labels": apart[["problem", "split"]], "pool": pool, "overwrite": True}
+            options = {"labels": apart, "pool": pool, "overwrite": True}
             out = self.folder / f"seen_{pool}.npz"
-            tested = wtv.probe(dump, target="split", test=reworded, out=out, **options)
+            tested = wtv.probe(dump, target="seen", test=reworded, out=out, **options)
             print(pool, *found.findings, *tested.findings, sep="\n")
             every.append(found.table.assign(pool=pool))
             carried.append(tested.table.assign(pool=pool))
@@ -137,11 +144,10 @@ class Study:
 
     def ablation(self):
         """The loss of held-out questions without the direction, and without random ones."""
-        held_out = self.originals[self.originals["held_out"]]
-        rows = held_out.groupby("seen").head(self.args.ablated)
+        direction = self.folder / "seen.npz"
         for seed in (None, *range(self.args.random_directions)):
             name = "ablated.jsonl" if seed is None else f"random_{seed}.jsonl"
-            self._losses(rows, name, ablate=self.folder / "seen.npz", random_direction=seed)
+            self._losses(self.held_out, name, ablate=direction, random_direction=seed)
 
     @cached_property
     def pairs(self):
@@ -156,8 +162,8 @@ class Study:
 
     def answers(self):
         out = self.folder / "new_answers.jsonl"
-        answered = self.earlier.dropna(subset="model_generation")
-        missing = self.pairs[~self.pairs["id"].isin(answered["id"])]
+        finished = self.earlier[self.earlier["finish_reason"] == "stop"]
+        missing = self.pairs[~self.pairs["id"].isin(finished["id"])]
         if len(missing):
             options = {"template": self.template, "max_new_tokens": MAX_NEW_TOKENS}
             wtv.solve(missing, model=self.model, out=out, **options)
@@ -167,7 +173,7 @@ class Study:
         """The pairs that have both of their answers."""
         new = self.folder / "new_answers.jsonl"
         rows = pd.concat([self.earlier, *([read(new)] if new.exists() else [])])
-        rows = self.pairs.merge(rows.dropna(subset="model_generation")[["id", *ANSWER]])
+        rows = self.pairs.merge(rows.drop_duplicates("id", keep="last")[["id", *ANSWER]])
         rows = rows[original_of(rows).duplicated(keep=False)]
         wtv.grade(rows, out=self.folder / "graded.jsonl", overwrite=True)
         return read(self.folder / "graded.jsonl")
@@ -182,7 +188,7 @@ class Study:
             if out.exists() or rows.empty:
                 continue
             cue = pickle.loads(cue_file.read_bytes()) if held_out else None
-            options = {"template": self.template, "cuts": CUTS, "cue": cue}
+            options = {"template": self.template, "cue": cue}
             found = wtv.trace(rows, model=self.model, out=out, **options)
             cue_file.write_bytes(pickle.dumps(found.cue))
             print(*found.findings, sep="\n")
@@ -206,10 +212,9 @@ def main():
     parser.add_argument("test", type=Path, help="its test split")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=MODEL)
-    earlier = {"type": Path, "action": "append", "default": [], "metavar": "FILE"}
-    parser.add_argument("--answers", help="earlier answers, made with these settings", **earlier)
-    parser.add_argument("--scores", help="earlier output of `wtv memorization`", **earlier)
-    parser.add_argument("--ablated", type=int, default=25, help="problems of each split")
+    parser.add_argument(
+        "--answers", type=Path, action="append", default=[], help="greedy answers to this prompt"
+    )
     parser.add_argument("--random-directions", type=int, default=4)
     parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES)
     args = parser.parse_args()

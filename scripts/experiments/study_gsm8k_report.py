@@ -118,9 +118,13 @@ def auroc(values, seen):
     return interval(score, values[seen], values[~seen])
 
 
-def losses(folder):
-    every = read(folder / "loss.jsonl")
-    reworded = read(folder / "reworded_loss.jsonl").merge(every[["id", "seen"]])
+def read_losses(path, originals):
+    return read(path).merge(originals[["id", "seen", "held_out"]]).set_index("id")
+
+
+def losses(originals, folder):
+    every = read_losses(folder / "loss.jsonl", originals)
+    reworded = read_losses(folder / "reworded_loss.jsonl", originals)
     sets = {"all": every, "held out": every[every["held_out"]], "reworded": reworded}
     rows = {
         name: compared(own["loss"], own["seen"]) | {"AUROC": auroc(-own["loss"], own["seen"])}
@@ -131,9 +135,11 @@ def losses(folder):
 
 def probes(panels, originals, folder):
     every, carried = read(folder / "probe.jsonl"), read(folder / "carried.jsonl")
-    columns = ["pool", "layer", "score", "low", "high", "text_baseline", "loss_baseline"]
-    tables = every[columns].join(carried[["test", "test_low", "test_high", "test_text_baseline"]])
-    print(f"\nThe probe's AUROC\n{tables.round(3).to_string(index=False)}")
+    for table in (every, carried):
+        shown = table.filter(regex="^(pool|layer|score|low|high|lead_low|test.*|.*_baseline)$")
+        print(f"\nThe probe's AUROC, on {table['n'][0]} questions")
+        print(shown.round(3).to_string(index=False))
+    tables = carried.assign(loss_baseline=every["loss_baseline"])
     held_out = read(folder / "projections.jsonl").merge(originals[["id", "seen"]])
     rows = {name: auroc(held_out[name], held_out["seen"]) for name in ("original", "reworded")}
     with np.load(folder / "seen.npz") as saved:
@@ -160,12 +166,12 @@ def layer_curves(axes, table):
     axes.set(xlabel="layer", ylabel="AUROC", ylim=(0.25, 1.02))
 
 
-def ablation(axes, folder):
+def ablation(axes, originals, folder):
     randoms = sorted(folder.glob("random_*.jsonl"))
     runs = {"the probe's direction": folder / "ablated.jsonl"}
     runs |= {path.stem.replace("_", " "): path for path in randoms}
     losses = pd.DataFrame({name: read(path).set_index("id")["loss"] for name, path in runs.items()})
-    plain = read(folder / "loss.jsonl").set_index("id").loc[losses.index]
+    plain = read_losses(folder / "loss.jsonl", originals).loc[losses.index]
     seen, changes = plain["seen"], losses.sub(plain["loss"], axis=0)
     rows = {"nothing": compared(plain["loss"], seen)}
     rows |= {name: compared(losses[name], seen) for name in losses}
@@ -192,10 +198,10 @@ def write(folder, originals, graded):
         if traces := sorted(folder.glob("trace_?.jsonl")):
             timing(second, originals, pd.concat(map(read, traces)))
         if (folder / "loss.jsonl").exists():
-            losses(folder)
+            losses(originals, folder)
         if (folder / "projections.jsonl").exists():
             probes(third, originals, folder)
         if any(folder.glob("random_*.jsonl")):
-            ablation(fourth, folder)
+            ablation(fourth, originals, folder)
         for name, figure in figures.items():
             figure.savefig(folder / f"study-{name}.png", dpi=130)
