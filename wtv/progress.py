@@ -3,25 +3,49 @@
 import logging
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 15.0
+# The time left is shown once this share of the units is done, or this many.
+TELLING_SHARE, TELLING_UNITS = 0.1, 2000
+
+
+class Pace:
+    """The time left, at the pace of the later half of what is done.
+
+    Answers that grow side by side finish together, after a long wait. The pace since the start
+    would promise a day for half an hour's work.
+    """
+
+    def __init__(self, total: int, start: float) -> None:
+        self._total, self._marks = total, deque([(start, 0)])
+
+    def left(self, now: float, done: int) -> timedelta | None:
+        self._marks.append((now, done))
+        while len(self._marks) > 2 and 2 * self._marks[1][1] <= done:
+            self._marks.popleft()
+        then, before = self._marks[0]
+        if done <= before or done < min(TELLING_SHARE * self._total, TELLING_UNITS):
+            return None
+        return timedelta(seconds=round((self._total - done) * (now - then) / (done - before)))
 
 
 @contextmanager
 def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished units. It may be called from one other thread."""
     start = printed = time.monotonic()
-    done = 0
+    done, pace = 0, Pace(total, start)
     bar = Progress(
         BarColumn(bar_width=20),
+        TimeElapsedColumn(),
         TextColumn("{task.description}"),
         console=Console(stderr=True),
         disable=not sys.stderr.isatty(),
@@ -33,10 +57,11 @@ def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
         nonlocal done, printed
         done += count
         now = time.monotonic()
-        rate = max(done, 1e-9) / max(now - start, 1e-9)
-        left = timedelta(seconds=round(min((total - done) / rate, 1e9)))
+        rate, left = done / max(now - start, 1e-9), pace.left(now, done)
         speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
-        line = f"{done:,} of {total:,} {unit}, {speed} {unit}/s, {left} left"
+        line = f"{done:,} of {total:,} {unit}, {speed} {unit}/s"
+        if left is not None:
+            line += f", {left} left"
         bar.update(task, completed=done, description=line)
         if bar.disable and (now - printed >= SECONDS_BETWEEN_LINES or done == total):
             printed = now

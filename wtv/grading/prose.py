@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from wtv.grading.boxes import Span
 from wtv.grading.choices import options_in
-from wtv.grading.units import MEASURE_WORD, scale_at
+from wtv.grading.units import MEASURE_WORD, in_two_units, scale_at
 from wtv.problems.number_words import IN_WORDS, VALUES, value_of
 
 _IN_WORDS = re.compile(rf"{IN_WORDS}(?!-|'s| another)", re.I)
@@ -112,7 +112,7 @@ def result_in(sentence: str, problem: str = "") -> Span | None:
         return None
     letters = _values(claim, _OPTION)
     letters = letters if letters and options_in(problem) else []
-    values = letters or _values(claim, _VALUE)
+    values = letters or _joined(_values(claim, _VALUE), claim)
     if not values and not re.search(r"\d", sentence):
         values = _spelled_values(claim)
     if not values or any(map(_is_qualified, values)):
@@ -168,6 +168,16 @@ def _values(text: str, form: re.Pattern[str]) -> list[_Value]:
         after = found[0][parts.end("core") :].lstrip("$\\)]⟩") + text[found.end() :]
         span = Span(shown, start, start + len(core))
         values.append(_Value(span, text[: found.start()], after, is_money))
+    return values
+
+
+def _joined(values: list[_Value], text: str) -> list[_Value]:
+    """Both numbers of `2 hours and 30 minutes` are one value."""
+    for start, end, *_ in in_two_units(text) if len(values) > 1 else ():
+        parts = [value for value in values if start <= value.span.start < end]
+        if len(parts) == 2:
+            whole = _Value(Span(text[start:end], start, end), text[:start], text[end:], False)
+            values = [whole if own is parts[0] else own for own in values if own is not parts[1]]
     return values
 
 
@@ -272,7 +282,7 @@ def _with_unit(value: _Value, problem: str) -> Span:
     unit = scale_at(value.after[gap:])
     if not unit and (found := MEASURE_WORD.match(value.after, gap)):
         unit = found[0]
-    if not unit and value.is_money and "cents" in asked:
+    if not unit and (value.is_money or value.noun == "dollars") and "cents" in asked:
         return Span(f"{span.text} dollars", span.start, span.end)
     if not unit or {unit, f"{unit}s"} & asked:
         return span

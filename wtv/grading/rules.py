@@ -20,6 +20,7 @@ from wtv.grading.final import (
     run_on_start,
 )
 from wtv.grading.pool import Job, Pool
+from wtv.grading.units import in_one_unit
 
 FAILED = "failed request"
 EMPTY = "empty"
@@ -136,6 +137,8 @@ def final_reference(reference: str) -> str:
 def _job(attempt: Attempt, answer: str) -> Job:
     reference = final_reference(attempt.reference or "")
     context = context_of(attempt.problem, reference, answer, attempt.options, attempt.listed)
+    if is_number(reference):
+        answer = in_one_unit(answer, reference)
     return Job(reference, answer, context)
 
 

@@ -1,6 +1,7 @@
 """The words after a number: a scale such as `million`, and a unit such as `cm` or `apples`."""
 
 import re
+from typing import NamedTuple
 
 from wtv.grading.notation import LETTER_UNITS, has_words
 
@@ -33,6 +34,27 @@ MEASURE_WORD = re.compile(
     r"lit(?:er|re))|mile|yard|pound|ounce)s?|feet|foot|inch(?:es)?|percent|degrees|[ckm]?m|[km]?g|"
     r"m[lL])\b"
 )
+# A larger unit, a smaller one that is named behind it, and how many of those it holds.
+_PARTS = (
+    ("dollar", "cent", 100),
+    ("euro", "cent", 100),
+    ("year", "month", 12),
+    ("week", "day", 7),
+    ("day", "hour", 24),
+    ("(?:hour|hr)", "min(?:ute)?", 60),
+    ("min(?:ute)?", "sec(?:ond)?", 60),
+    ("(?:f[eo][eo]t|ft)", "inch(?:e)?", 12),
+    ("(?:pound|lb)", "(?:ounce|oz)", 16),
+    ("met(?:er|re)", "centimet(?:er|re)", 100),
+)
+_GAP = r"(?:\\text|\\[ ,]|[ ,{}]|and)*"  # it may be LaTeX
+_IN_TWO_UNITS = {
+    re.compile(
+        rf"(?<![\d.,/])(?P<large>\d{{1,9}}){_GAP}{large}s?{_GAP}"
+        rf"(?P<small>\d{{1,9}}){_GAP}{small}s?\b\}}?"
+    ): factor
+    for large, small, factor in _PARTS
+}
 _NUMBER_THEN_WORDS = re.compile(r"(?P<number>.*?[\d})!]|.*\\pi)(?P<gap> ?)(?P<words>[^\W\d_].*)")
 _MOST_WORDS = 4
 # These change what the number before them says.
@@ -64,6 +86,33 @@ def measured(text: str) -> tuple[str, int, str] | None:
     if words and not is_unit(words, is_apart=bool(found["gap"]) or scale > 1):
         return None
     return found["number"], scale, _one_spelling(words)
+
+
+class TwoUnits(NamedTuple):
+    """One quantity in two units, such as `2 hours and 30 minutes`."""
+
+    start: int
+    end: int
+    total: int  # in the smaller unit
+    factor: int
+
+
+def in_two_units(text: str) -> list[TwoUnits]:
+    return [
+        TwoUnits(*found.span(), int(found["large"]) * factor + int(found["small"]), factor)
+        for form, factor in _IN_TWO_UNITS.items()
+        for found in form.finditer(text)
+        if 0 < int(found["small"]) < factor  # `2 hours, 120 minutes` says one thing twice
+    ]
+
+
+def in_one_unit(text: str, reference: str) -> str:
+    """`2 hours and 30 minutes` is 150 beside a whole number, and 150/60 beside any other."""
+    for found in in_two_units(text):
+        if (found.start, found.end) == (0, len(text)):
+            is_whole = not re.search(r"\.\d*[1-9]|/|frac", reference)
+            return str(found.total) if is_whole else f"{found.total}/{found.factor}"
+    return text
 
 
 def _scale(words: str) -> tuple[int, str]:

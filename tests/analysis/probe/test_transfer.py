@@ -54,6 +54,16 @@ def test_a_planted_direction_is_found_saved_and_carried_to_fresh_problems(tmp_pa
     assert (own["predicted"] == own["actual"]).mean() > 0.85
 
 
+def test_a_probe_at_chance_is_not_said_to_read_anything(tmp_path):
+    noise, signal = (
+        wtv.probe(save(tmp_path / f"{own}.h5", *problems(0, strength=own)), target="seen")
+        for own in (0, 3)
+    )
+    assert noise.findings[0].startswith("A linear probe may be only guessing seen, even where")
+    assert "where guessing gives 0.5." in noise.findings[0]
+    assert signal.findings[0].startswith("A linear probe reads seen best at layer 1")
+
+
 def test_the_chart_draws_the_band_that_the_finding_rests_on(tmp_path):
     """One layer's own interval lies above 0 here. That of the best of twelve does not."""
     rows, states = problems(0, strength=0.98)

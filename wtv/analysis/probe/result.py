@@ -248,9 +248,14 @@ def _headline(curve: Curve) -> str:
     # Along a response the baselines change too, so the lead may lie at another share.
     judged = leader if best.lead.value <= margin < leader.lead.value else best
     subject = "That" if judged is best else f"At {judged.place}, its score"
+    target, metric = best.probing.target, best.probing.probe.metric
+    claim, score = f"reads {target.name} {where}", _stated(best.score)
+    if best.score.interval[0] <= (chance := target.chance(metric)):
+        even = "" if len(points) == 1 else ", even where it does best,"
+        claim = f"may be only guessing {target.name}{even} at {best.place}"
+        score += f", where guessing gives {chance:.3g}"
     return (
-        f"A linear probe reads {best.probing.target.name} {where}: its "
-        f"{METRIC_NAMES[best.probing.probe.metric]} is {_stated(best.score)}. {subject} "
+        f"A linear probe {claim}: its {METRIC_NAMES[metric]} is {score}. {subject} "
         f"{_against(judged.score, judged.baselines, margin)}"
     )
 
