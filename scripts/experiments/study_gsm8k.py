@@ -6,7 +6,7 @@ The model was trained on text made from the training split (seen), and not from 
 (unseen). data/gsm8k_study.jsonl names 100 problems of each by their line. The first half fixes the
 cue and the direction, and the second is held out. A model wrote the rewordings of the second half,
 in a shuffled order that did not show their split. data/gsm8k_further.txt names more questions of
-each split, drawn at random, which only train the direction.
+each split, drawn at random. They train the direction, and the first 100 check the gap in accuracy.
 
 Each stage keeps its results in FOLDER, so the same command resumes. Only wtv's public functions
 are used. The report covers whatever is there.
@@ -32,10 +32,11 @@ TEMPLATE = (
     "{problem}\n\nSolve the problem step by step, and end with the final answer in \\boxed{}."
 )
 MAX_NEW_TOKENS = 768
+REPLICATED = 100  # further problems of each split
 POOLS = ("mean", "last")
 PROBLEM = ["id", "problem", "answer"]
 ANSWER = ["model", "model_generation", "finish_reason"]
-STAGES = ("answers", "trace", "states", "loss", "probe", "ablation")
+STAGES = ("answers", "trace", "states", "loss", "probe", "ablation", "replication")
 
 
 def read(path):
@@ -91,11 +92,13 @@ class Study:
     def reworded(self):
         return self.held_out.assign(problem=self.held_out["reworded"])
 
+    @cached_property
+    def further(self):
+        return self._with_texts(pd.DataFrame({"id": FURTHER.read_text().split()}))
+
     @property
     def questions(self):
-        """The originals, and the further questions that only train the direction."""
-        further = self._with_texts(pd.DataFrame({"id": FURTHER.read_text().split()}))
-        return pd.concat([self.originals, further])
+        return pd.concat([self.originals, self.further])
 
     def states(self):
         """Of the bare questions, as pre-training would have shown them."""
@@ -161,12 +164,20 @@ class Study:
         return rows[original_of(rows).isin(self.originals["id"])]
 
     def answers(self):
-        out = self.folder / "new_answers.jsonl"
         finished = self.earlier[self.earlier["finish_reason"] == "stop"]
         missing = self.pairs[~self.pairs["id"].isin(finished["id"])]
         if len(missing):
-            options = {"template": self.template, "max_new_tokens": MAX_NEW_TOKENS}
-            wtv.solve(missing, model=self.model, out=out, **options)
+            self._solve(missing, "new_answers.jsonl")
+
+    def _solve(self, rows, name):
+        options = {"template": self.template, "max_new_tokens": MAX_NEW_TOKENS}
+        wtv.solve(rows[PROBLEM], model=self.model, out=self.folder / name, **options)
+        return self.folder / name
+
+    def replication(self):
+        rows = self.further.groupby("seen").head(REPLICATED)
+        answers = self._solve(rows, "further_answers.jsonl")
+        wtv.grade(answers, out=self.folder / "further_graded.jsonl", overwrite=True)
 
     @cached_property
     def graded(self):

@@ -60,7 +60,22 @@ def errorbars(axes, x, intervals, **look):
     axes.errorbar(x, value, [value - low, high - value], marker="o", capsize=2, **look)
 
 
-def accuracy(axes, originals, graded):
+def replication(graded, first, first_seen):
+    """On further problems, beside the steps of their solutions: the splits may differ in those."""
+    right, seen = graded["correct"].eq(True).astype(float), graded["id"].str.startswith("train")
+    rows = {
+        "further": compared(right, seen),
+        "both samples": compared(pd.concat([first, right]), pd.concat([first_seen, seen])),
+        "cut off": compared(graded["finish_reason"].eq("length").astype(float), seen),
+        "undecided": compared(graded["correct"].isna().astype(float), seen),
+    }
+    show(f"Accuracy, of {sizes(seen)} further problems", rows, ".1%")
+    steps = graded["solution"].str.count("\n")
+    show("Their solutions", {"steps": compared(steps, seen)}, ".2f")
+    return rows["further"]
+
+
+def accuracy(axes, originals, graded, further):
     """An answer that was cut off, or that the rules cannot read, is not right."""
     graded = graded.assign(
         original=graded["id"].str.partition("/")[0],
@@ -80,11 +95,15 @@ def accuracy(axes, originals, graded):
         "undecided": compared(pairs["undecided"].mean(axis=1), seen),
     }
     show(f"Accuracy, of {sizes(seen)} pairs", rows, ".1%")
-    for shift, split in ((-0.04, "seen"), (0.04, "unseen")):
-        points = [rows[name][split] for name in ("original", "new numbers")]
-        errorbars(axes, np.arange(2) + shift, points, color=COLOURS[split], label=split)
-    axes.set_xticks([0, 1], ["original", "new numbers"])
-    axes.set(xlim=(-0.5, 1.5), ylim=(0, 1), ylabel="solved", title="Accuracy")
+    if further is not None:
+        rows["further"] = replication(further, right[False], seen)
+    ticks = {"original": "originals", "new numbers": "their twins", "further": "fresh sample"}
+    names = [name for name in ticks if name in rows]
+    for shift, split in ((-0.08, "seen"), (0.08, "unseen")):
+        look = {"color": COLOURS[split], "label": split, "linestyle": "none"}
+        errorbars(axes, np.arange(len(names)) + shift, [rows[n][split] for n in names], **look)
+    axes.set_xticks(range(len(names)), map(ticks.get, names))
+    axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, 1), ylabel="solved", title="Accuracy")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend()
 
@@ -194,7 +213,8 @@ def write(folder, originals, graded):
         }
         first, second = figures["answers"].subplots(1, 2)
         *third, fourth = figures["directions"].subplots(1, 3)
-        accuracy(first, originals, graded)
+        further = folder / "further_graded.jsonl"
+        accuracy(first, originals, graded, read(further) if further.exists() else None)
         if traces := sorted(folder.glob("trace_?.jsonl")):
             timing(second, originals, pd.concat(map(read, traces)))
         if (folder / "loss.jsonl").exists():
