@@ -76,7 +76,7 @@ class Pool:
             self._start()
         with (
             ThreadPoolExecutor(len(self._workers)) as threads,
-            progress(len(hard), "answers") as done,
+            progress(len(hard), "comparisons") as done,
         ):
             try:
                 for job, result in zip(hard, threads.map(self._ask, hard), strict=True):
