@@ -19,6 +19,7 @@ import shutil
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import wtv
@@ -100,6 +101,10 @@ class Study:
     def questions(self):
         return pd.concat([self.originals, self.further])
 
+    @property
+    def training(self):
+        return self.questions[~self.questions["id"].isin(self.held_out["id"])]
+
     def states(self):
         """Of the bare questions, as pre-training would have shown them."""
         for name, texts in (("questions.h5", self.questions), ("reworded.h5", self.reworded)):
@@ -124,8 +129,7 @@ class Study:
         dump, reworded = self.folder / "questions.h5", self.folder / "reworded.h5"
         losses = self.originals[["problem", "seen"]].merge(read(self.folder / "loss.jsonl"))
         losses = losses[["problem", "seen", "loss"]]
-        training = self.questions[~self.questions["id"].isin(self.held_out["id"])]
-        apart = pd.concat([training, self.reworded])[["problem", "seen"]]
+        apart = pd.concat([self.training, self.reworded])[["problem", "seen"]]
         every, carried = [], []
         for pool in POOLS:
             found = wtv.probe(dump, target="seen", labels=losses, baseline=["loss"], pool=pool)
@@ -146,11 +150,25 @@ class Study:
         save(both, self.folder / "projections.jsonl")
 
     def ablation(self):
-        """The loss of held-out questions without the direction, and without random ones."""
+        """The loss of held-out questions without the direction, and without those of two controls.
+
+        A random direction holds little of a state, and a probe's may hold much. So do those of
+        probes that were trained on shuffled labels.
+        """
         direction = self.folder / "seen.npz"
         for seed in (None, *range(self.args.random_directions)):
             name = "ablated.jsonl" if seed is None else f"random_{seed}.jsonl"
             self._losses(self.held_out, name, ablate=direction, random_direction=seed)
+        with np.load(direction) as saved:
+            options = {"layers": str(saved["layer"]), "pool": str(saved["pool"]), "overwrite": True}
+        for seed in range(self.args.shuffled_directions):
+            labels = self.training[["problem", "seen"]]
+            labels = labels.assign(seen=np.random.default_rng(seed).permutation(labels["seen"]))
+            out = self.folder / f"shuffled_{seed}.npz"
+            wtv.probe(
+                self.folder / "questions.h5", target="seen", labels=labels, out=out, **options
+            )
+            self._losses(self.held_out, f"shuffled_{seed}.jsonl", ablate=out)
 
     @cached_property
     def pairs(self):
@@ -227,6 +245,7 @@ def main():
         "--answers", type=Path, action="append", default=[], help="greedy answers to this prompt"
     )
     parser.add_argument("--random-directions", type=int, default=4)
+    parser.add_argument("--shuffled-directions", type=int, default=3)
     parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES)
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")

@@ -8,6 +8,7 @@ from matplotlib.ticker import PercentFormatter
 from scipy.stats import binomtest
 
 RESAMPLES = 2000
+CONTROLS = ("random", "shuffled")
 COLOURS = {"seen": "#D55E00", "unseen": "#0072B2", "probe": "#009E73", "control": "#777777"}
 COLOURS["reworded"] = "#CC79A7"
 STYLE = {"font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
@@ -186,9 +187,9 @@ def layer_curves(axes, table):
 
 
 def ablation(axes, originals, folder):
-    randoms = sorted(folder.glob("random_*.jsonl"))
+    controls = [path for kind in CONTROLS for path in sorted(folder.glob(f"{kind}_*.jsonl"))]
     runs = {"the probe's direction": folder / "ablated.jsonl"}
-    runs |= {path.stem.replace("_", " "): path for path in randoms}
+    runs |= {path.stem.replace("_", " "): path for path in controls}
     losses = pd.DataFrame({name: read(path).set_index("id")["loss"] for name, path in runs.items()})
     plain = read_losses(folder / "loss.jsonl", originals).loc[losses.index]
     seen, changes = plain["seen"], losses.sub(plain["loss"], axis=0)
@@ -196,12 +197,18 @@ def ablation(axes, originals, folder):
     rows |= {name: compared(losses[name], seen) for name in losses}
     show(f"The loss of {sizes(seen)} held-out questions, by what is removed", rows, ".3f")
     rows = {name: compared(changes[name], seen) for name in changes}
-    beyond = changes.iloc[:, 0] - changes.iloc[:, 1:].mean(axis=1)
-    show("Its change", rows | {"the probe's less the random": compared(beyond, seen)}, ".3f")
+    beyond = {
+        f"the probe's less the {kind}": compared(changes.iloc[:, 0] - own.mean(axis=1), seen)
+        for kind in CONTROLS
+        if not (own := changes.filter(like=kind)).empty
+    }
+    show("Its change", rows | beyond, ".3f")
     for x, row in enumerate(rows.values()):
         errorbars(axes, [x], [row["seen - unseen"]], color=COLOURS["control" if x else "probe"])
     axes.axhline(0, color=COLOURS["control"], linewidth=0.6, linestyle=":")
-    axes.set_xticks(range(len(rows)), ["probe", *["random"] * len(randoms)], fontsize=6)
+    kinds = ["probe", *(path.stem.partition("_")[0] for path in controls)]
+    middles = pd.Series(range(len(kinds))).groupby(kinds).mean()
+    axes.set_xticks(middles, middles.index, fontsize=7)
     axes.set(xlabel="direction removed", ylabel="narrowing of the gap, nats")
     axes.set_title("Ablation")
 

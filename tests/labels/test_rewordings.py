@@ -63,6 +63,7 @@ def test_a_benchmark_holds_no_rewordings(shared, name, column, count):
     assert rewordings(own, own) == []
 
 
-def test_texts_without_a_word_or_a_number_retell_nothing():
-    own = Texts(["", "1", *("?" * n for n in range(1, 20))], np.arange(21))
+def test_bare_calculations_retell_nothing():
+    texts = [f"Compute {n} {sign} {n + 50}" for n in range(20) for sign in "+*"] + ["", "?"]
+    own = Texts(texts, np.arange(len(texts)))
     assert rewordings(own, own) == []

@@ -15,6 +15,7 @@ from scipy import sparse
 
 from wtv.problems.number_words import IN_WORDS, value_of
 
+FEWEST_WORDS = 6  # `13 + 4` and `4 + 13 + 9` share numbers, and no story
 STEM = 5  # letters of a word
 MOST_NUMBERS = 12  # of a text, whose pairs count
 # A family stands out if a text is much more like it than like the family in this place.
@@ -39,10 +40,7 @@ def rewordings(new: Texts, known: Texts) -> list[tuple[int, int]]:
 
     In a set that holds rewordings, the doubtful texts are linked too. Any other set has no pairs.
     """
-    ours, theirs = (
-        pd.DataFrame({"text": each.texts, "family": each.families}).drop_duplicates()
-        for each in (new, known)
-    )
+    ours, theirs = _stories(new), _stories(known)
     if len(ours) < FEWEST_REWORDED or theirs["family"].nunique() <= ORDINARY:
         return []
     ours = ours.sample(frac=1, random_state=0)  # the first block speaks for all
@@ -66,6 +64,11 @@ def rewordings(new: Texts, known: Texts) -> list[tuple[int, int]]:
     return pairs
 
 
+def _stories(given: Texts) -> pd.DataFrame:
+    rows = pd.DataFrame({"text": given.texts, "family": given.families}).drop_duplicates()
+    return rows.loc[[len(_WORD.findall(text)) >= FEWEST_WORDS for text in rows["text"]]]
+
+
 def _tf_idf(texts: list[str]) -> sparse.csr_array:
     from sklearn.feature_extraction.text import TfidfVectorizer  # it takes a second to import
 
@@ -82,8 +85,6 @@ def _terms(text: str) -> Iterator[str]:
     numbers = sorted(set(map(_in_digits, _NUMBER.finditer(text))) - {"1"})[:MOST_NUMBERS]
     yield from numbers
     yield from map("&".join, combinations(numbers, 2))
-    if not (numbers or _WORD.search(text)):
-        yield text  # a text of signs alone is like no other
 
 
 def _in_digits(number: re.Match[str]) -> str:

@@ -29,7 +29,7 @@ OF_ORIGINAL = {"original_question": ORIGINAL["problem"], "original_answer": "19"
 TWIN = {"id": "b", "problem": "Ann has 11 hats and buys 4. How many now?", "answer": "15"}
 OTHER = {"id": "c", "problem": "Halve 5.", "answer": "$\\frac52$"}
 ROWS = [ORIGINAL, TWIN | OF_ORIGINAL, OTHER]
-REASONING = "We add the hats that she buys to those that she has."
+REASONING = "We add her hats. Some she buys, and some she has."
 RESPONSE = REASONING + "\n\nSo it is \\boxed{20}."
 UNCHECKED = CheckedCue(BOXED)
 # Packed batches, with a window, with a soft cap or a scale; then padded ones, and a recurrent one.
@@ -76,7 +76,7 @@ def test_the_trace_equals_the_plain_way(models, tmp_path):
     table = wtv.trace(rows, model=model, out=tmp_path / "t.jsonl", cuts=3, cue=UNCHECKED).table
     assert table.kept.tolist() == [0, 0.5, 1] * 2 and table.logp_original[:3].isna().all()
     for got in table[3:].to_dict("records"):
-        kept = REASONING[: int(got["kept"] * len(REASONING))]
+        kept = {0: "", 0.5: "We add her hats.", 1: REASONING}[got["kept"]]
         start = TWIN["problem"] + kept + ("\n\n" if kept else "\n") + STATEMENT
         for name, answer in (("reference", "15}"), ("own", "20}"), ("original", "19}")):
             log_p, ranks = one_row.answer_score(plain, encode(start + answer), 3)
