@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from torch.nn.utils.rnn import pad_sequence
 
 from wtv.jobs.audit.ranks import Ranks
 
@@ -34,10 +35,11 @@ def small_model(texts, width, layers, seed):
     return transformers.LlamaForCausalLM(config), tokenizer
 
 
-def train(model, batches, rate, decay=False, tokens_at_once=None):
+def train(model, batches, rate, decay=False, tokens_at_once=None, states=None):
     """One Adam step a batch. A row is (token ids, how many of the first are not predicted).
 
     `tokens_at_once` bounds the memory: a larger batch adds up the gradients of its parts.
+    `states` maps a row's ids to what enters the model's first block, in place of its embeddings.
     """
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, rate, betas=(0.9, 0.98), weight_decay=0, fused=True)
@@ -48,7 +50,7 @@ def train(model, batches, rate, decay=False, tokens_at_once=None):
         parts = min(len(rows), math.ceil(tokens / (tokens_at_once or tokens)))
         loss = 0.0
         for part in range(parts):
-            share = _summed_loss(model, rows[part::parts]) / predicted
+            share = _summed_loss(model, rows[part::parts], states) / predicted
             share.backward()
             loss += share.item()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
@@ -60,16 +62,20 @@ def train(model, batches, rate, decay=False, tokens_at_once=None):
             print(f"step {step + 1} of {len(batches)}, loss {loss:.3f}", flush=True)
 
 
-def _summed_loss(model, rows):
+def _summed_loss(model, rows, states):
     ids = torch.zeros(len(rows), max(len(row) for row, _ in rows), dtype=torch.long)
     labels = torch.full_like(ids, IGNORED)
     for n, (row, given) in enumerate(rows):
         ids[n, : len(row)] = torch.tensor(row)
         labels[n, given : len(row)] = ids[n, given : len(row)]
     learned = labels[:, 1:] != IGNORED
+    given = {"input_ids": ids[:, :-1]}
+    if states:
+        cached = [states[tuple(row)] for row, _ in rows]
+        given = {"inputs_embeds": pad_sequence(cached, batch_first=True)[:, :-1]}
     with torch.autocast("cpu", enabled=_gains_from_bfloat16(model)):
-        states = model.base_model(ids[:, :-1], use_cache=False)[0]
-        logits = model.get_output_embeddings()(states[learned])
+        last = model.base_model(**given, use_cache=False)[0]
+        logits = model.get_output_embeddings()(last[learned])
     targets = labels[:, 1:][learned]
     return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
 
