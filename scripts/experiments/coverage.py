@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import wtv
-from wtv.grading.statistics import wilson
+from wtv.intervals import wilson
 from wtv.jobs.lens import lens_findings
 from wtv.labels.families import families
 from wtv.problems.read import read_problems

@@ -10,8 +10,9 @@ from scipy.stats import binomtest
 import wtv
 from wtv.analysis.accuracy.command import measure_accuracy
 from wtv.analysis.accuracy.result import accuracy_figure
+from wtv.analysis.samples import majority, pass_at
 from wtv.figures.style import render
-from wtv.grading.statistics import majority, pass_at, share
+from wtv.intervals import share
 
 
 def row(number, correct, **more):

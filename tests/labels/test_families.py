@@ -8,7 +8,7 @@ from planted import save, words
 from scipy.stats import sem, t
 
 import wtv
-from wtv.grading.statistics import average, gap, paired, share
+from wtv.intervals import average, gap, paired, share
 from wtv.labels.families import families, joint_families
 from wtv.problems.read import read_problems
 

@@ -21,7 +21,7 @@ from wtv.figures.colours import GREY
 from wtv.figures.intervals import draw_intervals, interval_legend, rows_height
 from wtv.figures.style import PAPER_WIDTH, new_figure, styled
 from wtv.grading.rules import Rules
-from wtv.grading.statistics import paired, share
+from wtv.intervals import paired, share
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
 from wtv.labels.joining import match_texts

@@ -1,7 +1,8 @@
 """What several samples of each problem give: pass@k and the majority's accuracy."""
 
-from collections.abc import Iterator, Sequence
-from math import nan
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from math import comb, nan
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from wtv.answers import columns
 from wtv.answers.answer import Answer, Outcome
 from wtv.grading.notation import squeeze, tidy
 from wtv.grading.pool import LONGEST_ANSWER
-from wtv.grading.statistics import majority, pass_at
 from wtv.problems.fields import answer_text
 
 
@@ -75,3 +75,21 @@ def _vote(answer: Answer) -> str | None:
         return answer_text(answer.record[columns.VOTE])
     final = answer.final_text
     return squeeze(tidy(final[:LONGEST_ANSWER])) if final else None
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    return 1 - comb(samples - right, k) / comb(samples, k)
+
+
+def majority(votes: Sequence[Hashable | None], right: Sequence[bool]) -> float:
+    """1 if the commonest answer is right. A tie counts as its chance; None is no vote.
+
+    Right answers all equal the reference, so they vote together however they are written.
+    """
+    hits = sum(right)
+    others = Counter(v for v, ok in zip(votes, right, strict=True) if not ok and v is not None)
+    top = max(others.values(), default=0)
+    if not hits or hits < top:
+        return 0.0
+    return 1 / (1 + sum(count == hits for count in others.values()))

@@ -13,7 +13,7 @@ import numpy as np
 
 from wtv.analysis.wording import counted, in_prose
 from wtv.answers.answer import Answer, Outcome
-from wtv.grading.statistics import Interval, paired, share
+from wtv.intervals import Interval, paired, share
 
 _CODES = {outcome: code for code, outcome in enumerate(Outcome)}
 ATTEMPTED = tuple(outcome for outcome in Outcome if outcome.is_attempt)

@@ -19,7 +19,7 @@ from wtv.errors import WtvError
 from wtv.figures.colours import BLUE, GREY
 from wtv.figures.depths import depth_of, depth_ticks
 from wtv.figures.style import new_figure, styled
-from wtv.grading.statistics import share
+from wtv.intervals import share
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import binom
 
-from wtv.grading.statistics import share, wilson
+from wtv.intervals import share, wilson
 from wtv.jobs.audit.ranks import POWER
 from wtv.jobs.audit.verdict import (
     CANNOT_TELL,

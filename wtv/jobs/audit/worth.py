@@ -8,7 +8,7 @@ import pandas as pd
 from wtv.analysis.runs import Run, read_runs
 from wtv.answers.answer import Outcome
 from wtv.errors import WtvError, listing
-from wtv.grading.statistics import Interval, gap, paired, share
+from wtv.intervals import Interval, gap, paired, share
 from wtv.io.formats import Source
 from wtv.labels.families import joint_families
 from wtv.labels.joining import match_texts

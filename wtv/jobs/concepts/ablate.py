@@ -10,7 +10,7 @@ from wtv.analysis.result import Result
 from wtv.analysis.wording import counted
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
-from wtv.grading.statistics import Interval, average, paired
+from wtv.intervals import Interval, average, paired
 from wtv.jobs.concepts.figures import ablation_figure
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, Given, cue_for

@@ -10,7 +10,7 @@ from wtv.analysis.wording import counted
 from wtv.errors import listing
 from wtv.figures.colours import colour
 from wtv.figures.style import marker, new_figure, styled
-from wtv.grading.statistics import Interval, share
+from wtv.intervals import Interval, share
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue
 from wtv.jobs.forcing.reporting import percent

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from wtv.grading.statistics import Interval
+from wtv.intervals import Interval
 from wtv.jobs.forcing.cues import CheckedCue
 from wtv.jobs.scoring import Scorer
 from wtv.problems.table import Problems

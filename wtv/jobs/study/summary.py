@@ -9,7 +9,7 @@ from wtv.analysis.brittleness import FEWEST_SOLVED
 from wtv.analysis.places import CHANGED, RECALLED
 from wtv.analysis.wording import counted
 from wtv.answers.answer import Outcome
-from wtv.grading.statistics import Interval, share
+from wtv.intervals import Interval, share
 from wtv.jobs.study.evidence import LEFT_OUT, Evidence
 from wtv.report.section import Summary
 

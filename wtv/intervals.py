@@ -1,12 +1,10 @@
-"""The 95% intervals over families, pass@k and majority vote.
+"""The 95% intervals of shares, means and differences, over families of related problems.
 
 `share`, `paired` and `average` take a value for each row, NaN for none, and each row's family
 (labels/families.py). Each row counts once in the figure, and each family once in its doubt.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
-from math import comb, hypot, nan, sqrt
+from math import hypot, nan, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -91,16 +89,12 @@ def _margin(sums: np.ndarray, sizes: np.ndarray) -> float:
     A large family pulls the mean to itself, so its residual is scaled up, and it leaves fewer
     degrees of freedom (Bell and McCaffrey 2002). Equal families give Student's interval.
     """
+    from scipy.special import stdtrit  # takes 0.13 s, which most shares do without
+
     weights = sizes / sizes.sum()
     residuals = sums / sizes.sum() - weights * sums.sum() / sizes.sum()
     freedom = max(1 / (weights**2).sum() - 1, 1)
-    return _student(freedom) * sqrt((residuals**2 / (1 - weights)).sum())
-
-
-def _student(freedom: float) -> float:
-    """Student's 97.5% quantile within 0.2%, without the wait for SciPy's import."""
-    x = 1 / freedom
-    return Z + x * (2.3723 + x * (2.8225 + x * (2.5558 + x * (1.5895 + x * (0.7329 + x * 0.6733)))))
+    return float(stdtrit(freedom, 0.975)) * sqrt((residuals**2 / (1 - weights)).sum())
 
 
 def wilson(share: float, n: float) -> tuple[float, float]:
@@ -113,21 +107,3 @@ def wilson(share: float, n: float) -> tuple[float, float]:
     if share == 1:
         high = 1.0
     return low, high
-
-
-def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one."""
-    return 1 - comb(samples - right, k) / comb(samples, k)
-
-
-def majority(votes: Sequence[Hashable | None], right: Sequence[bool]) -> float:
-    """1 if the commonest answer is right. A tie counts as its chance; None is no vote.
-
-    Right answers all equal the reference, so they vote together however they are written.
-    """
-    hits = sum(right)
-    others = Counter(v for v, ok in zip(votes, right, strict=True) if not ok and v is not None)
-    top = max(others.values(), default=0)
-    if not hits or hits < top:
-        return 0.0
-    return 1 / (1 + sum(count == hits for count in others.values()))
