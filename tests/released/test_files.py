@@ -1,7 +1,7 @@
-"""The files in v1/ were written by commit fad3347, and those in v2/ by commit fd1199a.
+"""The files in v1/ were written by commit fad3347, those in v2/ by fd1199a, and v3/ by 72373f0.
 
-Both used the tiny model and the problems beside them. They stand for users' files, so they are
-never written again.
+All used the tiny model and the problems beside them. They stand for users' files, so they are
+never written again. The folders of the audit and the study lack their pages and pictures.
 """
 
 import json
@@ -17,7 +17,7 @@ import wtv
 
 RELEASED = Path(__file__).parent
 DUMPS = [str(path.relative_to(RELEASED)) for path in sorted(RELEASED.glob("v*/*.h5"))]
-OF_ANSWERS = {"v1": "v1/bfloat16.h5", "v2": "v2/marked.h5"}
+OF_ANSWERS = {"v1": "v1/bfloat16.h5", "v2": "v2/marked.h5", "v3": "v3/answers.h5"}
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def test_both_formats_are_here():
     for name in DUMPS:
         with h5py.File(name, locking=False) as file:
             versions.append(file.attrs["format_version"])
-    assert versions == [1, 1, 1, 1, 2]
+    assert versions == [1, 1, 1, 1, 2, 1]
 
 
 @pytest.mark.parametrize("name", DUMPS)
@@ -55,7 +55,7 @@ def test_a_dump_opens_whole(name):
         assert problems.to_dict("records") == rows("problems.jsonl")
 
 
-@pytest.mark.parametrize("version", OF_ANSWERS)
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_its_states_and_scores_are_the_models(version):
     assert tiny.worst_error(f"{version}/float32.h5", tiny.plain_model("model")) < 1e-4
     with wtv.open(f"{version}/float32.h5") as dump:

@@ -1,4 +1,4 @@
-"""Every option and documented Python name of commit fd1199a is still there."""
+"""Every option and documented Python name of commit 72373f0 is still there."""
 
 import inspect
 import json
