@@ -156,6 +156,8 @@ def test_the_saved_coordinates_are_the_drawn_ones_in_every_layer(page, report):
 def test_the_map_saves_as_shown_with_axes_legend_and_caption(page):
     page.type("#layer", Keys.LEFT)
     page.click("#legend button", "Geometry")
+    saved = pd.read_csv(io.BytesIO(page.download("#save")))
+    assert saved["domain"].value_counts().to_dict() == {"Geometry": 4 * 150}
     ink = legend_colours(page)["Geometry"]
     svg = ElementTree.fromstring(page.download(".explorer button", "Save SVG"))
     assert svg.get("width") == "504pt" and svg.get("font-size") == "8"
@@ -317,8 +319,9 @@ def touch(page, *strokes):
 def test_a_phone_scrolls_with_one_finger_and_zooms_with_two(browser, report):
     browser.open(report, size=PHONE)
     assert browser.run("return document.documentElement.scrollWidth") <= PHONE[0]
-    shrunk = "return [...document.images].some(image => image.width < image.naturalWidth - 1)"
-    assert not browser.run(shrunk)  # so a chart's text keeps its size
+    sizes = "return [...document.images].map(each => [each.x, each.width, each.naturalWidth])"
+    left, width, drawn = np.transpose(browser.run(sizes))
+    assert (left + width <= PHONE[0]).all() and (width > 0.8 * drawn).all()  # whole, and legible
     touch(browser, ((-20, 0), (-80, 0)), ((20, 0), (80, 0)))
     browser.until(lambda: "zoom=" in browser.driver.current_url)
     assert float(re.search(r"zoom=([\d.]+)", browser.driver.current_url)[1]) > 2
@@ -363,7 +366,7 @@ def test_a_saved_map_counts_as_the_page_does_and_is_ready_for_a_paper(sized):
     assert not [each for each in svg.iter() if each.get("class") == "ring"]
     png = Image.open(io.BytesIO(page.download(".explorer button", "Save PNG")))
     assert png.info["dpi"] == pytest.approx((300, 300), abs=0.01)
-    assert page.saved == "map-of-layer-1-by-tags-even.png"
+    assert page.saved == "planted-on-olympiad-jsonl_map-of-layer-1-by-tags-even.png"
     png.verify()
 
 

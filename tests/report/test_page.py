@@ -110,7 +110,7 @@ def test_a_report_never_takes_the_place_of_its_dump(cli, tmp_path):
 @pytest.mark.slow
 def test_a_columns_numbers_share_their_decimals():
     table = pd.DataFrame({"a": [0.5, -0.0001, None], "b": [1234.5, 2, 3], "c": [1e-5, 2e-4, 0]})
-    cells = re.findall('<td class="number">(.*?)</td>', table_html(table, False, ()))
+    cells = re.findall('<td class="number".*?>(.*?)</td>', table_html(table, False, ()))
     assert cells == ["0.500", "1,234", "1e-05", "0.000", "2", "0.0002", "–", "3", "0"]
 
 

@@ -1,4 +1,4 @@
-"""What a study's page shows when a problem is opened. Every field is plain text or data."""
+"""What a page shows when a problem is opened. Every field is plain text or data."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,6 @@ import numpy as np
 from wtv.figures.colours import colour
 from wtv.io.export import plain
 from wtv.report.budget import longest_allowed, without_middle
-from wtv.report.changes import changes
 
 # This share of a chart's values lies on its lower edge, so that a few do not flatten the rest.
 BELOW_THE_AXIS = 0.05
@@ -21,19 +20,22 @@ class Reply:
     """One answer of the model."""
 
     text: str
-    outcome: str  # such as "right", "wrong" or "undecided"
+    outcome: str  # such as "right", "wrong", "repeats" or "undecided"
     final: str = ""  # the final answer that was read from the text
     reasoning: str = ""
 
 
 @dataclass(frozen=True)
-class Version:
-    """The original of a problem, or one of its variants."""
+class Passage:
+    """A labelled text, such as a problem, a variant, a solution or a row of a training set."""
 
-    name: str  # "original", or the kind of change
-    problem: str
-    reference: str
-    replies: Sequence[Reply] = ()
+    name: str
+    text: str  # its LaTeX is typeset
+    marks: Sequence[tuple[int, int]] = ()  # `text[start:end]` is highlighted, in any order
+    facts: Mapping[str, object] = field(default_factory=dict)  # listed below the text
+    reference: str = ""  # the right answer
+    replies: Sequence[Reply] = ()  # what the model wrote to this text
+    folded: bool = False  # whether only the name shows at first
 
 
 @dataclass(frozen=True)
@@ -53,17 +55,17 @@ class Dossier:
     """All that is known of one problem. `id` is its key, as in the dump and in the tables."""
 
     id: str
-    versions: Sequence[Version]  # the original first
+    passages: Sequence[Passage]
     curves: Sequence[Curves] = ()
-    facts: Mapping[str, object] = field(default_factory=dict)  # such as its exposure
-    lead: str = ""  # its place, in words
-    findings: Sequence[str] = ()  # when and where its answer appears
+    facts: Mapping[str, object] = field(default_factory=dict)  # its scores, listed at the end
+    lead: str = ""  # the conclusion, which stands first
+    findings: Sequence[str] = ()  # further sentences below the lead
 
 
 def dossier_data(dossiers: Sequence[Dossier]) -> dict[str, Any]:
     """What assets/js/dossiers.js reads."""
-    versions = [version for dossier in dossiers for version in dossier.versions]
-    replies = [reply for version in versions for reply in version.replies]
+    passages = [passage for dossier in dossiers for passage in dossier.passages]
+    replies = [reply for passage in passages for reply in passage.replies]
     most = longest_allowed([text for reply in replies for text in (reply.text, reply.reasoning)])
     axes = _Axes.of([curves for dossier in dossiers for curves in dossier.curves])
     return {"dossiers": [_dossier(dossier, most, axes) for dossier in dossiers]}
@@ -90,15 +92,18 @@ class _Axes:
 
 
 def _dossier(dossier: Dossier, most: int, axes: _Axes) -> dict[str, Any]:
-    facts = {name: plain(value) for name, value in dossier.facts.items()}
     return {
         "id": str(dossier.id),
         "lead": dossier.lead,
         "findings": list(dossier.findings),
-        "facts": [[name, _fact(value)] for name, value in facts.items() if value is not None],
-        "versions": [_version(each, dossier.versions[0], most) for each in dossier.versions],
+        "facts": _facts(dossier.facts),
+        "passages": [_passage(passage, most) for passage in dossier.passages],
         "curves": [_curves(curves, axes) for curves in dossier.curves],
     }
+
+
+def _facts(facts: Mapping[str, object]) -> list[list[str]]:
+    return [[name, _fact(value)] for name, value in plain(facts).items() if value not in (None, "")]
 
 
 def _fact(value: object) -> str:
@@ -107,7 +112,7 @@ def _fact(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _version(version: Version, original: Version, most: int) -> dict[str, Any]:
+def _passage(passage: Passage, most: int) -> dict[str, Any]:
     replies = [
         {
             "outcome": reply.outcome,
@@ -115,10 +120,22 @@ def _version(version: Version, original: Version, most: int) -> dict[str, Any]:
             "text": without_middle(reply.text, most),
             "reasoning": without_middle(reply.reasoning, most),
         }
-        for reply in version.replies
+        for reply in passage.replies
     ]
-    marks, told = changes(original.problem, version.problem)
-    return vars(version) | {"replies": replies, "marks": marks, "changes": told}
+    shown = {"replies": replies, "marks": _marks(passage), "facts": _facts(passage.facts)}
+    return vars(passage) | shown
+
+
+def _marks(passage: Passage) -> list[list[int]]:
+    """The marked ranges, ascending and merged, in the UTF-16 units that JavaScript counts."""
+    if not len(passage.marks):
+        return []
+    is_marked = np.zeros(len(passage.text), bool)
+    for start, end in passage.marks:
+        is_marked[start:end] = True
+    edges = np.flatnonzero(np.diff(is_marked, prepend=False, append=False))
+    units = np.cumsum([0, *(1 + (ord(character) > 0xFFFF) for character in passage.text)])
+    return units[edges].reshape(-1, 2).tolist()
 
 
 def _curves(curves: Curves, axes: _Axes) -> dict[str, Any]:

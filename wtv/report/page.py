@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+from matplotlib.figure import Figure
+
+from wtv.figures.narrow import PHONE_WIDTH, narrowed
 from wtv.figures.style import render
 from wtv.io.files import PathLike, replacing
 from wtv.report import bundle
@@ -15,6 +18,7 @@ from wtv.report.tables import table_html
 
 MOST_HEADLINES = 6  # more would not fit the first screen
 PIXELS_AN_INCH = 96  # as CSS counts them
+PHONE = "(max-width: 36rem)"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ def write_page(
     """Write `before`, then the map, then `sections`.
 
     `facts` stand under the title. `source` is a sentence that ends every saved chart's caption.
+    The names of saved charts and tables start with `title`, so it should name model and data.
     """
     parts = [*before, explorer.section, *sections] if explorer else [*before, *sections]
     dossiers = [dossier for section in parts for dossier in section.dossiers]
@@ -145,12 +150,19 @@ def _figure(section: Section) -> str:
     assert section.figure is not None
     explanation = section.caption or " ".join([*section.findings[:1], section.reading])
     title = section.title if section.title.endswith(("?", ".")) else f"{section.title}."
-    picture = "data:image/svg+xml;base64," + bundle.as_base64(render(section.figure, "svg"))
     width = round(section.figure.get_figwidth() * PIXELS_AN_INCH)
+    picture = f'<img alt="{escape(section.title)}" style="--width: {width}px" '
+    picture += f'src="{_as_address(section.figure)}">'
+    if section.figure.get_figwidth() > PHONE_WIDTH:
+        narrow = _as_address(narrowed(section.figure))
+        picture = f'<source media="{PHONE}" srcset="{narrow}">{picture}'
     shown = f"<figcaption>{escape(section.caption)}</figcaption>" if section.caption else ""
     return (
         f'<figure data-name="{escape(section.title)}" '
         f'data-caption="{escape(title)} {escape(explanation)}">'
-        f'<div class="chart"><img alt="{escape(section.title)}" style="--width: {width}px" '
-        f'src="{picture}"></div>{shown}</figure>'
+        f'<picture class="chart">{picture}</picture>{shown}</figure>'
     )
+
+
+def _as_address(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + bundle.as_base64(render(figure, "svg"))

@@ -13,7 +13,7 @@ from wtv.report.dossiers import Dossier
 class Section:
     """A part of the page. Every field is plain text or data, never markup.
 
-    In a table, a column `problem` is typeset. A table with `attrs["title"]` is folded under it.
+    In a table, a column `problem` is typeset and shortened. A `titled` table is folded.
     """
 
     title: str
@@ -41,6 +41,11 @@ class Summary:
     question: str
     answer: str
     rows: Mapping[str, str]  # such as how sure it is, by heading
+
+    def __str__(self) -> str:
+        """The same screen for a terminal."""
+        rows = (f"{heading}: {text}" for heading, text in self.rows.items())
+        return "\n".join([f"{self.question} {self.answer}", *rows])
 
 
 def titled(table: pd.DataFrame, title: str) -> pd.DataFrame:

@@ -12,8 +12,6 @@ from wtv.geometry.sampling import TooLittleData
 from wtv.report.origin import Origin
 from wtv.report.section import Section, titled
 
-LONGEST_PROBLEM = 600  # characters of a problem in a table; the map shows all of it
-
 ACCURACY = (
     "A dot is the share of answers that are known to be right, and its line is a 95% interval. A "
     "pale bar shows how far undecided, cut-off, failed or missing answers could move that share. "
@@ -56,9 +54,9 @@ CLUSTERS = (
 )
 PROBE = (
     "A probe is a linear model that predicts the column “{target}” from one layer's states. It is "
-    "scored on problems that it was not trained on. {metric} The left panel sets it beside the "
+    "scored on problems that it was not trained on. {metric} The first panel sets it beside the "
     "same kind of model on the text's words and on its length, and beside shuffled labels, which "
-    "show what chance gives. The right panel shows how far the states are ahead of the best of "
+    "show what chance gives. The second shows how far the states are ahead of the best of "
     "these. They are better only where its band, which allows for trying every layer, lies above 0."
 )
 METRICS = {
@@ -134,14 +132,9 @@ def _clusters(found: Clustering | TooLittleData) -> Section:
     section = _section("Clusters", CLUSTERS, found)
     if isinstance(found, TooLittleData):
         return section
-    typical = found.typical.assign(problem=[_cut(text) for text in found.typical["problem"]])
     tables = [
         titled(found.summary(), "What each cluster holds"),
         titled(found.agreement, "How far the clusters agree with each label"),
-        titled(typical, "The problems nearest to each cluster's centre"),
+        titled(found.typical, "The problems nearest to each cluster's centre"),
     ]
     return replace(section, table=tables, headline=not found.is_wordings)
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= LONGEST_PROBLEM else text[:LONGEST_PROBLEM] + " […]"

@@ -9,29 +9,39 @@ import pandas as pd
 from wtv.io.export import plain
 
 MOST_UNPAGED = 50  # every layer of a model fits; more rows get a filter and come in parts
+MOST_UNPAGED_PROBLEMS = 20
 MOST_OPEN = 12  # beside a figure, a longer table is folded
 MOST_ROWS = 10_000
 LONG_CELL = 60  # characters, from which a column is kept wide
+LONGEST_PROBLEM = 400  # characters that are shown; the filter and the saved table have all
 
 
 def table_html(table: pd.DataFrame, has_figure: bool, openable: Container[str]) -> str:
-    """An `id` that is among `openable` becomes a button that opens that problem."""
+    """An `id` that is among `openable` becomes a button that opens that problem.
+
+    A cell that is shown rounded or shortened keeps its whole value for assets/js/tables.js.
+    """
     shown = table.head(MOST_ROWS)
     has_cards = "problem" in table  # on a phone, where a cell then carries its own heading
     headings, columns = [], []
     for name, cells in shown.items():
-        texts = _texts(cells)
+        values = plain(cells.tolist())
+        texts = [_shortened(text) if name == "problem" else text for text in _texts(cells, values)]
         kind = _kind(name, cells, texts)
         heading = escape(str(name).replace("_", " "))
-        headings.append(f'<th class="{kind}">{heading}</th>')
+        headings.append(f'<th class="{kind}" data-value="{escape(str(name))}">{heading}</th>')
         attributes = f'class="{kind}"'
         if has_cards and name != "problem":
             attributes += f' data-heading="{heading}"'
         columns.append(
-            [_cell(text, attributes, name == "id" and text in openable) for text in texts]
+            [
+                _cell(text, value, attributes, name == "id" and text in openable)
+                for text, value in zip(texts, values, strict=True)
+            ]
         )
     rows = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
-    box = "table" + " paged" * (len(table) > MOST_UNPAGED) + " cards" * has_cards
+    is_paged = len(table) > (MOST_UNPAGED_PROBLEMS if has_cards else MOST_UNPAGED)
+    box = "table" + " paged" * is_paged + " cards" * has_cards
     html = (
         f'<div class="{box}"><table><thead><tr>{"".join(headings)}</tr></thead>'
         f"<tbody>{rows}</tbody></table></div>"
@@ -51,19 +61,27 @@ def _kind(name: object, cells: pd.Series, texts: list[str]) -> str:
         return "number"
     if name == "problem":
         return "math"
+    if pd.api.types.infer_dtype(cells) == "boolean":
+        return "flag"
     return "text long" if max(map(len, texts)) > LONG_CELL else "text"
 
 
-def _cell(text: str, attributes: str, opens: bool) -> str:
+def _shortened(problem: str) -> str:
+    return problem if len(problem) <= LONGEST_PROBLEM else f"{problem[:LONGEST_PROBLEM]} […]"
+
+
+def _cell(text: str, value: Any, attributes: str, opens: bool) -> str:
     content = escape(text)
+    whole = text if isinstance(value, list) else "" if value is None else str(value)
+    if whole != text:
+        attributes += f' data-value="{escape(whole)}"'
     if opens:
         content = f'<button type="button" data-open="{content}">{content}</button>'
     return f"<td {attributes}>{content}</td>"
 
 
-def _texts(cells: pd.Series) -> list[str]:
+def _texts(cells: pd.Series, values: list[Any]) -> list[str]:
     """A column of fractions gets the same decimals throughout, so that its digits line up."""
-    values = plain(cells.tolist())
     if not pd.api.types.is_float_dtype(cells):
         return [_text(value) for value in values]
     known = [abs(value) for value in values if value is not None]
@@ -78,6 +96,8 @@ def _texts(cells: pd.Series) -> list[str]:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3g}"
     if isinstance(value, list):

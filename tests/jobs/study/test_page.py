@@ -133,12 +133,12 @@ def test_an_opened_problem_marks_its_variants_and_then_says_when_and_where(sized
     page = sized("#open=p0")
     assert page.text("#dossier .lead").startswith("Recalled.")
     assert page.texts("#dossier h3") == [
-        *("original", "numbers", "names", "When and where the answer appears"),
+        *("original", "numbers", "names"),
         *("Along the reasoning", "Through the layers"),
     ]
     assert page.texts("#dossier mark") == ["100", "Ben"] and "0 → 100" in page.text("#dossier")
     assert page.texts("#dossier summary") == ["right 1"] * 2 + ["wrong 1"] * 2 + ["right 1"] * 2
-    told = page.text("#dossier .appears")
+    told = page.text("#dossier-body")
     assert "already gives the right answer" in told and "from layer 0 on, after 50%" in told
     page.click("#dossier summary", "wrong")
     page.until(lambda: page.texts("#dossier .reply")[:1] and MARKUP in page.text("#dossier .reply"))
@@ -146,7 +146,7 @@ def test_an_opened_problem_marks_its_variants_and_then_says_when_and_where(sized
         "const d = arguments[0]; return d.scrollWidth <= d.clientWidth", page.find("dialog")
     )
     page = sized("#open=p20")
-    told = page.text("#dossier .appears")
+    told = page.text("#dossier-body")
     assert "after 60% to 80% of its reasoning, in 2 of 2 samples" in told and "no layer" in told
 
 

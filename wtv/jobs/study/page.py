@@ -33,7 +33,6 @@ SHOWN_COLUMNS = (
     *("place", "exposure", "q_value", "text_exposure", "answer_exposure"),
     *("brittleness", "answer_logp", "settled_depth"),
 )
-LONGEST_PROBLEM = 400
 
 PANELS = {"text_exposure": "has it seen the text?", "answer_exposure": "does it know the answer?"}
 MOST_VECTOR_DOTS = 2000
@@ -90,7 +89,7 @@ def _problems(evidence: Evidence) -> Section:
     for name, keeps_answer in (("surface edits", True), ("changed answers", False)):
         groups = [[row for row in rows[1:] if _keeps(row) == keeps_answer] for rows in versions]
         table[name] = [_outcomes(evidence, rows) for rows in groups]
-    table["problem"] = ranked["problem"].map(_shortened)
+    table["problem"] = ranked["problem"]
     return Section(
         "Each problem",
         "A row gives the model's answers to the original, to the variants that keep its answer "
@@ -112,10 +111,6 @@ def _outcomes(evidence: Evidence, rows: Sequence[Record]) -> str | None:
     if counts.total() == 1:
         return str(next(iter(counts)))
     return ", ".join(f"{counts[each]:,} {each}" for each in Outcome if counts[each]) or None
-
-
-def _shortened(problem: str) -> str:
-    return problem if len(problem) <= LONGEST_PROBLEM else f"{problem[:LONGEST_PROBLEM]} […]"
 
 
 def _changes(evidence: Evidence) -> Section:

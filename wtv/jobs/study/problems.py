@@ -11,7 +11,8 @@ from wtv.engine.text.reasoning import split
 from wtv.jobs.study.evidence import Evidence
 from wtv.problems.fields import answer_text
 from wtv.problems.variants import KIND
-from wtv.report.dossiers import Curves, Dossier, Reply, Version
+from wtv.report.changes import changes
+from wtv.report.dossiers import Curves, Dossier, Passage, Reply
 
 TWINS = ("twin", "second twin")  # those that get lines of their own
 FACTS = ("exposure", "text_exposure", "answer_exposure", "p_value", "q_value", "brittleness")
@@ -35,7 +36,7 @@ def dossiers(evidence: Evidence) -> list[Dossier]:
         found.append(
             Dossier(
                 id=key,
-                versions=[_version(row, evidence.answers_by_id[row["id"]]) for row in rows],
+                passages=[_passage(row, rows[0], evidence) for row in rows],
                 curves=curves,
                 facts={name.replace("_", " "): record.get(name) for name in FACTS},
                 lead=_lead(record["place"], evidence.answers_by_id[key]),
@@ -51,9 +52,11 @@ def _lead(place: str, answers: Sequence[Answer]) -> str:
     return f"{place.capitalize()}. {MEANINGS[place]}"
 
 
-def _version(row: Record, answers: Sequence[Answer]) -> Version:
+def _passage(row: Record, original: Record, evidence: Evidence) -> Passage:
+    marks, told = changes(original["problem"], row["problem"])
+    replies = [_reply(answer) for answer in evidence.answers_by_id[row["id"]]]
     reference = answer_text(row["answer"]) or ""
-    return Version(row[KIND], row["problem"], reference, [_reply(answer) for answer in answers])
+    return Passage(row[KIND], row["problem"], marks, {"changed": told}, reference, replies)
 
 
 def _reply(answer: Answer) -> Reply:

@@ -74,8 +74,17 @@ function paddedExtent(numbers) {
   return [low - margin, high + margin];
 }
 
-function download(name, blob) {
-  const link = element("a", { href: URL.createObjectURL(blob), download: name });
+// An apostrophe keeps a spreadsheet from running a text as a formula, as in wtv/io/export.py.
+function csvText(text) {
+  const isFormula = /^'*\s*(?:[=@]|[-+](?!\d*\.?\d+(?:[eE][-+]?\d+)?$))/.test(text);
+  return `"${isFormula ? "'" : ""}${text.replaceAll('"', '""')}"`;
+}
+
+// The file is named after the page and the thing saved, so that two pages' files stay apart.
+function download(name, ending, blob) {
+  const words = (text) => (text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? []).join("-");
+  const stem = [document.title, name].map((text) => words(text).slice(0, 80)).join("_");
+  const link = element("a", { href: URL.createObjectURL(blob), download: `${stem}.${ending}` });
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }

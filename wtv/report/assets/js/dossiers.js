@@ -1,5 +1,5 @@
 "use strict";
-// A study's problem, opened: its variants, the model's answers, and when and where they appear.
+// A problem, opened: its texts with their marks, the model's answers, and its curves.
 // wtv/report/dossiers.py writes the data.
 
 const dossierData = embedded("dossier-data");
@@ -72,20 +72,14 @@ function replyBlock({ text, outcome, final, reasoning }) {
   });
 }
 
-function versionBlock({ name, problem, reference, replies, marks, changes }) {
-  const answers = replies.length ? element("div", {}, ...replies.map(replyBlock)) : "no answer";
-  const facts = factList([
-    ...(changes ? [["changed", changes]] : []),
-    ["reference", reference ? typesetAnswer(reference) : "none"],
-    ["the model", answers],
-  ]);
-  return element(
-    "article",
-    { class: "version" },
-    element("h3", {}, name),
-    mathematics(problem, marks),
-    facts,
-  );
+function passageBlock({ name, text, marks, facts, reference, replies, folded: isFolded }) {
+  const below = [...facts];
+  if (reference) below.push(["reference", typesetAnswer(reference)]);
+  if (replies.length) below.push(["the model", element("div", {}, ...replies.map(replyBlock))]);
+  const heading = element("h3", {}, name);
+  const body = () => element("div", {}, mathematics(text, marks), factList(below));
+  const content = isFolded ? [folded([heading], body)] : [heading, body()];
+  return element("article", { class: "passage" }, ...content);
 }
 
 function showDossier(id) {
@@ -96,13 +90,11 @@ function showDossier(id) {
     return;
   }
   const curves = dossier.curves.map((each) => curvesFigure(id, each));
-  const sentences = dossier.findings.map((finding) => element("p", {}, finding));
-  if (sentences.length) sentences.unshift(element("h3", {}, "When and where the answer appears"));
   byId("dossier-title").textContent = `Problem ${id}`;
   byId("dossier-body").replaceChildren(
     element("p", { class: "lead" }, dossier.lead),
-    ...dossier.versions.map(versionBlock),
-    element("div", { class: "appears" }, ...sentences),
+    ...dossier.findings.map((finding) => element("p", {}, finding)),
+    ...dossier.passages.map(passageBlock),
     element("div", { class: "curves" }, ...curves),
     factList(dossier.facts),
   );
@@ -116,8 +108,11 @@ function openDossier(id) {
   showDossier(id);
 }
 
+// A whole row opens its problem, unless the reader is selecting some of its text.
 for (const opener of document.querySelectorAll("button[data-open]")) {
-  opener.addEventListener("click", () => openDossier(opener.dataset.open));
+  opener.closest("tr").addEventListener("click", ({ target }) => {
+    if (target === opener || getSelection().isCollapsed) openDossier(opener.dataset.open);
+  });
 }
 byId("dossier-close").addEventListener("click", () => byId("dossier").close());
 byId("dossier").addEventListener("close", () => {

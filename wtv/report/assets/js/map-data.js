@@ -76,8 +76,10 @@ function matchingRows(query, column, only) {
   const wanted = query.trim().toLowerCase();
   if (!wanted) return inClass;
   const withClasses = mapData.columns.filter(({ classes }) => classes);
+  // A true value is found by its column's name too.
+  const found = (column, text) => (/^true$/i.test(text) ? `${text} ${column.name}` : text);
   searchTexts ??= everyRow.map((row) =>
-    [mapData.problems[row], ...withClasses.map((each) => cellText(each, row))]
+    [mapData.problems[row], ...withClasses.map((each) => found(each, cellText(each, row)))]
       .join("\n")
       .toLowerCase(),
   );

@@ -71,6 +71,8 @@ function showResults(choose) {
   byId("matches").hidden = !isNarrowed();
   byId("found").textContent =
     `${counted(view.matches.length)} of ${counted(everyRow.length)} problems`;
+  const saved = isNarrowed() ? `these ${counted(view.matches.length)}` : "coordinates";
+  byId("save").textContent = `Save ${saved} (CSV)`;
   byId("results").replaceChildren();
   byId("results").scrollTop = 0;
   if (isNarrowed()) listMoreResults(choose);

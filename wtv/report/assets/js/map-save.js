@@ -114,31 +114,28 @@ function describeMap() {
   return { name: name.filter(Boolean).join(" "), chart: paperMap(), caption: paperCaption() };
 }
 
-// An apostrophe keeps a spreadsheet from running a text as a formula, as in wtv/io/export.py.
-function csvText(text) {
-  const isFormula = /^'*\s*(?:[=@]|[-+](?!\d*\.?\d+(?:[eE][-+]?\d+)?$))/.test(text);
-  return `"${isFormula ? "'" : ""}${text.replaceAll('"', '""')}"`;
-}
-
+// The coloured dots alone, in every layer.
 function saveCoordinates() {
   const { ids, columns, layers } = mapData;
   const cell = (column, row) =>
     column.classes ? csvText(cellText(column, row)) : (column.numbers[row] ?? "");
-  const labels = everyRow.map((row) => columns.map((column) => cell(column, row)).join());
+  const rows = view.matches.toSorted((a, b) => a - b);
+  const labels = rows.map((row) => columns.map((column) => cell(column, row)).join());
   const exact = (number) => Number(number.toPrecision(9)); // nine digits hold any 32-bit number
   const blocks = layers.map((layer) => {
     const { xs, ys } = placesOf(layer);
-    const line = (row) => [
+    const line = (row, index) => [
       csvText(ids[row]),
       csvText(layer.name),
       exact(xs[row]),
       exact(ys[row]),
-      labels[row],
+      labels[index],
     ];
-    return everyRow.map((row) => `${line(row).join()}\n`).join("");
+    return rows.map((row, index) => `${line(row, index).join()}\n`).join("");
   });
   const header = ["id", "layer", "x", "y", ...columns.map(({ heading }) => heading)]
     .map(csvText)
     .join();
-  download("coordinates.csv", new Blob([`${header}\n`, ...blocks], { type: "text/csv" }));
+  const name = ["coordinates", view.only, view.query].join(" ");
+  download(name, "csv", new Blob([`${header}\n`, ...blocks], { type: "text/csv" }));
 }

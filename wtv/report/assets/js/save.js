@@ -34,12 +34,8 @@ async function pngFile(sheet) {
 function saveButtons(describe) {
   async function save(ending, makeFile) {
     const { name, chart, caption } = describe();
-    const stem = name
-      .toLowerCase()
-      .replace(/[^\p{L}\p{N}]+/gu, "-")
-      .slice(0, 120);
     const sheet = withCaption(chart, `${caption} ${document.body.dataset.source}`);
-    download(`${stem}.${ending}`, await makeFile(sheet));
+    download(name, ending, await makeFile(sheet));
   }
   return [
     button(() => save("svg", svgFile), "Save SVG"),

@@ -23,6 +23,9 @@ const MARKUP = new RegExp(
   ].join("|"),
   "g",
 );
+const FORMULAS = ["dollars", "brackets", "environment", "parentheses", "dollar"];
+const COMMAND_OR_SYMBOL =
+  /\\begin\{d?array\}\{[^}]*\}|\\(?:begin|end)\{[^}]*\}|\\(?:[a-z]+|[^])|([a-z\d])/gi;
 const FORUM_SIGNS = { equal: "=", plus: "+", minus: "-" }; // in problems from the AoPS forums
 const TAG_OF_STYLE = {
   textbf: "b",
@@ -63,7 +66,7 @@ function formula(source, typed, displayMode) {
     katex.render(forKatex(source), span, {
       displayMode,
       strict: "ignore",
-      trust: false,
+      trust: (asked) => asked.command === "\\htmlClass" && asked.class === "marked",
       maxSize: 20,
     });
   } catch {
@@ -98,14 +101,35 @@ function withMarks(text, start, end, marks) {
   for (const mark of marks) {
     const [from, to] = [Math.max(mark[0], start), Math.min(mark[1], end)];
     if (from >= to) continue;
-    nodes.push(text.slice(done, from), element("mark", {}, text.slice(from, to)));
+    const marked = text.slice(from, to);
+    const visible = marked.trim() ? marked : marked.replaceAll("\n", "↵\n");
+    nodes.push(text.slice(done, from), element("mark", {}, visible));
     done = to;
   }
   return [...nodes, text.slice(done, end)];
 }
 
+// What `match` of MARKUP stands for, with its marks. In a formula, marked digits and letters are
+// highlighted one by one. Anything else that holds a mark is highlighted whole.
+function markedUpWithMarks(match, marks) {
+  const [typed, start, end] = [match[0], match.index, match.index + match[0].length];
+  const own = marks.filter(([from, to]) => from < end && to > start);
+  if (!own.length) return markedUp(typed, match.groups);
+  const name = FORMULAS.find((each) => match.groups[each] !== undefined);
+  if (name && !own.some(([from, to]) => from <= start && to >= end)) {
+    const offset = start + typed.indexOf(match.groups[name]);
+    const isMarked = (at) => own.some(([from, to]) => from <= offset + at && offset + at < to);
+    const source = match.groups[name].replace(COMMAND_OR_SYMBOL, (piece, symbol, at) =>
+      symbol && isMarked(at) ? `{\\htmlClass{marked}{${symbol}}}` : piece,
+    );
+    const made = markedUp(typed, { [name]: source });
+    if (made.querySelector(".marked")) return made;
+  }
+  return element("mark", {}, markedUp(typed, match.groups));
+}
+
 // Fill `target` with `text`, its mathematics typeset. `marks` are ascending [start, end] ranges to
-// highlight. A formula that holds one is highlighted whole.
+// highlight.
 function typeset(target, text, marks = []) {
   const markup = new RegExp(MARKUP); // a copy, with a position of its own
   let done = 0;
@@ -118,12 +142,7 @@ function typeset(target, text, marks = []) {
       markup.lastIndex = isPair ? end : match.index + 1;
       continue;
     }
-    const made = markedUp(match[0], match.groups);
-    const isMarked = marks.some(([from, to]) => from < end && to > match.index);
-    target.append(
-      ...withMarks(text, done, match.index, marks),
-      isMarked ? element("mark", {}, made) : made,
-    );
+    target.append(...withMarks(text, done, match.index, marks), markedUpWithMarks(match, marks));
     done = end;
   }
   target.append(...withMarks(text, done, text.length, marks));
