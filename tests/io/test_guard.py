@@ -11,7 +11,8 @@ import pytest
 import wtv
 from scripts.reference import RENAMED
 from wtv.cli.main import main
-from wtv.io.guard import OUTPUTS
+from wtv.engine.model.source import ModelLike
+from wtv.io.guard import OUTPUTS, guarded
 
 FUNCTIONS = {name: getattr(wtv, RENAMED.get(name, name)) for name in sorted(main.commands)}
 NAMES_A_FILE = re.compile("PathLike|Source|Graded|DumpLike|ModelLike")
@@ -87,3 +88,22 @@ def test_a_command_refuses_too_and_an_open_dump_or_a_folder_of_shards_counts(cli
         with pytest.raises(wtv.WtvError, match="would write over"):
             wtv.pca(dump, layer="0", k=2, out=tmp_path / "d.npz", overwrite=True)
         dump.verify()
+
+
+def test_only_an_option_that_names_a_file_is_guarded(tmp_path, monkeypatch):
+    @guarded
+    def command(
+        input, *, model: "ModelLike", out, prompt: str = "", base_url: str = "", by: list[str] = ()
+    ):
+        return "ran"
+
+    monkeypatch.chdir(tmp_path)
+    assert command("in.jsonl", model="m", out="raw", prompt="raw", by=["raw"]) == "ran"
+    assert command("in.jsonl", model="m", out="m", base_url="http://127.0.0.1:1") == "ran"
+    (tmp_path / "m").mkdir()
+    for name in ("config.json", "answers.jsonl"):
+        (tmp_path / "m" / name).write_text("{}")
+    assert command("in.jsonl", model="m", out="m/answers.jsonl") == "ran"  # a run that resumes
+    for out in ("m", "m/config.json", "in.jsonl"):
+        with pytest.raises(wtv.WtvError, match="would write over"):
+            command("in.jsonl", model="m", out=out)

@@ -316,7 +316,7 @@ def test_the_catches_of_public_files(shared):
     assert read_problems(shared / "answers/omni-rule-graded.jsonl").roles["response"] == "code"
     assert len(read_table(shared / "answers/openai-batch-output.jsonl")) == 50
     damaged = shared / "forms/imo_answerbench_v2.csv"
-    with pytest.raises(WtvError, match="line 150: a quote.*--limit 35"):
+    with pytest.raises(WtvError, match="line 150: a quote"):
         read_problems(damaged)
     assert read_problems(damaged, limit=35).roles["answer"] == "Short Answer"
 

@@ -16,6 +16,7 @@ from wtv.io.raw import RawTable
 from wtv.problems.derive import is_chat, nested_columns, unwrapped
 from wtv.problems.names import ROLES, role_of, same
 from wtv.problems.read import parse_columns, read_problems
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ def read_responses(
     input: Source | Problems,
     *,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where | None = None,
     limit: int | None = None,
     shuffle: int | None = None,
 ) -> Problems:
@@ -40,6 +42,7 @@ def read_responses(
     return read_problems(
         input,
         column=column,
+        where=where,
         limit=limit,
         shuffle=shuffle,
         adapt=lambda raw: rearrange(raw, response).table,
@@ -98,12 +101,7 @@ def _under_first_filter(raw: RawTable) -> RawTable:
     if not {"doc_id", "filter"} <= raw.columns.keys():
         return raw
     filters = raw.columns["filter"]
-    return _take(raw, [row for row, name in enumerate(filters) if name == filters[0]])
-
-
-def _take(raw: RawTable, rows: list[int]) -> RawTable:
-    table = {name: [cells[row] for row in rows] for name, cells in raw.columns.items()}
-    return replace(raw, columns=table, places=[raw.places[row] for row in rows])
+    return raw.take([row for row, name in enumerate(filters) if name == filters[0]])
 
 
 def _by_layout(raw: RawTable, layout: Layout, first_only: bool) -> Rearranged:
@@ -122,7 +120,7 @@ def _by_layout(raw: RawTable, layout: Layout, first_only: bool) -> Rearranged:
     fields = as_columns(found)
     metric = next(filter(None, fields.pop(METRIC, [])), None)
     scores = fields.pop(SCORE, [])
-    table = _take(raw, rows)
+    table = raw.take(rows)
     own = dict(table.columns)
     if "doc" in fields:
         own["doc"] = fields.pop("doc")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from wtv.errors import WtvError
 from wtv.io.export import without_formula_guard
-from wtv.io.raw import MAX_ROW_CHARACTERS, Headings, RawTable, check_width
+from wtv.io.raw import MAX_ROW_CHARACTERS, DamagedRow, Headings, RawTable, check_width
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class SheetRow(NamedTuple):
         return [cell.strip() for cell in self.cells if cell.strip()]
 
 
-class _QuoteError(WtvError):
+class _QuoteError(DamagedRow):
     pass
 
 
@@ -45,13 +45,13 @@ def read_delimited(
     separator = max([usual, ",", ";", "\t", "|"], key=lambda mark: _fit(lines(), mark, headings))
     decimal = "," if separator == ";" else "."
     try:
-        rows = _csv_rows(source, lines(), separator, csv.QUOTE_MINIMAL)
+        rows = _csv_rows(source, lines(), separator, csv.QUOTE_MINIMAL, headings.skipped)
         return build_table(source, rows, "line", decimal, headings, limit)
     except _QuoteError:
         if separator != "\t":
             raise
     # TSV also exists without quoting, where a quote is ordinary text.
-    rows = _csv_rows(source, lines(), separator, csv.QUOTE_NONE)
+    rows = _csv_rows(source, lines(), separator, csv.QUOTE_NONE, headings.skipped)
     return build_table(source, rows, "line", decimal, headings, limit)
 
 
@@ -64,22 +64,29 @@ def _fit(lines: Iterator[str], separator: str, headings: Headings) -> tuple[int,
 
 
 def _csv_rows(
-    source: str, lines: Iterator[str], separator: str, quoting: Any
+    source: str, lines: Iterator[str], separator: str, quoting: Any, skipped: frozenset[str]
 ) -> Iterator[SheetRow]:
     reader = csv.reader(
         lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
     )
-    start = 1
-    try:
-        for cells in reader:
+    while True:
+        start = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if str(start) in skipped:  # the reader goes on at the next line
+                log.warning(f"{source}: lines {start} to {reader.line_num} are left out.")
+                continue
+            raise _QuoteError(
+                f"{source}, line {start}: a quote in the row that starts here is misplaced or "
+                f"never closed (line {reader.line_num}: {error}), so its cells would shift. Close "
+                'the quoted cell, and write a quote inside it as "".',
+                start,
+            ) from error
+        if str(start) not in skipped:
             yield SheetRow(start, list(map(without_formula_guard, cells)))
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise _QuoteError(
-            f"{source}, line {start}: a quote in the row that starts here is misplaced or never "
-            f"closed (line {reader.line_num}: {error}), so its cells would shift. Close the quoted "
-            'cell, and write a quote inside it as "".'
-        ) from error
 
 
 def first_rows(rows: Iterable[SheetRow]) -> Iterator[SheetRow]:
@@ -122,11 +129,7 @@ def build_table(
     check_width(len(first.cells), f"{source}, {unit} {first.number}")
     header = [cell.strip() if is_header else "" for cell in first.cells]
     below = head[head.index(first) + 1 :] if is_header else head[head.index(first) :]
-    body: list[SheetRow] = []
-    try:
-        body.extend(islice((row for row in chain(below, rows) if row.filled), limit))
-    except _QuoteError as error:
-        raise _QuoteError(f"{error} --limit {len(body)} reads the rows before it.") from error
+    body = list(islice((row for row in chain(below, rows) if row.filled), limit))
     if body and len(body) != limit and _is_total(body[-1]):
         log.info(f"{source}: {unit} {body.pop().number} holds totals, and is left out.")
     if body and unit == "line":
@@ -147,10 +150,11 @@ def _check_widths(source: str, header: list[str], body: list[SheetRow]) -> None:
     width = mode([len(row.cells) for row in body if len(row.cells) >= named] or [named])
     for number, cells in body:
         if len(cells) != width or "".join(cells[len(header) :]).strip():
-            raise WtvError(
+            raise DamagedRow(
                 f"{source}, line {number} has {len(cells)} cells, but the table has {len(header)} "
                 "columns. Put quotes around a cell that holds the separator or a line break, "
-                "and keep the separators of empty cells."
+                "and keep the separators of empty cells.",
+                number,
             )
 
 

@@ -3,12 +3,14 @@
 import gzip
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -23,12 +25,14 @@ from wtv.io.raw import (
     MAX_DOCUMENT_BYTES,
     MAX_FILE_BYTES,
     MAX_ROW_CHARACTERS,
+    DamagedRow,
     Headings,
     RawTable,
     from_records,
     too_deep,
 )
 from wtv.io.workbook import read_workbook
+from wtv.io.written import written_in
 
 Source: TypeAlias = PathLike | pd.DataFrame | Iterable[str | Mapping[str, Any]]
 
@@ -46,6 +50,8 @@ def load(source: Source, headings: Headings = NO_HEADINGS, limit: int | None = N
         if isinstance(rows, Mapping):
             rows, _ = _json_rows("the input", plain(rows), headings)
         raw = from_records("the input", enumerate(map(plain, islice(rows, limit))), "position")
+    if headings.skipped:
+        raw = raw.take([n for n, at in enumerate(raw.places) if str(at) not in headings.skipped])
     if not len(raw):
         raise WtvError(f"There are no rows in {raw.source}.")
     return raw
@@ -77,11 +83,34 @@ def _load_path(path: Path, headings: Headings, limit: int | None) -> RawTable:
 
 
 def _load_dataset(source: str, headings: Headings, limit: int | None) -> RawTable:
-    parts = (_load_path(path, headings, limit) for path in dataset_files(source))
-    first = next(parts, None) or RawTable(source, {}, [])
-    rows = (row for part in chain([first], parts) for row in part.records())
-    whole = from_records(source, enumerate(islice(rows, limit), 1), "row")
+    of_shards = replace(headings, skipped=frozenset())  # a line's number does not name its shard
+    parts = (_load_path(path, of_shards, limit) for path in _dataset_files(source))
+    try:
+        first = next(parts, None) or RawTable(source, {}, [])
+        rows = (row for part in chain([first], parts) for row in part.records())
+        whole = from_records(source, enumerate(islice(rows, limit), 1), "row")
+    except DamagedRow as error:
+        raise WtvError(str(error)) from error
     return replace(whole, decimal=first.decimal, headerless=first.headerless)
+
+
+def _dataset_files(source: str) -> list[Path]:
+    """`datasets` would take wtv's results in a local folder for shards, so it is shown the rest."""
+    name, colon, parts = (source, "", "") if Path(source).is_dir() else source.partition(":")
+    if not any(written_in(Path(inner)) for inner, _, _ in os.walk(name)):
+        return dataset_files(source)
+    with TemporaryDirectory() as temporary:
+        view = Path(temporary).resolve() / "view"
+        shutil.copytree(
+            Path(name).resolve(),
+            view,
+            ignore=lambda inner, _: written_in(Path(inner)),
+            copy_function=os.symlink,
+        )
+        try:
+            return [path.resolve() for path in dataset_files(f"{view}{colon}{parts}")]
+        except WtvError as error:
+            raise WtvError(str(error).replace(str(view), name)) from error
 
 
 def _too_large(path: Path, most: int) -> WtvError:
@@ -121,10 +150,18 @@ def _load_json(path: Path, headings: Headings, limit: int | None) -> RawTable:
     longest = MAX_DOCUMENT_BYTES if is_named_json else MAX_ROW_CHARACTERS
     ends = [line[0] + line[-1] for _, line in islice(_filled_lines(path, longest), 2)]
     if not ends or (len(ends) == 2 and ends[0] in ("{}", '""')):
-        records = ((number, _parse(line, path, number)) for number, line in _filled_lines(path))
-        return from_records(str(path), islice(records, limit), "line")
+        return from_records(str(path), islice(_line_records(path, headings), limit), "line")
     rows, inside = _json_rows(str(path), _document(path), headings)
     return replace(from_records(str(path), enumerate(rows[:limit], 1), "record"), path=inside)
+
+
+def _line_records(path: Path, headings: Headings) -> Iterator[tuple[int, Any]]:
+    for number, line in _filled_lines(path):
+        if str(number) not in headings.skipped:
+            try:
+                yield number, _parse(line, path, number)
+            except WtvError as error:
+                raise DamagedRow(str(error), number) from error
 
 
 def _document(path: Path) -> Any:
@@ -242,21 +279,26 @@ def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
         raise WtvError(f"Cannot read the table in {path} ({error}). Copy it again.") from error
 
 
-def _json_files(folder: Path) -> list[Path]:
-    paths = sorted(path.relative_to(folder) for path in folder.rglob("*.json"))
-    return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
+def _data_files(folder: Path) -> list[Path]:
+    """A folder's files by their paths in it, without the hidden ones and wtv's own results."""
+    paths = []
+    for inner, _, names in os.walk(folder):
+        written, place = written_in(Path(inner)), Path(inner).relative_to(folder)
+        paths += [place / name for name in names if name not in written]
+    return sorted(path for path in paths if not any(part[0] == "." for part in path.parts))
 
 
 def _holds_records(folder: Path, headings: Headings) -> bool:
     """Whether a folder has MATH's layout, one JSON file a problem, and not a data set's."""
-    files = _json_files(folder)
-    if not files or any(next(folder.rglob(f"*{suffix}*"), None) for suffix in TABLE_SUFFIXES):
+    paths = _data_files(folder)
+    files = [path for path in paths if path.suffix == ".json"]
+    if not files or any(suffix in TABLE_SUFFIXES for path in paths for suffix in path.suffixes):
         return False
     return len(_load_json(folder / files[0], headings, limit=2)) == 1
 
 
 def _folder_records(folder: Path) -> Iterator[tuple[str, Any]]:
     """Each file's record. Its path is its id, as the path holds the split and the subject."""
-    for name in _json_files(folder):
+    for name in (path for path in _data_files(folder) if path.suffix == ".json"):
         record = _document(folder / name)
         yield str(name), {"id": name.as_posix(), **record} if isinstance(record, dict) else record

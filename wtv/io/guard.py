@@ -2,50 +2,74 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from wtv.errors import WtvError
+from wtv.io.written import written_in
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# The keywords that name what a command writes. Every other one may name something that it reads.
-OUTPUTS = ("out", "plot", "states", "write_batch", "coordinates", "view", "report")
-# What is read from a folder of shards, of word pairs or of weights.
-READ_IN_FOLDERS = {".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".safetensors"}
+# The keywords that name what a command writes.
+OUTPUTS = ("out", "plot", "states", "write_batch", "coordinates", "view", "report", "clean")
+# A keyword may name a file if its name or its annotation says so. Any other text is no path.
+NAMES_A_FILE = re.compile("PathLike|Source|Graded|DumpLike|ModelLike|^input |^tokenizer ")
+READ_IN_MODELS = {".json", ".txt", ".jinja", ".safetensors"}
+READ_IN_DATA = {".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
 MOST_NAMES = 1000  # a longer list holds problems, and not the names of files
 
 
 def guarded(function: Callable[P, R]) -> Callable[P, R]:
     """Every public function that writes wears this. It refuses before any work starts."""
     signature = inspect.signature(function)
+    described = {name: f"{name} {each.annotation}" for name, each in signature.parameters.items()}
+    files = [name for name, text in described.items() if NAMES_A_FILE.search(text)]
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         given = signature.bind(*args, **kwargs).arguments
-        outputs = {name: Path(given[name]) for name in OUTPUTS if given.get(name)}
-        for name, output in outputs.items():
-            others = [value for other, value in given.items() if other != name]
-            require_apart(output, others, "--" + name.replace("_", "-"))
+        served = ("model", "judge") if given.get("base_url") else ()  # names, and no folders
+        for name in filter(given.get, OUTPUTS):
+            others = [given.get(other) for other in files if other not in (name, *served)]
+            output, option = Path(given[name]), "--" + name.replace("_", "-")
+            require_distinct(output, others, option)
+            for folder in filter(os.path.isdir, _paths(others)):
+                _require_unread(output, Path(folder), option)
         return function(*args, **kwargs)
 
     return wrapper
 
 
-def require_apart(output: Path, others: Sequence[Any], named_by: str) -> None:
-    """Refuse an output that is one of `others` under any name, or that one of them holds.
-
-    A command calls this itself for the files whose names it derives, such as those in a folder.
-    """
-    for other in (path for value in others for path in _paths(value)):
-        if _is_same(output, other) or _is_read_from(output, other):
+def require_distinct(output: Path, others: Sequence[Any], option: str) -> None:
+    """Refuse an output that is one of `others`, under any of its names."""
+    for other in _paths(others):
+        if _is_same(output, other):
             raise WtvError(
-                f"{named_by} would write over {output}, which this command also uses as {other}. "
+                f"{option} would write over {output}, which this command also uses as {other}. "
                 "Choose another name."
             )
+
+
+def _require_unread(output: Path, folder: Path, option: str) -> None:
+    """Refuse a file that the command reads as a part of `folder`, or would on its next run."""
+    suffix, parents = output.suffix.lower(), output.resolve().parents
+    if folder.resolve() not in parents:
+        return
+    if any(folder.glob("*config.json")):  # a model
+        is_read = suffix in READ_IN_MODELS and output.is_file() and parents[0].samefile(folder)
+    elif written := written_in(folder):  # the results of another command
+        is_read = output.name in written
+    else:
+        is_read = suffix in READ_IN_DATA
+    if is_read:
+        raise WtvError(
+            f"{option} would write over or add to the input {folder}, since {output} lies in it. "
+            "Choose a place outside it."
+        )
 
 
 def output_folder(out: str | os.PathLike[str], names: Sequence[str], inputs: Sequence[Any]) -> Path:
@@ -54,7 +78,7 @@ def output_folder(out: str | os.PathLike[str], names: Sequence[str], inputs: Seq
     if folder.exists() and not folder.is_dir():
         raise WtvError(f"{folder} is a file. --out names a folder.")
     for name in names:
-        require_apart(folder / name, inputs, "--out")
+        require_distinct(folder / name, inputs, "--out")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -76,9 +100,3 @@ def _is_same(output: Path, other: str) -> bool:
     if os.path.exists(output) and os.path.exists(other):
         return os.path.samefile(output, other)
     return os.path.realpath(output) == os.path.realpath(other)
-
-
-def _is_read_from(output: Path, folder: str) -> bool:
-    if not (os.path.isdir(folder) and output.is_file()):
-        return False
-    return output.suffix.lower() in READ_IN_FOLDERS and output.parent.samefile(folder)

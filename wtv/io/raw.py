@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wtv.errors import WtvError, listing
@@ -22,6 +22,14 @@ class Spoiled(str):
     """A date or an error value in a spreadsheet, which makes a date of the answer `1/2`."""
 
 
+class DamagedRow(WtvError):
+    """Some rows cannot be used, and the rest of their table can."""
+
+    def __init__(self, message: str, *places: Any) -> None:
+        super().__init__(message)
+        self.places = places
+
+
 def squeezed(name: object) -> str:
     """A column's name without its case, spacing and punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
@@ -29,12 +37,13 @@ def squeezed(name: object) -> str:
 
 @dataclass(frozen=True)
 class Headings:
-    """The column names that a reader expects, squeezed. They tell a header from other rows."""
+    """What a reader is told about a table. The names, squeezed, tell a header from other rows."""
 
     known: frozenset[str] = frozenset()
     main: frozenset[str] = frozenset()  # one of these marks a header by itself
     numbers: frozenset[str] = frozenset()  # columns that the user gave by number
     given: frozenset[str] = frozenset()  # all that the user has named, as typed
+    skipped: frozenset[str] = frozenset()  # the places of rows that the user leaves out
 
     def count(self, names: Iterable[str]) -> int:
         return len(self.known.intersection(map(squeezed, names)))
@@ -60,6 +69,10 @@ class RawTable:
 
     def place(self, row: int) -> str:
         return f"{self.unit} {self.places[row]}"
+
+    def take(self, rows: Sequence[int]) -> "RawTable":
+        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, places=[self.places[row] for row in rows])
 
     def records(self) -> Iterator[dict[str, Any]]:
         for cells in zip(*self.columns.values(), strict=True):
@@ -102,7 +115,7 @@ def _has_broken_text(value: list | dict, where: str, depth: int = 1) -> bool:
     """Whether a text holds half of a surrogate pair. Too deep a value is refused on the way."""
     if depth > MAX_NESTING:
         raise too_deep(where)
-    items = value.values() if isinstance(value, dict) else value
+    items = [*value, *value.values()] if isinstance(value, dict) else value
     # Token ids make lists of many thousands. Their types are looked at without a Python loop.
     if {list, dict, str}.isdisjoint(map(type, items)):
         return False

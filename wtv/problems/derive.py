@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wtv.errors import WtvError
+from wtv.io.export import valid_unicode
 from wtv.io.raw import RawTable
 from wtv.problems.fields import boxed_answer, hashed_answer, is_missing
 
@@ -31,7 +32,7 @@ def unpacked(value: Any) -> Any:
     """A mapping or a list of mappings that a cell holds as JSON text; otherwise the cell."""
     if isinstance(value, str) and value.startswith(('{"', '[{"')):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return valid_unicode(json.loads(value))
     return value
 
 

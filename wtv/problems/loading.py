@@ -19,13 +19,17 @@ _DECIMAL = re.compile(_INTEGER.pattern + r"(?:\.\d+)?(?:[eE][-+]\d{1,2})?", re.A
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 
 
-def read_raw(source: Source, names: Iterable[str] = (), limit: int | None = None) -> RawTable:
+def read_raw(
+    source: Source, names: Iterable[str] = (), limit: int | None = None, skipped: Iterable[str] = ()
+) -> RawTable:
     """The first `limit` rows, as typed. `names` are columns that the user has named."""
     given = {part for name in names for part in name.split("+") if part}
     numbers = frozenset(filter(str.isdigit, given))
     known = (given - numbers).union(*ROLES.values())
     main = frozenset(map(squeezed, ROLES["problem"]))
-    headings = Headings(frozenset(map(squeezed, known)), main, numbers, frozenset(given))
+    headings = Headings(
+        frozenset(map(squeezed, known)), main, numbers, frozenset(given), frozenset(skipped)
+    )
     return load(source, headings, limit)
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
-from wtv.io.raw import RawTable, Spoiled
+from wtv.io.raw import DamagedRow, RawTable, Spoiled
 from wtv.options import as_list
 from wtv.problems.derive import Choice
 from wtv.problems.fields import is_missing
@@ -22,6 +22,7 @@ from wtv.problems.keys import assign_keys, id_key
 from wtv.problems.loading import as_frame, read_raw
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
 from wtv.problems.roles import assign_roles
+from wtv.problems.selection import Selection, Where, with_way_around
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
@@ -40,29 +41,39 @@ def read_problems(
     input: Source | Problems,
     *,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where | None = None,
     limit: int | None = None,
     shuffle: int | None = None,
     adapt: Callable[[RawTable], RawTable] = lambda raw: raw,
 ) -> Problems:
     """Read a file, a folder, a DataFrame, or a list of strings or of dicts.
 
-    `column` gives roles as `["problem=NAME"]` or `{"problem": "NAME"}`. `limit` keeps the first
-    rows or, with the seed `shuffle`, a random choice of them in input order. `adapt` may rearrange
-    the table before its roles are looked for. A file's chosen columns are logged.
+    `column` gives roles as `["problem=NAME"]` or `{"problem": "NAME"}`. `where` selects rows, and
+    is None for a command without that option. Of those, `limit` keeps the first or, with the seed
+    `shuffle`, a random choice in input order. `adapt` may rearrange the table before its roles are
+    looked for. A file's chosen columns are logged.
     """
     given = parse_columns(column)
     if limit is not None and limit < 1:
         raise WtvError(f"The limit must be 1 or more, not {limit}.")
     if shuffle is not None and limit is None:
         raise WtvError("--shuffle chooses the problems that --limit takes. Give --limit too.")
+    selection = Selection.parse(where or ())
+    first = limit if shuffle is None and not where else None  # the rows that must be read
     if isinstance(input, Iterator):
-        input = list(islice(input, limit if shuffle is None else None))  # it may be read twice
+        input = list(islice(input, first))  # it may be read twice
     if not isinstance(input, Problems):
-        problems = _read(input, given, limit if shuffle is None else None, adapt)
+        try:
+            problems = _read(input, given, first, adapt, selection.skipped)
+        except DamagedRow as error:
+            raise error if where is None else with_way_around(error) from None
     elif given:
         problems = replace(_read(input.table, input.roles | given, None, adapt), name=input.name)
     else:
         problems = input
+    if selection.conditions:
+        rows = selection.rows(problems, problems.name or "the input")
+        problems = problems.take(rows)
     return problems.take(chosen_positions(len(problems), limit, shuffle))
 
 
@@ -75,9 +86,13 @@ def chosen_positions(total: int, limit: int | None, shuffle: int | None) -> list
 
 
 def _read(
-    source: Source, given: dict[str, str], limit: int | None, adapt: Callable[[RawTable], RawTable]
+    source: Source,
+    given: dict[str, str],
+    limit: int | None,
+    adapt: Callable[[RawTable], RawTable],
+    skipped: Sequence[str] = (),
 ) -> Problems:
-    raw = adapt(read_raw(source, given.values(), limit))
+    raw = adapt(read_raw(source, given.values(), limit, skipped))
     # How answers name their options, such as by an index from 1, may show only further down.
     if limit and "options" in assign_roles(raw, given | {"answer": ""}):
         raw = adapt(read_raw(source, given.values()))
@@ -119,10 +134,11 @@ def _check_problems(raw: RawTable, problem: Choice) -> None:
     }
     for fault, has in faults.items():
         if rows := [row for row, value in enumerate(problem.values) if has(value)]:
-            raise WtvError(
+            raise DamagedRow(
                 f"{raw.source}, {listing(map(raw.place, rows))}: the problem is {fault} "
                 f"(column {problem.origin}). Mend or remove the row, or name another column with "
-                "--column problem=NAME."
+                "--column problem=NAME.",
+                *(raw.places[row] for row in rows),
             )
 
 
@@ -138,9 +154,10 @@ def _check_spoiled(raw: RawTable, chosen: dict[str, Choice]) -> None:
     for role in ("problem", "answer", "original_answer"):
         for row, value in enumerate(chosen[role].values if role in chosen else ()):
             if isinstance(value, Spoiled):
-                raise WtvError(
+                raise DamagedRow(
                     f"{raw.source}, {raw.place(row)}: the spreadsheet turned the {role} into "
-                    f"{value}. Format the column as text, and type the cell again."
+                    f"{value}. Format the column as text, and type the cell again.",
+                    raw.places[row],
                 )
 
 

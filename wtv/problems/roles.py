@@ -62,11 +62,11 @@ def assign_roles(
 
 
 def given_column(raw: RawTable, role: str, name: str) -> Choice:
-    if choice := _lookup(raw.columns, name) or _lookup(
+    if choice := lookup(raw.columns, name) or lookup(
         raw.columns, name.removeprefix(f"{raw.path}.")
     ):
         return choice
-    parts = [_lookup(raw.columns, part) for part in name.split("+")]
+    parts = [lookup(raw.columns, part) for part in name.split("+")]
     cells = [part.values for part in parts if part]
     if all(parts) and role == "options":
         return Choice(name, list(map(list, zip(*cells, strict=True))))
@@ -78,7 +78,7 @@ def given_column(raw: RawTable, role: str, name: str) -> Choice:
     )
 
 
-def _lookup(columns: Mapping[str, list[Any]], name: str) -> Choice | None:
+def lookup(columns: Mapping[str, list[Any]], name: str) -> Choice | None:
     """The column of that name, or the field at that dotted path."""
     if name in columns:
         return Choice(name, columns[name])
@@ -87,7 +87,7 @@ def _lookup(columns: Mapping[str, list[Any]], name: str) -> Choice | None:
             return Choice(column, values)
     for column, values in columns.items():
         inside = name.casefold().startswith(column.casefold() + ".")
-        if inside and (choice := _lookup(derive.nested_columns(column, values), name)):
+        if inside and (choice := lookup(derive.nested_columns(column, values), name)):
             return choice
     return None
 
@@ -123,11 +123,11 @@ def _usable(role: str, values: list[Any]) -> bool:
 
 
 def _halves(columns: Mapping[str, list[Any]]) -> dict[str, Choice]:
-    whole = _lookup(columns, "problem")
+    whole = lookup(columns, "problem")
     if whole and _usable("problem", whole.values):
         return {}
     for names in HALVES:
-        parts = [part for name in names if (part := _lookup(columns, name))]
+        parts = [part for name in names if (part := lookup(columns, name))]
         if len(parts) == 2 and all(_usable("problem", part.values) for part in parts):
             origin = "+".join(part.origin for part in parts)
             return {"problem": Choice(origin, derive.joined([part.values for part in parts]))}
