@@ -71,6 +71,7 @@ def following_the_hints(path):
             return read_problems(path, where=where)
         except WtvError as refusal:
             where += shlex.split(re.search("--where.*", str(refusal))[0])[1::2]
+    raise AssertionError(f"{where} do not help")
 
 
 DAMAGED = {

@@ -15,6 +15,7 @@ from wtv.cli.common import (
     seed_option,
     shuffle_option,
 )
+from wtv.cli.selection import where_option
 
 
 def _commas(ctx: click.Context, parameter: click.Parameter, value: str) -> list[str]:
@@ -72,6 +73,7 @@ def problems(as_json: bool, **choices: Any) -> None:
 @click.option("--out", required=True, metavar="FILE", help="The originals and their variants.")
 @variant_options
 @input_options
+@where_option
 @shuffle_option
 @seed_option
 @overwrite_option

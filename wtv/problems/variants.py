@@ -23,6 +23,7 @@ from wtv.problems.names import ROLES, as_names
 from wtv.problems.options import options_block, shows_options, shuffled
 from wtv.problems.read import read_problems
 from wtv.problems.renumber import renumbered
+from wtv.problems.selection import Where
 from wtv.problems.surface import EDITS
 from wtv.problems.table import KIND, ORIGINAL, Problems, kinds_of
 from wtv.problems.templates.base import Template, latex
@@ -77,6 +78,7 @@ def perturb(
     variants: int = 1,
     template_files: Sequence[PathLike] = (),
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     seed: int = 0,
@@ -89,7 +91,7 @@ def perturb(
     """
     if out is not None:
         check_table_path(out, overwrite)
-    problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
+    problems = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
     made = make_variants(
         problems, kinds=kinds, variants=variants, seed=seed, template_files=template_files
     )
