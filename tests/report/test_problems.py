@@ -1,6 +1,7 @@
 """A list of problems: its filter, its saved table, and each problem's marked texts."""
 
 import io
+import re
 
 import pandas as pd
 import pytest
@@ -10,6 +11,7 @@ from wtv.figures.style import new_figure
 from wtv.report.changes import changes
 from wtv.report.dossiers import Dossier, Passage, dossier_data
 from wtv.report.page import Section, write_page
+from wtv.report.tables import table_html
 
 TEXT = r"😀 Ann has 12 pens and $\frac{34}{x^2} + 56$, so $\sqrt{7}$."
 TABLE = pd.DataFrame(
@@ -35,6 +37,12 @@ def test_marks_are_merged_and_counted_as_javascript_counts():
 def test_a_change_of_white_space_is_marked_and_named():
     assert changes("😀 One. Two.", "😀 One.\nTwo.") == ([(6, 7)], "1 space → 1 line break")
     assert changes("Tom has 3.", "Ben has 3. Hi.") == ([(0, 3), (10, 14)], "Tom → Ben")
+
+
+def test_a_problem_and_its_match_are_marked_where_they_differ():
+    pairs = pd.DataFrame({"problem": ["Tom has 3.", "Alone."], "match": ["Tom has 45.", None]})
+    marks = re.findall('data-marks="(.*?)"', table_html(pairs, False, ()))
+    assert marks == ["[[8, 9]]", "[[8, 10]]", "[]", "[]"]
 
 
 def test_a_narrowed_figure_has_its_panels_below_each_other():

@@ -122,19 +122,19 @@ def _passage(passage: Passage, most: int) -> dict[str, Any]:
         }
         for reply in passage.replies
     ]
-    shown = {"replies": replies, "marks": _marks(passage), "facts": _facts(passage.facts)}
-    return vars(passage) | shown
+    marks = javascript_ranges(passage.text, passage.marks)
+    return vars(passage) | {"replies": replies, "marks": marks, "facts": _facts(passage.facts)}
 
 
-def _marks(passage: Passage) -> list[list[int]]:
+def javascript_ranges(text: str, marks: Sequence[tuple[int, int]]) -> list[list[int]]:
     """The marked ranges, ascending and merged, in the UTF-16 units that JavaScript counts."""
-    if not len(passage.marks):
+    if not len(marks):
         return []
-    is_marked = np.zeros(len(passage.text), bool)
-    for start, end in passage.marks:
+    is_marked = np.zeros(len(text), bool)
+    for start, end in marks:
         is_marked[start:end] = True
     edges = np.flatnonzero(np.diff(is_marked, prepend=False, append=False))
-    units = np.cumsum([0, *(1 + (ord(character) > 0xFFFF) for character in passage.text)])
+    units = np.cumsum([0, *(1 + (ord(character) > 0xFFFF) for character in text)])
     return units[edges].reshape(-1, 2).tolist()
 
 

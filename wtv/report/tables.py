@@ -7,11 +7,14 @@ from typing import Any
 import pandas as pd
 
 from wtv.io.export import plain
+from wtv.report.changes import changes
+from wtv.report.dossiers import javascript_ranges
 
 MOST_UNPAGED = 50  # every layer of a model fits; more rows get a filter and come in parts
 MOST_UNPAGED_PROBLEMS = 20
 MOST_OPEN = 12  # beside a figure, a longer table is folded
 MOST_ROWS = 10_000
+TYPESET = ("problem", "match")  # where a table has both, each is marked where they differ
 LONG_CELL = 60  # characters, from which a column is kept wide
 LONGEST_PROBLEM = 400  # characters that are shown; the filter and the saved table have all
 
@@ -26,7 +29,9 @@ def table_html(table: pd.DataFrame, has_figure: bool, openable: Container[str]) 
     headings, columns = [], []
     for name, cells in shown.items():
         values = plain(cells.tolist())
-        texts = [_shortened(text) if name == "problem" else text for text in _texts(cells, values)]
+        texts = _texts(cells, values)
+        if name in TYPESET:
+            texts = [_shortened(text) for text in texts]
         kind = _kind(name, cells, texts)
         heading = escape(str(name).replace("_", " "))
         headings.append(f'<th class="{kind}" data-value="{escape(str(name))}">{heading}</th>')
@@ -35,8 +40,8 @@ def table_html(table: pd.DataFrame, has_figure: bool, openable: Container[str]) 
             attributes += f' data-heading="{heading}"'
         columns.append(
             [
-                _cell(text, value, attributes, name == "id" and text in openable)
-                for text, value in zip(texts, values, strict=True)
+                _cell(text, value, attributes + marks, name == "id" and text in openable)
+                for text, value, marks in zip(texts, values, _marks(shown, name), strict=True)
             ]
         )
     rows = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
@@ -59,11 +64,24 @@ def table_html(table: pd.DataFrame, has_figure: bool, openable: Container[str]) 
 def _kind(name: object, cells: pd.Series, texts: list[str]) -> str:
     if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
         return "number"
-    if name == "problem":
+    if name in TYPESET:
         return "math"
     if pd.api.types.infer_dtype(cells) == "boolean":
         return "flag"
     return "text long" if max(map(len, texts)) > LONG_CELL else "text"
+
+
+def _marks(table: pd.DataFrame, name: object) -> list[str]:
+    """For each cell of a column, the attribute with the ranges that its partner lacks."""
+    if name not in TYPESET or not set(TYPESET) <= set(table):
+        return [""] * len(table)
+    found = []
+    for own, other in zip(table[name], table[TYPESET[name == TYPESET[0]]], strict=True):
+        marks: list[tuple[int, int]] = []
+        if isinstance(own, str) and isinstance(other, str):
+            marks, _ = changes(other[: 2 * LONGEST_PROBLEM], own[:LONGEST_PROBLEM])
+        found.append(f' data-marks="{javascript_ranges(str(own), marks)}"')
+    return found
 
 
 def _shortened(problem: str) -> str:

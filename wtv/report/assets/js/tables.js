@@ -9,7 +9,7 @@ const cellWatcher = new IntersectionObserver(
     for (const { target, isIntersecting } of entries) {
       if (!isIntersecting) continue;
       cellWatcher.unobserve(target);
-      typeset(target, target.textContent);
+      typeset(target, target.textContent, JSON.parse(target.dataset.marks ?? "[]"));
     }
   },
   { rootMargin: "100% 0px" },
