@@ -1,6 +1,5 @@
 """How much fits in memory, and the one reaction to running out of it."""
 
-import gc
 import logging
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,7 +8,7 @@ import psutil
 import torch
 from torch import nn
 
-from wtv.engine.model.loading import Model
+from wtv.engine.model.loading import Model, free_unused_memory
 from wtv.errors import WtvError
 
 log = logging.getLogger(__name__)
@@ -54,8 +53,7 @@ class Budget:
             self._grow_back()
             return made
         # Out here, the traceback no longer holds the failed batch's tensors.
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_unused_memory()
         if alone:
             raise WtvError(
                 f"{alone} does not fit in memory even alone. "

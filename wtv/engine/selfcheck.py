@@ -7,25 +7,34 @@ It has three parts, for forward passes and generation alike:
 - `survey` finds out how the model calls its attention, and whether tokens meet anywhere else.
 - `require_same_attention` gives the attention kernel a row as long as the run's longest, and as
   many rows as the run may hold. It runs no model, so that a CPU can afford it.
+
+The first part takes a large model many seconds on a CPU, so `passed.py` records its result. The
+other two depend on the run's rows, and are made every time.
 """
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from wtv.engine.forward.attention import Scoring, Unpackable, packing
 from wtv.engine.forward.eager import widened_attention
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.head import float32_logits
 from wtv.engine.model.loading import Model
+from wtv.engine.passed import records_folder
 from wtv.engine.tuning.fallback import Unfit
-from wtv.engine.tuning.swap import without_cudnn_attention
+from wtv.engine.tuning.products import is_linear_on_cpu, weight_of
+from wtv.engine.tuning.swap import attribute, without_cudnn_attention
+from wtv.io.identity import digest
 
 LOGITS = "logits"  # may stand in place of the layers
 # On a card the rows share pages and fill others. On a CPU that would cost seconds.
@@ -44,35 +53,69 @@ ATTENTION_TOLERANCE = {torch.float32: 3e-4, torch.bfloat16: 1.5e-2, torch.float1
 SCORE_OFFSET = 64.0  # on every second row's scores, as large biases of q and k would put it there
 SHORT_ROW = 70  # the most tokens in one of many rows
 JUDGED_ROWS = 12  # of many
+SURVEYED_INPUTS = 16  # of each linear layer
 
 
-@dataclass(frozen=True)
+class Reference(NamedTuple):
+    """What the plain model gives for one layer."""
+
+    expected: list[Tensor]  # by row: the last tokens' (tokens, width), float32
+    tolerance: float
+
+
 class SelfCheck:
     """All rows begin like the first, and end in tokens of their own."""
 
-    rows: list[list[int]]
-    expected: dict[str, list[Tensor]]  # by layer and row: the last tokens' (tokens, width), float32
-    tolerances: dict[str, float]  # by layer
+    def __init__(
+        self, model: Model, layers: Sequence[str], lengths: Sequence[int] | None = None
+    ) -> None:
+        """Make it before the speed-ups that it is to judge. `layers` may be `[LOGITS]`."""
+        self.layers = list(layers)
+        self.rows = _rows(model, lengths or LENGTHS[model.device.type])
+        self.references: dict[str, Reference] = {}
+        self._model = model
+        self._records = None if lengths else records_folder(model)
+        self._checks: list[str] = []
+        if not (self._records and os.path.exists(self._records)):
+            self.run_plain_model()
 
-    @classmethod
     @torch.no_grad()
-    def of(
-        cls, model: Model, layers: Sequence[str], lengths: Sequence[int] | None = None
-    ) -> "SelfCheck":
-        """Call it before the speed-ups that it is to judge. `layers` may be `[LOGITS]`."""
-        rows = _rows(model, lengths or LENGTHS[model.device.type])
+    def run_plain_model(self) -> None:
+        """Fill `references`, unless that is done. Only a check that has not passed needs them."""
+        if self.references:
+            return
+        model, layers = self._model, self.layers
         with quiet(), without_cudnn_attention():
             with _rounded_again(model):
-                noisy = _alone(model, layers, rows[0])
+                noisy = _alone(model, layers, self.rows[0])
             with widened_attention(model, Tensor.double), float32_logits(model):
-                found = [_alone(model, layers, row) for row in rows]
+                found = [_alone(model, layers, row) for row in self.rows]
         least = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
-        noise = {layer: _errors(noisy[layer], found[0][layer]) for layer in layers}
-        tolerances = {
-            layer: max(least, NOISE_FACTOR * float(errors.nan_to_num(posinf=0).max()))
-            for layer, errors in noise.items()
-        }
-        return cls(rows, {layer: [each[layer] for each in found] for layer in layers}, tolerances)
+        for layer in layers:
+            noise = float(_errors(noisy[layer], found[0][layer]).nan_to_num(posinf=0).max())
+            expected = [each[layer] for each in found]
+            self.references[layer] = Reference(expected, max(least, NOISE_FACTOR * noise))
+
+    def once(self, name: str, check: Callable[[], None]) -> Callable[[], None]:
+        """`check`, or a call that does nothing if the model has passed it on this machine.
+
+        Call this before the speed-up is applied. A record holds for this `name` after the same
+        earlier checks, since their speed-ups are still in place.
+        """
+        self._checks.append(name)
+        record = self._records and self._records / digest([self._checks, self.layers])
+        if record and os.path.exists(record):
+            return lambda: None
+        self.run_plain_model()
+
+        def check_and_record() -> None:
+            check()
+            if record:
+                with suppress(OSError):  # a read-only home costs only time
+                    record.parent.mkdir(parents=True, exist_ok=True)
+                    record.touch()
+
+        return check_and_record
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -85,11 +128,12 @@ class SelfCheck:
         Past the last row they count from the first again, so that copies can fill a large batch.
         """
         rows = range(first, first + len(found))
-        wanted = [self.expected[layer][row % len(self.rows)] for row in rows]
+        expected, tolerance = self.references[layer]
+        wanted = [expected[row % len(self.rows)] for row in rows]
         judged = min(OWN, *map(len, found), *map(len, wanted))
         got, want = (torch.cat([row[-judged:] for row in each]) for each in (found, wanted))
         error = float(_errors(got, want).view(-1, judged).median(dim=1).values.max())
-        if error > self.tolerances[layer]:
+        if error > tolerance:
             what = "its logits differ" if layer == LOGITS else f"layer {layer} differs"
             raise Unfit(f"{what} from the plain model by {error:.1e}")
 
@@ -215,11 +259,21 @@ def survey(
     def look(_: str, states: Tensor) -> None:
         leaks.append(states[0].isnan().any() | states[2:].isnan().any())
 
-    with _changing_embeddings(model, poison if packed else torch.clone), packing(notes), quiet():
-        model.anatomy.run(inputs, layers, look)
+    with _changing_embeddings(model, poison if packed else torch.clone), ExitStack() as stack:
+        for layer in filter(is_linear_on_cpu, model.trunk.modules()):
+            stack.enter_context(attribute(layer, "forward", partial(_partial_product, layer)))
+        with packing(notes), quiet():
+            model.anatomy.run(inputs, layers, look)
     if packed and any(leaks):
         raise Unpackable("one sequence leaks into the next")
     return notes.calls
+
+
+def _partial_product(layer: Any, x: Tensor) -> Tensor:
+    """Reads a few columns of the weight, and passes on any NaN as the whole product would."""
+    few = slice(SURVEYED_INPUTS)
+    product = functional.linear(x[..., few], weight_of(layer)[:, few], layer.bias)
+    return product + 0 * x.amax(dim=-1, keepdim=True)
 
 
 # Takes a call, the lengths of some rows, each row's last query as (rows, heads, width), and the

@@ -4,6 +4,7 @@ import json
 import logging
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -66,6 +67,11 @@ PROMPTS = [
     TEXT[220:229],
 ]
 LIMITS = [9, 8, 3, 8, 2, 7, 1]
+
+
+@pytest.fixture(autouse=True)
+def tiles_for_short_runs(monkeypatch):
+    monkeypatch.setattr(tiling, "LEAST_STEPS", 1)
 
 
 def load(folder, kind):
@@ -137,14 +143,12 @@ def test_wrong_tiles_are_not_used(llama, expected, monkeypatch, caplog):
     assert "Going on without tiled weights" in caplog.text and run.scheduler
 
 
-def test_the_blocks_are_found_before_the_model_is_tuned(tmp_path):
-    model, tuned = load(tmp_path, "llama"), []
-    layer = model.trunk.layers[0].mlp.up_proj
-    with layer.register_forward_hook(
-        lambda *_: tuned.append(("anatomy" in vars(model), "forward" in vars(layer)))
-    ):
-        ids_of(model, PROMPTS[5:], Sampling(1))
-    assert (False, True) not in tuned and tuned[-1] == (True, True)
+@pytest.mark.parametrize(("limit", "tiles"), [(3, False), (4, True)])
+def test_weights_are_tiled_only_for_enough_steps(llama, limit, tiles, monkeypatch):
+    monkeypatch.setattr(tiling, "LEAST_STEPS", 8)
+    with patch.object(tiling, "tiled_weights", wraps=tiling.tiled_weights) as tiled:
+        ids_of(llama, PROMPTS[5:], Sampling(limit), batch_size=1)
+    assert tiled.called == tiles
 
 
 def test_the_experts_code_does_not_depend_on_the_number_of_rows(tmp_path):

@@ -1,5 +1,8 @@
 """Each matrix library against the product in float64."""
 
+from contextlib import nullcontext
+from unittest.mock import Mock
+
 import pytest
 import tiny
 import torch
@@ -10,7 +13,7 @@ from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 
 from scripts.support.offline import in_memory
-from wtv.engine.tuning import processor, products, tiling, widening
+from wtv.engine.tuning import processor, products, swap, tiling, widening
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +92,30 @@ def test_experts(kind, tmp_path, monkeypatch):
     with products.fast_products(model):
         torch.testing.assert_close(experts(*inputs), expected)
     assert len(calls) == 2 * 4 and moe._grouped_mm is plain
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])  # the second holds them transposed
+@pytest.mark.parametrize("room", [1 << 30, 60_000])
+def test_tiled_experts(kind, room, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiling, "MOST_BYTES", room)
+    model = build(kind, torch.float32, tmp_path, num_local_experts=8, num_hidden_layers=1)
+    experts = model.anatomy.blocks[0].mlp.experts
+    inputs = (torch.randn(3, 32), torch.tensor([[1, 7], [4, 1], [1, 2]]), torch.rand(3, 2))
+    expected, plain = experts(*inputs), Mock(wraps=moe._grouped_mm)
+    monkeypatch.setattr(moe, "_grouped_mm", plain)
+    with swap.pinned_experts(model), tiling.tiled_weights(model):
+        torch.testing.assert_close(experts(*inputs), expected, rtol=1e-4, atol=1e-4)
+    assert plain.call_count == (room == 60_000) and moe._grouped_mm is plain
+
+
+def test_fast_products_have_a_backward_pass(tmp_path):
+    """Finding a model's blocks may need one."""
+    model = build("mixtral", torch.bfloat16, tmp_path, num_local_experts=4)
+    states, gradients = torch.randn(1, 5, 32).bfloat16().requires_grad_(), []
+    for tuning in (nullcontext(), products.fast_products(model)):
+        with tuning:
+            gradients += torch.autograd.grad(model.trunk(inputs_embeds=states)[0].sum(), states)
+    assert torch.equal(*gradients)
 
 
 @pytest.mark.slow

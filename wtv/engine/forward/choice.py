@@ -74,7 +74,7 @@ def fastest_exact_path(
         load = Load.of(tokens, budget)
         # These are libraries' own products, and the reference would take thrice as long without.
         stack.enter_context(products.fast_products(model))
-        selfcheck = SelfCheck.of(model, _judged(layers))
+        selfcheck = SelfCheck(model, _judged(layers))
         path: Packed | Padded
         try:
             if not pack:
@@ -89,6 +89,7 @@ def fastest_exact_path(
 
         if compile and isinstance(path, Packed):
             log.info("Compiling the blocks.")
+            selfcheck.run_plain_model()
             check = partial(_require_same_compiled, path, selfcheck, load, tokens)
             if stack.enter_context(if_it_works(compiled_blocks(model), check, "compiling")):
                 yield Choice(path, "compiled")
@@ -112,18 +113,20 @@ def _judged(layers: Sequence[str]) -> list[str]:
 def _own_attention(path: Packed | Padded, selfcheck: SelfCheck, load: Load) -> Iterator[None]:
     """Give the model wtv's attention, or raise if that would change its states."""
     model = path.model
+    check = selfcheck.once(path.name, partial(_require_same, path, selfcheck))
     with swap.attention(model, attention.NAME):
         if model.config._attn_implementation != attention.NAME:
             raise Unpackable("it has attention of its own")
         calls = survey(model, load.longest, path.layers, packed=isinstance(path, Packed))
         require_same_attention(calls, _attend_from_last_tokens, load.longest, load.rows)
-        _require_same(path, selfcheck)
+        check()
         yield
 
 
 def _padded(path: Padded, selfcheck: SelfCheck, load: Load, stack: ExitStack) -> Padded:
     """Every attention that is tried here scores in float32, as the packed path's does."""
     model = path.model
+    selfcheck.run_plain_model()
     if load.longest > LONG_ROW and model.anatomy.causal:
         with suppress(Exception):  # most such models have an attention of their own, or none
             stack.enter_context(_own_attention(path, selfcheck, load))
@@ -133,7 +136,7 @@ def _padded(path: Padded, selfcheck: SelfCheck, load: Load, stack: ExitStack) ->
         _require_same(path, selfcheck)
         stack.enter_context(attempt.pop_all())
         return path
-    equal_rows = SelfCheck.of(model, _judged(path.layers), [EQUAL_LENGTH] * len(selfcheck.rows))
+    equal_rows = SelfCheck(model, _judged(path.layers), [EQUAL_LENGTH] * len(selfcheck.rows))
     stack.enter_context(widened_attention(model))
     try:
         _require_same(path, selfcheck)
@@ -168,7 +171,7 @@ def _require_same(path: Packed | Padded, selfcheck: SelfCheck, copies: int = 0) 
     """Take the self-check's rows through the path. `copies` of them go in one batch, unshared."""
     tokens = Tokens.join(selfcheck.rows * max(1, copies))
     private_from = np.zeros(len(tokens), np.int64) if copies else None
-    path = replace(path, layers=list(selfcheck.expected))
+    path = replace(path, layers=selfcheck.layers)
     lineup = path.line_up(tokens, np.arange(len(tokens)), private_from)
     found: dict[str, list[Tensor]] = {layer: [] for layer in path.layers}
 

@@ -35,12 +35,11 @@ from wtv.engine.selfcheck import (
     require_same_attention,
     survey,
 )
-from wtv.engine.tuning import swap
+from wtv.engine.tuning import swap, tiling
 from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.fusing import fused_blocks
 from wtv.engine.tuning.lean import lean_blocks
 from wtv.engine.tuning.products import fast_products
-from wtv.engine.tuning.tiling import tiled_weights
 from wtv.engine.tuning.triton_support import unavailable
 
 log = logging.getLogger(__name__)
@@ -107,27 +106,35 @@ def is_on_one_device(model: Model) -> bool:
 
 
 @contextmanager
-def tuned_for_decoding(model: Model) -> Iterator[SelfCheck | None]:
-    """Tune what paged and padded steps share. Yields their self-check, or None to run neither."""
-    if not model.plain:
-        # Finding the blocks can take a backward pass, which tuned layers lack.
-        with suppress(Exception):  # a model without blocks goes on in padded batches
-            _ = model.anatomy
+def tuned_for_decoding(model: Model, steps: int) -> Iterator[SelfCheck | None]:
+    """Tune what paged and padded steps share, for a run of at most so many steps.
+
+    Yields their self-check, or None to run neither.
+    """
     with ExitStack() as stack:
         stack.enter_context(fast_products(model))
+        if not model.plain:
+            # Finding the blocks can take a backward pass, which tiled layers lack.
+            with suppress(Exception):  # a model without blocks goes on in padded batches
+                _ = model.anatomy
         stack.enter_context(float32_logits(model))
         selfcheck = None if model.plain else _reference(model)
         if selfcheck:
             stack.enter_context(swap.pinned_experts(model))
-            check = partial(_require_same_alone, model, selfcheck)
-            stack.enter_context(if_it_works(tiled_weights(model), check, "tiled weights"))
+            alone = partial(_require_same_alone, model, selfcheck)
+            if steps >= tiling.LEAST_STEPS:
+                check = selfcheck.once("tiled weights", alone)
+                stack.enter_context(
+                    if_it_works(tiling.tiled_weights(model), check, "tiled weights")
+                )
+            check = selfcheck.once("lean blocks", alone)
             stack.enter_context(if_it_works(lean_blocks(model), check, "lean blocks"))
         yield selfcheck
 
 
 def _reference(model: Model) -> SelfCheck | None:
     try:
-        return SelfCheck.of(model, [LOGITS])
+        return SelfCheck(model, [LOGITS])
     except Exception as error:  # an unknown architecture can fail in any way
         log.warning("Going on without speed-ups, which cannot be checked: %s.", reason(error))
         return None
@@ -172,7 +179,8 @@ def _checked(
         groups = LayerGroups.of(calls, longest)
 
         def check_steps(speedups: Speedups) -> None:
-            _require_same_steps(Paged(model, speedups, groups), selfcheck, sampler)
+            check = partial(_require_same_steps, Paged(model, speedups, groups), selfcheck, sampler)
+            selfcheck.once(f"{speedups} under the windows {groups.windows}", check)()
 
         def check_cache_and_steps(speedups: Speedups) -> None:
             attend = partial(attend_over_pages, Paged(model, speedups, groups).cache_class)
@@ -229,7 +237,7 @@ def _require_same_steps(paged: Paged, selfcheck: SelfCheck, sampler: Sampler) ->
     rows, prompts = selfcheck.rows * copies, selfcheck.prompts * copies
     order = sorted(range(len(rows)), key=lambda n: n % len(selfcheck.rows))  # copies share pages
     sequences = [Sequence(n, prompts[n], len(prompts[n]), len(rows[n]) + 1, seed=n) for n in order]
-    vocabulary = selfcheck.expected[LOGITS][0].shape[1]
+    vocabulary = selfcheck.references[LOGITS].expected[0].shape[1]
     newest = torch.empty((len(rows), vocabulary), device=model.device)
 
     def choose(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

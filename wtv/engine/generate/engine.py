@@ -9,7 +9,7 @@ import numpy as np
 from wtv.engine.forward.prefix_tree import depth_first
 from wtv.engine.generate.choice import tuned_for_decoding
 from wtv.engine.generate.fallback import in_batches
-from wtv.engine.generate.loop import continuously
+from wtv.engine.generate.loop import MOST_ROWS, continuously
 from wtv.engine.generate.sampler import Sampler
 from wtv.engine.generate.sequence import Ending, Generation, Sequence
 from wtv.engine.model.loading import Model
@@ -48,7 +48,9 @@ def generate(
     sampler = Sampler(sampling.temperature or 0.0, sampling.top_p or 1.0, sampling.top_k or 0)
     end_ids = end_tokens(model) if end_ids is None else frozenset(end_ids)
     ending = Ending(model.tokenizer, end_ids, sampling.stop, ends_at)
-    with restored_after_interrupt(model), tuned_for_decoding(model) as selfcheck:
+    new_tokens = [sequence.end - sequence.start for sequence in waiting]
+    steps = max(*new_tokens, sum(new_tokens) // (batch_size or MOST_ROWS[model.device.type]))
+    with restored_after_interrupt(model), tuned_for_decoding(model, steps) as selfcheck:
         run = (waiting, sampler, ending, batch_size)
         if selfcheck:
             with closing(continuously(model, selfcheck, *run)) as finished:

@@ -156,6 +156,8 @@ def in_batches(
     sequences.clear()
     budget = Budget((batch_size or MOST_ROWS[model.device.type]) if selfcheck else 1, "rows")
     longest = max(sequence.end for sequence in waiting)
+    if selfcheck:
+        selfcheck.run_plain_model()
     with plain_attention(model):
         pads = selfcheck is not None and _can_pad(model, selfcheck, longest)
         room = _cache_tokens(model)

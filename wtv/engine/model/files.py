@@ -4,13 +4,16 @@ So the weights can be fetched and hashed while torch and transformers are still 
 """
 
 import json
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
@@ -168,12 +171,16 @@ def _fingerprint(repository: Repository, config: str, kinds: tuple[str, ...]) ->
         settings["target_modules"].sort()
     pieces = [(file, at) for file in files for at in range(0, file.stat().st_size, HASHED_PIECE)]
     # CRC-32 keeps up with a fast disk, where SHA-256 would add minutes to a large model.
-    sums = map_in_threads(lambda piece: _crc(*piece), pieces, THREADS)
+    sums = map_in_threads(partial(_crc, threading.local()), pieces, THREADS)
     return digest([settings, sums])
 
 
-def _crc(path: Path, start: int) -> int:
+def _crc(thread: threading.local, piece: tuple[Path, int]) -> int:
+    """Each thread keeps one buffer, since fresh memory costs more than the hash."""
+    if not hasattr(thread, "buffer"):
+        thread.buffer = np.empty(HASHED_PIECE, np.uint8)
+    path, start = piece
     # In two large steps, since each step waits for the interpreter while another thread imports.
     with path.open("rb") as file:
         file.seek(start)
-        return zlib.crc32(file.read(HASHED_PIECE))
+        return zlib.crc32(thread.buffer[: file.readinto(thread.buffer)])

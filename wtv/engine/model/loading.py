@@ -264,6 +264,12 @@ def _weight_bytes(files: ModelFiles, checkpoint: Checkpoint, precision: str) -> 
     return size * getattr(torch, precision).itemsize // saved.itemsize
 
 
+def free_unused_memory() -> None:
+    """Collect dead tensors, and hand what torch has cached back to the cards."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def cards_of(device: str) -> list[int]:
     """The cards that "cuda" or "cuda:2,3" names."""
     count = torch.cuda.device_count()
@@ -278,8 +284,7 @@ def placement(device: str, weight_bytes: int) -> dict[str, Any]:
 
     The fullest card sets the size of both. A batch visits the cards in turn, so more are no faster.
     """
-    gc.collect()
-    torch.cuda.empty_cache()  # the driver counts what torch has cached as taken
+    free_unused_memory()  # the driver counts what torch has cached as taken
     free = {card: torch.cuda.mem_get_info(card)[0] for card in cards_of(device)}
     chosen: dict[int, int] = {}
     for card in sorted(free, key=lambda card: -(free[card] >> 30)):

@@ -80,6 +80,14 @@ class ModelSource:
             self._model = model
         return self._model
 
+    def release(self) -> None:
+        """Free the weights' memory for another model. `load` reads them again."""
+        if self._model is not None:
+            from wtv.engine.model.loading import free_unused_memory
+
+            self._model = None
+            free_unused_memory()
+
 
 class _Loaded(ModelSource):
     """The source of a model that the caller has loaded."""
@@ -90,6 +98,9 @@ class _Loaded(ModelSource):
         self.checkpoint = model.checkpoint
         self.identity = model.identity
         self._model = model
+
+    def release(self) -> None:
+        """The caller still holds the weights."""
 
 
 def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True) -> ModelSource:

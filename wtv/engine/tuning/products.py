@@ -55,16 +55,18 @@ def _mention_bfloat16() -> None:
 
 
 def is_linear_on_cpu(module: Any) -> bool:
+    return type(module) in (nn.Linear, Conv1D) and is_plain_cpu_weight(module.weight)
+
+
+def is_plain_cpu_weight(weight: Tensor) -> bool:
     """Quantized and sharded weights are tensors of other classes, with products of their own."""
-    if type(module) not in (nn.Linear, Conv1D) or type(module.weight) is not nn.Parameter:
-        return False
     usual_types = (torch.float32, torch.bfloat16, torch.float16)
-    return module.weight.is_cpu and module.weight.dtype in usual_types
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype in usual_types
 
 
 def weight_of(layer: Any) -> Tensor:
     """(outputs, inputs). GPT-2's layers hold theirs transposed."""
-    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def _product_for(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
@@ -77,7 +79,7 @@ def _product_for(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
-    if not x.numel():  # an expert that no token chose
+    if not x.numel() or x.requires_grad:  # an expert that no token chose, or a backward pass
         return type(layer).forward(layer, x)
     return by_one_dnn(weight_of(layer), layer.bias, x)
 
@@ -101,6 +103,8 @@ _widened_as_operator.register_fake(lambda x, weight, _: x.new_empty(*x.shape[:-1
 
 
 def _widened_linear(layer: Any, x: Tensor) -> Tensor:
+    if x.requires_grad:
+        return type(layer).forward(layer, x)
     product = _widened_as_operator if torch.compiler.is_compiling() else _widened
     return product(x, weight_of(layer), layer.bias)
 
@@ -121,6 +125,6 @@ _widened_groups.register_fake(lambda x, weights, _: x.new_empty((x.shape[0], wei
 
 def _widened_experts(plain: Callable, x: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
     """Stands in for a function that the experts of all models in this process share."""
-    if not weights.is_cpu or weights.dtype.itemsize != 2:
+    if not weights.is_cpu or weights.dtype.itemsize != 2 or x.requires_grad:
         return plain(x, weights, offs)
     return _widened_groups(x.to(weights.dtype), weights, offs)

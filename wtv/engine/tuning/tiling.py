@@ -13,10 +13,12 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
+from transformers.integrations import moe
 
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import processor, swap
-from wtv.engine.tuning.products import by_one_dnn, is_linear_on_cpu, weight_of
+from wtv.engine.tuning.products import by_one_dnn, is_linear_on_cpu, is_plain_cpu_weight, weight_of
+from wtv.engine.tuning.widening import float32_product
 
 Product = Callable[[Tensor], Tensor]
 Layers = tuple[Any, ...]  # linear layers that read one input, and so make one product
@@ -24,6 +26,7 @@ Layers = tuple[Any, ...]  # linear layers that read one input, and so make one p
 # Tiled weights are a second copy, so they take at most this much, and this share of all memory.
 MOST_BYTES = 4 << 30
 MOST_SHARE = 1 / 4
+LEAST_STEPS = 24  # tiling takes as long as it saves in about this many
 MOST_THREADS = 4  # each holds a whole weight in float32
 TYPICAL_ROWS = 64
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -36,10 +39,12 @@ BLOCK_VALUES = 1 << 17  # of a weight at once, so that their copies stay in the 
 def tiled_weights(model: Model) -> Iterator[bool]:
     """Yields whether any layer is tiled. The head's logits stay in float32."""
     head = model.module.get_output_embeddings()
+    stacks = _expert_stacks(model)
+    candidates = [*_joined(model), *((expert,) for stack in stacks.values() for expert in stack)]
     room = min(MOST_BYTES, MOST_SHARE * psutil.virtual_memory().total)
     # A library tiles on one thread, so several run.
     with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as pool:
-        joined = _fitting(_joined(model), room, halved=lambda _: True)
+        joined = _fitting(candidates, room, halved=lambda _: True)
         halved = dict(zip(joined, pool.map(partial(_suits_fbgemm, head), joined), strict=True))
         joined = [layers for layers in joined if halved[layers] or _suits_one_dnn(head, layers)]
         joined = _fitting(joined, room, halved.__getitem__)
@@ -48,11 +53,49 @@ def tiled_weights(model: Model) -> Iterator[bool]:
             return _by_fbgemm(head, layers) if halved[layers] else _by_one_dnn(layers)
 
         products = list(pool.map(tile, joined))
-    with ExitStack() as stack:
+    with ExitStack() as undoing:
         for layers, product in zip(joined, products, strict=True):
             for layer, forward in zip(layers, _parts(product, layers), strict=True):
-                stack.enter_context(swap.attribute(layer, "forward", forward))
+                undoing.enter_context(swap.attribute(layer, "forward", forward))
+        if stacks:
+            grouped = partial(_by_expert, stacks, moe._grouped_mm)
+            undoing.enter_context(swap.attribute(moe, "_grouped_mm", grouped))
         yield bool(joined)
+
+
+class _Expert:
+    """One matrix of a stack of experts, as a linear layer."""
+
+    bias = None
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight  # (outputs, inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return float32_product(x, self.weight).to(x.dtype)
+
+
+def _expert_stacks(model: Model) -> dict[int, list[_Expert]]:
+    """The stacked weights of a mixture's experts, by their address."""
+    return {
+        stack.data_ptr(): list(map(_Expert, stack.mT if module.is_transposed else stack))
+        for module in model.module.modules()
+        if hasattr(module, "is_transposed") and not hasattr(module, "_hf_hook")
+        for stack in module.parameters(recurse=False)
+        if stack.ndim == 3 and is_plain_cpu_weight(stack)
+    }
+
+
+def _by_expert(
+    stacks: dict[int, list[_Expert]], plain: Callable, x: Tensor, weights: Tensor, offs: Tensor
+) -> Tensor:
+    """transformers' grouped product. Each expert's rows of `x` stop at its entry in `offs`."""
+    experts = stacks.get(weights.data_ptr())
+    if experts is None or "forward" not in vars(experts[0]):  # it had no room for tiles
+        return plain(x, weights, offs)
+    rows = x.to(weights.dtype).tensor_split(offs[:-1].tolist())
+    pairs = zip(experts, rows, strict=True)
+    return torch.cat([expert.forward(own) for expert, own in pairs if own.numel()])
 
 
 def _can_tile(module: Any) -> bool:
