@@ -16,10 +16,12 @@ from wtv.answers import columns
 from wtv.answers.answer import Answer
 from wtv.answers.grades import grade_by_rules
 from wtv.answers.read import AnswerFile, read_answers
+from wtv.answers.records import as_columns
 from wtv.errors import WtvError
 from wtv.io.formats import Source
 from wtv.labels.families import is_link, joint_families
 from wtv.problems.derive import unpacked
+from wtv.problems.hints import likely_verdicts, option
 from wtv.problems.names import role_of, same
 from wtv.problems.table import KIND, Problems
 
@@ -70,6 +72,8 @@ def _sources(graded: Any) -> list[tuple[str | None, Source]]:
 
 def _with_verdicts(file: AnswerFile) -> AnswerFile:
     if file.verdicts_from is None:
+        if name := likely_verdicts(as_columns([dict(a.record) for a in file.answers])):
+            log.warning(f"If {name} holds the verdicts, add {option(columns.CORRECT, name)}")
         file.require_gradable()
         log.info(f"{file.source} is not graded, so the rules grade it now.")
         return replace(file, answers=grade_by_rules(file), verdicts_from=columns.CORRECT)

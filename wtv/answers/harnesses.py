@@ -10,7 +10,7 @@ from wtv.answers.answer import Record
 from wtv.answers.records import Columns
 from wtv.answers.stored import are_verdicts
 from wtv.engine.text.reasoning import left_open
-from wtv.problems.derive import is_chat, unpacked, unwrapped
+from wtv.problems.derive import first_value, is_chat, unpacked, unwrapped
 from wtv.problems.names import role_of
 
 SCORE = "harness_score"  # the tool's own mark for one response. It is a verdict if it is 0 or 1.
@@ -228,6 +228,25 @@ def _verl_generations(row: Record) -> Iterator[Record]:
     yield from _sampled(row["responses"], {}, None, None)
 
 
+def _skythought(row: Record) -> Iterator[Record]:
+    """`responses` maps each temperature to one reply or to several."""
+    for temperature, replies in (row["responses"] or {None: None}).items():
+        for number, reply in enumerate(_as_list(replies)):
+            yield {
+                **reply_fields(reply),
+                "temperature": temperature,
+                columns.SAMPLE: number,
+                METRIC: "correctness",
+                SCORE: _dig(reply, "correctness"),
+            }
+
+
+def _has_replies_by_temperature(table: Columns) -> bool:
+    cell = first_value(table["responses"])
+    replies = _as_list(next(iter(cell.values()), None)) if isinstance(cell, Mapping) else []
+    return _dig(replies, 0, "content") is not None
+
+
 def _matharena(row: Record) -> Iterator[Record]:
     yield {
         "id": row.get("problem_idx", row.get("id")),
@@ -284,6 +303,7 @@ LAYOUTS = (
     Layout("OpenR1", ("generations",), _open_r1, _holds_lists("generations")),
     Layout("verl", ("input", "output", "gts"), _verl_rollouts),
     Layout("verl", ("responses", "reward_model"), _verl_generations),
+    Layout("SkyThought", ("responses",), _skythought, _has_replies_by_temperature),
     Layout("MathArena", ("answer", "gold_answer"), _matharena, _is_a_run),
     Layout(
         "solution and pred",

@@ -21,12 +21,13 @@ from wtv.problems.derive import Choice, unwrapped
 from wtv.problems.fields import answer_text, is_missing
 from wtv.problems.keys import assign_keys
 from wtv.problems.loading import read_raw
-from wtv.problems.names import ROLES, key
-from wtv.problems.roles import assign_roles, given_column
+from wtv.problems.names import ROLES, key, role_of
+from wtv.problems.roles import assign_roles, given_column, is_a_run
 
 log = logging.getLogger(__name__)
 
 _OWN_ROLES = (columns.FINAL_ANSWER, columns.CORRECT)
+MOST_FAILED = 0.1  # of the rows, in a file that has no other sign of a run
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ def answers_in(raw: RawTable, given: Mapping[str, str], is_file: bool) -> Answer
     if verdict_column:
         cells = given_column(table, columns.CORRECT, verdict_column).values
         table = replace(table, columns=with_fields(table.columns, {columns.CORRECT: cells}))
+    if (named := given.get("response")) and named != columns.GENERATION:
+        _warn_of_prompt(named, chosen)
     records = _records(table, chosen, are_bare=bool(bare))
     stored = stored_verdicts(records, raw.source)
     references = [answer_text(unwrapped(cell)) for cell in _cells(chosen, "answer", len(records))]
@@ -116,26 +119,39 @@ def answers_in(raw: RawTable, given: Mapping[str, str], is_file: bool) -> Answer
     )
 
 
+def _warn_of_prompt(name: str, chosen: dict[str, Choice]) -> None:
+    if hints.is_prompt(name, chosen["response"].values, _cells(chosen, "problem", 1)):
+        log.warning(f"The column {name} seems to hold what the model was asked, not its responses.")
+
+
 def _advice(table: RawTable, chosen: dict[str, Choice]) -> str:
     """The --column options for the responses and the references. Nothing is taken on a guess."""
     taken = {choice.origin.split(" (")[0].removesuffix("[0]") for choice in chosen.values()}
     spare = {name: cells for name, cells in table.columns.items() if name not in taken}
     likely: dict[str, str | None] = {}
+    problems = _cells(chosen, "problem", 1)
+    if not (has_problems := not all(map(is_missing, problems))):
+        problems = spare.get(hints.likely_problem(spare) or "", problems)
     if "response" not in chosen:
-        role, name = hints.likely_response(spare)
+        role, name = hints.likely_response(spare, problems)
         likely[role] = name
     if "answer" not in chosen:
-        likely["answer"] = hints.likely_reference(spare)
+        likely["answer"] = hints.likely_reference(spare, problems)
     spare = {name: cells for name, cells in spare.items() if name not in likely.values()}
-    has_problems = not all(map(is_missing, _cells(chosen, "problem", 1)))
     if not has_problems and (name := hints.likely_problem(spare)):
         likely["problem"] = name
     if likely and all(likely.values()):
-        return f"Try: {' '.join(hints.option(role, str(name)) for role, name in likely.items())}"
+        options = " ".join(hints.option(role, str(name)) for role, name in likely.items())
+        return f"{_gaps(table, likely.get('response') or likely.get('model_answer'))}Try: {options}"
     return (
         "Name them with --column response=NAME (for bare final answers, model_answer=NAME) "
         "and --column answer=NAME."
     )
+
+
+def _gaps(table: RawTable, name: str | None) -> str:
+    blank = sum(map(is_missing, table.columns.get(name or "", ())))
+    return f"{name} is blank in {blank:,} of {len(table):,} rows. " if blank else ""
 
 
 def _with_roles(
@@ -144,7 +160,7 @@ def _with_roles(
     table = rearranged.table
     if columns.GENERATION in table.columns:  # even if every request has failed
         given.setdefault("response", columns.GENERATION)
-    elif rearranged.tool:
+    elif rearranged.tool or "response" not in given and _has_only_notes(table):
         given["response"] = ""
     elif "response" not in given and (empty := _empty_response_column(table)):
         given["response"] = empty
@@ -156,6 +172,14 @@ def _with_roles(
         table = one_response_a_row(table, columns.GENERATION)
         chosen = _roles(table, given | {"response": columns.GENERATION})
     return table, chosen
+
+
+def _has_only_notes(table: RawTable) -> bool:
+    """Whether `code` or `output` is a remark on some problems, and no column of responses."""
+    names = [name for name in table.columns if role_of(name) == "response"]
+    blank = [sum(map(is_missing, table.columns[name])) / len(table) for name in names]
+    are_vague = {key(name) for name in names} <= {"code", "output"}
+    return are_vague and min(blank, default=0) > MOST_FAILED and not is_a_run(table)
 
 
 def _empty_response_column(table: RawTable) -> str | None:

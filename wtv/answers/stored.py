@@ -9,8 +9,10 @@ from wtv.errors import WtvError, listing
 from wtv.grading.judge import parse_report
 from wtv.problems.derive import unwrapped
 from wtv.problems.fields import is_missing
+from wtv.problems.names import same
 
-SCORES = ("correctness", "is_correct", "score", "exact_match")  # in files of no known layout
+# The names of verdicts in files of no known layout.
+SCORES = ("correctness", "is_correct", "score", "exact_match", "true_false")
 _RIGHT = ("true", "1", "1.0", "yes")
 _WRONG = ("false", "0", "0.0", "no")
 _UNDECIDED = ("", "null", "none", "na", "n/a", "nan", "undecided")
@@ -33,7 +35,7 @@ def stored_verdicts(records: Sequence[Mapping[str, Any]], source: str) -> Stored
         return Stored(columns.REPORT, list(map(report_verdict, records)))
     if columns.PROMPT in records[0]:  # `wtv solve` wrote it, so a score came with its input
         return None
-    for name in SCORES:
+    for name in (own for known in SCORES for own in records[0] if same(own, known)):
         cells = [record.get(name) for record in records]
         if are_verdicts(cells):
             return Stored(name, list(map(as_verdict, cells)))

@@ -11,7 +11,7 @@ from wtv.errors import WtvError, listing
 from wtv.problems.fields import is_missing
 from wtv.problems.keys import MARK, POSITION_COLUMNS, id_key, text_key
 from wtv.problems.names import ROLES, role_of, same
-from wtv.problems.table import Problems
+from wtv.problems.table import ORIGINAL, Problems, kinds_of
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def match_rows(problems: Problems, rows: pd.DataFrame, source: str) -> Matches:
         )
     matches = _pair_up(*_told_apart(problems, rows, ours, theirs, id_column))
     _check_one_problem_each(matches, problems.texts, source)
-    _report(matches, rows[column], source)
+    _report(matches, rows[column], kinds_of(problems), source)
     return matches
 
 
@@ -223,7 +223,7 @@ def _check_one_problem_each(matches: Matches, texts: list[str], source: str) -> 
                 )
 
 
-def _report(matches: Matches, keys: pd.Series, source: str) -> None:
+def _report(matches: Matches, keys: pd.Series, kinds: list[str], source: str) -> None:
     used = {row for rows in matches for row in rows}
     left = [f"{row + 1} ({id_key(key)[:30]!r})" for row, key in enumerate(keys) if row not in used]
     if not used:
@@ -236,5 +236,10 @@ def _report(matches: Matches, keys: pd.Series, source: str) -> None:
             f"{source}: {len(left):,} of {len(keys):,} rows match no problem by {keys.name!r} "
             f"and are left out: rows {listing(left, 5)}."
         )
-    found = sum(map(bool, matches))
-    log.info(f"{source}: {found:,} of {len(matches):,} problems have a row, by {keys.name!r}.")
+    found, originals = sum(map(bool, matches)), kinds.count(ORIGINAL)
+    counted = f"{len(matches):,} problems"
+    if originals < len(kinds) and {k for k, rows in zip(kinds, matches, strict=True) if rows} == {
+        ORIGINAL
+    }:
+        counted = f"{originals:,} original problems"  # the file is not about their variants
+    log.info(f"{source}: {found:,} of {counted} have a row, by {keys.name!r}.")

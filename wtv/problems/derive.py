@@ -10,7 +10,7 @@ from typing import Any
 from wtv.errors import WtvError
 from wtv.io.export import valid_unicode
 from wtv.io.raw import RawTable
-from wtv.problems.fields import boxed_answer, hashed_answer, is_missing
+from wtv.problems.fields import boxed_answer, closing_answer, hashed_answer, is_missing
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "developer": "system"}
 
@@ -76,7 +76,7 @@ def chat_turns(raw: RawTable, values: list[Any]) -> dict[str, list[Any]]:
     turns: dict[str, list[Any]] = {"system": [], "user": [], "assistant": []}
     for row, value in enumerate(values):
         messages = unpacked(value) if is_chat(value) else [{"role": "user", "content": value}]
-        said = [_message(message) for message in messages]
+        said = [chat_message(message) for message in messages]
         speakers = [speaker for speaker, _ in said]
         if speakers != [speaker for speaker in turns if speaker in speakers]:
             raise WtvError(
@@ -89,7 +89,8 @@ def chat_turns(raw: RawTable, values: list[Any]) -> dict[str, list[Any]]:
     return turns
 
 
-def _message(message: Any) -> tuple[str, Any]:
+def chat_message(message: Any) -> tuple[str, Any]:
+    """A message's speaker and its text."""
     if not isinstance(message, Mapping):
         return "unnamed", message
     speaker = str(message.get("role", message.get("from"))).lower()
@@ -127,7 +128,9 @@ def after_hashes(values: list[Any]) -> list[Any] | None:
 def final_answers(solutions: list[Any]) -> list[Any] | None:
     """What each solution marks as its answer, or None if none of them marks one."""
     finals = [
-        (hashed_answer(text) or boxed_answer(text)) if isinstance(text, str) else None
+        (hashed_answer(text) or boxed_answer(text) or closing_answer(text))
+        if isinstance(text, str)
+        else None
         for text in solutions
     ]
     return finals if any(finals) else None

@@ -16,6 +16,7 @@ _DIFFICULTY = re.compile(
 _DIFFICULTY_WORDS = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 _BOX = re.compile(r"\\(?:boxed|fbox)\b\s*")
 _LAST_LINE = re.compile(r"(?:(?<!#)####(?!#)|(?<=\n)A:)[ \t]*([^\n]*\S)\s*\Z")
+_CLOSING = re.compile(r"The answer is: ([^\n]*\S)\s*\Z")
 
 
 def is_missing(value: Any) -> bool:
@@ -73,6 +74,12 @@ def hashed_answer(solution: str) -> str | None:
     """What a GSM8K solution's last line gives after `####`, or after `A:` in its earlier form."""
     match = _LAST_LINE.search(solution)
     return match[1].strip() if match else None
+
+
+def closing_answer(solution: str) -> str | None:
+    """What follows the last words `The answer is:`, with which MetaMathQA's solutions end."""
+    match = _CLOSING.search(solution)
+    return match[1] if match else None
 
 
 def boxed_answer(solution: str) -> str | None:

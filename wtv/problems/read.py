@@ -16,18 +16,18 @@ from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.io.raw import DamagedRow, RawTable, Spoiled
 from wtv.options import as_list
-from wtv.problems.derive import Choice
+from wtv.problems.derive import Choice, final_answers
 from wtv.problems.fields import is_missing
 from wtv.problems.keys import assign_keys, id_key
 from wtv.problems.loading import as_frame, read_raw
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
-from wtv.problems.roles import assign_roles
+from wtv.problems.roles import assign_roles, is_a_run
 from wtv.problems.selection import Selection, Where, with_way_around
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
 
-_SIGNS_OF_A_RUN = {"pred", "score", "reward", "model", "finish_reason", "correct", "is_correct"}
+_OF_TRAINING = ("response", "completion", "output", "assistant")  # how training sets name a reply
 _INVISIBLE = {
     "a no-break or zero-width space": re.compile("[\xa0\u200b\ufeff]"),
     "an accent as a separate character": re.compile("[\u0300-\u036f]"),
@@ -98,7 +98,7 @@ def _read(
         raw = adapt(read_raw(source, given.values()))
     chosen = assign_roles(raw, given)
     if "response" not in given and "response" in chosen:
-        _check_response(raw, chosen)
+        _check_response(raw, chosen, given)
     _check_problems(raw, chosen["problem"])
     _check_spoiled(raw, chosen)
     _assign_keys(raw, chosen, given)
@@ -161,15 +161,21 @@ def _check_spoiled(raw: RawTable, chosen: dict[str, Choice]) -> None:
                 )
 
 
-def _check_response(raw: RawTable, chosen: dict[str, Choice]) -> None:
-    """Problem files have columns called `code` and `output` too. They are then no response."""
+def _check_response(raw: RawTable, chosen: dict[str, Choice], given: dict[str, str]) -> None:
+    """Outside a model's run, `code` or `output` may be a note, and a reply a worked solution."""
     response = chosen["response"]
-    name = key(response.origin.removesuffix("[0]").rpartition(".")[2])
-    is_a_run = any(key(column) in _SIGNS_OF_A_RUN for column in raw.columns)
+    name = key(response.origin.removesuffix("[0]")).rpartition("_")[2]
     has_gaps = any(map(is_missing, response.values))
-    if not is_a_run and (name == "code" or (name == "output" and has_gaps)):
+    if is_a_run(raw) or key(response.origin).startswith("model_"):
+        return
+    if name == "code" or (name == "output" and has_gaps):
         log.info(f"If {response.origin} holds a model's responses, add --column response={name}.")
         del chosen["response"]
+    elif name in _OF_TRAINING and not {"answer", "solution"} & {*chosen, *given}:
+        finals = final_answers(response.values) or []
+        if 2 * sum(map(bool, finals)) > len(raw):
+            chosen["solution"] = response
+            chosen["answer"] = Choice(f"{response.origin} (its final answer)", finals)
 
 
 def _assign_keys(raw: RawTable, chosen: dict[str, Choice], given: dict[str, str]) -> None:

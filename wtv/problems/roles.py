@@ -17,6 +17,12 @@ log = logging.getLogger(__name__)
 
 # Columns that make a problem only together: SVAMP and ASDiv, Alpaca.
 HALVES = [("body", "question"), ("context", "question"), ("instruction", "input")]
+_SIGNS_OF_A_RUN = {"pred", "score", "reward", "model", "finish_reason", "correct", "is_correct"}
+
+
+def is_a_run(raw: RawTable) -> bool:
+    """Whether a table has a column that comes with a model's answers, and not with problems."""
+    return any(key(column) in _SIGNS_OF_A_RUN for column in raw.columns)
 
 
 def assign_roles(
