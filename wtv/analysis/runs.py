@@ -24,6 +24,7 @@ from wtv.problems.derive import unpacked
 from wtv.problems.hints import likely_verdicts, option
 from wtv.problems.names import role_of, same
 from wtv.problems.table import KIND, Problems
+from wtv.store.origin import Origin
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,16 @@ class Run:
     checkpoint: str
     is_named: bool  # by the caller
     verdicts_from: str
+
+    @property
+    def owner(self) -> tuple[str, str]:
+        """Equal for the runs of one checkpoint."""
+        return self.model or self.source, self.checkpoint
+
+    @property
+    def origin(self) -> Origin:
+        weights = json.loads(self.checkpoint or "{}").get("weights")
+        return Origin(f"the answers of {self.name}", self.model or self.name, weights)
 
 
 def read_runs(graded: Graded, column: Sequence[str] | Mapping[str, str]) -> list[Run]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -94,9 +94,19 @@ class Labels:
 
 
 def as_sources(sources: LabelSource | Sequence[LabelSource] | None) -> list[LabelSource]:
-    if isinstance(sources, str | os.PathLike | pd.DataFrame):
-        return [sources]
-    return [] if sources is None else list(sources)
+    """One source or several as a list. The folder of a study or an audit stands for its table."""
+    is_one = isinstance(sources, str | os.PathLike | pd.DataFrame)
+    return list(map(_table_in, cast(Any, [sources] if is_one else sources or ())))
+
+
+def _table_in(source: LabelSource) -> LabelSource:
+    tables = {"study.json": "places.jsonl", "audit.json": "scores.jsonl"}
+    if isinstance(source, pd.DataFrame):
+        return source
+    found = (
+        Path(source, name) for summary, name in tables.items() if Path(source, summary).exists()
+    )
+    return next(found, source)
 
 
 def load_labels(

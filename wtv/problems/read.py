@@ -22,7 +22,13 @@ from wtv.problems.keys import assign_keys, id_key
 from wtv.problems.loading import as_frame, read_raw
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
 from wtv.problems.roles import assign_roles, is_a_run
-from wtv.problems.selection import Selection, Where, with_way_around
+from wtv.problems.selection import (
+    LEFT_OUT_LINES,
+    Where,
+    parse_where,
+    selected_rows,
+    with_way_around,
+)
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
@@ -44,36 +50,36 @@ def read_problems(
     where: Where | None = None,
     limit: int | None = None,
     shuffle: int | None = None,
-    adapt: Callable[[RawTable], RawTable] = lambda raw: raw,
+    adapt: Callable[[RawTable], RawTable] | None = None,
 ) -> Problems:
     """Read a file, a folder, a DataFrame, or a list of strings or of dicts.
 
     `column` gives roles as `["problem=NAME"]` or `{"problem": "NAME"}`. `where` selects rows, and
     is None for a command without that option. Of those, `limit` keeps the first or, with the seed
-    `shuffle`, a random choice in input order. `adapt` may rearrange the table before its roles are
-    looked for. A file's chosen columns are logged.
+    `shuffle`, a random choice in input order. `adapt` rearranges a file of answers before its
+    roles are looked for. A file's chosen columns are logged.
     """
     given = parse_columns(column)
     if limit is not None and limit < 1:
         raise WtvError(f"The limit must be 1 or more, not {limit}.")
     if shuffle is not None and limit is None:
         raise WtvError("--shuffle chooses the problems that --limit takes. Give --limit too.")
-    selection = Selection.parse(where or ())
+    conditions = parse_where(where or ())
+    skipped = conditions.pop(LEFT_OUT_LINES, [])
     first = limit if shuffle is None and not where else None  # the rows that must be read
     if isinstance(input, Iterator):
         input = list(islice(input, first))  # it may be read twice
     if not isinstance(input, Problems):
         try:
-            problems = _read(input, given, first, adapt, selection.skipped)
+            problems = _read(input, given, first, adapt, skipped)
         except DamagedRow as error:
             raise error if where is None else with_way_around(error) from None
     elif given:
         problems = replace(_read(input.table, input.roles | given, None, adapt), name=input.name)
     else:
         problems = input
-    if selection.conditions:
-        rows = selection.rows(problems, problems.name or "the input")
-        problems = problems.take(rows)
+    if conditions:
+        problems = problems.take(selected_rows(problems, conditions))
     return problems.take(chosen_positions(len(problems), limit, shuffle))
 
 
@@ -89,16 +95,17 @@ def _read(
     source: Source,
     given: dict[str, str],
     limit: int | None,
-    adapt: Callable[[RawTable], RawTable],
+    adapt: Callable[[RawTable], RawTable] | None,
     skipped: Sequence[str] = (),
 ) -> Problems:
+    are_answers, adapt = adapt is not None, adapt or (lambda raw: raw)
     raw = adapt(read_raw(source, given.values(), limit, skipped))
     # How answers name their options, such as by an index from 1, may show only further down.
     if limit and "options" in assign_roles(raw, given | {"answer": ""}):
         raw = adapt(read_raw(source, given.values()))
     chosen = assign_roles(raw, given)
-    if "response" not in given and "response" in chosen:
-        _check_response(raw, chosen, given)
+    if "response" not in given and "response" in chosen and not is_a_run(raw):
+        _check_response(raw, chosen, may_be_solution=not are_answers and "answer" not in given)
     _check_problems(raw, chosen["problem"])
     _check_spoiled(raw, chosen)
     _assign_keys(raw, chosen, given)
@@ -161,17 +168,17 @@ def _check_spoiled(raw: RawTable, chosen: dict[str, Choice]) -> None:
                 )
 
 
-def _check_response(raw: RawTable, chosen: dict[str, Choice], given: dict[str, str]) -> None:
+def _check_response(raw: RawTable, chosen: dict[str, Choice], may_be_solution: bool) -> None:
     """Outside a model's run, `code` or `output` may be a note, and a reply a worked solution."""
     response = chosen["response"]
     name = key(response.origin.removesuffix("[0]")).rpartition("_")[2]
     has_gaps = any(map(is_missing, response.values))
-    if is_a_run(raw) or key(response.origin).startswith("model_"):
+    if key(response.origin).startswith("model_"):
         return
     if name == "code" or (name == "output" and has_gaps):
         log.info(f"If {response.origin} holds a model's responses, add --column response={name}.")
         del chosen["response"]
-    elif name in _OF_TRAINING and not {"answer", "solution"} & {*chosen, *given}:
+    elif may_be_solution and name in _OF_TRAINING and not {"answer", "solution"} & set(chosen):
         finals = final_answers(response.values) or []
         if 2 * sum(map(bool, finals)) > len(raw):
             chosen["solution"] = response

@@ -4,9 +4,8 @@ import logging
 import re
 import shlex
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from wtv.errors import WtvError, listing
@@ -22,58 +21,55 @@ from wtv.problems.table import Problems
 log = logging.getLogger(__name__)
 
 Where: TypeAlias = str | Sequence[str] | Mapping[str, Any]
+Conditions: TypeAlias = dict[
+    tuple[str, bool], list[Any]
+]  # values, by column and if they are wanted
 
+LEFT_OUT_LINES = ("line", False)  # `line!=150` names a row by its place, so that it is never read
 _CONDITION = re.compile(r"([^<>=]*[^<>=!])(!=|==?)(.*)", re.S)
 _TRUTH = {"true": "1", "false": "0"}
 MOST_DAMAGED = 10  # more such rows have a common cause, which is to be mended
 
 
-@dataclass(frozen=True)
-class Selection:
-    """A row must have one of the values asked for in each column, and none of those left out."""
+def parse_where(where: Where) -> Conditions:
+    """From texts such as `year=2024` and `id!=7`, or from a mapping to a value or a list."""
+    conditions: Conditions = defaultdict(list)
+    if isinstance(where, Mapping):
+        for name, values in plain(where).items():
+            is_several = isinstance(values, list | set | range)
+            conditions[name.casefold(), True] += values if is_several else [values]
+        return conditions
+    for text in as_list(where):
+        if not (parts := _CONDITION.fullmatch(text)):
+            raise WtvError(
+                f"--where {text}: write COLUMN=VALUE or COLUMN!=VALUE. For several values, repeat "
+                "the option."
+            )
+        conditions[parts[1].strip().casefold(), parts[2] != "!="].append(parts[3].strip())
+    return conditions
 
-    conditions: dict[tuple[str, bool], list[Any]]  # the values, by column and whether they are kept
-    skipped: list[str]  # the places, as messages name them, of rows that are not even read
 
-    @classmethod
-    def parse(cls, where: Where) -> "Selection":
-        """From texts such as `year=2024` and `id!=7`, or from a mapping to a value or a list."""
-        conditions: dict[tuple[str, bool], list[Any]] = defaultdict(list)
-        if isinstance(where, Mapping):
-            for name, values in plain(where).items():
-                is_several = isinstance(values, list | set | range)
-                conditions[name.casefold(), True] += values if is_several else [values]
-            return cls(conditions, [])
-        for text in as_list(where):
-            if not (parts := _CONDITION.fullmatch(text)):
+def selected_rows(problems: Problems, conditions: Conditions) -> list[int]:
+    """The rows that have one of the wanted values in each column, and none of the others."""
+    kept, source = set(range(len(problems))), problems.name or "the input"
+    for (name, is_wanted), values in conditions.items():
+        cells, role = _column(problems, name, source)
+        spellings = [_spellings(cell, role) for cell in cells]
+        found: set[int] = set()
+        for value in values:
+            wanted = _spellings(value, role if role == "difficulty" else None)
+            rows = {row for row, own in enumerate(spellings) if own & wanted}
+            if is_wanted and not rows:
                 raise WtvError(
-                    f"--where {text}: write COLUMN=VALUE or COLUMN!=VALUE. For several values, "
-                    "repeat the option."
+                    f"--where {name}={value}: no row of {source} has that value. The column has "
+                    f"{listing(_values(cells, role), 50)}."
                 )
-            conditions[parts[1].strip().casefold(), parts[2] != "!="].append(parts[3].strip())
-        return cls(conditions, conditions.pop(("line", False), []))
-
-    def rows(self, problems: Problems, source: str) -> list[int]:
-        """The positions of the selected rows. A value that no row has is refused."""
-        kept = set(range(len(problems)))
-        for (name, is_wanted), values in self.conditions.items():
-            cells, role = _column(problems, name, source)
-            spellings = [_spellings(cell, role) for cell in cells]
-            found: set[int] = set()
-            for value in values:
-                wanted = _spellings(value, "difficulty" if role == "difficulty" else None)
-                rows = {row for row, own in enumerate(spellings) if own & wanted}
-                if is_wanted and not rows:
-                    raise WtvError(
-                        f"--where {name}={value}: no row of {source} has that value. The column "
-                        f"has {listing(_values(cells, role), 50)}."
-                    )
-                found |= rows
-            kept = kept & found if is_wanted else kept - found
-        if not kept:
-            raise WtvError(f"No row of {source} meets all that --where asks for.")
-        log.info(f"{source}: --where keeps {len(kept):,} of {len(problems):,} rows.")
-        return sorted(kept)
+            found |= rows
+        kept = kept & found if is_wanted else kept - found
+    if not kept:
+        raise WtvError(f"No row of {source} meets all that --where asks for.")
+    log.info(f"{source}: --where keeps {len(kept):,} of {len(problems):,} rows.")
+    return sorted(kept)
 
 
 def with_way_around(error: DamagedRow) -> WtvError:
@@ -109,5 +105,4 @@ def _spellings(cell: Any, role: str | None) -> set[str]:
 def _values(cells: list[Any], role: str | None) -> list[str]:
     if role == "domain":
         cells = [label for cell in cells for label in domain_labels(cell)]
-    counts = Counter(id_key(cell)[:40] or "an empty cell" for cell in cells)
-    return [value for value, _ in counts.most_common()] if len(counts) > 50 else sorted(counts)
+    return sorted({id_key(cell)[:40] or "an empty cell" for cell in cells})

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.accuracy.result import Accuracy
+from wtv.analysis.accuracy.leak import leak_worth
+from wtv.analysis.accuracy.result import Accuracy, AccuracyFrame
+from wtv.analysis.benchmarks import (
+    benchmark_names,
+    group_by_benchmark,
+    originals_of,
+    with_model_names,
+)
 from wtv.analysis.result import Outputs
 from wtv.analysis.runs import Graded, Run, families_of, problems_of, read_runs, with_distinct_names
 from wtv.analysis.samples import sample_scores
@@ -33,9 +40,12 @@ from wtv.io.files import PathLike
 from wtv.io.guard import guarded
 from wtv.labels.groups import GRID, Groups, groups_by, number_groups
 from wtv.labels.joining import match_texts
+from wtv.labels.verdicts import read_labels
 from wtv.options import as_list
+from wtv.problems.keys import text_key
 from wtv.problems.names import TEXT_ROLES, key, role_of, same
-from wtv.problems.table import KIND, ORIGINAL, kinds_of
+from wtv.problems.selection import Where, parse_where, selected_rows
+from wtv.problems.table import KIND, ORIGINAL, Problems, kinds_of
 from wtv.store.origin import Origin
 
 if TYPE_CHECKING:
@@ -65,7 +75,9 @@ class _Numbered:
         return len(set(self.kinds[is_given] == ORIGINAL)) == 2
 
     def without_variants(self) -> "_Numbered":
-        kept = np.flatnonzero(self.kinds == ORIGINAL) if self.is_mixed else range(len(self.rows))
+        return self.take(np.flatnonzero((self.kinds == ORIGINAL) | (not self.is_mixed)))
+
+    def take(self, kept: np.ndarray) -> "_Numbered":
         return _Numbered(
             run=replace(self.run, answers=[self.run.answers[row] for row in kept]),
             rows=[self.rows[row] for row in kept],
@@ -77,73 +89,120 @@ class _Numbered:
         )
 
 
+@dataclass(frozen=True)
+class Request:
+    """The options of `accuracy` that decide its figures."""
+
+    by: str | Sequence[str] = ()
+    depth: int = 1
+    bands: str | int = "auto"
+    leak: str | None = None
+    column: Sequence[str] | Mapping[str, str] = ()
+    where: Where = ()
+
+
 @guarded
 def accuracy(
     graded: Graded,
     *,
     by: str | Sequence[str] = (),
     labels: "LabelSource | Sequence[LabelSource]" = (),
+    leak: str | None = None,
     depth: int = 1,
     bands: str | int = "auto",
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     plot: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
-) -> pd.DataFrame:
-    """One row a model and group. Each model's overall row comes first.
+) -> AccuracyFrame:
+    """Return a DataFrame with a row for each model and group, and `.findings` and `.figure()`.
 
-    `graded` is a file or a DataFrame, a list of those, or a mapping from a name to each. Models
-    after the first get their paired differences from it. `by` takes domain, difficulty,
-    domain_difficulty, tokens, samples, variants or any column, also of `labels`; by default all
-    that the files allow, but for domain_difficulty. "all" stands for those and that one too.
+    `graded` is a file or a DataFrame, a list of those, or a mapping from a name to each. On each
+    benchmark, models after the first get their paired differences from it. `by` takes domain,
+    difficulty, domain_difficulty, tokens, samples, variants or any column, also of `labels`; by
+    default all that the files allow, but for domain_difficulty. "all" stands for those and that
+    one too. Where a column such as `flagged`, or the one named by `leak`, marks problems as seen,
+    the first finding says what they are worth.
     """
-    table = measure_accuracy(graded, by, depth, bands, column, labels, plot, out, overwrite).table
-    return table if by else _without_grid(table)
+    outputs = Outputs(plot, out, overwrite)
+    request = Request(by, depth, bands, leak, column, where)
+    result = _measure(read_runs(graded, column), labels, request)
+    outputs.save(result.table, result.figure)
+    return AccuracyFrame.of(result)
 
 
-def _without_grid(table: pd.DataFrame) -> pd.DataFrame:
-    kept = table[table["by"] != GRID].drop(columns=["domain", "difficulty"], errors="ignore")
-    return kept.reset_index(drop=True)
-
-
-@guarded
-def measure_accuracy(
-    graded: Graded,
-    by: str | Sequence[str] = (),
-    depth: int = 1,
-    bands: str | int = "auto",
-    column: Sequence[str] | Mapping[str, str] = (),
-    labels: "LabelSource | Sequence[LabelSource]" = (),
-    plot: PathLike | None = None,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-) -> Accuracy:
+def measure_accuracy(graded: Graded, by: str | Sequence[str] = ()) -> Accuracy:
     """The table of `accuracy` with its findings. Without `by`, it has every breakdown."""
-    outputs, given = Outputs(plot, out, overwrite), given_roles(column)
-    if depth < 1:
+    return _measure(read_runs(graded, ()), (), Request(by))
+
+
+def _measure(
+    runs: list[Run], labels: "LabelSource | Sequence[LabelSource]", request: Request
+) -> Accuracy:
+    own_labels = _labels_of(runs, labels)
+    groups = [[0]]
+    if len(runs) > 1:
+        groups = group_by_benchmark(list(map(originals_of, runs)), [run.owner for run in runs])
+    if len(groups) == 1:
+        records, findings = compare_runs(with_distinct_names(runs), own_labels, request)
+        return Accuracy(pd.DataFrame(records), findings, shows_grid=bool(request.by))
+    benchmarks = [[runs[at] for at in group] for group in groups]
+    names = benchmark_names([[run.source for run in own] for own in benchmarks])
+    records, findings = [], []
+    for name, group, own in zip(names, groups, with_model_names(benchmarks), strict=True):
+        found, said = compare_runs(own, [own_labels[at] for at in group], request)
+        records += [{"benchmark": name} | record for record in found]
+        findings += [f"On {name}: {finding}" for finding in said]
+    return Accuracy(pd.DataFrame(records), findings, shows_grid=bool(request.by))
+
+
+def compare_runs(
+    given_runs: list[Run], labels: "Sequence[Sequence[LabelSource]]", request: Request
+) -> tuple[list[Record], list[str]]:
+    """The records and the findings of the runs on one benchmark. Each run has its own `labels`."""
+    if request.depth < 1:
         raise WtvError("--depth must be 1 or more.")
-    whole = _numbered(with_distinct_names(read_runs(graded, column)), given)
+    given = given_roles(request.column)
+    whole = _numbered(given_runs, given)
     added, notes = _join_labels(whole, labels, given)
+    whole = _selected(whole, request.where)
     runs = [run.without_variants() for run in whole]
-    asked = [name.strip() for item in as_list(by) for name in item.split(",")]
     everyone = [np.arange(len(run.codes)) for run in runs]
-    records = list(_group_records(runs, everyone, OVERALL, "all"))
-    for record, run in zip(records, whole, strict=True):
-        record["group"] = "originals" if run.is_mixed else "all"
+    records, leaks = list(_group_records(runs, everyone, OVERALL, "all")), []
+    for record, run, everything in zip(records, runs, whole, strict=True):
+        figures, said = leak_worth(_who(run.run), run.rows, run.codes, run.family, request.leak)
+        record |= {"group": "originals" if everything.is_mixed else "all", **figures}
+        leaks += said
+    asked = [name.strip() for item in as_list(request.by) for name in item.split(",")]
     for name in _breakdowns(asked, added):
         is_of_kinds = key(name) == VARIANTS or same(name, KIND)
-        found = list(_breakdown(whole if is_of_kinds else runs, name, depth, bands))
+        found = list(_breakdown(whole if is_of_kinds else runs, name, request.depth, request.bands))
         if not found and name in asked and key(name) != OVERALL:
-            known = dict.fromkeys(column for run in runs for row in run.rows for column in row)
-            raise WtvError(
-                f"--by {name}: the rows have nothing to group by. Their columns are "
-                f"{listing(known, 40)}. Add more with --labels FILE."
-            )
+            raise _no_column(f"--by {name}: the rows have nothing to group by.", runs)
         records += found
-    findings = [*_findings(runs, whole, records), *notes]
-    result = Accuracy(pd.DataFrame(records), findings, shows_grid=bool(asked))
-    outputs.save(result.table, result.figure)
-    return result
+    if request.leak and not leaks:
+        raise _no_column(f"--leak {request.leak}: the rows have no such marks.", runs)
+    if any(labels) and not leaks and "exposure" in runs[0].rows[0]:
+        leaks = ["The audit flags no single problems, so what a leak is worth cannot be told."]
+    return records, [*dict.fromkeys(leaks), *_findings(runs, whole, records), *notes]
+
+
+def _no_column(fault: str, runs: list[_Numbered]) -> WtvError:
+    known = dict.fromkeys(column for run in runs for row in run.rows for column in row)
+    return WtvError(f"{fault} Their columns are {listing(known, 40)}. Add more with --labels FILE.")
+
+
+def _selected(runs: list[_Numbered], where: Where) -> list[_Numbered]:
+    if not where:
+        return runs
+    rows = pd.DataFrame([row for run in runs for row in run.rows], dtype=object)
+    problems = Problems(rows, {}, listing(dict.fromkeys(run.run.source for run in runs), 2))
+    is_kept = np.isin(np.arange(len(rows)), selected_rows(problems, parse_where(where)))
+    parts = np.split(is_kept, np.cumsum([len(run.rows) for run in runs])[:-1])
+    return [
+        run.take(np.flatnonzero(own)) for run, own in zip(runs, parts, strict=True) if own.any()
+    ]
 
 
 def _breakdowns(asked: list[str], added: list[str]) -> list[str]:
@@ -178,17 +237,43 @@ def _numbered(runs: list[Run], given: Mapping[str, str]) -> list[_Numbered]:
     return numbered
 
 
+def _labels_of(
+    runs: list[Run], labels: "LabelSource | Sequence[LabelSource]"
+) -> "list[list[LabelSource]]":
+    """Each run's files. Those of other benchmarks go, and other models' if it has its own."""
+    if isinstance(labels, list | tuple) and not labels:
+        return [[] for _ in runs]
+    from wtv.labels.load import as_sources  # it imports h5py
+
+    sources = as_sources(labels)
+    if len(runs) == 1:
+        return [sources]
+    tables = [read_labels(source, "labels") for source in sources]
+    texts = [set(map(text_key, table.get(columns.PROBLEM, ()))) for table in tables]
+    answered = [{text_key(answer.problem) for answer in run.answers} for run in runs]
+    chosen = []
+    for run, own in zip(runs, answered, strict=True):
+        # A file that is about no run at all goes to each, whose join then refuses it.
+        fit = [
+            at for at, t in enumerate(texts) if t & own or not any(t & other for other in answered)
+        ]
+        origins = {at: Origin.of_rows(tables[at], "labels") for at in fit}
+        mine = [at for at in fit if any(map(run.origin.is_same_model, origins[at]))]
+        chosen.append([sources[at] for at in fit if at in mine or not (mine and origins[at])])
+    return chosen
+
+
 def _join_labels(
-    runs: list[_Numbered], labels: "LabelSource | Sequence[LabelSource]", given: Mapping[str, str]
+    runs: list[_Numbered], labels: "Sequence[Sequence[LabelSource]]", given: Mapping[str, str]
 ) -> tuple[list[str], list[str]]:
     """Add the files' columns to the rows. Returns those that make a few groups, and any notes."""
-    if isinstance(labels, list | tuple) and not labels:
+    if not any(labels):
         return [], []
-    from wtv.labels.load import joined_columns  # it imports h5py
+    from wtv.labels.load import joined_columns
 
     added: dict[str, set[str]] = {}
     notes = []
-    for run in runs:
+    for run, sources in zip(runs, labels, strict=True):
         # A problem that a stopped run never reached has no text to join by.
         answers = run.run.answers
         known = [row for row, each in enumerate(answers) if each.problem or not each.is_missing]
@@ -197,7 +282,7 @@ def _join_labels(
             if columns.PROBLEM_INDEX not in problems.table:
                 problems.table[columns.PROBLEM_INDEX] = run.problem[known]
             problems.roles["id"] = columns.PROBLEM_INDEX
-        new, origins = joined_columns(problems, labels)
+        new, origins = joined_columns(problems, sources)
         for at, row in enumerate(known):
             run.rows[row] = {**run.rows[row], **{name: cells[at] for name, cells in new.items()}}
         for name in new.keys() - set(problems.table):
@@ -207,6 +292,8 @@ def _join_labels(
     rows = [row for run in runs for row in run.rows]
     few = [name for name, values in added.items() if 1 < len(values) <= MOST_GROUPS]
     few = [name for name in few if role_of(name) not in (*TEXT_ROLES, "id")]
+    if "overlap" in added:  # these say where each match is
+        few = [name for name in few if name not in ("source", "row", "match", "matches")]
     return sorted(name for name in few if not number_groups(rows, name)), notes
 
 

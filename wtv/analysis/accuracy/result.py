@@ -26,14 +26,6 @@ class Accuracy(Result):
 
     shows_grid: bool = False  # whether the summary has domain by difficulty, too
 
-    @property
-    def differences(self) -> pd.DataFrame:
-        """Each later model's paired difference from the first, group by group."""
-        if "against" not in self.table:
-            return pd.DataFrame()
-        compared = self.table[self.table["against"].notna()]
-        return compared.filter(regex="^(model|against|by|group|paired_problems|difference.*)$")
-
     def summary(self) -> pd.DataFrame:
         rows = self.table if self.shows_grid else self.table[self.table["by"] != GRID]
         shown = pd.DataFrame(list(map(_readable, rows.to_dict("records"))), dtype=object)
@@ -41,11 +33,39 @@ class Accuracy(Result):
         if shown["range"].isna().all():
             unused.append("range")
         if self.table["model"].nunique() == 1:
-            unused += ["model", "difference"]
+            unused.append("model")
+        unused += [name for name in ("benchmark", "difference") if shown[name].isna().all()]
         return shown.drop(columns=unused).rename(columns={"range": "could still be"})
 
     def figure(self) -> "Figure":
         return accuracy_figure(self.table)
+
+
+class AccuracyFrame(pd.DataFrame):
+    """The DataFrame of `wtv.accuracy`. A frame that is derived from it is a plain one."""
+
+    _metadata = ["result"]  # noqa: RUF012
+    result: Accuracy  # what the command prints, which also has domain by difficulty
+
+    @classmethod
+    def of(cls, result: Accuracy) -> "AccuracyFrame":
+        table = result.table
+        if not result.shows_grid:
+            table = table[table["by"] != GRID].drop(
+                columns=["domain", "difficulty"], errors="ignore"
+            )
+        frame = cls(table.reset_index(drop=True))
+        frame.result = result
+        return frame
+
+    @property
+    def findings(self) -> list[str]:
+        """The sentences that the command prints, the main one first."""
+        return self.result.findings
+
+    def figure(self) -> "Figure":
+        """The figure that the command's --plot saves."""
+        return self.result.figure()
 
 
 def _readable(record: Mapping[Any, Any]) -> Record:
@@ -53,6 +73,7 @@ def _readable(record: Mapping[Any, Any]) -> Record:
     is_samples = record["by"] == "samples"
     is_open = record["at_most"] > record["at_least"]
     return {
+        "benchmark": record.get("benchmark"),
         "model": record["model"],
         "by": record["by"],
         "group": record["group"],
@@ -90,9 +111,9 @@ def accuracy_figure(table: pd.DataFrame) -> "Figure":
     from matplotlib.ticker import PercentFormatter
 
     models = list(dict.fromkeys(table["model"]))
-    parts = {str(by): part for by, part in table.groupby("by", sort=False)}
-    grid = parts.pop(GRID, table[:0])
-    grids = {str(model): part for model, part in grid.groupby("model", sort=False)}
+    is_grid, on = table["by"] == GRID, table["benchmark"] + ": " if "benchmark" in table else ""
+    parts = {str(by): part for by, part in table[~is_grid].groupby(on + table["by"], sort=False)}
+    grids = {str(m): part for m, part in table[is_grid].groupby(on + table["model"], sort=False)}
     heights = [0.3 + rows_height(part["group"].nunique(), len(models)) for part in parts.values()]
     legend = 0.8 + 0.05 * len(models)
     maps = [0.7 + 0.42 * min(part["domain"].nunique(), MOST_GROUPS) for part in grids.values()]
@@ -114,7 +135,9 @@ def accuracy_figure(table: pd.DataFrame) -> "Figure":
 
 def _draw_breakdown(axes: Any, by: str, part: pd.DataFrame, models: list[str]) -> None:
     rows = part.rename(columns={"accuracy": "value", "ci_low": "low", "ci_high": "high"})
-    draw_intervals(axes, rows.assign(n=rows["problems"]) if by == "samples" else rows, models)
+    draw_intervals(
+        axes, rows.assign(n=rows["problems"]) if by.endswith("samples") else rows, models
+    )
     groups = part["group"].nunique()
     rest = f" (the first {MOST_GROUPS} of {groups})" if groups > MOST_GROUPS else ""
     axes.set_title(short(by.replace("_", " ")) + rest, loc="left")

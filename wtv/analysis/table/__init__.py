@@ -1,0 +1,1 @@
+"""`wtv table`. Start at `command.py`."""
