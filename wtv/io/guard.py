@@ -17,7 +17,8 @@ R = TypeVar("R")
 # The keywords that name what a command writes.
 OUTPUTS = ("out", "plot", "states", "write_batch", "coordinates", "view", "report", "clean")
 # A keyword may name a file if its name or its annotation says so. Any other text is no path.
-NAMES_A_FILE = re.compile("PathLike|Source|Graded|DumpLike|ModelLike|^input |^tokenizer ")
+NAMES_A_MODEL = re.compile("ModelLike|^tokenizer ")
+NAMES_A_FILE = re.compile(f"PathLike|Source|Graded|DumpLike|^input |{NAMES_A_MODEL.pattern}")
 READ_IN_MODELS = {".json", ".txt", ".jinja", ".safetensors"}
 READ_IN_DATA = {".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
 MOST_NAMES = 1000  # a longer list holds problems, and not the names of files
@@ -28,17 +29,18 @@ def guarded(function: Callable[P, R]) -> Callable[P, R]:
     signature = inspect.signature(function)
     described = {name: f"{name} {each.annotation}" for name, each in signature.parameters.items()}
     files = [name for name, text in described.items() if NAMES_A_FILE.search(text)]
+    models = {name for name in files if NAMES_A_MODEL.search(described[name])}
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         given = signature.bind(*args, **kwargs).arguments
         served = ("model", "judge") if given.get("base_url") else ()  # names, and no folders
         for name in filter(given.get, OUTPUTS):
-            others = [given.get(other) for other in files if other not in (name, *served)]
             output, option = Path(given[name]), "--" + name.replace("_", "-")
-            require_distinct(output, others, option)
-            for folder in filter(os.path.isdir, _paths(others)):
-                _require_unread(output, Path(folder), option)
+            for other in (each for each in files if each not in (name, *served)):
+                require_distinct(output, [given.get(other)], option)
+                for folder in filter(os.path.isdir, _paths(given.get(other))):
+                    _require_unread(output, Path(folder), option, other in models)
         return function(*args, **kwargs)
 
     return wrapper
@@ -54,12 +56,12 @@ def require_distinct(output: Path, others: Sequence[Any], option: str) -> None:
             )
 
 
-def _require_unread(output: Path, folder: Path, option: str) -> None:
+def _require_unread(output: Path, folder: Path, option: str, is_model: bool) -> None:
     """Refuse a file that the command reads as a part of `folder`, or would on its next run."""
     suffix, parents = output.suffix.lower(), output.resolve().parents
     if folder.resolve() not in parents:
         return
-    if any(folder.glob("*config.json")):  # a model
+    if is_model:
         is_read = suffix in READ_IN_MODELS and output.is_file() and parents[0].samefile(folder)
     elif written := written_in(folder):  # the results of another command
         is_read = output.name in written
