@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.analysis.project import project as project
     from wtv.analysis.recall import recall as recall
     from wtv.analysis.result import Result as Result
+    from wtv.analysis.table.command import table as table
     from wtv.analysis.topology import topology as topology
     from wtv.engine.model.source import load_model as load_model
     from wtv.jobs.audit.command import audit as audit
@@ -47,6 +48,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.store.reader import open as open
 
 _HOMES = {
+    "table": "wtv.analysis.table.command",
     "accuracy": "wtv.analysis.accuracy.command",
     "brittleness": "wtv.analysis.brittleness",
     "cluster": "wtv.analysis.cluster",
