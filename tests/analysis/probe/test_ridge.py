@@ -100,6 +100,33 @@ def test_a_signal_behind_large_components_is_found():
     assert probe.reading(iterated(Standardised(loud + quiet), probe.design())).score.value > 0.99
 
 
+def test_rough_solutions_save_steps_and_choose_the_same_penalties(monkeypatch):
+    states, truth = labelled(300)
+    features = Standardised(states)
+
+    def searched():
+        search = ridge.Search(ridge.Fits(features, design_of(truth)), 0, 400)
+        ridge._iterate(features, [search])
+        return search
+
+    quick = searched()
+    monkeypatch.setattr(ridge, "ROUGH_TOLERANCE", 0)
+    thorough = searched()
+    assert quick.lanczos.steps < thorough.lanczos.steps
+    np.testing.assert_allclose(quick.result(), thorough.result(), atol=1e-5)
+
+
+def test_classes_that_outnumber_the_features_exhaust_their_space_safely():
+    states, _ = labelled(6)
+    design = design_of(np.digitize(states[:, 0], np.quantile(states[:, 0], np.arange(1, 9) / 9)))
+
+    def split(train, test):
+        scaler = StandardScaler().fit(states[train].astype(float))
+        return scaler.transform(states[train].astype(float)), scaler.transform(states[test])
+
+    assert_is_a_ridge_fit(iterated(Standardised(states), design), design, split)
+
+
 def test_targets_that_share_their_passes_get_what_each_gets_alone():
     states, truth = labelled(100)
     some = np.flatnonzero(np.arange(COUNT) % 5)

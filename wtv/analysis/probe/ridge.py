@@ -6,7 +6,9 @@ every fold, penalty, shuffle and target.
 
 Ridge solves (K + penalty) a = y, where K holds the products of the training rows. The vectors
 y, Ky, KKy, ... span the same space whatever the penalty, so one run of products with K serves all
-penalties, and large penalties converge first. The iteration never forms or factors K.
+penalties, and large penalties converge first. The iteration never forms or factors K. The
+outputs of one fit, such as its classes, share K. So they share one space too (block Lanczos), in
+which K's large eigenvalues are found once and not by each output.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,6 +33,9 @@ Split = Callable[[np.ndarray, np.ndarray], tuple[Any, Any]]
 FALLING = PENALTIES[::-1]
 PARTS = 5  # of the folds, for the choice of the penalty
 TOLERANCE = 3e-3  # of the residual
+# A penalty that is plainly worse than the best, by this share of the variance, is never chosen.
+# It only tells when to stop, and a rough solution does for that.
+ROUGH_TOLERANCE, PLAINLY_WORSE = 0.1, 0.02
 NO_GAIN = 1e-3  # of the targets' variance
 # A signal along small components shows only after the large ones have raised the error. So a
 # search goes on until the probe plainly overfits, by either of these two signs.
@@ -127,7 +132,7 @@ def _left_out_errors(
 
 
 class Lanczos:
-    """Many runs side by side: one for each fit and output. Vectors are (fits, outputs, n)."""
+    """Block Lanczos for many fits side by side. A step's vectors are (fits, outputs, n)."""
 
     def __init__(
         self, targets: np.ndarray, training: np.ndarray, penalties: np.ndarray, backend: Backend
@@ -136,82 +141,85 @@ class Lanczos:
         self.backend, self.steps = backend, 0
         self._training = backend.asarray(training[:, None], np.float32)
         self._shares = self._training / self._training.sum(axis=2, keepdims=True)
-        self._penalties = penalties[:, None]
+        self._penalties = penalties
         start = self._centred(backend.asarray(targets[None], np.float32)) * self._training
-        lengths = backend.xp.sqrt(self._dot(start, start))
-        self.vector = start / backend.xp.maximum(lengths, 1e-30)
-        # On a fit's training rows this holds each step's vector, and on the others its product.
-        self._kept = backend.xp.empty((*start.shape[:2], FIRST_ROOM, start.shape[2]), np.float32)
-        # The tridiagonal matrix plus each penalty, and the right side, under Gaussian elimination.
+        self.vector, lengths = self._orthonormal(start, np.linalg.norm(targets))
+        # On a fit's training rows this holds each step's vectors, and on the others their product.
+        fits, outputs, n = start.shape
+        self._kept = backend.xp.empty((fits, FIRST_ROOM * outputs, n), np.float32)
+        # The block tridiagonal matrix plus each penalty, and the right side, under Gaussian
+        # elimination. Each entry is (fits, penalties or 1, outputs, outputs).
         self._couplings: list[np.ndarray] = []
-        self._pivots: list[np.ndarray] = []
-        self._sides = [backend.to_host(lengths) * np.ones_like(self._penalties)]
-
-    def _dot(self, one: Array, other: Array) -> Array:
-        """(fits, outputs, 1)."""
-        return (one[:, :, None] @ other[:, :, :, None])[:, :, 0]
+        self._inverse_pivots: list[np.ndarray] = []
+        self._sides = [lengths[:, None].repeat(penalties.shape[1], axis=1)]
 
     def _centred(self, vectors: Array) -> Array:
-        return vectors - self._dot(vectors, self._shares)
+        return vectors - vectors @ self._shares.transpose(0, 2, 1)
+
+    def _orthonormal(self, vectors: Array, scale: Any) -> tuple[Array, np.ndarray]:
+        """Return a basis and `lengths`, so that `vectors` is `lengths @ basis`.
+
+        A direction that is only rounding beside `scale` becomes a zero vector.
+        """
+        wide = vectors.astype(np.float64)
+        squares, turns = np.linalg.eigh(self.backend.to_host(wide @ wide.transpose(0, 2, 1)))
+        lengths = np.sqrt(squares.clip(min=0))[:, None]
+        is_real = lengths > EXHAUSTED * scale
+        inverse = (turns / np.where(is_real, lengths, np.inf)).transpose(0, 2, 1)
+        basis = (self.backend.asarray(inverse) @ wide).astype(np.float32)
+        return basis, turns * lengths * is_real
 
     def advance(self, product: Array) -> None:
         """Take one step, given the products of all n rows with the features' sum by `vector`."""
-        xp = self.backend.xp
-        product = self._centred(product)
+        product, outputs = self._centred(product), product.shape[1]
         fresh = product * self._training
         self._keep(product - fresh + self.vector)
-        diagonal = self._dot(fresh, self.vector)
-        # The last two vectors hold all but rounding. Taking off the others too keeps the large
+        diagonal = self.backend.to_host(fresh @ self.vector.transpose(0, 2, 1))
+        # The last two steps hold all but rounding. Taking off the others too keeps the large
         # eigenvalues from being found again, which would double the number of steps.
         for first in (max(self.steps - 2, 0), 0):
-            known = self._kept[:, :, first : self.steps]
-            overlaps = known @ fresh[:, :, :, None]
-            fresh -= (overlaps.transpose(0, 1, 3, 2) @ known)[:, :, 0]
+            known = self._kept[:, first * outputs : self.steps * outputs]
+            fresh -= (fresh @ known.transpose(0, 2, 1)) @ known
             fresh *= self._training
-        fresh = self._centred(fresh) * self._training
-        coupling = xp.sqrt(self._dot(fresh, fresh))
-        coupling = xp.where(coupling > EXHAUSTED * diagonal, coupling, 0)
-        self.vector = fresh / xp.where(coupling > 0, coupling, np.inf)
-        self._eliminate(self.backend.to_host(diagonal), self.backend.to_host(coupling))
+        scale = np.abs(diagonal).max(axis=(1, 2), keepdims=True)
+        self.vector, coupling = self._orthonormal(self._centred(fresh) * self._training, scale)
+        self._eliminate(diagonal[:, None], coupling[:, None])
 
     def _keep(self, vectors: Array) -> None:
-        fits, outputs, room, n = self._kept.shape
-        if self.steps == room:
-            larger = self.backend.xp.empty((fits, outputs, 2 * room, n), np.float32)
-            larger[:, :, :room] = self._kept
-            self._kept = larger
-        self._kept[:, :, self.steps] = vectors
+        xp, outputs = self.backend.xp, vectors.shape[1]
+        if self.steps * outputs == self._kept.shape[1]:
+            self._kept = xp.concatenate([self._kept, xp.empty_like(self._kept)], axis=1)
+        self._kept[:, self.steps * outputs : (self.steps + 1) * outputs] = vectors
         self.steps += 1
 
     def _eliminate(self, diagonal: np.ndarray, coupling: np.ndarray) -> None:
-        pivot = diagonal + self._penalties
-        if self._pivots:
-            pivot -= self._couplings[-1] ** 2 / self._pivots[-1]
-        self._couplings.append(coupling.astype(np.float64))
-        self._pivots.append(pivot)
-        self._sides.append(-self._sides[-1] * coupling / pivot)
+        pivot = diagonal + self._penalties[:, :, None, None] * np.eye(diagonal.shape[2])
+        if self._couplings:
+            before = self._couplings[-1]
+            pivot -= before.swapaxes(2, 3) @ self._inverse_pivots[-1] @ before
+        self._couplings.append(coupling)
+        self._inverse_pivots.append(np.linalg.inv(pivot))
+        self._sides.append(-self._sides[-1] @ self._inverse_pivots[-1] @ coupling)
 
     def has_converged(self, penalty: int, tolerance: float) -> bool:
         """Whether every fit's residual is within this share of its targets' length."""
-        first, last = (self._sides[step][:, :, penalty] for step in (0, -1))
-        return bool(((last**2).sum(axis=1) <= tolerance**2 * (first**2).sum(axis=1)).all())
+        first, last = (np.linalg.norm(self._sides[at][:, penalty], axis=(1, 2)) for at in (0, -1))
+        return bool((last <= tolerance * first).all())
 
-    def _solution(self, penalty: int) -> np.ndarray:
-        """(fits, outputs, steps): the weight of each step's vector."""
-        weights = np.zeros((self.steps + 1, *self.vector.shape[:2]))
+    def solution(self, penalty: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the predictions (fits, outputs, n) and each fit's squared error on its own rows.
+
+        The predictions lack the intercept. Only those of a fit's held-out rows have a meaning.
+        """
+        blocks = [np.zeros_like(self._sides[0][:, 0])]
         for step in reversed(range(self.steps)):
-            side, pivot = self._sides[step][:, :, penalty], self._pivots[step][:, :, penalty]
-            weights[step] = (side - self._couplings[step][:, :, 0] * weights[step + 1]) / pivot
-        return weights[:-1].transpose(1, 2, 0).copy()
-
-    def predictions(self, penalty: int) -> np.ndarray:
-        """(fits, outputs, n), without the intercept. Only a fit's held-out rows have a meaning."""
-        weights = self.backend.asarray(self._solution(penalty)[:, :, None], np.float32)
-        return self.backend.to_host((weights @ self._kept[:, :, : self.steps])[:, :, 0])
-
-    def training_errors(self, penalty: int) -> np.ndarray:
-        """(fits,): the sum of squared errors on each fit's own rows."""
-        return (self._solution(penalty) ** 2).sum(axis=(1, 2)) * self._penalties[:, 0, penalty] ** 2
+            later = blocks[-1] @ self._couplings[step][:, 0].swapaxes(1, 2)
+            pivot = self._inverse_pivots[step][:, penalty]
+            blocks.append((self._sides[step][:, penalty] - later) @ pivot)
+        weights = np.concatenate(blocks[:0:-1], axis=2)  # of the kept vectors
+        predictions = self.backend.asarray(weights, np.float32) @ self._kept[:, : weights.shape[2]]
+        errors = (weights**2).sum(axis=(1, 2)) * self._penalties[:, penalty] ** 2
+        return self.backend.to_host(predictions), errors
 
 
 @dataclass(frozen=True)
@@ -337,6 +345,7 @@ class Search:
         self._errors: list[list[float]] = [[] for _ in range(fits.parts.max() + 1)]
         # A part that has settled looks no further, or the others' labels would move its choice.
         self._unsettled = set(range(len(self._errors)))
+        self._needs_precision = 0  # the last penalty for which a rough solution did not suffice
 
     @property
     def has_ended(self) -> bool:
@@ -348,15 +357,34 @@ class Search:
 
     def advance(self, product: Array) -> None:
         self.lanczos.advance(product)
-        while not self.has_ended and self.lanczos.has_converged(len(self._predictions), TOLERANCE):
-            self._try_next_penalty()
+        while not self.has_ended:
+            penalty = len(self._predictions)
+            is_fine = self.lanczos.has_converged(penalty, TOLERANCE)
+            if not is_fine and not self._may_be_rough(penalty):
+                return
+            everywhere, on_own_rows = self.lanczos.solution(penalty)
+            everywhere = everywhere.transpose(0, 2, 1)
+            errors = self._errors_of(everywhere[:, self.fits.design.rows], on_own_rows)
+            rises = (own[0] - min(self._errors[part]) for part, own in errors.items())
+            if not is_fine and min(rises) < PLAINLY_WORSE:
+                self._needs_precision = penalty
+                return
+            self._predictions.append(everywhere[self.fits.asked_fits, self.fits.asked_rows])
+            for part, (held_out, own) in errors.items():
+                self._errors[part].append(held_out)
+                if self._may_stop(self._errors[part], own, is_fine):
+                    self._unsettled.remove(part)
 
-    def _try_next_penalty(self) -> None:
-        fits, targets, penalty = self.fits, self._targets, len(self._predictions)
-        everywhere = self.lanczos.predictions(penalty).transpose(0, 2, 1)
-        self._predictions.append(everywhere[fits.asked_fits, fits.asked_rows])
-        predictions = everywhere[:, fits.design.rows]
-        on_own_rows = self.lanczos.training_errors(penalty) / fits.training.sum(axis=1)
+    def _may_be_rough(self, penalty: int) -> bool:
+        is_new = penalty > self._needs_precision
+        return is_new and self.lanczos.has_converged(penalty, ROUGH_TOLERANCE)
+
+    def _errors_of(
+        self, predictions: np.ndarray, on_own_rows: np.ndarray
+    ) -> dict[int, tuple[float, float]]:
+        """Return each unsettled part's held-out and training error, as shares of the variance."""
+        fits, targets, errors = self.fits, self._targets, {}
+        on_own_rows = on_own_rows / fits.training.sum(axis=1)
         for part in sorted(self._unsettled):
             others = targets[fits.parts != part]
             variance = max(others.var(axis=0).sum(), 1e-12)
@@ -366,18 +394,18 @@ class Search:
                 rows = fits.parts == tested
                 held_out += ((predictions[fit, rows] + intercept - targets[rows]) ** 2).sum()
                 own.append(on_own_rows[fit])
-            self._errors[part].append(held_out / len(others) / variance)
-            if self._may_stop(self._errors[part], float(np.mean(own)) / variance):
-                self._unsettled.remove(part)
+            errors[part] = held_out / len(others) / variance, float(np.mean(own)) / variance
+        return errors
 
-    def _may_stop(self, errors: list[float], training_error: float) -> bool:
+    def _may_stop(self, errors: list[float], training_error: float, is_fine: bool) -> bool:
         if len(errors) == len(FALLING) or errors[-1] < NO_GAIN:
             return True
         if len(errors) < 2 or errors[-1] < errors[-2] - NO_GAIN:
             return False
         if self._is_shuffled:
             return FALLING[len(errors) - 1] <= SHUFFLED_STOP
-        return training_error < OVERFITTED * errors[-1] or errors[-1] > min(errors) + RISEN
+        has_risen = is_fine and errors[-1] > min(errors) + RISEN  # a rough solution overshoots
+        return has_risen or training_error < OVERFITTED * errors[-1]
 
     def result(self) -> np.ndarray:
         """(asked, outputs): each prediction under the penalty that its part chose."""
