@@ -19,7 +19,6 @@ import shutil
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 import wtv
@@ -37,7 +36,7 @@ REPLICATED = 100  # further problems of each split
 POOLS = ("mean", "last")
 PROBLEM = ["id", "problem", "answer"]
 ANSWER = ["model", "model_generation", "finish_reason"]
-STAGES = ("answers", "trace", "states", "loss", "probe", "ablation", "replication")
+STAGES = ("answers", "trace", "states", "loss", "probe", "replication")
 
 
 def read(path):
@@ -116,10 +115,10 @@ class Study:
         self._losses(self.originals, "loss.jsonl")
         self._losses(self.reworded, "reworded_loss.jsonl")
 
-    def _losses(self, rows, name, **ablation):
+    def _losses(self, rows, name):
         out = self.folder / name
         if not out.exists():
-            wtv.memorization(rows[["id", "problem"]], model=self.model, out=out, **ablation)
+            wtv.memorization(rows[["id", "problem"]], model=self.model, out=out)
 
     def probe(self):
         """Each layer and pool on the originals, beside their loss. Then trained on all questions
@@ -148,27 +147,6 @@ class Study:
         )
         both = original.merge(rewording, on="id").set_axis(["id", "original", "reworded"], axis=1)
         save(both, self.folder / "projections.jsonl")
-
-    def ablation(self):
-        """The loss of held-out questions without the direction, and without those of two controls.
-
-        A random direction holds little of a state, and a probe's may hold much. So do those of
-        probes that were trained on shuffled labels.
-        """
-        direction = self.folder / "seen.npz"
-        for seed in (None, *range(self.args.random_directions)):
-            name = "ablated.jsonl" if seed is None else f"random_{seed}.jsonl"
-            self._losses(self.held_out, name, ablate=direction, random_direction=seed)
-        with np.load(direction) as saved:
-            options = {"layers": str(saved["layer"]), "pool": str(saved["pool"]), "overwrite": True}
-        for seed in range(self.args.shuffled_directions):
-            labels = self.training[["problem", "seen"]]
-            labels = labels.assign(seen=np.random.default_rng(seed).permutation(labels["seen"]))
-            out = self.folder / f"shuffled_{seed}.npz"
-            wtv.probe(
-                self.folder / "questions.h5", target="seen", labels=labels, out=out, **options
-            )
-            self._losses(self.held_out, f"shuffled_{seed}.jsonl", ablate=out)
 
     @cached_property
     def pairs(self):
@@ -244,8 +222,6 @@ def main():
     parser.add_argument(
         "--answers", type=Path, action="append", default=[], help="greedy answers to this prompt"
     )
-    parser.add_argument("--random-directions", type=int, default=4)
-    parser.add_argument("--shuffled-directions", type=int, default=3)
     parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES)
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")

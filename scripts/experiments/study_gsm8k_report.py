@@ -5,10 +5,9 @@ import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from scipy.stats import binomtest
+from scipy.stats import binomtest, fisher_exact
 
 RESAMPLES = 2000
-CONTROLS = ("random", "shuffled")
 COLOURS = {"seen": "#D55E00", "unseen": "#0072B2", "probe": "#009E73", "control": "#777777"}
 COLOURS["reworded"] = "#CC79A7"
 STYLE = {"font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
@@ -61,16 +60,16 @@ def errorbars(axes, x, intervals, **look):
     axes.errorbar(x, value, [value - low, high - value], marker="o", capsize=2, **look)
 
 
-def replication(graded, first, first_seen):
+def replication(graded):
     """On further problems, beside the steps of their solutions: the splits may differ in those."""
     right, seen = graded["correct"].eq(True).astype(float), graded["id"].str.startswith("train")
     rows = {
         "further": compared(right, seen),
-        "both samples": compared(pd.concat([first, right]), pd.concat([first_seen, seen])),
         "cut off": compared(graded["finish_reason"].eq("length").astype(float), seen),
         "undecided": compared(graded["correct"].isna().astype(float), seen),
     }
     show(f"Accuracy, of {sizes(seen)} further problems", rows, ".1%")
+    print(f"Fisher's exact test: p = {fisher_exact(pd.crosstab(seen, right)).pvalue:.2f}")
     steps = graded["solution"].str.count("\n")
     show("Their solutions", {"steps": compared(steps, seen)}, ".2f")
     return rows["further"]
@@ -97,7 +96,7 @@ def accuracy(axes, originals, graded, further):
     }
     show(f"Accuracy, of {sizes(seen)} pairs", rows, ".1%")
     if further is not None:
-        rows["further"] = replication(further, right[False], seen)
+        rows["further"] = replication(further)
     ticks = {"original": "originals", "new numbers": "their twins", "further": "fresh sample"}
     names = [name for name in ticks if name in rows]
     for shift, split in ((-0.08, "seen"), (0.08, "unseen")):
@@ -186,40 +185,13 @@ def layer_curves(axes, table):
     axes.set(xlabel="layer", ylabel="AUROC", ylim=(0.25, 1.02))
 
 
-def ablation(axes, originals, folder):
-    controls = [path for kind in CONTROLS for path in sorted(folder.glob(f"{kind}_*.jsonl"))]
-    runs = {"the probe's direction": folder / "ablated.jsonl"}
-    runs |= {path.stem.replace("_", " "): path for path in controls}
-    losses = pd.DataFrame({name: read(path).set_index("id")["loss"] for name, path in runs.items()})
-    plain = read_losses(folder / "loss.jsonl", originals).loc[losses.index]
-    seen, changes = plain["seen"], losses.sub(plain["loss"], axis=0)
-    rows = {"nothing": compared(plain["loss"], seen)}
-    rows |= {name: compared(losses[name], seen) for name in losses}
-    show(f"The loss of {sizes(seen)} held-out questions, by what is removed", rows, ".3f")
-    rows = {name: compared(changes[name], seen) for name in changes}
-    beyond = {
-        f"the probe's less the {kind}": compared(changes.iloc[:, 0] - own.mean(axis=1), seen)
-        for kind in CONTROLS
-        if not (own := changes.filter(like=kind)).empty
-    }
-    show("Its change", rows | beyond, ".3f")
-    for x, row in enumerate(rows.values()):
-        errorbars(axes, [x], [row["seen - unseen"]], color=COLOURS["control" if x else "probe"])
-    axes.axhline(0, color=COLOURS["control"], linewidth=0.6, linestyle=":")
-    kinds = ["probe", *(path.stem.partition("_")[0] for path in controls)]
-    middles = pd.Series(range(len(kinds))).groupby(kinds).mean()
-    axes.set_xticks(middles, middles.index, fontsize=7)
-    axes.set(xlabel="direction removed", ylabel="narrowing of the gap, nats")
-    axes.set_title("Ablation")
-
-
 def write(folder, originals, graded):
     with rc_context(STYLE):
         figures = {
             name: Figure((7, 2.6), layout="constrained") for name in ("answers", "directions")
         }
         first, second = figures["answers"].subplots(1, 2)
-        *third, fourth = figures["directions"].subplots(1, 3)
+        third = figures["directions"].subplots(1, 2)
         further = folder / "further_graded.jsonl"
         accuracy(first, originals, graded, read(further) if further.exists() else None)
         if traces := sorted(folder.glob("trace_?.jsonl")):
@@ -228,7 +200,5 @@ def write(folder, originals, graded):
             losses(originals, folder)
         if (folder / "projections.jsonl").exists():
             probes(third, originals, folder)
-        if any(folder.glob("random_*.jsonl")):
-            ablation(fourth, originals, folder)
         for name, figure in figures.items():
             figure.savefig(folder / f"study-{name}.png", dpi=130)
