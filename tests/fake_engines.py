@@ -78,6 +78,9 @@ class _Engine:
         self.ran.append((prompt, answer))
         choice = {"message": {"content": text}} if is_chat else {"text": text}
         choice["finish_reason"] = finish
+        if body.get("logprobs") and not is_chat:
+            log_p = self._log_p(prompt + answer)[len(prompt) - 1 : -1].amax(dim=1)
+            choice["logprobs"] = {"token_logprobs": log_p.tolist()}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(answer)}
         reply = {"model": body["model"], "choices": [choice], "usage": usage}
         if self.kind == "vllm":

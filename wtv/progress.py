@@ -17,6 +17,19 @@ SECONDS_BETWEEN_LINES = 15.0
 # The time left is shown once this share of the units is done, or this many.
 TELLING_SHARE, TELLING_UNITS = 0.1, 2000
 
+_tokens = 0
+
+
+def count_tokens(count: int) -> None:
+    """Generation calls this after each step, so that progress shows before any answer has ended."""
+    global _tokens
+    _tokens += count
+
+
+def counted_tokens() -> int:
+    """How many tokens this process has generated."""
+    return _tokens
+
 
 class Pace:
     """The time left, at the pace of the later half of what is done.
@@ -39,10 +52,14 @@ class Pace:
 
 
 @contextmanager
-def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts finished units. It may be called from one other thread."""
+def progress(total: int, unit: str) -> Iterator[Callable[..., None]]:
+    """Yield a function that counts finished units. It may be called from one other thread.
+
+    Its second argument, if any, is the number of tokens that have been generated so far.
+    """
     start = printed = time.monotonic()
     done, pace = 0, Pace(total, start)
+    left: timedelta | None = None
     bar = Progress(
         BarColumn(bar_width=20),
         TimeElapsedColumn(),
@@ -53,17 +70,20 @@ def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
     )
     task = bar.add_task(f"0 of {total:,} {unit}", total=total)
 
-    def advance(count: int) -> None:
-        nonlocal done, printed
+    def advance(count: int, tokens: int = 0) -> None:
+        nonlocal done, printed, left
         done += count
         now = time.monotonic()
-        rate, left = done / max(now - start, 1e-9), pace.left(now, done)
-        speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
-        line = f"{done:,} of {total:,} {unit}, {speed} {unit}/s"
+        left = pace.left(now, done) if count else left
+        line = f"{done:,} of {total:,} {unit}"
+        if tokens:
+            line += f", {tokens:,} tokens, {_speed(tokens, now - start)} tokens/s"
+        elif done:
+            line += f", {_speed(done, now - start)} {unit}/s"
         if left is not None:
             line += f", {left} left"
         bar.update(task, completed=done, description=line)
-        if bar.disable and (now - printed >= SECONDS_BETWEEN_LINES or done == total):
+        if bar.disable and (now - printed >= SECONDS_BETWEEN_LINES or (count and done == total)):
             printed = now
             log.info(line)
 
@@ -72,3 +92,8 @@ def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
     else:
         with bar:
             yield advance
+
+
+def _speed(amount: int, seconds: float) -> str:
+    rate = amount / max(seconds, 1e-9)
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"

@@ -14,7 +14,7 @@ from wtv.cli.common import emit
 from wtv.engine.text.cue import Cue
 from wtv.engine.tuning.products import fast_products
 from wtv.jobs.audit.texts import Scoring, Texts, measure, text_tokens
-from wtv.jobs.scoring import open_scorer
+from wtv.jobs.handle.opening import open_handle
 from wtv.options import ModelOptions
 from wtv.problems.read import read_problems
 
@@ -35,7 +35,7 @@ def tuned_forward(model, tokens, count):
 
 
 def min_k(model, texts):
-    found = measure(open_scorer(model, ModelOptions()), texts, Scoring(Cue.from_option(None)))
+    found = measure(open_handle(model, ModelOptions()), texts, Scoring(Cue.from_option(None)))
     return [row["min_k_plus_plus"] for row in found]
 
 

@@ -4,7 +4,6 @@ import os
 import threading
 import time
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fake_api import read_rows
@@ -12,7 +11,7 @@ from fake_api import read_rows
 from wtv import WtvError
 from wtv.answers.writer import AnswersWriter, Plan
 from wtv.io.identity import Identity
-from wtv.jobs.distributed import Workers, share_out
+from wtv.jobs.workers import share_out
 
 ANSWER = {"model_generation": "4"}
 
@@ -38,15 +37,8 @@ def answering(slots):
 
 
 def test_a_model_does_not_wait_for_the_disk_with_each_answer(writer, syncs):
-    share_out(Workers(), writer.missing(), answering, writer.add, "answers")
+    share_out(answering, writer.missing(), writer.add, "answers")
     assert len(read_rows(writer.path)) == 200 and len(syncs) <= 5
-
-
-def test_threads_share_their_wait_for_the_disk(writer, syncs):
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(lambda slot: writer.add([(slot, ANSWER)]), writer.missing()))
-    assert sorted(row["problem_index"] for row in read_rows(writer.path)) == list(range(200))
-    assert len(syncs) < 100
 
 
 def test_an_answer_is_stored_while_the_next_takes_long_and_at_an_interrupt(writer):
@@ -63,7 +55,7 @@ def test_an_answer_is_stored_while_the_next_takes_long_and_at_an_interrupt(write
         stored.set()
 
     with pytest.raises(KeyboardInterrupt):
-        share_out(Workers(), writer.missing(), work, store, "answers")
+        share_out(work, writer.missing(), store, "answers")
     assert len(read_rows(writer.path)) == 2
 
 
@@ -80,7 +72,7 @@ def test_a_fault_of_the_disk_stops_the_work():
         raise WtvError("The disk is full.")
 
     with pytest.raises(WtvError, match="full"):
-        share_out(Workers(), range(3000), work, store, "answers")
+        share_out(work, range(3000), store, "answers")
     assert len(done) < 3000
 
 

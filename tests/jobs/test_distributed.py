@@ -15,8 +15,9 @@ from scripts.experiments.tensor_parallel import FAMILIES, compare, save_family
 from scripts.support.workers import on_forked
 from wtv.engine.model import tensor_parallel
 from wtv.engine.model.source import open_model
-from wtv.jobs import distributed
-from wtv.jobs.distributed import Workers, on_workers, share_out
+from wtv.jobs import distributed, relay
+from wtv.jobs.distributed import Workers, on_workers
+from wtv.jobs.workers import share_out
 from wtv.options import ModelOptions
 
 
@@ -121,7 +122,7 @@ def interrupted_at(step, stored):
     steps, finished = iter(range(step)), []
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename != distributed.__file__:
+        if frame.f_code.co_filename != relay.__file__:
             return None
         if event == "line" and next(steps, None) is None:
             raise KeyboardInterrupt
@@ -132,10 +133,9 @@ def interrupted_at(step, stored):
             yield item
             finished.append(item)
 
-    workers = Workers()
     sys.settrace(trace)
     try:
-        share_out(workers, range(3), work, stored.extend, "items")
+        share_out(work, range(3), stored.extend, "items")
     except KeyboardInterrupt:
         return finished
     finally:
@@ -152,6 +152,6 @@ def test_ctrl_c_at_any_step_ends_the_work_and_keeps_what_was_finished():
         if finished is None:
             break
         assert set(finished) <= set(stored)
-    assert step > 30 and stored == [0, 1, 2]
+    assert step > 20 and stored == [0, 1, 2]
     time.sleep(0.1)
     assert threading.active_count() <= threads

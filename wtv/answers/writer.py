@@ -3,9 +3,7 @@
 import json
 import logging
 import sys
-import threading
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,10 +54,6 @@ class AnswersWriter:
         self._briefs: dict[Slot, Record] = {}  # see `_brief`
         self._offsets: dict[Slot, int] = {}
         self._lines: list[Slot] = []  # in the file's order
-        self._adding = threading.Lock()
-        self._unwritten: list[tuple[Slot, Record]] = []
-        self._next_write: Future[None] | None = None
-        self._disk = ThreadPoolExecutor(1)
         for offset, record in () if overwrite else self._journal.read():
             self._take_up(offset, record)
         planned = [*self.slots, *self.answers]
@@ -128,28 +122,14 @@ class AnswersWriter:
         return [slot for slot in self.slots if not self._is_answered(slot)]
 
     def add(self, replies: Iterable[tuple[Slot, Record]]) -> None:
-        """Store replies and failures, except where a slot has its answer. Any thread may call it.
-
-        It returns when they are on the disk. Threads that arrive together wait for it only once.
-        """
-        with self._adding:
-            for slot, reply in replies:
-                if not self._is_answered(slot):
-                    record = self._whole(slot, reply)
-                    self._briefs[slot] = _brief(record)
-                    self._unwritten.append((slot, record))
-            if self._next_write is None:
-                self._next_write = self._disk.submit(self._write)
-            write = self._next_write
-        write.result()
-
-    def _write(self) -> None:
-        with self._adding:
-            unwritten, self._unwritten = self._unwritten, []
-            self._next_write = None
-        slots = [slot for slot, _ in unwritten]
-        offsets = self._journal.extend(record for _, record in unwritten)
-        self._offsets.update(zip(slots, offsets, strict=True))
+        """Store replies and failures, except where a slot has its answer."""
+        slots, records = [], []
+        for slot, reply in replies:
+            if not self._is_answered(slot):
+                slots.append(slot)
+                records.append(self._whole(slot, reply))
+                self._briefs[slot] = _brief(records[-1])
+        self._offsets.update(zip(slots, self._journal.extend(records), strict=True))
         self._lines += slots
 
     def _whole(self, slot: Slot, reply: Record) -> Record:

@@ -14,7 +14,7 @@ from wtv.cli.common import (
     template_args_option,
 )
 from wtv.cli.geometry_options import labels_option
-from wtv.cli.running import POSITIVE, SECONDS, generation_options, resumable
+from wtv.cli.running import POSITIVE, SECONDS, generation_options, gpus_option, resumable
 
 _column_option = click.option(
     "--column",
@@ -40,6 +40,7 @@ _column_option = click.option(
 @click.option("--temperature", type=float, help="The judge's.  [default: 0, or the endpoint's own]")
 @template_args_option
 @generation_options
+@gpus_option
 @overwrite_option
 @json_option
 def grade(as_json: bool, **options: Any) -> None:

@@ -7,7 +7,7 @@ import click
 from wtv.cli.common import command, show
 from wtv.cli.forcing import model_option
 from wtv.cli.memorization import exposure_options, parts_option, scoring_options
-from wtv.cli.running import resumable
+from wtv.cli.running import resumable, same_command
 
 
 @command()
@@ -29,7 +29,6 @@ def audit(input: str, as_json: bool, **settings: Any) -> None:
     """
     from wtv.jobs.audit.command import audit as run
 
-    with resumable("To resume, run the same command."):  # --overwrite keeps the scores too
+    with resumable(f"To resume, run {same_command(settings['overwrite'])}."):
         result = run(input, **settings)
-    if result.verdict:  # under torchrun, the first worker prints
-        show(result, as_json)
+    show(result, as_json)

@@ -1,5 +1,6 @@
 """`wtv lens`, `wtv trace` and `wtv patch`: the commands that force an answer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ from wtv.cli import common
 from wtv.cli.common import command, options, show
 from wtv.cli.geometry_options import layers_option, plot_option
 from wtv.cli.intervention import ablate_options
-from wtv.cli.running import resumable, same_command, server_options
+from wtv.cli.running import gpus_option, resumable, same_command, server_options
 
 model_option = click.option("--model", required=True, help="A hub name or a folder.")
 cue_option = click.option(
@@ -30,10 +31,10 @@ shared_options = options(
 )
 
 
-def _show(result: Any, as_json: bool) -> None:
-    """Under torchrun, only the first worker has a result."""
-    if len(result.table):
-        show(result, as_json)
+def _run(job: Callable[[], Any], overwrite: bool, as_json: bool) -> None:
+    with resumable(f"To resume, run {same_command(overwrite)}."):
+        result = job()
+    show(result, as_json)
 
 
 @command()
@@ -53,7 +54,7 @@ def lens(input: str, as_json: bool, **settings: Any) -> None:
     """
     from wtv.jobs.lens import lens as run
 
-    _show(run(input, **settings), as_json)
+    _run(lambda: run(input, **settings), settings["overwrite"], as_json)
 
 
 @command()
@@ -78,8 +79,7 @@ def trace(answers: str, as_json: bool, **settings: Any) -> None:
     """
     from wtv.jobs.trace import trace as run
 
-    with resumable(f"To resume, run {same_command(settings['overwrite'])}."):
-        _show(run(answers, **settings), as_json)
+    _run(lambda: run(answers, **settings), settings["overwrite"], as_json)
 
 
 @command()
@@ -93,6 +93,7 @@ def trace(answers: str, as_json: bool, **settings: Any) -> None:
 )
 @click.option("--out", metavar="FILE", help="Save a row for each variant, layer and place.")
 @common.seed_option
+@gpus_option
 @shared_options
 def patch(variants: str, as_json: bool, **settings: Any) -> None:
     """Find which states carry the original's answer.
@@ -102,4 +103,4 @@ def patch(variants: str, as_json: bool, **settings: Any) -> None:
     """
     from wtv.jobs.patch import patch as run
 
-    show(run(variants, **settings), as_json)
+    _run(lambda: run(variants, **settings), settings["overwrite"], as_json)

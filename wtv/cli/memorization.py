@@ -79,8 +79,6 @@ def memorization(input: str, as_json: bool, **settings: Any) -> None:
 
     with resumable(f"To resume, run {same_command(settings['overwrite'])}."):
         scores = run(input, **settings)
-    if scores.empty:  # under torchrun, the first worker prints
-        return
     if not as_json:
         scores = scores.nlargest(SHOWN_ROWS, "exposure").filter(SHOWN_COLUMNS)
         scores["problem"] = scores["problem"].str.slice(0, 50)

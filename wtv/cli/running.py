@@ -1,5 +1,6 @@
 """What the long-running commands share: options for answers and endpoints, and an orderly stop."""
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ endpoint_options = options(
         help="Seconds to wait for a reply.  [default: a day at vLLM or SGLang, 1800 elsewhere]",
     ),
 )
+gpus_option = click.option("--gpus", type=POSITIVE, help="Start N workers on this node.")
 tokenizer_option = click.option(
     "--tokenizer",
     metavar="NAME",
@@ -86,7 +88,10 @@ def same_command(overwrite: bool) -> str:
 
 @contextmanager
 def resumable(advice: str) -> Iterator[None]:
-    """A scheduler's SIGTERM ends a run as Ctrl-C does, with its finished work stored."""
+    """A scheduler's SIGTERM ends a run as Ctrl-C does, with its finished work stored.
+
+    Under torchrun, every worker but the first ends with the block, so a result is printed once.
+    """
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -97,3 +102,5 @@ def resumable(advice: str) -> Iterator[None]:
         raise WorkerLost(advice) from error
     finally:
         signal.signal(signal.SIGTERM, before)
+    if os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0":
+        raise SystemExit(0)

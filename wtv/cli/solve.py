@@ -69,8 +69,6 @@ def solve(as_json: bool, **options: Any) -> None:
     again = same_command(options["overwrite"])
     with resumable(f"The answers so far are safe: {again} resumes."):
         summary = solve(**options)
-    if not summary:  # under torchrun, the first worker speaks for all
-        return
     emit([summary], as_json)
     if summary["failed"] and not options["write_batch"]:
         again = "--write-batch" if options["read_batch"] else again

@@ -18,7 +18,11 @@ HASHED = {
     "prompt": "the prompt (--prompt, --system, --template, --template-args or a limit on tokens)",
     "steering": "the steering or ablation",
     "tokens": "the tokenizer's output",
+    "tokenizer": "the tokenizer or its chat template",
 }
+LABELS = {"served": "model", "loaded": "model that the server has loaded"}
+# Not every released file records these. A file without one does not differ in it.
+OPTIONAL = ("tokenizer", "loaded")
 
 
 def digest(value: Any) -> str:
@@ -40,6 +44,7 @@ class Identity:
     precision: str | None = None
     server: str | None = None
     served: str | None = None  # the model's name at that server
+    tokenizer: str | None = None
     prompt: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -62,6 +67,7 @@ class Identity:
         """How this run differs from the one whose `parts` were stored, in words."""
         own = self.parts
         names = [name for name in {**own, **stored} if own.get(name) != stored.get(name)]
+        names = [name for name in names if name in stored or name not in OPTIONAL]
         if names != ["tokens"]:  # they follow from the other parts
             names = [name for name in names if name != "tokens"]
         return [_difference(name, stored.get(name), own.get(name)) for name in names]
@@ -92,8 +98,7 @@ def stored_parts(
 def _difference(name: str, then: Any, now: Any) -> str:
     if name in HASHED:
         return HASHED[name]
-    label = "model" if name == "served" else name
-    return f"the {label} ({_shown(then)} there, {_shown(now)} now)"
+    return f"the {LABELS.get(name, name)} ({_shown(then)} there, {_shown(now)} now)"
 
 
 def _shown(value: Any) -> Any:

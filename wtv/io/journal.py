@@ -2,18 +2,20 @@
 
 import json
 import os
+import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from wtv.errors import WtvError
 from wtv.io.files import naming_full_disk, replacing
-from wtv.io.identity import Identity
 from wtv.io.lock import check_locks
 
 Row = dict[str, Any]
+
+_KEYED_START = b'{"key": "' + b"0" * 64 + b'"'  # with any hexadecimal digits
 
 
 class Journal:
@@ -106,30 +108,52 @@ class Journal:
 
 
 class KeyedJournal:
-    """Results that took time or money, each kept under its item and the identity of its run.
+    """Results that took time or money, each under a key from `Identity.key`.
 
-    An item is anything that JSON can hold. Results of other runs stay in the file, unseen.
+    Without a `path` they are only held in memory. The caller holds the lock.
     """
 
-    def __init__(self, path: Path, identity: Identity) -> None:
-        self.path = path
-        self._identity = identity
-        self._journal = Journal(path)
-        self._results = {row.get("key"): row.get("result") for _, row in self._journal.read()}
+    def __init__(self, path: Path | None) -> None:
+        self.results: dict[str, Any] = {}
+        self._journal = Journal(path) if path else None
+        if path and self._journal:
+            _require_keyed(path, _begins_as_keyed(path))
+            for _, row in self._journal.read():
+                _require_keyed(path, row.keys() == {"key", "result"})
+                self.results[row["key"]] = row["result"]
 
-    def get(self, item: Any) -> Any:
-        """The latest result for the item, or None."""
-        return self._results.get(self._identity.key(item))
+    def put_all(self, results: Mapping[str, Any]) -> None:
+        """Return once the results are on disk. Any thread may call it."""
+        # They are held as a resumed run will read them.
+        plain = json.loads(json.dumps(results, default=lambda array: array.tolist()))
+        if self._journal:
+            self._journal.extend({"key": key, "result": result} for key, result in plain.items())
+        self.results.update(plain)
 
-    def put(self, item: Any, result: Any) -> None:
-        """Return once the result is on disk. Any thread may call it."""
-        self.put_all([(item, result)])
+    def discard(self) -> None:
+        self.results = {}
+        if self._journal:
+            check_locks()
+            self._journal.path.unlink(missing_ok=True)
+            self._journal = Journal(self._journal.path)
 
-    def put_all(self, results: Iterable[tuple[Any, Any]]) -> None:
-        """Store several items with their results, and wait for the disk only once."""
-        keyed = {self._identity.key(item): result for item, result in results}
-        self._journal.extend({"key": key, "result": result} for key, result in keyed.items())
-        self._results.update(keyed)
+
+def _begins_as_keyed(path: Path) -> bool:
+    """A kill may have left any part of the first row, and a crash of the machine zeros."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_KEYED_START)).rstrip(b"\0")
+    except FileNotFoundError:
+        return True
+    return _KEYED_START.startswith(start[:9] + re.sub(rb"[0-9a-f]", b"0", start[9:]))
+
+
+def _require_keyed(path: Path, is_keyed: bool) -> None:
+    if not is_keyed:
+        raise WtvError(
+            f"wtv keeps its unfinished work in {path}, and did not write the file of that name. "
+            "Move it, or choose another --out."
+        )
 
 
 def _line(row: Row) -> bytes:

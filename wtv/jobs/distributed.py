@@ -1,4 +1,4 @@
-"""The processes that share one job, and the distribution of work among them.
+"""The processes that share one job: how they start, find their cards and exchange messages.
 
 Only small messages pass between them, over gloo. Any number of workers can resume a run. Under
 tensor parallelism, each K workers are a group: they hold one model, and are given the same work.
@@ -13,15 +13,13 @@ import signal
 import tempfile
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,12 +29,9 @@ from wtv.engine.model.loading import cards_of, choose_device
 from wtv.engine.model.tensor_parallel import PATIENCE, SILENCE, OutOfStep
 from wtv.errors import WorkerLost, WtvError
 from wtv.options import ModelOptions
-from wtv.progress import progress
 
 PULSE_SECONDS = 0.25
-STORE_SECONDS = 0.25
 
-Item = TypeVar("Item")
 Made = TypeVar("Made")
 
 _channels = itertools.count()  # every worker opens the same ones, in the same order
@@ -291,102 +286,3 @@ def _with_workers(job: Callable[[Workers], Made], tensor_parallel: int) -> Made:
             "Raise --tensor-parallel, or lower --batch-tokens where the command has it."
         ) from cause
     raise cause if isinstance(cause, WtvError) else WorkerLost() from cause
-
-
-def share_out(
-    workers: Workers,
-    todo: Sequence[Item],
-    work: Callable[[list[Item]], Iterable[Made]],
-    store: Callable[[list[Made]], None] | None,
-    unit: str,
-) -> None:
-    """Deal the first worker's `todo` out to the groups in turn. Every worker calls this.
-
-    `work` yields one result an item, in any order. A helper thread of the first worker gives
-    `store` what all have finished, a few times a second, so the model never waits for the disk.
-    After an error or Ctrl-C, what has been finished is still stored.
-    """
-    todo = workers.from_first(todo)
-    if not todo:
-        return
-    own = list(todo[workers.group :: workers.groups])
-    shown = progress(len(todo), unit) if workers.rank == 0 else nullcontext()
-    with shown as advance:
-        relay: _Relay[Made] = _Relay(workers, store, advance)
-        try:
-            relay.start()
-            for made in work(own) if own else ():
-                if workers.reports:
-                    relay.finished.append(made)
-                if relay.error:
-                    break
-            relay.stop()
-        except BaseException:
-            relay.has_failed = True
-            relay.stop()
-            raise
-    if relay.error:
-        raise relay.error
-
-
-class _Relay(Generic[Made]):
-    """Takes results from this worker's model to the first worker's disk.
-
-    Ctrl-C can strike between any two steps of the main thread, and would leave a lock held. So
-    the two threads share only flags and queues that need none.
-    """
-
-    def __init__(
-        self,
-        workers: Workers,
-        store: Callable[[list[Made]], None] | None,
-        advance: Callable[[int], None] | None,
-    ) -> None:
-        self._workers, self._store, self._advance = workers, store, advance
-        self._alarm: SimpleQueue[None] = SimpleQueue()
-        self._has_started = self._has_ended = self._is_over = False
-        self.finished: deque[Made] = deque()
-        self.has_failed = False
-        self.error: BaseException | None = None
-
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="wtv-relay", daemon=True).start()
-        self._has_started = True
-
-    def stop(self) -> None:
-        """Wait until all that is finished has been stored."""
-        self._has_ended = True
-        self._alarm.put(None)
-        while self._has_started and not self._is_over:
-            time.sleep(0.001)
-
-    def _run(self) -> None:
-        try:
-            while not self._exchange():
-                pass
-        except BaseException as error:
-            self.error = error
-        self._is_over = True
-
-    def _exchange(self) -> bool:
-        """Returns whether every worker has ended."""
-        if not self._has_ended:
-            with suppress(Empty):
-                self._alarm.get(timeout=STORE_SECONDS)
-        has_ended, has_failed = self._has_ended, self.has_failed
-        own = [self.finished.popleft() for _ in range(len(self.finished))]
-        try:
-            reports = self._workers.gather((own, has_ended, has_failed))
-        except WorkerLost:
-            self._keep(own)
-            raise
-        results, ends, failures = zip(*reports, strict=True)
-        self._keep([made for part in results for made in part])
-        if any(failures):
-            raise WorkerLost
-        return all(ends)
-
-    def _keep(self, results: list[Made]) -> None:
-        if results and self._store and self._advance:  # only the first worker has both
-            self._store(results)
-            self._advance(len(results))

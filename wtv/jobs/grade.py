@@ -1,8 +1,9 @@
 """`wtv grade`: rules first, then a judge."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,11 @@ from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.jobs.judge import Judge, open_judge
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.opening import open_handle
+from wtv.jobs.judge import Judge
+from wtv.jobs.resumable import ResumableMap
+from wtv.jobs.workers import run_job
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
 
 log = logging.getLogger(__name__)
@@ -35,7 +40,7 @@ def grade(
     column: Sequence[str] | Mapping[str, str] = (),
     time_limit: float = TIME_LIMIT,
     workers: int | None = None,
-    judge: "ModelLike | None" = None,
+    judge: "ModelLike | ModelHandle | None" = None,
     judge_all: bool = False,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
@@ -53,6 +58,7 @@ def grade(
     trust_remote_code: bool = False,
     plain: bool = False,
     batch_size: int | None = None,
+    gpus: int | None = None,
     overwrite: bool = False,
 ) -> dict[str, int]:
     """Grade a file or a table of answers into `out`. The keywords are the command's options.
@@ -61,10 +67,10 @@ def grade(
     `wrong`, `undecided`, `cut_off`, `failed`, `no_reference` and `missing`, and a judge's own.
     """
     out = check_table_path(out, overwrite)
-    if judge is None and (base_url or reasoning_effort or extra_body or template_args):
+    if judge is None and (base_url or reasoning_effort or extra_body or template_args or gpus):
         raise WtvError(
-            "--base-url, --reasoning-effort, --extra-body and --template-args are a judge's. "
-            "Name it with --judge."
+            "--base-url, --reasoning-effort, --extra-body, --template-args and --gpus are a "
+            "judge's. Name it with --judge."
         )
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     file = read_answers(answers, column)
@@ -78,16 +84,31 @@ def grade(
             extra_body=extra_body or {},
         )
         loading = ModelOptions(revision, device, dtype, trust_remote_code, plain)
-        opened = open_judge(judge, endpoint, loading, sampling, template_args, batch_size)
+        model = open_handle(judge, loading, endpoint, scoring=False, batch_size=batch_size)
+        opened = Judge(model, loading, sampling, template_args)
+    rules = partial(grade_by_rules, file, time_limit, workers)
+    job = partial(_grade, file, rules, opened, judge_all, out, overwrite)
+    return run_job(job, [opened.model] if opened else [], gpus)
 
-    graded = grade_by_rules(file, time_limit, workers)
-    store = out.with_name(f"{out.stem}.reports.jsonl" if base_url else f".{out.name}.reports")
-    if opened:
-        graded = _judged(graded, opened, judge_all, store)
-    graded = [with_report(answer, judge_all) for answer in graded]
-    write_table(pd.DataFrame([answer.record for answer in graded], dtype=object), out, overwrite)
-    if opened and base_url is None:
-        store.unlink(missing_ok=True)  # it served to resume, and holds nothing that was paid for
+
+def _grade(
+    file: AnswerFile,
+    rules: Callable[[], list[Answer]],
+    judge: Judge | None,
+    judge_all: bool,
+    out: Path,
+    overwrite: bool,
+) -> dict[str, int]:
+    """--overwrite keeps a judge's reports: they follow from their texts, and may be paid for."""
+    stored = ResumableMap(None)
+    if judge and judge.model.source:
+        stored = ResumableMap.until_written([out], overwrite=False)
+    elif judge:
+        stored = ResumableMap(out.with_name(f"{out.stem}.reports.jsonl"))
+    with stored:
+        graded = _judged(rules(), judge, judge_all, stored) if judge else rules()
+        graded = [with_report(answer, judge_all) for answer in graded]
+        write_table(pd.DataFrame([own.record for own in graded], dtype=object), out, overwrite)
     return summarize(graded, file)
 
 
@@ -101,7 +122,9 @@ def _check_judging(file: AnswerFile, has_judge: bool, judge_all: bool) -> None:
         raise WtvError(f"--judge-all needs --judge, since {file.source} holds no reports.")
 
 
-def _judged(graded: list[Answer], judge: Judge, judge_all: bool, store: Path) -> list[Answer]:
+def _judged(
+    graded: list[Answer], judge: Judge, judge_all: bool, stored: ResumableMap
+) -> list[Answer]:
     """The answers with the judge's report wherever it is its turn."""
     records = [dict(answer.record) for answer in graded]
     asked: list[tuple[Record, Case]] = []
@@ -114,7 +137,7 @@ def _judged(graded: list[Answer], judge: Judge, judge_all: bool, store: Path) ->
         if wants_judge(answer, judge_all):
             reference, generation = answer.reference or "", answer.generation or ""
             asked.append((record, Case(answer.problem, reference, generation, answer.prompt)))
-    replies = judge.reports([case for _, case in asked], store) if asked else []
+    replies = judge.reports([case for _, case in asked], stored) if asked else []
     errors = []
     for (record, _), reply in zip(asked, replies, strict=True):
         record[columns.JUDGE], record[columns.JUDGE_RUN] = judge.name, judge.run

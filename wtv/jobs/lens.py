@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,15 +24,18 @@ from wtv.intervals import share
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.jobs.distributed import Workers, on_workers, share_out
+from wtv.io.identity import digest
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, cue_for, given_cue
 from wtv.jobs.forcing.reporting import percent
 from wtv.jobs.forcing.responses import Asked
-from wtv.jobs.forcing.scores import AnswerScore, score_answers, settled_from, steering_of, under
-from wtv.jobs.intervention import Ablation, load_ablation
+from wtv.jobs.forcing.scores import AnswerScore, Forced, score_answers, settled_from, steering_of
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.opening import open_handle
+from wtv.jobs.intervention import Ablation, Intervention, load_ablation
 from wtv.jobs.references import origins, require_references
-from wtv.jobs.scoring import Scorer, open_scorer
+from wtv.jobs.resumable import ResumableMap
+from wtv.jobs.workers import on_every_worker, run_job
 from wtv.labels.families import families
 from wtv.layers import LayerSpec, select_layers
 from wtv.options import ModelOptions
@@ -113,7 +117,7 @@ def _known(problems: pd.DataFrame, noun: str) -> str:
 def lens(
     input: Source | Problems,
     *,
-    model: ModelLike,
+    model: "ModelLike | ModelHandle",
     layers: LayerSpec = "all",
     cue: CueLike = None,
     ablate: PathLike | None = None,
@@ -140,10 +144,9 @@ def lens(
     """Force each problem's reference answer, and read it out of every layer.
 
     `out` saves the result's `problems`, which serves as labels. `cue` may be another result's
-    `.cue`. The keywords are the options of `wtv lens`. Of several workers under torchrun, all but
-    the first get an empty result.
+    `.cue`. The keywords are the options of `wtv lens`. With `out`, a stopped run resumes.
     """
-    run = _Run(
+    job = _LensJob(
         outputs=Outputs(plot, out, overwrite),
         cue=given_cue(cue),
         ablation=load_ablation(ablate, concept, random_direction),
@@ -151,64 +154,81 @@ def lens(
         problems=require_references(
             read_responses(input, column=column, limit=limit, shuffle=shuffle), "The lens"
         ),
-        model=model,
-        options=ModelOptions(revision, device, dtype, trust_remote_code, plain),
+        model=open_handle(model, ModelOptions(revision, device, dtype, trust_remote_code, plain)),
         layers=layers,
     )
-    return on_workers(gpus, device, model, run.on_worker, tensor_parallel)
+    return run_job(job.run, [job.model], gpus, tensor_parallel)
 
 
 @dataclass(frozen=True)
-class _Run:
+class _LensJob:
     outputs: Outputs
     cue: Given
     ablation: Ablation | None
     style: PromptStyle
     problems: Problems
-    model: ModelLike
-    options: ModelOptions
+    model: ModelHandle
     layers: LayerSpec
 
-    def on_worker(self, workers: Workers) -> Lens:
-        """Every worker calls this. Only the first one writes."""
-        scorer = open_scorer(self.model, workers.place(self.options))
+    def run(self) -> Lens:
+        model, outputs = self.model, self.outputs
         if self.ablation:
-            self.ablation.directions.check_model(scorer.name, scorer.identity.weights)
-        asked = Asked.of(self.problems, scorer.tokenizer, self.style)
-        layers = _Layers.of(scorer.require_local("The lens").load(), self.layers)
-        cue = cue_for(scorer, self.problems, asked.sequences, self.style, self.cue)
-        cue = workers.from_first(cue)
-        scores = self._scores(workers, scorer, asked, cue, layers.read)
-        if workers.rank > 0:
-            return Lens(pd.DataFrame(), [], pd.DataFrame())
-        if not scores:
-            raise WtvError("The model's context has no room for the cue behind any problem.")
+            self.ablation.directions.check_model(model.name, model.identity.weights)
+        asked = Asked.of(self.problems, model.tokenizer, self.style)
         problems = asked.sequences.problems
-        by_problem = _by_problem(problems, scores, layers, cue)
-        by_problem = reporting.with_origin(by_problem, scorer, cue)
-        findings = lens_findings(by_problem, len(problems) - len(scores), cue)
-        if self.ablation and cue.fits is not False:
-            findings[0] = f"{self.ablation.in_words} {findings[0]}"
-        findings += reporting.other_models(self.problems, scorer)
-        found = Lens(_by_layer(problems, scores, layers), findings, by_problem, cue)
-        self.outputs.save(by_problem, found.figure)
+        with ResumableMap.until_written([outputs.out, outputs.plot], outputs.overwrite) as stored:
+            layers, cue = on_every_worker(partial(self._layers_and_cue, asked))
+            scores = self._scores(stored, asked.forced(cue.cue), layers.read)
+            if not scores:
+                raise WtvError("The model's context has no room for the cue behind any problem.")
+            by_problem = reporting.with_origin(
+                _by_problem(problems, scores, layers, cue), model, cue
+            )
+            findings = lens_findings(by_problem, len(problems) - len(scores), cue)
+            if self.ablation and cue.fits is not False:
+                findings[0] = f"{self.ablation.in_words} {findings[0]}"
+            findings += reporting.other_models(self.problems, model)
+            found = Lens(_by_layer(problems, scores, layers), findings, by_problem, cue)
+            outputs.save(by_problem, found.figure)
         return found
 
+    def _layers_and_cue(self, asked: Asked) -> tuple["_Layers", CheckedCue]:
+        layers = _Layers.of(self.model.require_local("The lens").load(), self.layers)
+        return layers, cue_for(self.model, self.problems, asked.sequences, self.style, self.cue)
+
     def _scores(
-        self, workers: Workers, scorer: Scorer, asked: Asked, cue: CheckedCue, layers: list[str]
+        self, stored: ResumableMap, forced: dict[int, Forced], layers: list[str]
     ) -> dict[int, AnswerScore]:
         """By row, in rising order."""
-        forced = asked.forced(cue.cue)
-        steering = steering_of(self.problems, scorer)
+        steering = steering_of(self.problems, self.model)
+        changes = [change and change.identity for change in (steering, self.ablation)]
+        identity = self.model.identity.with_settings(layers=layers, steering=changes)
+        keys = {
+            row: digest([own.start.tolist(), own.lead, own.spellings, own.after])
+            for row, own in forced.items()
+        }
+        by_key = {key: forced[row] for row, key in keys.items()}
+        work = partial(_score, self.model, steering, self.ablation, layers, by_key)
+        scores = {
+            key: AnswerScore(np.array(log_p), np.array(rank), spelling)
+            for key, (log_p, rank, spelling) in stored.map(
+                work, by_key, identity, "problems"
+            ).items()
+        }
+        return {row: scores[key] for row, key in keys.items() if key in scores}
 
-        def work(rows: list[int]) -> Iterator[tuple[int, AnswerScore]]:
-            with under(steering, scorer), under(self.ablation, scorer):
-                for at, score in score_answers(scorer, [forced[row] for row in rows], layers):
-                    yield rows[at], score
 
-        scores: list[tuple[int, AnswerScore]] = []
-        share_out(workers, list(forced), work, scores.extend, "problems")
-        return dict(sorted(scores, key=lambda pair: pair[0]))
+def _score(
+    model: ModelHandle,
+    steering: Intervention | None,
+    ablation: Ablation | None,
+    layers: list[str],
+    forced: dict[str, Forced],
+    keys: list[str],
+) -> Iterator[tuple[str, tuple]]:
+    with model.under(steering), model.under(ablation):
+        for at, score in score_answers(model, [forced[key] for key in keys], layers):
+            yield keys[at], (score.log_p, score.rank, score.spelling)
 
 
 @dataclass(frozen=True)

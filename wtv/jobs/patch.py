@@ -1,7 +1,8 @@
 """`wtv patch`: run each variant with its original's states put in, by layer and site."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +11,8 @@ import pandas as pd
 from wtv.analysis.result import Outputs, Result
 from wtv.analysis.wording import counted
 from wtv.answers.layouts import read_responses
-from wtv.engine.model.loading import Model
 from wtv.engine.model.source import ModelLike
-from wtv.engine.patching import Margins, run_experiments
+from wtv.engine.patching import run_experiments
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError, listing
 from wtv.figures.colours import BLUE, GREY
@@ -23,23 +23,27 @@ from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
 from wtv.jobs.forcing import reporting
-from wtv.jobs.forcing.cues import CheckedCue, CueLike, cue_for, given_cue
+from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, cue_for, given_cue
 from wtv.jobs.forcing.pairs import (
     CONTROL_DONOR,
     ORIGINAL_DONOR,
     Pair,
+    Twins,
     pairs_of,
     require_context,
     twins_of,
 )
 from wtv.jobs.forcing.responses import Asked
-from wtv.jobs.forcing.scores import steering_of, under
-from wtv.jobs.scoring import open_scorer
+from wtv.jobs.forcing.scores import steering_of
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.opening import open_handle
+from wtv.jobs.intervention import Intervention
+from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.sequences import answered
+from wtv.jobs.workers import run_job
 from wtv.layers import LayerSpec, select_layers, split_spec
 from wtv.options import ModelOptions
 from wtv.problems.table import Problems
-from wtv.progress import progress
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +56,7 @@ WHERE = {
     "all": "all tokens",
 }
 FEWEST_SOLVED = 5  # pairs, for a conclusion
-VARIANTS_A_PART = 256  # each is spelled out once for every patch
+VARIANTS_PER_PART = 256  # each is spelled out once for every patch
 
 LINES = (("restored", "the original's states", BLUE), ("control", "an unrelated problem's", GREY))
 
@@ -177,7 +181,7 @@ def _site_finding(where: str, means: pd.DataFrame, rows: pd.DataFrame) -> str:
 def patch(
     variants: Source | Problems,
     *,
-    model: ModelLike,
+    model: "ModelLike | ModelHandle",
     layers: LayerSpec = "all",
     where: str | Sequence[str] = "changed,rest,last",
     cue: CueLike = None,
@@ -193,6 +197,7 @@ def patch(
     dtype: str = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
+    gpus: int | None = None,
     seed: int = 0,
     plot: PathLike | None = None,
     out: PathLike | None = None,
@@ -201,7 +206,7 @@ def patch(
     """Measure how far the original's states bring its answer back into a variant's run.
 
     Only variants with another answer count, and `limit` counts those. The keywords are the
-    options of `wtv patch`.
+    options of `wtv patch`. With `out`, a stopped run resumes.
     """
     outputs = Outputs(plot, out, overwrite)
     sites = list(dict.fromkeys(split_spec(where)))
@@ -212,48 +217,94 @@ def patch(
     problems = read_responses(variants, column=column)
     problems = answered(problems) if "response" in problems.roles else problems
     twins = twins_of(problems, limit, shuffle, seed)
-    scorer = open_scorer(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
-    asked = Asked.of(twins.problems, scorer.tokenizer, style)
-    loaded = scorer.require_local("Patching").load()
-    chosen = select_layers(layers, loaded.anatomy.layers, len(loaded.anatomy.layers) - 2)
-
-    checked = cue_for(scorer, problems, asked.sequences, style, given)
-    with under(steering_of(problems, scorer), scorer):
-        pairs = list(pairs_of(twins, asked, scorer, checked.cue))
-        if not pairs:
-            raise WtvError("Every answer begins with the other one. End --cue with a full stop.")
-        require_context(pairs, loaded.context)
-        table = reporting.with_origin(_restored(loaded, pairs, chosen, sites), scorer, checked)
-    means = mean_restored(table)
-    findings = reporting.with_cue(patch_findings(table, means), checked)
-    found = Patching(table, findings + reporting.other_models(problems, scorer), means, checked)
-    outputs.save(table, found.figure)
-    return found
+    handle = open_handle(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
+    job = _PatchJob(handle, problems, twins, style, given, layers, sites, outputs)
+    return run_job(job.run, [handle], gpus)
 
 
-def _restored(
-    model: Model, pairs: list[Pair], layers: Sequence[str], sites: Sequence[str]
-) -> pd.DataFrame:
-    tables = []
-    with progress(len(pairs), "variants") as advance:
-        for start in range(0, len(pairs), VARIANTS_A_PART):
-            part = pairs[start : start + VARIANTS_A_PART]
-            experiments = [pair.experiment(layers, sites) for pair in part]
-            for pair, margins in zip(part, run_experiments(model, experiments), strict=True):
-                tables.append(_records(pair, margins, layers, sites))
-                advance(1)
-    table = pd.concat(tables, ignore_index=True)
-    blocks = len(model.anatomy.layers) - 2
-    table.insert(2, "depth", [depth_of(layer, blocks) for layer in table["layer"]])
-    return table
+@dataclass(frozen=True)
+class _PatchJob:
+    model: ModelHandle
+    problems: Problems
+    twins: Twins
+    style: PromptStyle
+    cue: Given
+    layers: LayerSpec
+    sites: list[str]
+    outputs: Outputs
+
+    def run(self) -> Patching:
+        model, outputs = self.model, self.outputs
+        asked = Asked.of(self.twins.problems, model.tokenizer, self.style)
+        loaded = model.require_local("Patching").load()
+        blocks = len(loaded.anatomy.layers) - 2
+        layers = select_layers(self.layers, loaded.anatomy.layers, blocks)
+        with ResumableMap.until_written([outputs.out, outputs.plot], outputs.overwrite) as stored:
+            cue = cue_for(model, self.problems, asked.sequences, self.style, self.cue)
+            steering = steering_of(self.problems, model)
+            with model.under(steering):
+                pairs = list(pairs_of(self.twins, asked, model, cue.cue))
+            if not pairs:
+                raise WtvError(
+                    "Every answer begins with the other one. End --cue with a full stop."
+                )
+            require_context(pairs, loaded.context)
+            table = self._restored(stored, pairs, layers, steering)
+            table.insert(2, "depth", [depth_of(layer, blocks) for layer in table["layer"]])
+            table = reporting.with_origin(table, model, cue)
+            means = mean_restored(table)
+            findings = reporting.with_cue(patch_findings(table, means), cue)
+            findings += reporting.other_models(self.problems, model)
+            found = Patching(table, findings, means, cue)
+            outputs.save(table, found.figure)
+        return found
+
+    def _restored(
+        self,
+        stored: ResumableMap,
+        pairs: list[Pair],
+        layers: list[str],
+        steering: Intervention | None,
+    ) -> pd.DataFrame:
+        settings = {
+            "layers": layers,
+            "where": self.sites,
+            "steering": steering and steering.identity,
+        }
+        keys = [pair.key for pair in pairs]
+        work = partial(
+            _patch, self.model, steering, layers, self.sites, dict(zip(keys, pairs, strict=True))
+        )
+        found = stored.map(work, keys, self.model.identity.with_settings(**settings), "variants")
+        rows = zip(pairs, keys, strict=True)
+        tables = [_records(pair, found[key], layers, self.sites) for pair, key in rows]
+        return pd.concat(tables, ignore_index=True)
+
+
+def _patch(
+    model: ModelHandle,
+    steering: Intervention | None,
+    layers: list[str],
+    sites: list[str],
+    pairs: dict[str, Pair],
+    keys: list[str],
+) -> Iterator[tuple[str, tuple]]:
+    """Yield each pair's gap, and the share of it that each patch restores."""
+    loaded = model.require_local("Patching").load()
+    with model.under(steering):
+        for start in range(0, len(keys), VARIANTS_PER_PART):
+            part = keys[start : start + VARIANTS_PER_PART]
+            experiments = [pairs[key].experiment(layers, sites) for key in part]
+            for key, margins in zip(part, run_experiments(loaded, experiments), strict=True):
+                gap = margins.donors[ORIGINAL_DONOR] - margins.unpatched
+                yield key, (gap, (margins.patched - margins.unpatched) / (gap or np.nan))
 
 
 def _records(
-    pair: Pair, margins: Margins, layers: Sequence[str], sites: Sequence[str]
+    pair: Pair, result: list[Any], layers: Sequence[str], sites: Sequence[str]
 ) -> pd.DataFrame:
-    gap = margins.donors[ORIGINAL_DONOR] - margins.unpatched
-    shares = (margins.patched - margins.unpatched) / (gap or np.nan)
-    shares = shares.reshape(len(sites), len(margins.donors), len(layers))
+    gap, restored = result
+    shares = np.reshape(restored, (len(sites), -1, len(layers)))  # the middle axis is the donor
     return pd.DataFrame(
         {
             "id": pair.id,

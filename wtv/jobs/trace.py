@@ -2,10 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,24 +16,23 @@ from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import Cue
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
-from wtv.io.export import check_table_path
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.io.identity import digest
-from wtv.io.journal import KeyedJournal
-from wtv.io.lock import Lock
-from wtv.jobs.distributed import Workers, on_workers, share_out
+from wtv.io.identity import Identity, digest
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, best_cue, given_cue, sample_of
 from wtv.jobs.forcing.curves import Trace
 from wtv.jobs.forcing.responses import Response, responses_of
-from wtv.jobs.forcing.scores import Forced, score_answers, settled_from, steering_of, under
+from wtv.jobs.forcing.scores import Forced, score_answers, settled_from, steering_of
 from wtv.jobs.forcing.spellings import Spellings, reference_spellings, spellings
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.intervention import Intervention
 from wtv.jobs.references import origins
-from wtv.jobs.scoring import Scorer, open_scorer
+from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.sequences import problem_sequences
+from wtv.jobs.workers import run_job
 from wtv.labels.families import families
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
 from wtv.problems.table import Problems
@@ -43,7 +40,7 @@ from wtv.problems.table import Problems
 ANSWERS = ("reference", "own", "original")
 
 # Each cut's sequence is spelled out whole. This bounds the ids that are held at once.
-TOKENS_A_PART = 1 << 24
+TOKENS_PER_PART = 1 << 24
 
 # For each cut, by the answer's name: its log-probability and its rank.
 Scores = list[dict[str, tuple[float, int]]]
@@ -53,7 +50,7 @@ Scores = list[dict[str, tuple[float, int]]]
 def trace(
     answers: Source | Problems,
     *,
-    model: "ModelLike | Scorer",
+    model: "ModelLike | ModelHandle",
     out: PathLike,
     cuts: int = 11,
     cue: CueLike = None,
@@ -83,15 +80,12 @@ def trace(
     """Score forced answers at `cuts` places of each response, and write the table to `out`.
 
     A stopped run resumes. `cue` may be another result's `.cue`. The keywords are the options of
-    `wtv trace`. Of several workers under torchrun, all but the first get an empty result.
+    `wtv trace`.
     """
-    out = check_table_path(out, overwrite)
     outputs = Outputs(plot, out, overwrite)
     if not 2 <= cuts <= 101:
         raise WtvError(f"--cuts must lie between 2 and 101, not at {cuts}.")
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
-    if endpoint and (gpus or tensor_parallel > 1):
-        raise WtvError("--gpus and --tensor-parallel need a local model. Leave out --base-url.")
     given = given_cue(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)
     problems = read_responses(answers, column=column, limit=limit, shuffle=shuffle)
@@ -101,9 +95,32 @@ def trace(
             "with --column response=NAME. `wtv lens` forces an answer without a response."
         )
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
-    opener = partial(open_scorer, model, endpoint=endpoint, tokenizer=tokenizer)
-    run = _Run(problems, style, given, cuts, opener, options, out, outputs)
-    return on_workers(gpus, device, model, run.on_worker, tensor_parallel)
+    handle = open_handle(model, options, endpoint, tokenizer)
+    handle.require_scores()
+    job = partial(_trace, handle, problems, style, given, cuts, outputs)
+    return run_job(job, [handle], gpus, tensor_parallel)
+
+
+def _trace(
+    model: ModelHandle,
+    rows: Problems,
+    style: PromptStyle,
+    given: Given,
+    cuts: int,
+    outputs: Outputs,
+) -> Trace:
+    sequences = problem_sequences(rows, model.tokenizer, style)
+    problems = sequences.problems
+    items = _items(problems, responses_of(sequences, model.tokenizer), cuts)
+    tracer = _Tracer(model, steering_of(problems, model))
+    with ResumableMap.until_written([outputs.out, outputs.plot], outputs.overwrite) as stored:
+        cue = tracer.cue(stored, [items[row] for row in sample_of(problems)], given)
+        table = _table(problems, items, tracer.scores(stored, items, cue.cue), cue)
+        found = Trace.of(reporting.with_origin(table, model, cue), cue)
+        notes = reporting.other_models(problems, model) + reporting.rank_notes(model)
+        found = replace(found, findings=found.findings + notes)
+        outputs.save(found.table, found.figure)
+    return found
 
 
 @dataclass(frozen=True)
@@ -125,45 +142,6 @@ class _Item:
         return spelled * sum(self.response.start + count for count in self.cuts)
 
 
-@dataclass(frozen=True)
-class _Run:
-    problems: Problems
-    style: PromptStyle
-    cue: Given
-    cuts: int
-    open: "partial[Scorer]"  # from the options, once a worker has its cards
-    options: ModelOptions
-    out: Path
-    outputs: Outputs
-
-    @property
-    def journal_path(self) -> Path:
-        return self.out.with_name(self.out.name + ".partial")
-
-    def on_worker(self, workers: Workers) -> Trace:
-        """Every worker calls this. Only the first one writes."""
-        scorer = self.open(workers.place(self.options))
-        sequences = problem_sequences(self.problems, scorer.tokenizer, self.style)
-        problems = sequences.problems
-        items = _items(problems, responses_of(sequences, scorer.tokenizer), self.cuts)
-        steering = steering_of(problems, scorer)
-        identity = scorer.identity.with_settings(steering=steering and steering.identity)
-        with Lock(self.out) if workers.rank == 0 else nullcontext():
-            journal = KeyedJournal(self.journal_path, identity) if workers.rank == 0 else None
-            tracer = _Tracer(workers, scorer, steering, journal)
-            cue = tracer.cue([items[row] for row in sample_of(problems)], self.cue)
-            scores = tracer.scores(items, cue.cue)
-            if journal is None:
-                return Trace(pd.DataFrame(), [])
-            table = _table(problems, items, scores, cue)
-            found = Trace.of(reporting.with_origin(table, scorer, cue), cue)
-            notes = [*reporting.other_models(problems, scorer), *filter(None, [scorer.ranks_note])]
-            found = replace(found, findings=found.findings + notes)
-            self.outputs.save(found.table, found.figure)
-            journal.path.unlink(missing_ok=True)
-        return found
-
-
 def _items(problems: Problems, responses: list[Response], cuts: int) -> list[_Item]:
     items = []
     rows = zip(responses, reference_spellings(problems), origins(problems), strict=True)
@@ -182,41 +160,36 @@ def _items(problems: Problems, responses: list[Response], cuts: int) -> list[_It
 
 @dataclass(frozen=True)
 class _Tracer:
-    """What the journal has is not scored again. Only the first worker has one."""
-
-    workers: Workers
-    scorer: Scorer
+    model: ModelHandle
     steering: Intervention | None  # under which the responses were made
-    journal: KeyedJournal | None
 
-    def cue(self, sample: list[_Item], given: Given) -> CheckedCue:
+    @property
+    def identity(self) -> Identity:
+        return self.model.identity.with_settings(steering=self.steering and self.steering.identity)
+
+    def cue(self, stored: ResumableMap, sample: list[_Item], given: Given) -> CheckedCue:
         if isinstance(given, CheckedCue):
             return given
         key = ["cue", given and asdict(given), [item.key for item in sample]]
-        record = self.workers.from_first(self.journal and self.journal.get(key))
-        if record is None:
-            with under(self.steering, self.scorer):
-                checked = best_cue(self.scorer, [item.response for item in sample], given)
-            record = self.workers.from_first(checked.record)
-            if self.journal:
-                self.journal.put(key, record)
-        return CheckedCue.from_record(record)
+        choose = partial(self._best_cue, [item.response for item in sample], given)
+        return CheckedCue.from_record(stored.once(choose, key, self.identity))
 
-    def scores(self, items: list[_Item], cue: Cue) -> list[Scores]:
-        by_key = {digest([asdict(cue), item.key]): item for item in items}
-        journal = self.journal
+    def _best_cue(self, responses: list[Response], given: Cue | None) -> dict[str, Any]:
+        with self.model.under(self.steering):
+            return best_cue(self.model, responses, given).record
 
-        def work(keys: list[str]) -> Iterator[tuple[str, Scores]]:
-            with under(self.steering, self.scorer):
-                for part in _parts({key: by_key[key] for key in keys}):
-                    yield from self._score(part, cue)
+    def scores(self, stored: ResumableMap, items: list[_Item], cue: Cue) -> list[Scores]:
+        keys = [digest([asdict(cue), item.key]) for item in items]
+        work = partial(self._score_all, dict(zip(keys, items, strict=True)), cue)
+        scores = stored.map(work, keys, self.identity, "responses")
+        return [scores[key] for key in keys]
 
-        if journal is None:
-            share_out(self.workers, [], work, None, "responses")
-            return []
-        todo = [key for key in by_key if journal.get(key) is None]
-        share_out(self.workers, todo, work, journal.put_all, "responses")
-        return [journal.get(digest([asdict(cue), item.key])) for item in items]
+    def _score_all(
+        self, items: dict[str, _Item], cue: Cue, keys: list[str]
+    ) -> Iterator[tuple[str, Scores]]:
+        with self.model.under(self.steering):
+            for part in _parts({key: items[key] for key in keys}):
+                yield from self._score(part, cue)
 
     def _score(self, part: dict[str, _Item], cue: Cue) -> Iterator[tuple[str, Scores]]:
         """Yield each response's key and scores as soon as they are all there."""
@@ -229,7 +202,7 @@ class _Tracer:
                 forced += [replace(at_cut, spellings=own) for own in item.answers.values()]
         scores: dict[str, Scores] = {key: [{} for _ in item.cuts] for key, item in part.items()}
         waiting = Counter(key for key, _, _ in asked)
-        for number, score in score_answers(self.scorer, forced):
+        for number, score in score_answers(self.model, forced):
             key, cut, name = asked[number]
             scores[key][cut][name] = (float(score.log_p[0]), int(score.rank[0]))
             waiting[key] -= 1
@@ -244,7 +217,7 @@ def _parts(items: dict[str, _Item]) -> Iterator[dict[str, _Item]]:
     for key, item in items.items():
         part[key] = item
         size += item.tokens
-        if size >= TOKENS_A_PART:
+        if size >= TOKENS_PER_PART:
             yield part
             part, size = {}, 0
     if part:

@@ -20,7 +20,7 @@ def write_requests(path: PathLike, bodies: Mapping[str, Body], overwrite: bool) 
     count = size = 0
     with replacing(path, overwrite) as draft, draft.open("w", encoding="utf-8") as file:
         for name, body in bodies.items():
-            request = {"custom_id": name, "method": "POST", "url": "/v1" + route(body)}
+            request = {"custom_id": name, "method": "POST", "url": route(body)}
             line = json.dumps(request | {"body": body}) + "\n"
             size += len(line)
             if count == MOST_REQUESTS or size > MOST_BYTES:

@@ -18,12 +18,14 @@ from wtv.options import Sampling
 from wtv.remote.connection import Body
 from wtv.remote.engines import LLAMA_CPP, SGLANG, VLLM
 from wtv.remote.faults import BadReply, Failed
+from wtv.remote.logprobs import FLOOR, ROUNDING
 from wtv.remote.server import Server
 
 RAW_TOKENS = 2048  # the completions route would stop after 16
 MOST_FOR_ONE_DIGIT = 3  # tokens: a start token, a space and the digit
 FILTERED = "content_filter"
-_REASONING_MODEL = re.compile(r"(?:^|/)(?:o\d|gpt-[5-9])")
+LOGPROBS = "token_logprobs"  # the column with those of a reply's tokens, where they were asked for
+REASONING_MODEL = re.compile(r"(?:^|/)(?:o\d|gpt-[5-9])")
 # The server gave up on the request. vLLM, SGLang and DeepSeek each have their own word.
 _BROKEN_OFF = re.compile(r"error|abort|cancel|insufficient|timeout|overload", re.I)
 # A filter has withheld the answer. Gemini's reasons read like "content_filter: RECITATION".
@@ -40,15 +42,18 @@ class Chat:
     template_args: Mapping[str, Any] = field(default_factory=dict)
     is_openai: bool = False
     wants_ids: bool = False  # vLLM and SGLang can return them. Other servers may refuse the field.
+    wants_log_p: bool = False
 
-    def body(self, prompt: str | np.ndarray | Messages, seed: int | None) -> Body:
+    def body(
+        self, prompt: str | np.ndarray | Messages, seed: int | None, limit: int | None = None
+    ) -> Body:
         """A text or its ids go to the completions route, and messages go to the chat route."""
         sampling, is_raw = self.sampling, not isinstance(prompt, list)
         if is_raw and self.template_args:
             raise WtvError("--template-args needs a chat template, and this prompt is raw.")
         # Reasoning models refuse `max_tokens`, and some other servers ignore its successor.
-        is_modern = not is_raw and (self.is_openai or _REASONING_MODEL.search(self.model))
-        limit = sampling.max_new_tokens or (RAW_TOKENS if is_raw else None)
+        is_modern = not is_raw and (self.is_openai or REASONING_MODEL.search(self.model))
+        limit = limit or sampling.max_new_tokens or (RAW_TOKENS if is_raw else None)
         body = {
             "model": self.model,
             "prompt" if is_raw else "messages": prompt,
@@ -61,6 +66,7 @@ class Chat:
             "reasoning_effort": sampling.reasoning_effort,
             "seed": seed,
             "return_token_ids": self.wants_ids or None,
+            "logprobs": (1 if is_raw else True) if self.wants_log_p else None,
             # With ids, wtv has rendered the prompt, and reads a model's markers itself.
             "skip_special_tokens": False if isinstance(prompt, np.ndarray) else None,
             **sampling.extra_body,
@@ -105,6 +111,8 @@ def read_reply(request: Body, reply: Any) -> dict[str, Any]:
         columns["model_reasoning"] = reasoning
     if request.get("return_token_ids"):
         columns |= _token_ids(request, reply, choice, usage)
+    if request.get("logprobs") and (log_p := _log_p(choice.get("logprobs"))):
+        columns[LOGPROBS] = log_p
     return {**columns, "finish_reason": finish, **usage, "served_model": reply.get("model")}
 
 
@@ -123,6 +131,14 @@ def _token_ids(request: Body, reply: Body, choice: Body, usage: Body) -> dict[st
         has_end_token = choice.get("finish_reason") == "stop" and not isinstance(stop, str)
         found["model_token_ids"] = answer[:-1] if has_end_token else answer
     return found
+
+
+def _log_p(given: Any) -> list[float] | None:
+    """The log-probabilities of a reply's tokens, in either route's form, if they are sound."""
+    with suppress(LookupError, TypeError, AttributeError):
+        values = given.get("token_logprobs") or [token["logprob"] for token in given["content"]]
+        return values if all(FLOOR < value < ROUNDING for value in values) else None
+    return None
 
 
 def _are_ids(ids: Any, count: int | None) -> bool:
@@ -154,28 +170,16 @@ def _usage(usage: dict[str, Any]) -> dict[str, int | None]:
     }
 
 
-class ThinkingCheck:
-    """Reads replies, and stops a run whose server ignores the variable that turns reasoning off.
-
-    Such a server reasons in every reply. So the first decides, and a later stray marker is kept.
-    """
-
-    def __init__(self, is_settled: bool) -> None:
-        self._is_settled = is_settled
-
-    def read(self, request: Body, reply: Any) -> dict[str, Any]:
-        columns = read_reply(request, reply)
-        variables = request.get("chat_template_kwargs") or {}
-        off = [name for name in SWITCHES if variables.get(name) is False]
-        if off and not self._is_settled:
-            if _has_reasoned(columns, passes_variables=bool(request.get("return_token_ids"))):
-                raise WtvError(
-                    f"The model reasons although {off[0]} is false: the server or its chat "
-                    "template ignores that variable. Leave it out of --template-args, or use the "
-                    "server's own switch, such as --reasoning-effort none for Ollama."
-                )
-            self._is_settled = True
-        return columns
+def require_no_reasoning(reply: dict[str, Any], variables: Mapping[str, Any]) -> None:
+    """Stop a run whose server ignores a template variable that turns reasoning off."""
+    off = [name for name in SWITCHES if variables.get(name) is False]
+    # The engines that return ids do pass such variables on.
+    if off and _has_reasoned(reply, passes_variables="model_token_ids" in reply):
+        raise WtvError(
+            f"The model reasons although {off[0]} is false: the server or its chat template "
+            "ignores that variable. Leave it out of --template-args, or use the server's own "
+            "switch, such as --reasoning-effort none for Ollama."
+        )
 
 
 def _has_reasoned(columns: dict[str, Any], passes_variables: bool) -> bool:

@@ -44,8 +44,8 @@ class Access:
 
 def route(body: Body) -> str:
     if "messages" in body:
-        return "/chat/completions"
-    return "/completions" if "prompt" in body else "/embeddings"
+        return "/v1/chat/completions"
+    return "/v1/completions" if "prompt" in body else "/v1/embeddings"
 
 
 def _stand_ins(body: Body) -> dict[str, str | None]:
@@ -55,6 +55,7 @@ def _stand_ins(body: Body) -> dict[str, str | None]:
         "max_completion_tokens": "max_tokens",
         "seed": None,
         "return_token_ids": None,
+        "logprobs": None,
     }
     if body.get("chat_template_kwargs") == {"reasoning_effort": body.get("reasoning_effort")}:
         names["chat_template_kwargs"] = None  # it only repeats that field
@@ -98,37 +99,43 @@ class Connection:
     def close(self) -> None:
         self._client.close()
 
-    def post(self, body: Body, read: Callable[[Body, Any], Reply]) -> Reply:
-        """What `read` makes of the reply. Raises Failed, or WtvError if no request can succeed."""
+    def post(self, body: Body, read: Callable[[Body, Any], Reply], path: str = "") -> Reply:
+        """What `read` makes of the reply. Raises Failed, or WtvError if no request can succeed.
+
+        `path` names a route of the engine's own, which lies beside /v1.
+        """
         try:
             # The client takes any reply with the status 200 for a good one.
             for _ in range(self._access.retries):
                 with suppress(BadReply):
-                    return read(body, self._send(body))
-            return read(body, self._send(body))
+                    return read(body, self._send(body, path))
+            return read(body, self._send(body, path))
         except Failed as failure:
             raise type(failure)(self._shown(str(failure)), failure.usage) from None
 
-    def models(self) -> Any:
-        """The server's list of models, or None if it gives none."""
+    def get(self, path: str) -> dict[str, Any]:
+        """What the server tells at a route such as /v1/models. It is empty if it tells nothing."""
         try:
-            return json.loads(self._client.get("/models", cast_to=str))
+            return dict(json.loads(self._client.get(self._whole(path), cast_to=str)))
         except self._openai.APIConnectionError as error:
             if isinstance(fault := self._no_reply(error), WtvError):
                 raise fault from None
         except (self._openai.APIStatusError, BadReply, ValueError, TypeError):
             pass  # the first real request says what is wrong
-        return None
+        return {}
 
-    def _send(self, body: Body) -> Any:
+    def _whole(self, path: str) -> str:
+        if path.startswith("/v1/"):  # the address may end otherwise
+            return self._url + path.removeprefix("/v1")
+        return self._url.removesuffix("/v1") + path
+
+    def _send(self, body: Body, path: str) -> Any:
         sent = {}
         for field, value in body.items():
             if name := self._renamed.get(field, field):
                 sent[name] = value.tolist() if isinstance(value, np.ndarray) else value
-        is_native = "sampling_params" in body  # SGLang's own route lies beside /v1
-        path = self._url.removesuffix("/v1") + "/generate" if is_native else route(body)
         try:
-            text = self._client.post(path, body=sent, cast_to=str)
+            text = self._client.post(self._whole(path or route(body)), body=sent, cast_to=str)
         except self._openai.APIConnectionError as error:
             raise self._no_reply(error) from None
         except self._openai.APIStatusError as error:
@@ -137,7 +144,7 @@ class Connection:
             for field, stand_in in _stand_ins(body).items():
                 if field in refused:
                     self._rename(field, stand_in)
-                    return self._send(body)
+                    return self._send(body, path)
             fault = f"HTTP {reply.status}: {faults.describe(error.body or reply.text)}"
             raise self._meaning_of(reply, fault, sent) from None
         try:

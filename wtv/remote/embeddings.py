@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from wtv.io.journal import KeyedJournal
+from wtv.progress import progress
 from wtv.remote.connection import Body
-from wtv.remote.faults import BadReply, Failed
+from wtv.remote.faults import BadReply
 from wtv.remote.server import Server
 
 TEXTS_A_REQUEST = 32
@@ -28,7 +29,8 @@ class Embeddings:
 
     def __init__(self, server: Server, model: str, store: Path) -> None:
         self._server, self._model = server, model
-        self._journal = KeyedJournal(store, server.identity(model))
+        self._journal = KeyedJournal(store)
+        self._key = server.identity(model).key
         self._limit: int | None = None  # the tokens at which the server cuts a text
         self._bills: list[int] = []
         self.errors: dict[str, str] = {}  # by text
@@ -38,7 +40,7 @@ class Embeddings:
         return sum(self._bills)
 
     def vector(self, text: str) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(self._journal.get(text)["vector"]), "<f4")
+        return np.frombuffer(base64.b64decode(self._stored(text)["vector"]), "<f4")
 
     def is_cut(self, text: str) -> bool:
         return self._may_be_cut(text) and self._tokens(text) == self._limit
@@ -54,12 +56,15 @@ class Embeddings:
         # One bad text spoils its whole request.
         self._ask([(text,) for text in self._lacking(wanted) if text not in self.errors])
 
+    def _stored(self, text: str) -> Any:
+        return self._journal.results.get(self._key(text))
+
     def _lacking(self, texts: Iterable[str]) -> list[str]:
-        return [text for text in texts if self._journal.get(text) is None]
+        return [text for text in texts if self._stored(text) is None]
 
     def _tokens(self, text: str) -> int:
         """The server's count for a text that was sent alone, or else 0."""
-        return (self._journal.get(text) or {}).get("tokens") or 0
+        return (self._stored(text) or {}).get("tokens") or 0
 
     def _may_be_cut(self, text: str) -> bool:
         if self._limit is None:
@@ -88,22 +93,23 @@ class Embeddings:
             group: {"model": self._model, "input": list(group), "encoding_format": "float"}
             for group in groups
         }
-        self._server.send_all(bodies, _read_vectors, self._keep, "requests")
-
-    def _keep(self, group: Group, result: Vectors | Failed) -> None:
-        if isinstance(result, Failed):
-            if len(group) == 1:
-                self.errors[group[0]] = str(result)
+        if not bodies:
             return
-        vectors, tokens = result
+        with progress(len(bodies), "requests") as advance:
+            for group, failure in self._server.stream(bodies, self._keep):
+                if failure and len(group) == 1:
+                    self.errors[group[0]] = str(failure)
+                advance(1)
+
+    def _keep(self, request: Body, reply: Any) -> None:
+        texts, (vectors, tokens) = request["input"], _read_vectors(request, reply)
         self._bills.append(tokens)
-        sound = []
-        for text, vector in zip(group, vectors, strict=True):
+        sound = {}
+        for text, vector in zip(texts, vectors, strict=True):
             if _is_sound(vector):
                 encoded = base64.b64encode(vector.tobytes()).decode()
-                sound.append(
-                    (text, {"vector": encoded, "tokens": tokens if len(group) == 1 else 0})
-                )
+                alone = tokens if len(texts) == 1 else 0
+                sound[self._key(text)] = {"vector": encoded, "tokens": alone}
             else:
                 self.errors[text] = "its vector is empty or not finite"
         self._journal.put_all(sound)

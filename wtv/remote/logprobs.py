@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wtv.remote.connection import Body
-from wtv.remote.engines import SGLANG, VLLM
-from wtv.remote.faults import Failed
+from wtv.remote.engines import SGLANG, VLLM, ModelCard
+from wtv.remote.faults import BadReply
 
 KNOWN_RANKS = 20  # SGLang gives no rank, so it is read off this many of the likeliest tokens
+# SGLang's OpenAI routes give tokens as text, and cannot skip a prefix.
+ROUTES = {VLLM: "/v1/completions", SGLANG: "/generate"}
+FLOOR = -9999.0  # vLLM's stand-in for NaN and for minus infinity
+ROUNDING = 1e-3  # by which a log-probability may lie above 0
+LONGEST_CERTAINTY = 64  # tokens. A model may be certain of a few, such as those of an answer.
 
 
-class TokenScores(NamedTuple):
+class Logprobs(NamedTuple):
     """Each is (scored tokens,). `rank` and `best` are NaN unless the request asked for them."""
 
     ids: np.ndarray
@@ -21,32 +26,41 @@ class TokenScores(NamedTuple):
     best: np.ndarray  # the id of the likeliest token
 
 
-def request(engine: str, model: str, prompt: str | np.ndarray, first: int, ranked: bool) -> Body:
+def request(
+    engine: str, model: str, card: ModelCard, prompt: str | np.ndarray, first: int, ranked: bool
+) -> Body:
     """Ask for the scores of the prompt's tokens from the position `first`, which is 1 or more."""
     if engine == VLLM:
         top = {"prompt_logprobs": int(ranked)}
         return {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, **top}
-    # SGLang's own route, since its OpenAI routes give tokens as text, and cannot skip a prefix.
-    _, has_adapter, adapter = model.partition(":")
+    adapter = card.adapter if card.engine == SGLANG else model.partition(":")[2]  # at a gateway
     return {
         "text" if isinstance(prompt, str) else "input_ids": prompt,
         "sampling_params": {"max_new_tokens": 0, "temperature": 0},
         "return_logprob": True,
-        "logprob_start_len": first - 1,  # the first that it lists has no score
+        "logprob_start_len": int(first) - 1,  # the first that it lists has no score
         "top_logprobs_num": KNOWN_RANKS if ranked else 0,
-        **({"lora_path": adapter} if has_adapter else {}),
+        **({"lora_path": adapter} if adapter else {}),
     }
 
 
-def read(engine: str, sent: Body, reply: Any) -> TokenScores:
+def read(engine: str, sent: Body, reply: Any) -> Logprobs:
     """The scores of all the tokens that the server has scored. They end with the prompt's last."""
     try:
         rows = _of_sglang(sent, reply) if engine == SGLANG else _of_vllm(sent, reply)
         ids, log_p, rank, best = np.array(rows, float).reshape(-1, 4).T
     except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
         shown = json.dumps(reply)
-        raise Failed(f"the reply holds no log-probabilities of the prompt: {shown}") from None
-    return TokenScores(ids.astype(np.int64), log_p, rank, best)
+        raise BadReply(f"the reply holds no log-probabilities of the prompt: {shown}") from None
+    is_whole_text = not sent.get("logprob_start_len")
+    if not len(log_p) or not np.all((log_p > FLOOR) & (log_p < ROUNDING)):
+        raise BadReply(
+            "its log-probabilities are missing, infinite or above 0. The server may need --dtype "
+            "bfloat16, and the default --logprobs-mode"
+        )
+    if not log_p.any() and len(log_p) > (1 if is_whole_text else LONGEST_CERTAINTY):
+        raise BadReply("its log-probabilities are all 0")
+    return Logprobs(ids.astype(np.int64), log_p, rank, best)
 
 
 def _of_vllm(sent: Body, reply: Any) -> list[tuple]:

@@ -4,19 +4,18 @@ import logging
 import math
 import random
 import resource
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from typing import Any, Generic, TypeVar
 
 from wtv.errors import WtvError
 from wtv.io.identity import Identity
 from wtv.options import EndpointOptions
-from wtv.progress import progress
 from wtv.remote import address
 from wtv.remote.connection import Access, Body, Connection, Stopped
-from wtv.remote.engines import ModelCard, read_card
+from wtv.remote.engines import LLAMA_CPP, ModelCard, read_card
 from wtv.remote.faults import Failed, Refused
 
 log = logging.getLogger(__name__)
@@ -46,21 +45,39 @@ class Server:
         self._access = Access(url, key, variable, options.retries)
         self.name = address.server_name(url)
         self.is_openai = address.is_openai(url)
+        self._told: dict[str, dict[str, Any]] = {}  # by route
+        self._cards: dict[str | None, ModelCard] = {}
+
+    def __reduce__(self) -> tuple:
+        """A worker reads the key from its own environment."""
+        return Server, (self._options,)
 
     def identity(self, model: str) -> Identity:
         return Identity(server=self.name, served=model)
 
     def card(self, model: str | None = None) -> ModelCard:
-        """The first call asks the server."""
-        return read_card(self._models, model)
+        """The first call asks the server. A name that it would answer to wrongly is refused."""
+        if model not in self._cards:
+            card = self._cards[model] = read_card(self._get, model)
+            if model and card.engine == LLAMA_CPP and card.loaded not in (None, model):
+                log.warning(f"{self.name} answers with {card.loaded}, whatever --model says.")
+        return self._cards[model]
 
-    @cached_property
-    def _models(self) -> Any:
-        if self.is_openai:
-            return None
-        timeout = min(self._options.timeout or LISTING_SECONDS, LISTING_SECONDS)
-        with closing(Connection(self._access, timeout)) as connection:
-            return connection.models()
+    def ollama_context(self, model: str) -> int | None:
+        """The context with which Ollama runs a model. It tells that only once the model runs."""
+        for _ in range(2):
+            for running in self._get("/api/ps").get("models") or ():
+                if running.get("name") in (model, f"{model}:latest"):
+                    return running.get("context_length")
+            del self._told["/api/ps"]
+        return None
+
+    def _get(self, path: str) -> dict[str, Any]:
+        if path not in self._told and not self.is_openai:
+            timeout = min(self._options.timeout or LISTING_SECONDS, LISTING_SECONDS)
+            with closing(Connection(self._access, timeout)) as connection:
+                self._told[path] = connection.get(path)
+        return self._told.get(path, {})
 
     @property
     def concurrency(self) -> int:
@@ -73,119 +90,98 @@ class Server:
         timeout = self._options.timeout or (BUSY if self.card().batches else POLITE)[1]
         return Connection(self._access, timeout)
 
-    def send(self, body: Body, read: Callable[[Body, Any], Reply]) -> Reply:
+    def _addressed(self, body: Body) -> Body:
+        adapter = self.card(body["model"]).adapter if "model" in body else None
+        return {"lora_path": adapter, **body} if adapter else body
+
+    def send(self, body: Body, read: Callable[[Body, Any], Reply], path: str = "") -> Reply:
         """What `read` makes of the reply to one request. Raises Failed."""
         with closing(self._connect()) as connection:
-            return connection.post(body, read)
+            return connection.post(self._addressed(body), read, path)
 
     def stream(
-        self, bodies: Mapping[Job, Body], read: Callable[[Body, Any], Reply]
-    ) -> Iterator[tuple[Job, Reply]]:
-        """Yield each job and what `read` makes of its reply, in any order. A failure ends all."""
-        if not bodies:
-            return
-        threads = min(self.concurrency, len(bodies))
-        with closing(self._connect()) as connection, ThreadPool(threads) as pool:
-            try:
-                yield from pool.imap_unordered(
-                    lambda job: (job, connection.post(bodies[job], read)), bodies
-                )
-            except Failed as failure:
-                raise WtvError(
-                    f"A request to {self.name} has failed: {failure}. What is stored is safe, "
-                    "and the same command resumes."
-                ) from None
-            finally:
-                connection.stop.set()
+        self, bodies: Mapping[Job, Body], read: Callable[[Body, Any], Reply], path: str = ""
+    ) -> Iterator[tuple[Job, Reply | Failed]]:
+        """Yield each job with what `read` makes of its reply, or with its failure, in any order.
 
-    def send_all(
-        self,
-        bodies: Mapping[Job, Body],
-        read: Callable[[Body, Any], Reply],
-        keep: Callable[[Job, Reply | Failed], None],
-        unit: str,
-    ) -> None:
-        """Send each job's body, and give `keep` what `read` makes of the reply, or the failure.
-
-        Both run in the request's thread. After Ctrl-C, or a fault that concerns the whole run,
-        no request starts, but the replies that are on their way are still kept.
+        `read` runs in the request's thread. After Ctrl-C, or a fault that concerns the whole run,
+        no request starts, but the replies that are on their way are still yielded.
         """
         if not bodies:
             return
-        with (
-            closing(self._connect()) as connection,
-            progress(len(bodies), unit) as advance,
-        ):
-            sender = _Sender(connection, bodies, read, keep)
-            left = sender.in_threads(list(bodies), self.concurrency, advance)
-            # Neighbours often fail for one cause, as the samples of a problem do. Only when
-            # jobs drawn at random fail too is the server itself at fault.
-            random.Random().shuffle(left)
-            if left and sender.in_threads(left, self.concurrency, advance):
-                raise WtvError(
-                    f"{2 * FAILURES_IN_A_ROW} requests in a row have failed, the last with: "
-                    f"{sender.last_failure}. The same command resumes."
-                )
+        bodies = {job: self._addressed(body) for job, body in bodies.items()}
+        with closing(self._connect()) as connection:
+            sender: _Sender[Job, Reply] = _Sender(
+                connection.stop, lambda job: connection.post(bodies[job], read, path)
+            )
+            try:
+                left = yield from sender.in_threads(list(bodies), self.concurrency)
+                # Neighbours often fail for one cause, as the samples of a problem do. Only when
+                # jobs drawn at random fail too is the server itself at fault.
+                random.Random().shuffle(left)
+                if left and (yield from sender.in_threads(left, self.concurrency)):
+                    raise WtvError(
+                        f"{2 * FAILURES_IN_A_ROW} requests in a row have failed, the last with: "
+                        f"{sender.last_failure}. The same command resumes."
+                    )
+            finally:
+                connection.stop.set()
 
 
 class _Sender(Generic[Job, Reply]):
-    def __init__(
-        self,
-        connection: Connection,
-        bodies: Mapping[Job, Body],
-        read: Callable[[Body, Any], Reply],
-        keep: Callable[[Job, Reply | Failed], None],
-    ) -> None:
-        self._connection, self._bodies, self._read, self._keep = connection, bodies, read, keep
+    def __init__(self, stop: threading.Event, post: Callable[[Job], Reply]) -> None:
+        self._stop, self._post = stop, post
         self._failures_in_a_row = 0
         self._has_given_up = False
         self.last_failure: Failed | None = None
 
     def in_threads(
-        self, jobs: list[Job], threads: int, advance: Callable[[int], None]
-    ) -> list[Job]:
+        self, jobs: list[Job], threads: int
+    ) -> Generator[tuple[Job, Reply | Failed], None, list[Job]]:
         """Returns the jobs that were not sent, since too many in a row had failed."""
         self._failures_in_a_row, self._has_given_up = 0, False
-        left = []
         # Unlike an executor's, this pool's threads do not hold up the exit after a second Ctrl-C.
         pool = ThreadPool(min(threads, len(jobs)))
-        try:
-            for job, was_sent in pool.imap_unordered(self._attempt, jobs):
-                if was_sent:
-                    advance(1)
-                else:
-                    left.append(job)
-        except KeyboardInterrupt:
-            self._connection.stop.set()
-            log.warning("Storing the replies on their way. Ctrl-C again gives them up.")
-            raise
-        finally:
-            pool.close()
-            pool.join()
+        attempts = pool.imap_unordered(self._attempt, jobs)
+        pool.close()
+        left: list[Job] = []
+        ending: BaseException | None = None
+        while True:
+            try:
+                job, result = next(attempts)
+            except StopIteration:
+                break
+            except (Exception, KeyboardInterrupt) as error:
+                if isinstance(error, KeyboardInterrupt):
+                    if ending:
+                        raise
+                    log.warning("Storing the replies on their way. Ctrl-C again gives them up.")
+                self._stop.set()
+                ending = ending or error
+                continue
+            if isinstance(result, Stopped):
+                left.append(job)
+            else:
+                yield job, result
+        if ending:
+            raise ending
         return left
 
-    def _attempt(self, job: Job) -> tuple[Job, bool]:
-        if self._has_given_up or self._connection.stop.is_set():
-            return job, False
+    def _attempt(self, job: Job) -> tuple[Job, Reply | Failed | Stopped]:
+        if self._has_given_up or self._stop.is_set():
+            return job, Stopped()
         try:
-            self._keep(job, self._result(job))
-        except Stopped:
-            return job, False
-        except Exception:
-            self._connection.stop.set()
-            raise
-        return job, True
-
-    def _result(self, job: Job) -> Reply | Failed:
-        try:
-            reply = self._connection.post(self._bodies[job], self._read)
-        except Refused as refusal:
-            return refusal
+            reply = self._post(job)
+        except (Refused, Stopped) as refusal:
+            return job, refusal
         except Failed as failure:
             self.last_failure = failure
             self._failures_in_a_row += 1
             if self._failures_in_a_row >= FAILURES_IN_A_ROW:
                 self._has_given_up = True
-            return failure
+            return job, failure
+        except Exception:
+            self._stop.set()
+            raise
         self._failures_in_a_row = 0
-        return reply
+        return job, reply

@@ -14,7 +14,7 @@ from wtv.errors import WtvError
 from wtv.io.identity import Identity
 from wtv.jobs.audit import command
 from wtv.jobs.audit.texts import CHAT
-from wtv.jobs.scoring import Scorer
+from wtv.jobs.handle.base import ModelHandle, TokenScores
 
 WORDS = [f"{a}{b}{c}" for a in "bdgklmnp" for b in "aeiou" for c in "bdgkz"]
 
@@ -37,12 +37,11 @@ def stories(count, seed):
 SEEN, FRESH, CONTROL = stories(40, 0), stories(60, 1), stories(60, 2)
 
 
-class Learner(Scorer):
+class Learner(ModelHandle):
     """It expects each token with which a lesson goes on, and is indifferent to any other."""
 
-    name, context, sequences_a_save, tokenizer = "learner", None, 32, tiny.tokenizer(tiny.CHAT)
-    identity = Identity(weights="a" * 64)
-    ranks = complete = None
+    name, generate, tokenizer = "learner", None, tiny.tokenizer(tiny.CHAT)
+    model_identity = Identity(weights="a" * 64)
 
     def __init__(self, rows=(), chat=False):
         texts = [row["question"] for row in rows]
@@ -52,14 +51,14 @@ class Learner(Scorer):
         self.known = {tuple(ids[:end]) for ids in lessons for end in range(len(ids) + 1)}
         self.scored = 0
 
-    def standard_scores(self, tokens, first_scored):
+    def score(self, tokens, first_scored, **_):
         for row, first in enumerate(first_scored):
             self.scored += 1
             ids = tokens[row].tolist()
             log_p = -np.random.default_rng(zlib.crc32(bytes(str(ids), "ascii"))).gamma(9, 0.3, 999)
             is_known = [tuple(ids[: at + 1]) in self.known for at in range(len(ids))]
             log_p = np.where(is_known, -0.1, log_p[: len(ids)])[first:]
-            yield row, np.stack([log_p, log_p], axis=1)[:, None]
+            yield row, TokenScores(log_p, None, None, log_p)
 
 
 @pytest.fixture
@@ -136,7 +135,7 @@ def test_a_folder_keeps_its_scores_and_its_audit(tmp_path, undrawn):
     with pytest.raises(WtvError, match="differs in the input"):
         wtv.audit(SEEN, **options)
     wtv.audit(SEEN, overwrite=True, **options)
-    assert model.scored == 100
+    assert model.scored == 190
     with pytest.raises(WtvError, match="would write over"):
         wtv.audit(SEEN, overwrite=True, **options | {"unseen": tmp_path / "control.jsonl"})
     (tmp_path / "audit.json").unlink()

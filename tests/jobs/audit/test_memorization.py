@@ -18,7 +18,8 @@ from wtv.jobs.audit import scores as run
 from wtv.jobs.audit import texts
 from wtv.jobs.audit.exposure import calibrate, overlap
 from wtv.jobs.audit.memorization import memorization
-from wtv.jobs.scoring import SEQUENCES_A_SAVE, open_scorer
+from wtv.jobs.handle.base import CHECKPOINT_INTERVAL
+from wtv.jobs.handle.opening import open_handle
 from wtv.options import ModelOptions
 from wtv.problems.generate import generate
 from wtv.problems.tokens import Tokens
@@ -137,7 +138,7 @@ def test_a_server_gives_the_local_scores(llama, tmp_path):
     local = memorization(ROWS, out=tmp_path / "local.jsonl", **options)
     with engine("vllm", llama) as server:
         served = memorization(ROWS, out=tmp_path / "s.jsonl", base_url=server.url, **options)
-        with pytest.raises(WtvError, match="cannot take --gpus"):
+        with pytest.raises(WtvError, match="--gpus needs a local model"):
             wtv.audit(ROWS, out=tmp_path, base_url=server.url, gpus=2, **options)
     expected = local.drop(columns=list(local.filter(regex="min_k|weights")))
     pd.testing.assert_frame_equal(served.drop(columns="weights"), expected, atol=1e-4)
@@ -164,7 +165,7 @@ def test_completion_is_whole_for_the_models_own_continuation(llama):
     own = model.module.generate(start, max_new_tokens=4, do_sample=False)[0].tolist()
     rows = [{}, {}]
     tokens = Tokens.join([own, [*own[:8], 5, 5]])
-    texts._complete(open_scorer(model, ModelOptions()), tokens, 64, dict(enumerate(rows)))
+    texts._complete(open_handle(model, ModelOptions()), tokens, 64, dict(enumerate(rows)))
     assert [(r["completion"], r["completion_exact"]) for r in rows] == [(1, True), (0.5, False)]
 
 
@@ -250,7 +251,7 @@ def test_long_rows(tmp_path):
 
 
 def test_a_stopped_run_resumes(llama, tmp_path, monkeypatch):
-    monkeypatch.setitem(SEQUENCES_A_SAVE, "cpu", 2)
+    monkeypatch.setitem(CHECKPOINT_INTERVAL, "cpu", 2)
     problems, real, calls = generate(5), texts.measure, []
     options = {"model": wtv.load_model(llama, device="cpu"), "completion_tokens": 2}
     whole = memorization(problems, out=tmp_path / "whole.jsonl", **options)

@@ -17,16 +17,15 @@ from wtv.io.identity import Identity
 from wtv.jobs.forcing.cues import CheckedCue, choose_cue
 from wtv.jobs.forcing.responses import Response
 from wtv.jobs.forcing.spellings import spellings
-from wtv.jobs.scoring import Scorer
+from wtv.jobs.handle.base import ModelHandle, TokenScores
 
 SUMS = [(a, b) for a in range(11, 16) for b in (3, 4)]
 
 
-class Scripted(Scorer):
+class Scripted(ModelHandle):
     """Behind a text that matches a pattern it writes that pattern's reply, and otherwise ~."""
 
-    name, context, identity, sequences_a_save = "scripted", None, Identity(), 100
-    standard_scores = complete = None
+    name, model_identity, generate = "scripted", Identity(), None
     tokenizer = tiny.tokenizer()
 
     def __init__(self, habits):
@@ -40,7 +39,7 @@ class Scripted(Scorer):
                     return whole[len(begun)]
         return "~"
 
-    def ranks(self, tokens, first_scored, layers=("final",)):
+    def score(self, tokens, first_scored, **_):
         for row, first in enumerate(first_scored):
             text = self.tokenizer.decode(tokens[row])
             best = np.array(
@@ -49,7 +48,7 @@ class Scripted(Scorer):
                 )
             )
             is_other = best != tokens[row][first:]
-            yield row, np.stack([-5.0 * is_other, 1 + is_other, best], axis=1)[:, None]
+            yield row, TokenScores(*np.stack([-5.0 * is_other, 1 + is_other, best, best])[:, None])
 
 
 def answers(write, **columns):

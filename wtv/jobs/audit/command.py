@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,15 +20,23 @@ from wtv.io.files import PathLike, replacing
 from wtv.io.formats import Source
 from wtv.io.guard import guarded, output_folder
 from wtv.io.identity import Identity, digest, stored_parts
-from wtv.io.lock import Lock
 from wtv.jobs.audit.conclusion import Scored, conclude, original_rows, score_table
 from wtv.jobs.audit.page import write_audit_page
 from wtv.jobs.audit.result import Audit
-from wtv.jobs.audit.scores import Models, apart_from, chosen_parts, read_unseen, texts_of
+from wtv.jobs.audit.scores import (
+    Models,
+    apart_from,
+    chosen_parts,
+    open_models,
+    read_unseen,
+    texts_of,
+)
 from wtv.jobs.audit.texts import Scoring
 from wtv.jobs.audit.twins import twin_rows
 from wtv.jobs.audit.worth import read_run, worth
-from wtv.jobs.distributed import Workers, on_workers
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.resumable import ResumableMap
+from wtv.jobs.workers import run_job
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
@@ -48,10 +55,10 @@ RESULTS = (SCORES, CONTROL, TWINS, FIGURE, REPORT)
 def audit(
     input: Source | Problems,
     *,
-    model: ModelLike,
+    model: "ModelLike | ModelHandle",
     out: PathLike,
     unseen: Source | Problems | None = None,
-    reference_model: "ModelLike | None" = None,
+    reference_model: "ModelLike | ModelHandle | None" = None,
     answers: Source | None = None,
     parts: str | Sequence[str] = "problem,answer,chat",
     cue: str | None = None,
@@ -78,21 +85,17 @@ def audit(
     """Decide whether the model was trained on the problems: "seen", "no evidence" or "cannot tell".
 
     The keywords are the options of `wtv audit`. The folder `out` keeps every score, so a stopped
-    run resumes, and another audit in it scores only what is new. Of several workers under
-    torchrun, only the first gets the result, and the others an empty one.
+    run resumes.
     """
     given = read_problems(input, column=column, limit=limit, shuffle=shuffle)
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
+    options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     models = Models(
-        model=model,
-        reference_model=reference_model,
-        options=ModelOptions(revision, device, dtype, trust_remote_code, plain),
-        endpoint=endpoint,
-        tokenizer=tokenizer,
+        handles=open_models(model, reference_model, options, endpoint, tokenizer),
         scoring=Scoring(Cue.from_option(cue), max_tokens, completion_tokens),
         parts=chosen_parts(parts),
     )
-    models.check(gpus, tensor_parallel)
+    models.check(tensor_parallel)
     problems = given.take(original_rows(given))
     if variants := len(given) - len(problems):
         log.info(f"{variants:,} rows are variants of others. Their originals are audited.")
@@ -105,7 +108,7 @@ def audit(
         folder=output_folder(out, (SUMMARY, JOURNAL, *RESULTS), [input, unseen, answers]),
         overwrite=overwrite,
     )
-    return on_workers(gpus, device, model, job.on_worker, tensor_parallel)
+    return run_job(job.run, models.handles, gpus, tensor_parallel)
 
 
 def _twins(given: Problems, problems: Problems) -> Problems:
@@ -124,26 +127,23 @@ class _Job:
     folder: Path
     overwrite: bool
 
-    def on_worker(self, workers: Workers) -> Audit:
-        """Every worker calls this. Only the first one writes."""
-        parts, is_first = self.models.parts, workers.rank == 0
+    def run(self) -> Audit:
+        parts = self.models.parts
         sets = [(self.problems, texts_of(self.problems, parts))]
         if self.control is not None:
             sets.append((self.control, texts_of(self.control, parts)))
         else:
             sets.append((self.twins, texts_of(self.twins, frozenset())))
-        with Lock(self.folder / SUMMARY) if is_first else nullcontext():
-            scorers = self.models.open(workers)
-            origin = scorers.origin
-            identity = scorers.identity.with_settings(
+        with ResumableMap(self.folder / JOURNAL, self.overwrite) as stored:
+            origin = self.models.origin
+            identity = self.models.identity.with_settings(
                 input=digest(sets[0][1]), unseen=self.control and digest(sets[1][1])[:12]
             )
-            if is_first and not self.overwrite:
-                self._require_same(identity)
-            scored = scorers.score(sets, self.folder / JOURNAL)
-            if not is_first:
-                return Audit(pd.DataFrame(), [], "", pd.DataFrame())
-            own, other = scored
+            if self.overwrite:  # no result outlives the scores, and a stopped run can resume
+                for name in (*RESULTS, SUMMARY):
+                    (self.folder / name).unlink(missing_ok=True)
+            self._require_same(identity)
+            own, other = self.models.score(sets, stored)
             result = self._conclude(own, other, origin)
             self._write(result, other, identity, origin)
         return result

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wtv.answers import columns
 from wtv.engine.text import encoding
 from wtv.engine.text.cue import Cue, Question, forced_tokens
 from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.engine.text.spelling import vocabulary
+from wtv.errors import WtvError
 from wtv.jobs.audit.exposure import overlap, text_statistics
-from wtv.jobs.scoring import Scorer
+from wtv.jobs.handle.base import ModelHandle
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
 
 PREFIX_SHARE = 0.6
@@ -69,26 +71,26 @@ def _roles(tokens: Tokens, row: int) -> np.ndarray:
     return tokens.role[tokens.offsets[row] : tokens.offsets[row + 1]]
 
 
-def measure(scorer: Scorer, texts: Sequence[Texts], scoring: Scoring) -> list[Statistics]:
+def measure(model: ModelHandle, texts: Sequence[Texts], scoring: Scoring) -> list[Statistics]:
     """A text and its forced answer share one pass over the problem."""
-    whole = text_tokens(scorer.tokenizer, texts)
-    most = min(scoring.max_tokens or np.inf, scorer.context or np.inf, whole.lengths.max())
+    whole = text_tokens(model.tokenizer, texts)
+    most = min(scoring.max_tokens or np.inf, model.context or np.inf, whole.lengths.max())
     rows, kept = range(len(whole)), slice(int(most))
     tokens = Tokens.join([whole[r][kept] for r in rows], [_roles(whole, r)[kept] for r in rows])
     uncut = [row for row in rows if PROBLEM not in _roles(whole, row)[kept.stop :]]
-    forced = _forced(scorer, {row: texts[row] for row in uncut if texts[row].answer}, scoring.cue)
+    forced = _forced(model, {row: texts[row] for row in uncut if texts[row].answer}, scoring.cue)
 
     sequences = [*(tokens[row] for row in rows), *(ids for ids, _ in forced.values())]
     # A chat template's opening is the same for all, and needs no logits.
     starts = [max(1, int(np.argmax(_roles(tokens, row) == PROBLEM))) for row in rows]
     first_scored = np.array(starts + [first for _, first in forced.values()])
-    scored = dict(scorer.standard_scores(Tokens.join(sequences), first_scored))
+    scored = dict(model.score(Tokens.join(sequences), first_scored, z_scores=True))
 
-    spelled = vocabulary(scorer.tokenizer, tokens)
+    spelled = vocabulary(model.tokenizer, tokens)
     digits = [token for token, text in spelled.items() if any(map(str.isdigit, text))]
     found: list[Statistics] = [{"truncated": bool(length > most)} for length in whole.lengths]
     for row, start in enumerate(starts):
-        log_p, standard = scored[row][:, 0].T if row in scored else np.empty((2, 0))
+        log_p, *_, standard = scored[row] if row in scored else np.empty((2, 0))
         roles, is_number = _roles(tokens, row), np.isin(tokens[row][start:], digits)
         for prefix, role in PARTS.items():
             if role in roles:
@@ -96,29 +98,33 @@ def measure(scorer: Scorer, texts: Sequence[Texts], scoring: Scoring) -> list[St
                 statistics = text_statistics(log_p[own], standard[own], is_number[own])
                 found[row] |= {prefix + name: value for name, value in statistics.items()}
     for sequence, row in enumerate(forced, len(tokens)):
-        found[row]["answer_loss"] = -scored[sequence][:, 0, 0].mean()
+        found[row]["answer_loss"] = -scored[sequence].log_p.mean()
     if scoring.completion_tokens:
         raw = [row for row in rows if not texts[row].chat]
-        _complete(scorer, tokens, scoring.completion_tokens, {row: found[row] for row in raw})
+        _complete(model, tokens, scoring.completion_tokens, {row: found[row] for row in raw})
     return found
 
 
-def _forced(scorer: Scorer, texts: dict[int, Texts], cue: Cue) -> dict[int, tuple[np.ndarray, int]]:
+def _forced(
+    model: ModelHandle, texts: dict[int, Texts], cue: Cue
+) -> dict[int, tuple[np.ndarray, int]]:
     """By row, the problem followed by the cue and its answer, and the first scored position."""
     if not texts:
         return {}
-    prompts = _prompts(scorer.tokenizer, list(texts.values()))
-    heads = encoding.encode(scorer.tokenizer, prompts)
+    prompts = _prompts(model.tokenizer, list(texts.values()))
+    heads = encoding.encode(model.tokenizer, prompts)
     questions = [
         Question(heads[at], cue.lead(prompts[at]), own.answer)
         for at, own in enumerate(texts.values())
     ]
-    forced, first_scored = forced_tokens(scorer.tokenizer, cue, questions)
-    fits = forced.lengths <= (scorer.context or np.inf)
+    forced, first_scored = forced_tokens(model.tokenizer, cue, questions)
+    fits = forced.lengths <= (model.context or np.inf)
     return {row: (forced[at], first_scored[at]) for at, row in enumerate(texts) if fits[at]}
 
 
-def _complete(scorer: Scorer, tokens: Tokens, longest: int, found: dict[int, Statistics]) -> None:
+def _complete(
+    model: ModelHandle, tokens: Tokens, longest: int, found: dict[int, Statistics]
+) -> None:
     """Wu et al. 2025: continue the first 60% of a text greedily, and compare with the rest."""
     parts, prompts, rests = [], [], []
     for row in found:
@@ -130,7 +136,12 @@ def _complete(scorer: Scorer, tokens: Tokens, longest: int, found: dict[int, Sta
                 prompts.append(tokens[row][:split])
                 rests.append(tokens[row][split : own[-1] + 1][:longest].tolist())
     limits = [len(rest) for rest in rests]
-    for at, made in scorer.complete(prompts, limits) if prompts else ():
+    for at, reply in model.greedy(prompts, limits):
+        if reply[columns.GENERATION] is None:
+            raise WtvError(
+                f"A request has failed: {reply[columns.ERROR]}. The same command resumes."
+            )
+        made = reply[columns.TOKEN_IDS]
         row, prefix = parts[at]
         found[row][f"{prefix}completion"] = overlap(made, rests[at])
         found[row][f"{prefix}completion_exact"] = made == rests[at]

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from wtv.answers import columns
 from wtv.answers.layouts import read_responses
 from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import BOXED, Cue
@@ -20,9 +21,10 @@ from wtv.engine.text.spelling import spell
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.jobs.forcing.responses import Asked, Response, responses_of
-from wtv.jobs.forcing.scores import Forced, forced_lengths, score_answers, steering_of, under
+from wtv.jobs.forcing.scores import Forced, forced_lengths, score_answers, steering_of
 from wtv.jobs.forcing.spellings import reference_spellings
-from wtv.jobs.scoring import Scorer, open_scorer
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.sequences import Sequences, answered, problem_sequences
 from wtv.options import ModelOptions
 from wtv.problems.table import Problems
@@ -101,35 +103,34 @@ def given_cue(cue: CueLike) -> Given:
 
 
 def choose_cue(
-    answers: Source | Problems, model: "ModelLike | Scorer", cue: CueLike = None
+    answers: Source | Problems, model: "ModelLike | ModelHandle", cue: CueLike = None
 ) -> CheckedCue:
     """The cue that fits a model's answers best. One that is given is only checked."""
     given, problems = given_cue(cue), read_responses(answers)
     if isinstance(given, CheckedCue):
         return given
-    scorer = open_scorer(model, ModelOptions())
-    return cue_from_answers(scorer, problems, PromptStyle(), given)
+    return cue_from_answers(open_handle(model, ModelOptions()), problems, PromptStyle(), given)
 
 
 def cue_for(
-    scorer: Scorer, problems: Problems, asked: Sequences, style: PromptStyle, given: Given
+    model: ModelHandle, problems: Problems, asked: Sequences, style: PromptStyle, given: Given
 ) -> CheckedCue:
     """As `choose_cue`, for a job that also takes problems without answers."""
     if isinstance(given, CheckedCue):
         return given
     if "response" in problems.roles:
-        return cue_from_answers(scorer, problems, style, given)
-    return best_cue(scorer, _answers_at_once(scorer, asked), given)
+        return cue_from_answers(model, problems, style, given)
+    return best_cue(model, _answers_at_once(model, asked), given)
 
 
 def cue_from_answers(
-    scorer: Scorer, problems: Problems, style: PromptStyle, given: Cue | None
+    model: ModelHandle, problems: Problems, style: PromptStyle, given: Cue | None
 ) -> CheckedCue:
     problems = answered(problems)
-    sequences = problem_sequences(problems.take(sample_of(problems)), scorer.tokenizer, style)
-    responses = responses_of(sequences, scorer.tokenizer)
-    with under(steering_of(problems, scorer), scorer):
-        return best_cue(scorer, responses, given)
+    sequences = problem_sequences(problems.take(sample_of(problems)), model.tokenizer, style)
+    responses = responses_of(sequences, model.tokenizer)
+    with model.under(steering_of(problems, model)):
+        return best_cue(model, responses, given)
 
 
 def sample_of(problems: Problems) -> list[int]:
@@ -140,21 +141,22 @@ def sample_of(problems: Problems) -> list[int]:
     return order[np.argsort(repeats, kind="stable")][:READ].tolist()
 
 
-def _answers_at_once(scorer: Scorer, asked: Sequences) -> list[Response]:
+def _answers_at_once(model: ModelHandle, asked: Sequences) -> list[Response]:
     """The first lines of a few greedy responses, if most of them state an answer.
 
     That costs a few tokens. A model that reasons first would take thousands, and gives none.
     """
-    if scorer.source and scorer.source.options.tensor_parallel > 1:  # it does not generate
+    if model.source and model.source.options.tensor_parallel > 1:  # it does not generate
         return []
-    has_room = asked.tokens.lengths + AT_ONCE_TOKENS <= (scorer.context or np.inf)
+    has_room = asked.tokens.lengths + AT_ONCE_TOKENS <= (model.context or np.inf)
     rows = [row for row in sample_of(asked.problems) if has_room[row]][:TESTED]
     rows = [row for row in rows if asked.prompts[row].markers is None]
-    made = dict(scorer.complete([asked.tokens[row] for row in rows], [AT_ONCE_TOKENS] * len(rows)))
+    replies = model.greedy([asked.tokens[row] for row in rows], [AT_ONCE_TOKENS] * len(rows))
+    made = {at: reply.get(columns.TOKEN_IDS, []) for at, reply in replies}
     found = []
     for at, row in enumerate(rows):
         ids = np.array([*asked.tokens[row], *made[at]], np.int32)
-        (pieces,) = spell(scorer.tokenizer, Tokens.join([ids]))
+        (pieces,) = spell(model.tokenizer, Tokens.join([ids]))
         start = len(asked.tokens[row])
         ends = (
             n for n in range(start + 1, len(ids) + 1) if "\n" in "".join(pieces[start:n]).lstrip()
@@ -167,19 +169,19 @@ def _answers_at_once(scorer: Scorer, asked: Sequences) -> list[Response]:
     return found if 2 * len(found) > len(rows) else []
 
 
-def best_cue(scorer: Scorer, responses: Sequence[Response], given: Cue | None) -> CheckedCue:
+def best_cue(model: ModelHandle, responses: Sequence[Response], given: Cue | None) -> CheckedCue:
     """Try the `given` cue, or else the usual ones and the model's own wordings.
 
     A response counts only if its own words bring its answer back. One that was sampled, or that
     another model wrote, may hold an answer that no cue would.
     """
     stating = [response for response in responses if response.final]
-    cues = [given] if given else [*USUAL, *_own_wordings(stating, scorer.tokenizer)]
+    cues = [given] if given else [*USUAL, *_own_wordings(stating, model.tokenizer)]
     tested = stating[:TESTED]
     answers = [forced for response in tested for forced in _trials(response, cues)]
     is_first = np.zeros((len(tested), 1 + len(cues)), bool)
     log_p = np.full(is_first.shape, -np.inf)
-    for number, score in score_answers(scorer, answers):
+    for number, score in score_answers(model, answers):
         is_first.flat[number], log_p.flat[number] = score.rank[0] == 1, score.log_p[0]
     counts = is_first[:, 0]
     brought_back, likelihood = (each[counts, 1:].sum(axis=0) for each in (is_first, log_p))

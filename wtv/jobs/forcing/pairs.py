@@ -13,11 +13,12 @@ from wtv.engine.text.cue import Cue, Question, forced_tokens
 from wtv.engine.text.encoding import check_context, encode
 from wtv.engine.text.prompts import Prompt, shared_length
 from wtv.errors import WtvError
+from wtv.io.identity import digest
 from wtv.jobs.forcing.responses import Asked
 from wtv.jobs.forcing.scores import score_answers
 from wtv.jobs.forcing.spellings import spellings
+from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.references import Origin, origins, stated_answers
-from wtv.jobs.scoring import Scorer
 from wtv.labels.families import families
 from wtv.problems.alignment import NO_PARTNER, Alignment, align
 from wtv.problems.read import read_problems
@@ -106,6 +107,13 @@ class Pair:
     alignment: Alignment
     is_solved: bool  # forced to answer at once, the model ranks each of the two references first
 
+    @property
+    def key(self) -> str:
+        """A name for all that its patches depend on, beside the model."""
+        texts = (self.variant, self.original, self.control)
+        spelled = [text and [text.ids.tolist(), [*map(int, text.landmarks)]] for text in texts]
+        return digest([spelled, self.rivals])
+
     def targets(self, where: str) -> np.ndarray:
         """The variant's tokens at a site. Those before the first change are the original's."""
         positions, changed = np.arange(len(self.variant.ids)), self.alignment.is_changed
@@ -133,13 +141,13 @@ class Pair:
         return Experiment(self.variant.ids, donors, patches, self.rivals)
 
 
-def pairs_of(twins: Twins, asked: Asked, scorer: Scorer, cue: Cue) -> Iterator[Pair]:
+def pairs_of(twins: Twins, asked: Asked, model: ModelHandle, cue: Cue) -> Iterator[Pair]:
     """`asked` holds the twins' prompts. Each answer is spelled as the model prefers it."""
     variants, prompts = asked.sequences.tokens, asked.sequences.prompts
 
     def in_their_prompts(texts: list[str]) -> Tokens:
         rows = zip(prompts, twins.problems.texts, texts, strict=True)
-        return encode(scorer.tokenizer, [_with_problem(*row) for row in rows])
+        return encode(model.tokenizer, [_with_problem(*row) for row in rows])
 
     originals = in_their_prompts([origin.text for origin in twins.origins])
     controls = in_their_prompts([text or "none" for text in twins.controls])
@@ -150,13 +158,13 @@ def pairs_of(twins: Twins, asked: Asked, scorer: Scorer, cue: Cue) -> Iterator[P
         )
         for row, origin in enumerate(twins.origins)
     ]
-    scores = dict(score_answers(scorer, [*own, *theirs]))
+    scores = dict(score_answers(model, [*own, *theirs]))
     for row, (name, origin) in enumerate(zip(twins.problems.ids, twins.origins, strict=True)):
         if row not in scores or len(own) + row not in scores:
             raise WtvError(f"The model's context has no room for the cue behind {name}.")
         both = (scores[len(own) + row], scores[row])
         questions = [Question(variants[row], own[row].lead, score.spelling) for score in both]
-        stated, _ = forced_tokens(scorer.tokenizer, cue, questions)
+        stated, _ = forced_tokens(model.tokenizer, cue, questions)
         fork = shared_length(stated[0].tolist(), stated[1].tolist())
         if fork == stated.lengths.min():
             log.warning(f"{name} is left out: one answer's tokens begin with all the other's.")

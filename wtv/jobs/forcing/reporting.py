@@ -6,7 +6,7 @@ import pandas as pd
 
 from wtv.intervals import Interval
 from wtv.jobs.forcing.cues import CheckedCue
-from wtv.jobs.scoring import Scorer
+from wtv.jobs.handle.base import ModelHandle
 from wtv.problems.table import Problems
 from wtv.store.origin import Origin
 
@@ -16,20 +16,29 @@ if TYPE_CHECKING:
 WEIGHTS_DIGITS = 16
 
 
-def with_origin(table: pd.DataFrame, scorer: Scorer, cue: CheckedCue) -> pd.DataFrame:
+def with_origin(table: pd.DataFrame, model: ModelHandle, cue: CheckedCue) -> pd.DataFrame:
     """The table as it is saved: it names its model and its cue."""
-    weights = scorer.identity.weights
-    origin: dict[str, Any] = {"model": scorer.name, "weights": weights and weights[:WEIGHTS_DIGITS]}
+    weights = model.identity.weights
+    origin: dict[str, Any] = {"model": model.name, "weights": weights and weights[:WEIGHTS_DIGITS]}
     return table.assign(cue=cue.text, cue_fits=cue.fits, **origin)
 
 
-def other_models(problems: Problems, scorer: Scorer) -> list[str]:
+def other_models(problems: Problems, model: ModelHandle) -> list[str]:
     """A finding for each other model whose answers these are."""
     if "response" not in problems.roles:
         return []
-    own = Origin("the scores", scorer.name, scorer.identity.weights)
+    own = Origin("the scores", model.name, model.identity.weights)
     found = Origin.of_rows(problems.table, "the answers")
     return [note for origin in found for note in origin.note(own)]
+
+
+def rank_notes(model: ModelHandle) -> list[str]:
+    if (worst := model.worst_rank) is None:
+        return []
+    return [
+        f"The server gives only the {worst - 1} likeliest tokens, so a rank of {worst} stands for "
+        "that or any worse one."
+    ]
 
 
 def with_cue(findings: list[str], cue: CheckedCue | None) -> list[str]:

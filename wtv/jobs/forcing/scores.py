@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,8 +13,8 @@ import numpy as np
 from wtv.engine.text.cue import tail_tokens
 from wtv.engine.text.prompts import shared_length
 from wtv.engine.text.spelling import inside_sentence
-from wtv.jobs.intervention import Intervention, applied, replayed
-from wtv.jobs.scoring import Scorer
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.intervention import Intervention, replayed
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 
@@ -56,19 +56,19 @@ class _Statement:
 
 
 def score_answers(
-    scorer: Scorer, answers: Sequence[Forced], layers: Sequence[str] = ("final",)
+    model: ModelHandle, answers: Sequence[Forced], layers: Sequence[str] = ("final",)
 ) -> Iterator[tuple[int, AnswerScore]]:
     """Yield the number and the score of each answer, in any order. The last layer decides.
 
     An answer that has no room in the model's context is left out.
     """
-    statements = _statements(scorer.tokenizer, answers)
+    statements = _statements(model.tokenizer, answers)
     askers: dict[tuple[bytes, str, str, str], list[int]] = defaultdict(list)
     for number, answer in enumerate(answers):
         start = answer.start.tobytes()
         for spelling in dict.fromkeys(answer.spellings):
             own = (answer.lead, spelling, answer.after)
-            if len(answer.start) + len(statements[own].ids) <= (scorer.context or np.inf):
+            if len(answer.start) + len(statements[own].ids) <= (model.context or np.inf):
                 askers[start, *own].append(number)
     if not askers:
         return
@@ -77,10 +77,9 @@ def score_answers(
     first_scored = np.array([len(start) + own.given for start, own, _ in rows])
     waiting = Counter(number for numbers in askers.values() for number in numbers)
     found: dict[int, list[AnswerScore]] = defaultdict(list)
-    endings = _Endings(scorer.tokenizer)
-    for row, values in scorer.ranks(tokens, first_scored, layers):
+    endings = _Endings(model.tokenizer)
+    for row, (log_p, rank, best, _) in model.score(tokens, first_scored, ranks=True, layers=layers):
         _, statement, numbers = rows[row]
-        log_p, rank, best = values.T  # each (layers, scored tokens)
         endings.forgive(statement, rank, best.astype(int))
         score = AnswerScore(log_p.sum(axis=1), rank.max(axis=1).astype(int), statement.spelling)
         for number in numbers:
@@ -95,20 +94,18 @@ def settled_from(ranks: np.ndarray) -> int | None:
     return start if start < len(ranks) else None
 
 
-def steering_of(problems: Problems, scorer: Scorer) -> Intervention | None:
+def steering_of(problems: Problems, model: ModelHandle) -> Intervention | None:
     """The steering or ablation under which this model gave the answers of a file."""
     if "response" not in problems.roles:
         return None
-    found = replayed(problems.table, scorer.name, scorer.identity.weights)
+    found = replayed(problems.table, model.name, model.identity.weights)
     if found:
-        scorer.require_local("A replay of steered answers")
+        model.require_local("A replay of steered answers")
     return found
 
 
-def under(intervention: Intervention | None, scorer: Scorer) -> AbstractContextManager[None]:
-    if intervention is None:
-        return nullcontext()
-    return applied(intervention, scorer.require_local("Changing the states").load())
+def under(intervention: Intervention | None, model: ModelHandle) -> AbstractContextManager[None]:
+    return model.under(intervention)
 
 
 def forced_lengths(tokenizer: Any, answers: Sequence[Forced]) -> np.ndarray:

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 from wtv.answers import columns
 from wtv.answers.answer import Record
-from wtv.answers.writer import AnswersWriter, Plan, Slot
+from wtv.answers.writer import Plan, Slot
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 from wtv.io.identity import Identity, digest
-from wtv.jobs.solve.endpoint import TextSolver
-from wtv.jobs.solve.run import Posed, Run, Selection, answer_problems
+from wtv.io.lock import Lock
+from wtv.jobs.asking import recorded_settings
+from wtv.jobs.handle.chat_api import cut_at_end
+from wtv.jobs.solve.options import Selection, SolveOptions
+from wtv.jobs.solve.prompting import as_texts
 from wtv.remote.batch import read_outputs, write_requests
 from wtv.remote.chat import Chat, as_columns
 from wtv.remote.connection import Body
@@ -26,41 +29,35 @@ _ADVICE = (
 
 
 def solve_by_batch(
-    run: Run, model: str, outputs: Sequence[PathLike], requests: PathLike | None
+    options: SolveOptions, model: str, outputs: Sequence[PathLike], requests: PathLike | None
 ) -> Record:
     """Read the finished batches' `outputs`, and then write the `requests` that are still open."""
-    solver = _BatchSolver(model, outputs, requests, run.overwrite)
-    # With --write-batch, --overwrite is about the requests. Answers are never part of that.
-    summary = answer_problems(replace(run, overwrite=run.overwrite and not requests), solver)
-    return summary | solver.counts
-
-
-class _BatchSolver(TextSolver):
-    def __init__(
-        self, model: str, outputs: Sequence[PathLike], requests: PathLike | None, overwrite: bool
-    ) -> None:
-        self._model, self._outputs = model, outputs
-        self._requests, self._overwrite = requests, overwrite
-        self.counts: Record = {}
-
-    def plan(self, run: Run, problems: Posed, writer: AnswersWriter) -> Plan:
-        identity = Identity(served=self._model, settings=run.settings)
-        return Plan(self._model, identity, self._pose(run, problems))
-
-    def answer(self, slots: list[Slot], writer: AnswersWriter) -> None:
-        run = self._run
-        chat = Chat(self._model, run.sampling, run.style.template_args, is_openai=True)
-        bodies = {slot: self._body(chat, slot) for slot in writer.slots}
+    variables, counts = options.style.template_args, {}
+    chat = Chat(model, options.sampling, variables, is_openai=True)
+    settings = recorded_settings(options.sampling, variables) | {"seed": options.seed}
+    with Lock(options.out):
+        # With --write-batch, --overwrite is about the requests. Answers are never part of that.
+        writer = replace(options, overwrite=options.overwrite and not requests).open_answers()
+        problems = options.selection.posed(also={slot.problem for slot in writer.answers})
+        prompting = as_texts(options, problems)
+        plan = Plan(model, Identity(served=model, settings=settings), prompting.columns)
+        writer.begin(plan, {position: problem.text for position, problem in problems.items()})
+        queries = {at: prompting.query(at.problem, options.seed_of(at)) for at in writer.slots}
+        bodies = {slot: chat.body(query.prompt, query.seed) for slot, query in queries.items()}
         names = {slot: _custom_id(slot, body) for slot, body in bodies.items()}
-        if self._outputs:
-            replies = _read(self._outputs, {name: slot for slot, name in names.items()}, run)
-            writer.add((slot, self._ended(slot, reply)) for slot, reply in replies)
+        if outputs:
+            replies = _read(
+                outputs, {name: slot for slot, name in names.items()}, options.selection
+            )
+            writer.add((slot, cut_at_end(queries[slot], reply)) for slot, reply in replies)
             heard_of = {slot for slot, _ in replies}
             no_line = as_columns(Failed("the batch output has no line for it"))
-            writer.add((slot, no_line) for slot in slots if slot not in heard_of)
-        if self._requests:
+            writer.add((slot, no_line) for slot in writer.missing() if slot not in heard_of)
+        if requests:
             missing = {names[slot]: bodies[slot] for slot in writer.missing()}
-            self.counts["requests"] = _write(self._requests, missing, self._overwrite)
+            counts["requests"] = _write(requests, missing, options.overwrite)
+        writer.finish()
+    return writer.summary() | counts
 
 
 def _custom_id(slot: Slot, body: Body) -> str:
@@ -77,9 +74,9 @@ def _named_by_the_user(selection: Selection) -> dict[str, Slot]:
 
 
 def _read(
-    outputs: Sequence[PathLike], ours: dict[str, Slot], run: Run
+    outputs: Sequence[PathLike], ours: dict[str, Slot], selection: Selection
 ) -> list[tuple[Slot, Record]]:
-    theirs = _named_by_the_user(run.selection)
+    theirs = _named_by_the_user(selection)
     replies, strays = [], []
     for name, reply in read_outputs(outputs):
         if name in ours:

@@ -1,4 +1,4 @@
-"""`wtv.solve`: check the options, read the input, and choose who answers.
+"""`wtv.solve`: check the options, read the input and open the model.
 
 `run.answer_problems` does the rest.
 """
@@ -11,15 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wtv.engine.model.source import ModelLike, open_model
+from wtv.engine.model.source import ModelLike
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
 from wtv.io.guard import guarded
+from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.intervention import load_intervention
 from wtv.jobs.solve.batch import solve_by_batch
-from wtv.jobs.solve.endpoint import EndpointSolver, TokenSolver
-from wtv.jobs.solve.run import Run, Selection, answer_problems
+from wtv.jobs.solve.options import Selection, SolveOptions
+from wtv.jobs.solve.run import answer_problems
+from wtv.jobs.workers import run_job
 from wtv.options import (
     CONCURRENCY,
     GENERATE_AT_A_SERVER,
@@ -30,8 +33,6 @@ from wtv.options import (
     Sampling,
     as_list,
 )
-from wtv.remote.served import ServedModel
-from wtv.remote.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ INSTRUCTION = r"Solve the problem step by step, and end with the final answer in
 def solve(
     input: Any,
     *,
-    model: ModelLike,
+    model: "ModelLike | ModelHandle",
     out: PathLike,
     states: PathLike | None = None,
     samples: int = 1,
@@ -88,31 +89,18 @@ def solve(
     """Answer each problem into `out`, or resume doing so. The keywords are the command's options.
 
     `model` is a hub name, a folder, a model from `wtv.load_model`, or a name at an endpoint.
-    Returns the counts `problems`, `answers`, `failed` and `cut_off`, and the tokens used. Of
-    several workers under torchrun, only the first gets them.
+    Returns the counts `problems`, `answers`, `failed` and `cut_off`, and the tokens used.
     """
     outputs = [read_batch] if isinstance(read_batch, str | os.PathLike) else list(read_batch)
-    is_batch = bool(write_batch or outputs)
     if tensor_parallel > 1:
         raise WtvError(GENERATE_AT_A_SERVER)
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
-    if endpoint or is_batch:
-        local_only = {"--steer": steer, "--ablate": ablate, "--states": states, "--gpus": gpus}
-        _refuse(local_only, "a local model")
-        if not isinstance(model, str | os.PathLike):
-            raise WtvError("An endpoint takes the name of its model, not a loaded model.")
-        if dtype != "auto" or batch_size:
-            log.warning("--dtype and --batch-size change nothing here: a server has its own.")
-    else:
-        _refuse({"--extra-body": extra_body}, "--base-url")
-    if base_url is None or is_batch:
-        _refuse({"--tokenizer": tokenizer}, "--base-url at vLLM or SGLang")
     stops = as_list(stop)
     sampling = Sampling(
         max_new_tokens, temperature, top_p, top_k, stops, reasoning_effort, extra_body or {}
     )
     check_sampling(samples, sampling)
-    options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
+    loading = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     intervention = load_intervention(steer, ablate, concept, alpha, random_direction)
     style = PromptStyle.from_options(prompt, system, template, template_args)
 
@@ -120,8 +108,7 @@ def solve(
         raise WtvError(f"Answers are appended line by line. End the name {out} in .jsonl.")
     if write_batch:
         check_writable(write_batch, overwrite)
-    dump = _dump_path(states) if states is not None else None
-    run = Run(
+    options = SolveOptions(
         selection=Selection.read(input, column, limit, shuffle),
         style=instructed(style, template, instruction),
         samples=samples,
@@ -129,24 +116,21 @@ def solve(
         seed=seed,
         out=check_writable(out, overwrite=True).resolve(),  # an existing file is resumed
         overwrite=overwrite,
+        intervention=intervention,
+        states=None if states is None else _dump_path(states),
     )
-    if is_batch:
-        return solve_by_batch(run, str(model), outputs, write_batch)
-    if endpoint:
-        server = Server(endpoint)
-        if tokenizer is None:
-            return answer_problems(run, EndpointSolver(server, str(model)))
-        served = ServedModel(server, str(model), str(tokenizer), options)
-        return answer_problems(run, TokenSolver(served))
-
-    source = open_model(model, options)  # it hashes the weights while torch is imported
-
-    # These import torch, which an endpoint does not need.
-    from wtv.jobs.distributed import on_workers
-    from wtv.jobs.solve.local import Local, solve_locally
-
-    local = Local(source, intervention, batch_size, dump)
-    return on_workers(gpus, device, model, partial(solve_locally, run, local))
+    local_only = {"steer": steer, "ablate": ablate, "states": states, "gpus": gpus}
+    if write_batch or outputs:
+        return solve_by_batch(
+            options, _batch_model(model, tokenizer, local_only), outputs, write_batch
+        )
+    handle = open_handle(model, loading, endpoint, tokenizer, scoring=False, batch_size=batch_size)
+    handle.require_local_for(**local_only)
+    if handle.source and extra_body:
+        raise WtvError("--extra-body needs --base-url.")
+    if endpoint and (dtype != "auto" or batch_size):
+        log.warning("--dtype and --batch-size change nothing here: a server has its own.")
+    return run_job(partial(answer_problems, options, handle), [handle], gpus)
 
 
 def check_sampling(samples: int, sampling: Sampling) -> None:
@@ -167,10 +151,13 @@ def instructed(
     return replace(style, after=f"{style.after}\n\n{instruction}") if instruction else style
 
 
-def _refuse(options: Mapping[str, Any], need: str) -> None:
-    for name, value in options.items():
-        if value:
-            raise WtvError(f"{name} needs {need}.")
+def _batch_model(model: object, tokenizer: str | None, local_only: Mapping[str, Any]) -> str:
+    """The model's name for the Batch API, which takes texts and nothing else."""
+    if names := [f"--{name}" for name, value in local_only.items() if value]:
+        raise WtvError(f"{names[0]} needs a local model, and not the Batch API.")
+    if tokenizer or not isinstance(model, str | os.PathLike):
+        raise WtvError("The Batch API takes the name of its model, and no --tokenizer.")
+    return str(model)
 
 
 def _dump_path(states: PathLike) -> Path:

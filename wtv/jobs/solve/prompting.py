@@ -1,16 +1,20 @@
-"""A run's prompts as ids, and its default sampling: the same for a local model and at a server."""
+"""A run's prompts and its default sampling: in ids, or in text for a chat API."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from wtv.answers import columns
 from wtv.answers.answer import Record
+from wtv.answers.writer import AnswersWriter
 from wtv.engine.text.prompts import TODAY
+from wtv.errors import WtvError
 from wtv.grading.final import run_on_start
 from wtv.jobs import asking
-from wtv.jobs.solve.run import Posed, Run
+from wtv.jobs.handle.base import ModelHandle, Query, as_text
+from wtv.jobs.solve.options import Posed, SolveOptions
 from wtv.options import Sampling
 
 if TYPE_CHECKING:
@@ -20,53 +24,79 @@ TOKENS = 2048
 TEMPERATURE = 0.7  # for several samples; one sample is greedy
 
 
+@dataclass(frozen=True)
 class Prompting:
-    """`run` has the defaults that this model gets. `tokens` is by the problem's position.
+    """Each mapping is by the problem's position."""
 
-    A template may print the date, so a resumed run gives its `first_day`.
-    """
+    problems: Posed
+    prompts: dict[int, Any]  # as the model's handle takes them
+    columns: dict[int, Record]  # what an answer records of its prompt
+    sampling: Sampling
+    day: str | None  # the date that a chat template may print, which extraction must repeat
+    may_run_on: bool  # whether it is a base model, which goes on to invent another problem
+    in_words: str | None = None
+    guessed_limit: int | None = None  # the default limit of a chat model that seems not to reason
 
-    def __init__(
-        self, run: Run, problems: Posed, checkpoint: "Checkpoint", first_day: str | None
-    ) -> None:
-        from wtv.engine.text.encoding import encode  # transformers, which few endpoints need
+    def query(self, position: int, seed: int) -> Query:
+        problem, prompt = self.problems[position].text, self.columns[position][columns.PROMPT]
+        ends_at = partial(_run_on_start, problem, prompt) if self.may_run_on else None
+        return Query(self.prompts[position], seed=seed, ends_at=ends_at)
 
-        tokenizer = checkpoint.tokenizer
-        style = replace(run.style, day=first_day or run.style.day)
-        self.day = style.day if TODAY.search(str(tokenizer.chat_template)) else None
-        texts, systems = zip(*problems.values(), strict=True)
-        style = asking.with_reasoning_effort(style, tokenizer, run.sampling)
-        prompts = style.render(tokenizer, texts, systems)
-        self._encoded = encode(tokenizer, prompts)
-        self._problems, self._prompts = problems, dict(zip(problems, prompts, strict=True))
-        self.tokens = {position: self._encoded[row] for row, position in enumerate(problems)}
 
-        thinks = any(prompt.markers for prompt in prompts)
-        if thinks:
-            defaults = asking.thinking_defaults(checkpoint)
-        else:
-            defaults = Sampling(TOKENS, TEMPERATURE if run.samples > 1 else 0.0)
-        self.run = replace(run, sampling=asking.with_defaults(run.sampling, defaults))
-        self.in_words = asking.in_words(self.run.sampling, thinks)
-        self.may_run_on = not prompts[0].chat or not _ends_its_turn(checkpoint)
+def _run_on_start(problem: str, prompt: str, text: str) -> int | None:
+    return run_on_start(text, problem, prompt)
 
-    def require_room(self, most: int | None, way_out: str) -> None:
-        from wtv.engine.text.encoding import check_context
 
-        check_context(self._encoded, most, way_out)
+def as_texts(options: SolveOptions, problems: Posed) -> Prompting:
+    """For a server that applies its own template and its own defaults."""
+    style = options.style
+    prompts = {at: as_text(own.text, style.of_row(own.system)) for at, own in problems.items()}
+    recorded = {position: {columns.PROMPT: prompt} for position, prompt in prompts.items()}
+    return Prompting(problems, prompts, recorded, options.sampling, style.day, style.mode == "raw")
 
-    def columns(self) -> dict[int, Record]:
-        return {
+
+def as_ids(
+    options: SolveOptions, problems: Posed, model: ModelHandle, writer: AnswersWriter
+) -> Prompting:
+    """The same for a local model and at a server. A resumed run keeps the day of its start."""
+    from wtv.engine.text.encoding import check_context, encode  # transformers
+
+    try:
+        checkpoint, tokenizer = model.checkpoint, model.tokenizer
+    except WtvError as error:
+        advice = "\nA model behind an API needs --base-url." if model.source else ""
+        raise WtvError(f"{error}{advice}") from error
+    style = replace(options.style, day=writer.recorded("day") or options.style.day)
+    style = asking.with_reasoning_effort(style, tokenizer, options.sampling)
+    texts, systems = zip(*problems.values(), strict=True)
+    prompts = style.render(tokenizer, texts, systems)
+    tokens = encode(tokenizer, prompts)
+    if model.source:
+        room = model.context and model.context - 1
+        check_context(tokens, room, "Leave those out, or take another model.")
+    elif writer.missing():  # a finished file needs no server
+        check_context(tokens, model.context, "Start the server with a longer context.")
+
+    thinks = any(prompt.markers for prompt in prompts)
+    plain = Sampling(TOKENS, TEMPERATURE if options.samples > 1 else 0.0)
+    defaults = asking.thinking_defaults(checkpoint) if thinks else plain
+    sampling = asking.with_defaults(options.sampling, defaults)
+    may_run_on = not prompts[0].chat or not _ends_its_turn(checkpoint)
+    is_guessed = options.sampling.max_new_tokens is None and not thinks and prompts[0].chat
+    return Prompting(
+        problems=problems,
+        prompts={position: tokens[row] for row, position in enumerate(problems)},
+        columns={
             position: {columns.PROMPT: prompt.text}
             | ({columns.MESSAGES: prompt.messages} if prompt.chat else {})
-            for position, prompt in self._prompts.items()
-        }
-
-    def own_end(self, problem: int, text: str) -> int | None:
-        """Where a base model goes on to a problem of its own, if it does."""
-        if not self.may_run_on:
-            return None
-        return run_on_start(text, self._problems[problem].text, self._prompts[problem].text)
+            for position, prompt in zip(problems, prompts, strict=True)
+        },
+        sampling=sampling,
+        day=style.day if TODAY.search(str(tokenizer.chat_template)) else None,
+        may_run_on=may_run_on,
+        in_words=asking.in_words(sampling, thinks),
+        guessed_limit=TOKENS if is_guessed else None,
+    )
 
 
 def _ends_its_turn(checkpoint: "Checkpoint") -> bool:

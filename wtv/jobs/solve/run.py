@@ -1,130 +1,174 @@
-"""One run of `wtv solve`, whoever answers: a problem's way from the input to an answer."""
+"""One run of `wtv solve`: a problem's way from the input to an answer."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
 
+from wtv.answers import columns
 from wtv.answers.answer import Record
-from wtv.answers.records import problem_records
 from wtv.answers.writer import AnswersWriter, Plan, Slot
-from wtv.engine.text.prompts import PromptStyle
-from wtv.io.identity import digest
+from wtv.errors import WtvError
+from wtv.io.identity import Identity
 from wtv.io.lock import Lock
-from wtv.jobs.asking import recorded_settings
+from wtv.jobs.asking import THINKING_TEMPERATURE, THINKING_TOKENS, recorded_settings
+from wtv.jobs.handle.base import ModelHandle, Query
+from wtv.jobs.handle.chat_api import ChatApiHandle
+from wtv.jobs.intervention import Intervention
+from wtv.jobs.solve.options import SolveOptions
+from wtv.jobs.solve.prompting import Prompting, as_ids, as_texts
+from wtv.jobs.workers import share_out
 from wtv.options import Sampling
-from wtv.problems.read import chosen_positions, read_problems
-from wtv.problems.table import Problems
+from wtv.remote.chat import require_no_reasoning
 
 log = logging.getLogger(__name__)
 
+HASH_DIGITS = 16
+FEWEST_CUT_OFF = 16  # answers, before a run stops for want of a higher limit
 
-def answer_problems(run: "Run", solver: "Solver") -> Record:
+
+def answer_problems(options: SolveOptions, model: ModelHandle) -> Record:
     """Store an answer for each problem and sample that lacks one. Returns the counts."""
-    with Lock(run.out):
+    with Lock(options.out):
         # The chosen rows of the input, each with a slot for each sample. The file may fill some.
-        writer = AnswersWriter(run.out, run.selection.records(), run.samples, run.overwrite)
+        writer = options.open_answers()
         # Each problem becomes a prompt. So does every other that the file answers already.
-        problems = run.selection.posed(also={slot.problem for slot in writer.answers})
-        plan = solver.plan(run, problems, writer)
+        problems = options.selection.posed(also={slot.problem for slot in writer.answers})
+        if model.cannot_score:
+            prompting = as_texts(options, problems)
+        else:
+            prompting = as_ids(options, problems, model, writer)
         # Stored answers must have these very problems and prompts, this model and these settings.
-        writer.begin(plan, {position: own.text for position, own in problems.items()})
-        missing = writer.missing()
-        if stored := len(writer.slots) - len(missing):
-            log.info(f"{stored:,} of {len(writer.slots):,} answers are stored already.")
-        # The engine or a server answers the rest, in any order. Each goes to the disk at once.
-        solver.answer(missing, writer)
+        texts = {position: problem.text for position, problem in problems.items()}
+        writer.begin(_plan(options, model, prompting, writer), texts)
+        if options.states:
+            from wtv.jobs.solve import states  # transformers, which a chat API does not need
+
+            states.prepare(
+                options.states, writer, model.require_local("--states"), options.overwrite
+            )
+        # The model answers the rest, in any order. Each answer goes to the disk at once.
+        _answer_missing(options, model, prompting, writer)
         writer.finish()
-        solver.after(writer)
+        if options.states:
+            states.extract_answers(options.states, writer, model.require_local("--states"))
     return writer.summary()
 
 
-class Problem(NamedTuple):
-    text: str
-    system: Any  # the system prompt that its row brings with it, or None
+def _plan(
+    options: SolveOptions, model: ModelHandle, prompting: Prompting, writer: AnswersWriter
+) -> Plan:
+    """Its identity leaves out the tokenizer, since the stored prompts are compared themselves."""
+    if isinstance(model, ChatApiHandle):
+        identity = _identity_at_a_server(model, writer)
+    else:
+        identity = model.model_identity
+        weights, adapter = (
+            own and own[:HASH_DIGITS] for own in (identity.weights, identity.adapter)
+        )
+        identity = replace(identity, weights=weights, adapter=adapter)
+    steering = options.intervention
+    if steering:
+        steering.directions.check_model(model.name, model.model_identity.weights)
+    identity = identity.with_settings(
+        **recorded_settings(prompting.sampling, options.style.template_args),
+        seed=options.seed,
+        steering=steering and steering.identity,
+    )
+    source = steering.source if steering else None
+    return Plan(model.name, identity, prompting.columns, prompting.day, source)
 
 
-Posed = dict[int, Problem]  # by position in the whole input
+def _identity_at_a_server(model: ChatApiHandle, writer: AnswersWriter) -> Identity:
+    address = model.server.name
+    if writer.missing() or writer.recorded("server") != address:
+        return replace(model.model_identity, server=address)
+    # A finished file needs no server, which may be gone by now.
+    told = {name: writer.recorded(name) for name in ("checkpoint", "loaded", "adapter")}
+    return Identity(server=address, served=model.name, settings=told)
 
 
-class Solver(ABC):
-    """A local model, an endpoint or the Batch API."""
+def _answer_missing(
+    options: SolveOptions, model: ModelHandle, prompting: Prompting, writer: AnswersWriter
+) -> None:
+    missing = writer.missing()
+    if stored := len(writer.slots) - len(missing):
+        log.info(f"{stored:,} of {len(writer.slots):,} answers are stored already.")
+    if missing and prompting.in_words:
+        log.info(prompting.in_words)
+    generator = _Generator(
+        model=model,
+        queries={slot: prompting.query(slot.problem, options.seed_of(slot)) for slot in missing},
+        sampling=prompting.sampling,
+        template_args=options.style.template_args,
+        intervention=options.intervention,
+        checks_reasoning=bool(model.cannot_score) and not writer.answers,
+    )
+    watch = _LimitWatch(prompting.guessed_limit, len(missing))
 
-    @abstractmethod
-    def plan(self, run: "Run", problems: Posed, writer: AnswersWriter) -> Plan:
-        """Make the prompts, and settle the sampling."""
+    def store(replies: list[tuple[Slot, Record]]) -> None:
+        writer.add(replies)
+        watch.count([reply for _, reply in replies])
 
-    @abstractmethod
-    def answer(self, slots: list[Slot], writer: AnswersWriter) -> None: ...
-
-    def after(self, writer: AnswersWriter) -> None:  # noqa: B027
-        """Called once the file is finished, under its lock."""
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The problems that --limit takes. A larger limit leaves their positions alone."""
-
-    problems: Problems
-    positions: Sequence[int]
-    input: Any  # whole, and read again only for stored answers that lie outside the selection
-    column: Sequence[str] | Mapping[str, str]
-
-    @classmethod
-    def read(
-        cls,
-        input: Any,
-        column: Sequence[str] | Mapping[str, str],
-        limit: int | None,
-        shuffle: int | None,
-    ) -> "Selection":
-        if isinstance(input, Iterator):
-            input = list(islice(input, limit if shuffle is None else None))
-        if shuffle is None:
-            problems = read_problems(input, column=column, limit=limit)
-            return cls(problems, range(len(problems)), input, column)
-        whole = read_problems(input, column=column)
-        problems = read_problems(whole, limit=limit, shuffle=shuffle)
-        return cls(problems, chosen_positions(len(whole), limit, shuffle), whole, ())
-
-    def records(self) -> dict[int, Record]:
-        """The columns that each answer repeats."""
-        return dict(zip(self.positions, problem_records(self.problems), strict=True))
-
-    def posed(self, also: Collection[int] = ()) -> Posed:
-        """The chosen problems, and those at the positions `also` that the input has."""
-        posed = _posed(self.problems, self.positions)
-        if outside := [position for position in also if position not in posed]:
-            rest = read_problems(self.input, column=self.column, limit=max(outside) + 1)
-            whole = _posed(rest, range(len(rest)))
-            posed |= {position: whole[position] for position in outside if position in whole}
-        return posed
-
-
-def _posed(problems: Problems, positions: Sequence[int]) -> Posed:
-    return dict(zip(positions, map(Problem, problems.texts, problems.cells("system")), strict=True))
+    share_out(generator.answer, missing, store, "answers")
+    watch.warn()
 
 
 @dataclass(frozen=True)
-class Run:
-    """The options that hold whoever answers."""
+class _Generator:
+    """The part of a run that every worker takes."""
 
-    selection: Selection
-    style: PromptStyle
-    samples: int
+    model: ModelHandle
+    queries: dict[Slot, Query]
     sampling: Sampling
-    seed: int
-    out: Path
-    overwrite: bool
+    template_args: Mapping[str, object]
+    intervention: Intervention | None
+    checks_reasoning: bool  # whether the first reply must show that a server obeys its switch
 
-    def seed_of(self, slot: Slot) -> int:
-        """Its own for each sample, and unrelated to the seeds of a run with the next --seed."""
-        hashed = digest([self.seed, slot.problem, slot.sample])
-        return int(hashed[:8], 16) >> 1  # some servers take 31 bits only
+    def answer(self, slots: list[Slot]) -> Iterator[tuple[Slot, Record]]:
+        queries = {slot: self.queries[slot] for slot in slots}
+        replies = self.model.generate(queries, self.sampling, self.template_args)
+        sent = self.sampling.extra_body.get("chat_template_kwargs") or {}
+        is_checked = not self.checks_reasoning
+        with self.model.under(self.intervention), closing(replies):
+            for slot, reply in replies:
+                if not is_checked and reply[columns.GENERATION] is not None:
+                    require_no_reasoning(reply, {**sent, **self.template_args})
+                    is_checked = True
+                yield slot, reply
+
+
+class _LimitWatch:
+    """Notices a model that reasons at length, although wtv has taken it for one that does not."""
+
+    def __init__(self, limit: int | None, planned: int) -> None:
+        self._limit, self._planned = limit, planned
+        self._answers = self._cut_off = 0
+
+    def count(self, replies: list[Record]) -> None:
+        """Stops the run, if most of its work still lies ahead."""
+        self._answers += len(replies)
+        self._cut_off += sum(reply.get("completion_tokens") == self._limit for reply in replies)
+        if self._is_too_low and 2 * self._answers <= self._planned:
+            raise WtvError(
+                f"{self._advice} To go on with this limit and keep the answers so far, give "
+                f"--max-new-tokens {self._limit}."
+            )
+
+    def warn(self) -> None:
+        if self._is_too_low:
+            log.warning(self._advice)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return recorded_settings(self.sampling, self.style.template_args) | {"seed": self.seed}
+    def _is_too_low(self) -> bool:
+        is_most = self._cut_off >= FEWEST_CUT_OFF and 2 * self._cut_off > self._answers
+        return self._limit is not None and is_most
+
+    @property
+    def _advice(self) -> str:
+        return (
+            f"{self._cut_off:,} of {self._answers:,} answers ran into the default limit of "
+            f"{self._limit:,} tokens. The model may reason at length, or repeat itself. If it "
+            f"reasons, start again with --max-new-tokens {THINKING_TOKENS} --temperature "
+            f"{THINKING_TEMPERATURE} --overwrite."
+        )

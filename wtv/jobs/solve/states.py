@@ -1,6 +1,7 @@
 """`wtv solve --states`: the dump that belongs to an answers file, and follows it when it grows."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from wtv.answers import columns
@@ -10,7 +11,9 @@ from wtv.engine.model.source import ModelSource
 from wtv.errors import WtvError
 from wtv.io.identity import digest
 from wtv.io.lock import Lock
+from wtv.jobs.extract.command import extract
 from wtv.jobs.sequences import answered
+from wtv.jobs.workers import on_every_worker
 from wtv.store.reader import Dump
 from wtv.store.tables import table_digest
 
@@ -19,9 +22,13 @@ log = logging.getLogger(__name__)
 _POOLS = {"last", "mean", "response_last", "response_mean"}
 
 
-def require_own_dump(path: Path, writer: AnswersWriter, source: ModelSource) -> None:
-    """Refuse an existing file, unless making it anew would lose nothing."""
+def prepare(path: Path, writer: AnswersWriter, source: ModelSource, overwrite: bool) -> None:
+    """Before any answer: refuse an existing file, unless making it anew would lose nothing."""
     if not path.exists():
+        return
+    if overwrite:
+        source.load()  # nothing is removed for a run that cannot start
+        _discard(path)
         return
     if not _is_own(path, writer, source):
         raise WtvError(
@@ -58,19 +65,24 @@ def _require_no_scores(path: Path, writer: AnswersWriter) -> None:
             )
 
 
-def discard(path: Path) -> None:
+def _discard(path: Path) -> None:
     with Lock(path):
         path.unlink(missing_ok=True)
 
 
-def discard_if_outdated(path: Path, writer: AnswersWriter) -> None:
+def extract_answers(path: Path, writer: AnswersWriter, source: ModelSource) -> None:
+    """Make or finish the dump of a finished answers file."""
+    if path.exists():
+        _discard_if_outdated(path, writer)
+    on_every_worker(partial(extract, writer.path, model=source, out=path))
+
+
+def _discard_if_outdated(path: Path, writer: AnswersWriter) -> None:
     """A dump's shapes are fixed, so more answers or other columns need a new one."""
-    if not path.exists():
-        return
     answers = answered(read_responses(writer.path))
     with Dump(path, partial=True) as dump:
         made_from = dump.attrs["identity"].get("input")
     if made_from != digest([table_digest(answers.table), answers.roles]):
         _require_no_scores(path, writer)
         log.info(f"{writer.path.name} has changed, so {path.name} is made anew.")
-        discard(path)
+        _discard(path)

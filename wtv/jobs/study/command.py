@@ -17,8 +17,8 @@ from wtv.io.formats import Source
 from wtv.io.guard import guarded
 from wtv.io.lock import Lock
 from wtv.jobs.audit.scores import read_unseen
+from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.references import stated_answers
-from wtv.jobs.scoring import open_scorer
 from wtv.jobs.solve.command import check_sampling, instructed
 from wtv.jobs.study import folder as files
 from wtv.jobs.study.evidence import Evidence
@@ -112,10 +112,8 @@ def study(
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     plan = Plan(
         made=made,
-        scorer=open_scorer(model, options, endpoint, tokenizer),
+        model=open_handle(model, options, endpoint, tokenizer),
         options=options,
-        endpoint=endpoint,
-        tokenizer=tokenizer,
         style=instructed(style, template, instruction),
         layers=layers,
         sampling=sampling,
@@ -149,7 +147,7 @@ def _write_page(plan: Plan, folder: StudyFolder, evidence: Evidence, first_scree
     page, sections = folder.stage(files.REPORT), study_sections(evidence)
     if evidence.inside is None:
         data = Path(plan.made.originals.name).name or "a table"
-        title = f"{plan.scorer.name} on {data}"
+        title = f"{plan.model.name} on {data}"
         write_page(page, title, sections, summary=first_screen, overwrite=True)
         return
     shown = evidence.places.filter(SHOWN_COLUMNS)

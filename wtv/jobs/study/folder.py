@@ -69,7 +69,8 @@ class StudyFolder:
         identity.require_same(stored, self.path)
 
     def clear(self) -> None:
-        for name in reversed(FILES):  # the settings last: no result may outlive them
+        for name in (f"{AUDIT}/{audit.JOURNAL}", *reversed(FILES)):
+            # The settings go last: no result may outlive them.
             (self / name).unlink(missing_ok=True)
 
     def write(self, name: str, text: str) -> Path:

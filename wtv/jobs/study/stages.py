@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +24,8 @@ from wtv.jobs.audit.result import Audit
 from wtv.jobs.extract.command import extract
 from wtv.jobs.forcing.cues import CheckedCue, choose_cue, require_room
 from wtv.jobs.grade import grade
+from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.lens import lens
-from wtv.jobs.scoring import Scorer
 from wtv.jobs.sequences import Sequences, problem_sequences
 from wtv.jobs.solve.command import solve
 from wtv.jobs.study import folder as files
@@ -34,7 +34,7 @@ from wtv.jobs.study.folder import StudyFolder
 from wtv.jobs.trace import trace
 from wtv.labels.joining import match_texts
 from wtv.layers import LayerSpec, select_layers
-from wtv.options import EndpointOptions, ModelOptions, Sampling
+from wtv.options import ModelOptions, Sampling
 from wtv.problems.loading import read_table
 from wtv.problems.table import Problems
 from wtv.problems.variants import Variants
@@ -48,10 +48,8 @@ class Plan:
     """A study's inputs and settings. All its stages share one model."""
 
     made: Variants
-    scorer: Scorer
+    model: ModelHandle
     options: ModelOptions
-    endpoint: EndpointOptions | None
-    tokenizer: str | None
     style: PromptStyle  # with the instruction that `wtv solve` would add
     layers: LayerSpec
     sampling: Sampling
@@ -69,14 +67,6 @@ class Plan:
         return f"{self.style.before}{{problem}}{self.style.after}"
 
     @property
-    def model(self) -> dict[str, Any]:
-        """The keywords that name the model to a stage."""
-        if self.endpoint is None:
-            return {"model": self.scorer.source}
-        name = self.scorer.name
-        return {"model": name, "tokenizer": self.tokenizer or name, **asdict(self.endpoint)}
-
-    @property
     def loading(self) -> dict[str, Any]:
         """The keywords with which a stage loads a judge or a reference model."""
         names = ("device", "dtype", "trust_remote_code", "plain")
@@ -87,7 +77,7 @@ class Plan:
         style, sampling = self.style, self.sampling
         prompt = digest([style.mode, style.system, self.wording, style.template_args])
         tables = (self.made.table, self.made.originals.table)
-        return replace(self.scorer.identity, prompt=prompt).with_settings(
+        return replace(self.model.identity, prompt=prompt).with_settings(
             input=digest([table_digest(table) for table in tables]),
             layers=self.layers if isinstance(self.layers, str | int) else list(self.layers),
             samples=self.samples,
@@ -111,17 +101,17 @@ class Plan:
 
     @cached_property
     def _prompts(self) -> Sequences:
-        return problem_sequences(self.made.problems, self.scorer.tokenizer, self.style)
+        return problem_sequences(self.made.problems, self.model.tokenizer, self.style)
 
     def require_room(self) -> None:
         """Refuse now, and not after hours of generation, a problem that no cue can follow."""
-        require_room(self._prompts, self.scorer.tokenizer, self.scorer.context, self.cue)
+        require_room(self._prompts, self.model.tokenizer, self.model.context, self.cue)
 
     def require_start(self) -> None:
         """Raise now what would stop the first stages."""
-        if self.scorer.source is None:
+        if self.model.source is None:
             return
-        model = self.scorer.source.load()
+        model = self.model.source.load()
         model.check_ids(self._prompts.tokens.ids)
         available = model.anatomy.layers
         names = select_layers(self.layers, available, len(available) - 2, parts=True)
@@ -137,14 +127,14 @@ def run_stages(plan: Plan, folder: StudyFolder) -> Evidence:
         grade(answers, out=folder.stage(files.GRADED), judge=plan.judge, **plan.loading)
     cue = _cue(plan, folder)
     found = _audit(plan, folder, cue)
-    if plan.scorer.source and not (folder / files.LENS).exists():
+    if plan.model.source and not (folder / files.LENS).exists():
         _lens(plan, folder, cue)
     if not (folder / files.TRACE).exists():
-        trace(answers, model=plan.scorer, out=folder.stage(files.TRACE), cue=cue)
+        trace(answers, model=plan.model, out=folder.stage(files.TRACE), cue=cue)
 
     brittleness = measure_brittleness(graded)
     places, inside = _with_columns(brittleness.places, found.problems), None
-    if plan.scorer.source:
+    if plan.model.source:
         by_layer, depths = (read_table(folder / name) for name in (files.LENS, files.DEPTHS))
         if cue.fits is not False:
             places = _with_columns(places, depths.drop(columns=["cue", "cue_fits"]))
@@ -165,18 +155,31 @@ def run_stages(plan: Plan, folder: StudyFolder) -> Evidence:
 
 def _extract_and_solve(plan: Plan, folder: StudyFolder) -> None:
     """All read one template, so the states are those behind the answers."""
-    asking: dict[str, Any] = plan.model | {
+    asking: dict[str, Any] = {
         "prompt": plan.style.mode,
         "system": plan.style.system,
         "template": folder.write(files.PROMPT, plan.wording + "\n"),
         "template_args": plan.style.template_args,
     }
     originals, everything = plan.made.originals, plan.made.problems
-    if plan.scorer.source:
-        extract(originals, out=folder.stage(files.PROBLEM_STATES), layers=plan.layers, **asking)
-        extract(everything, out=folder.stage(files.VARIANT_STATES), layers=plan.layers, **asking)
+    if source := plan.model.source:
+        extract(
+            originals,
+            model=source,
+            out=folder.stage(files.PROBLEM_STATES),
+            layers=plan.layers,
+            **asking,
+        )
+        extract(
+            everything,
+            model=source,
+            out=folder.stage(files.VARIANT_STATES),
+            layers=plan.layers,
+            **asking,
+        )
     counts = solve(
         everything,
+        model=plan.model,
         out=folder.stage(files.ANSWERS),
         samples=plan.samples,
         seed=plan.seed,
@@ -184,8 +187,7 @@ def _extract_and_solve(plan: Plan, folder: StudyFolder) -> None:
         temperature=plan.sampling.temperature,
         top_k=plan.sampling.top_k,
         stop=plan.sampling.stop,
-        revision=plan.options.revision,
-        **asking | plan.loading,
+        **asking,
     )
     if counts["failed"]:
         raise WtvError(
@@ -199,7 +201,7 @@ def _cue(plan: Plan, folder: StudyFolder) -> CheckedCue:
         for name in files.FORCED:  # no forced answer outlives its cue
             (folder / name).unlink(missing_ok=True)
         folder.stage(files.CUE)
-        cue = choose_cue(folder / files.ANSWERS, plan.scorer, plan.cue)
+        cue = choose_cue(folder / files.ANSWERS, plan.model, plan.cue)
         log.info(cue.finding)
         folder.write(files.CUE, json.dumps(cue.record))
     return CheckedCue.from_record(json.loads((folder / files.CUE).read_bytes()))
@@ -208,8 +210,11 @@ def _cue(plan: Plan, folder: StudyFolder) -> CheckedCue:
 def _audit(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> Audit:
     """It scores raw text, so it takes the user's own cue, unless that is known not to fit."""
     is_misfit = plan.cue is not None and cue.fits is False
+    for name in files.OF_THE_AUDIT:  # its journal stays, and so it resumes
+        (folder / name).unlink(missing_ok=True)
     found = audit(
         _with_solutions(plan.made),
+        model=plan.model,
         out=folder.stage(files.AUDIT),
         unseen=plan.unseen,
         reference_model=plan.reference_model,
@@ -217,9 +222,7 @@ def _audit(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> Audit:
         parts=["problem", "chat", "solution", "answer"],
         cue=None if is_misfit else plan.cue,
         completion_tokens=plan.completion_tokens,
-        revision=plan.options.revision,
-        overwrite=True,
-        **plan.model | plan.loading,
+        **plan.loading,
     )
     write_table(found.problems, folder / files.SCORES, overwrite=True)
     return found
@@ -235,11 +238,12 @@ def _with_solutions(made: Variants) -> Problems:
 
 def _lens(plan: Plan, folder: StudyFolder, cue: CheckedCue) -> None:
     path, answers = folder.stage(files.LENS), folder / files.ANSWERS
-    options: dict[str, Any] = plan.model | {
+    options: dict[str, Any] = {
+        "model": plan.model,
         "cue": cue,
         "out": folder / files.DEPTHS,
-        "overwrite": True,
     }
+    (folder / files.DEPTHS).unlink(missing_ok=True)
     try:
         found = lens(answers, **options)
     except NoHead as error:
