@@ -258,7 +258,7 @@ def test_which_variable_an_address_gets(url, variable):
 def test_without_an_endpoint_nothing_is_sent(solve, monkeypatch, tmp_path):
     with serving(right) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        result = solve(None, model=tmp_path, fails=True)
+        result = solve(None, model=tmp_path / "none", fails=True)
     assert "--base-url" in result.stderr and not server.requests
 
 
@@ -534,7 +534,7 @@ def test_answers_and_states_with_a_direction_removed(solve_tiny, model, out, tmp
     [
         ({"tensor_parallel": 2}, "vllm serve"),
         ({"tokenizer": "name"}, "--base-url"),
-        ({"ablate": "directions.npz", "write_batch": "requests.jsonl"}, "a local model"),
+        ({"states": "states.h5", "write_batch": "requests.jsonl"}, "a local model"),
     ],
 )
 def test_an_option_of_another_back_end_is_refused(solve_tiny, options, message):

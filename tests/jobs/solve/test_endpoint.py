@@ -84,7 +84,7 @@ def test_an_answer_ends_where_the_servers_context_does(llama, solve):
 
 @pytest.mark.parametrize("by_ids", [False, True])
 def test_a_server_that_returns_no_ids_is_noticed(llama, solve, caplog, by_ids):
-    with engine("old sglang", llama) as server:
+    with engine("old sglang", llama, name="m") as server:
         rows = solve(server, max_new_tokens=2, tokenizer=llama if by_ids else None)
     assert caplog.text.count("has not returned an answer's token ids") == 1
     assert all(row["model_generation"] and "model_token_ids" not in row for row in rows)
