@@ -14,9 +14,8 @@ import time
 
 import numpy as np
 
-from wtv.labels.families import families, joint_families, merged
+from wtv.labels.families import families
 from wtv.labels.near_copies import near_copies
-from wtv.labels.rewordings import Texts, rewordings
 from wtv.problems.loading import read_table
 from wtv.problems.read import read_problems
 
@@ -34,24 +33,19 @@ def pairs_of_copies(texts: list[str], count: int) -> list[str]:
     return made
 
 
-def as_a_probe_links(texts: list[str]) -> np.ndarray:
-    own = Texts(texts, families(texts))
-    return merged([own.families], rewordings(own, own))[0]
-
-
-def print_rewordings(file: str, *columns: str) -> None:
-    """How many meet their original: as near copies, in one set with them, and as a test set."""
-    originals, reworded = (read_table(file)[name].tolist() for name in columns)
-    known, new = joint_families([originals, reworded])
-    together = np.split(as_a_probe_links(originals + reworded), 2)
-    unlinked = np.flatnonzero(~np.isin(new, known))
-    pairs = rewordings(
-        Texts([reworded[n] for n in unlinked], new[unlinked]), Texts(originals, known)
+def print_rewordings(file: str, originals: str, reworded: str, others: list[str]) -> None:
+    """How many of the odd rows meet their original: by themselves, and 25 at a time among more."""
+    table = read_table(file)[1::2].drop_duplicates(originals)
+    pairs = list(zip(table[originals], table[reworded], strict=True))
+    alone = families([text for pair in pairs for text in pair])
+    hidden = np.concatenate(
+        [
+            families([*(text for pair in pairs[n : n + 25] for text in pair), *others])[:50]
+            for n in range(0, min(len(pairs), 100) - 24, 25)
+        ]
     )
-    likeliest = dict(reversed(pairs))
-    tested = np.array([likeliest.get(family, family) for family in new])
-    shares = [np.mean(a == b) for a, b in ((known, new), together, (known, tested))]
-    print(f"{file}: {len(new):,} rewordings,", ", ".join(f"{share:.1%}" for share in shares))
+    shares = [np.mean(found[::2] == found[1::2]) for found in (alone, hidden)]
+    print(f"{file}: {len(pairs):,} rewordings,", ", ".join(f"{share:.1%}" for share in shares))
 
 
 def main() -> None:
@@ -62,14 +56,14 @@ def main() -> None:
     parser.add_argument("--reworded", nargs=3, action="append", default=[])
     options = parser.parse_args()
     for reworded in options.reworded:
-        print_rewordings(*reworded)
+        print_rewordings(*reworded, read_problems(options.files[0]).texts)
     everything, merges = [], []
     for file in options.files:
         texts = tuple(read_problems(file).texts)
-        sizes, in_a_probe = np.bincount(families(texts)), len(set(as_a_probe_links([*texts])))
+        sizes = np.bincount(families(read_problems(file)))
         print(
             f"{file}: {len(texts):,} problems, {len(set(texts)):,} texts, {len(sizes):,} families, "
-            f"the largest of {sizes.max()}; with rewordings, {in_a_probe:,}"
+            f"the largest of {sizes.max()}"
         )
         merges += [(texts[a], texts[b]) for a, b in near_copies(texts) if texts[a] != texts[b]]
         everything += texts

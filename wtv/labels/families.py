@@ -1,6 +1,6 @@
 """The one unit of independence. Every interval and every fold counts families, not rows.
 
-A family is a problem with its samples, repeats, variants and near copies.
+A family is a problem with its samples, repeats, variants, near copies and rewordings.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -9,7 +9,11 @@ from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
+from wtv.labels.matching.matcher import texts_of
+from wtv.labels.matching.related import rewordings
 from wtv.labels.near_copies import near_copies
 from wtv.problems.keys import id_key, text_key
 from wtv.problems.names import role_of, same
@@ -17,6 +21,7 @@ from wtv.problems.table import Problems
 
 # A set with fewer wordings, each of so many problems, is about those wordings, not a draw of them.
 FEW_WORDINGS = 10
+MOST_OF_A_WORDING = 20  # more texts of one wording would meet another's numbers by chance
 
 ProblemsOrTexts: TypeAlias = Problems | Sequence[str]
 Link: TypeAlias = tuple[int, Hashable]  # a row, and a key that it shares with its relatives
@@ -26,8 +31,8 @@ def families(problems: ProblemsOrTexts, wordings: bool | None = None) -> np.ndar
     """(rows,): each row's family, numbered from 0 as they first appear.
 
     Rows are linked by the same text or original, and with `wordings` by one `template` or by
-    being near copies. By default wordings count, unless the set is a few wordings with many
-    numbers each, such as sums of two numbers, which would leave nothing to count.
+    being near copies or rewordings. By default wordings count, unless the set is a few wordings
+    with many numbers each, such as sums of two numbers, which would leave nothing to count.
     """
     return joint_families([problems], wordings)[0]
 
@@ -46,24 +51,16 @@ def joint_families(
         for number, problems in enumerate(tables)
         for row, key in _stated_links(problems, number)
     ]
-    forest = _Forest(starts[-1])
-    forest.join(_pairs(chain(stated, also)))
-    found = forest.numbers()
+    pairs = list(_pairs(chain(stated, also)))
+    found = _components(starts[-1], pairs)
     if wordings is not False:
-        forest.join(_wording_pairs(tables, starts))
-        wider = forest.numbers()
+        pairs += _wording_pairs(tables, starts)
+        wider = _components(starts[-1], pairs)
         count = wider.max(initial=0) + 1
         are_few = count < FEW_WORDINGS and count * FEW_WORDINGS <= found.max(initial=0) + 1
-        found = wider if wordings or not are_few else found
+        if wordings or not are_few:
+            found = _components(starts[-1], [*pairs, *_rewording_pairs(tables, wider)])
     return np.split(found, starts[1:-1])
-
-
-def merged(sets: list[np.ndarray], pairs: Iterable[tuple[int, int]]) -> list[np.ndarray]:
-    """The numbering of `joint_families`, with each of these pairs of families made one."""
-    forest = _Forest(max(own.max(initial=0) for own in sets) + 1)
-    forest.join(pairs)
-    numbers = forest.numbers()
-    return [numbers[own] for own in sets]
 
 
 def is_link(column: str) -> bool:
@@ -111,22 +108,19 @@ def _pairs(links: Iterable[Link]) -> Iterator[tuple[int, int]]:
     return ((row, first.setdefault(key, row)) for row, key in links)
 
 
-class _Forest:
-    """Union-find. SciPy has one, but takes longer to import than `wtv accuracy` takes to run."""
+def _rewording_pairs(tables: list[Problems], groups: np.ndarray) -> list[tuple[int, int]]:
+    texts = list(chain.from_iterable(map(texts_of, tables)))
+    row_of = {text.prompt: row for row, text in reversed(list(enumerate(texts)))}
+    rows = np.array([row_of[prompt] for prompt in sorted(row_of)], int)
+    rows = rows[np.bincount(groups[rows])[groups[rows]] <= MOST_OF_A_WORDING]
+    if len(set(groups[rows])) < 2:
+        return []
+    pairs = rewordings(tuple(texts[row] for row in rows), tuple(pd.factorize(groups[rows])[0]))
+    return [(rows[one], rows[other]) for one, other in pairs]
 
-    def __init__(self, size: int) -> None:
-        self._parents = list(range(size))
 
-    def _root(self, row: int) -> int:
-        parents = self._parents
-        while parents[row] != row:
-            parents[row] = parents[parents[row]]
-            row = parents[row]
-        return row
-
-    def join(self, pairs: Iterable[tuple[int, int]]) -> None:
-        for one, other in pairs:
-            self._parents[self._root(one)] = self._root(other)
-
-    def numbers(self) -> np.ndarray:
-        return pd.factorize(np.array([self._root(row) for row in range(len(self._parents))]))[0]
+def _components(size: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+    """(size,): each row's connected component, numbered as they first appear."""
+    edges = np.array(pairs, int).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(pairs), bool), tuple(edges)), (size, size))
+    return pd.factorize(connected_components(graph, directed=False)[1].astype(int))[0]

@@ -26,9 +26,8 @@ from wtv.errors import WtvError
 from wtv.geometry.sampling import TooLittleData, sample_rows
 from wtv.geometry.scores import NUMBER_METRICS
 from wtv.kernels.backend import CPU, Backend
-from wtv.labels.families import joint_families, merged
+from wtv.labels.families import joint_families
 from wtv.labels.load import Labels
-from wtv.labels.rewordings import Texts, rewordings
 from wtv.labels.variables import Variable, as_variable
 from wtv.problems.tokens import RESPONSE
 from wtv.store.reader import Dump
@@ -137,8 +136,7 @@ def prepare(
     probe = Probe(
         first.truth, groups[0][first.rows], metric, options.folds, options.seed, options.backend
     )
-    known = _texts(sources[0], groups[0], first.rows)
-    transfer = _transfer(test, groups[-1], first, known, probe, options) if test else None
+    transfer = _transfer(test, groups[-1], first, probe, options) if test else None
     curves = [_curve(sources[0], first, probe, transfer, options.baseline)]
     position_of = {problem: position for position, problem in enumerate(links[0][first.rows])}
     for source, target, link in zip(sources[1:], targets[1:], links[1:], strict=True):
@@ -202,9 +200,6 @@ def _families(sources: Sequence[Source], options: ProbeOptions, wordings: bool) 
 def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) -> list[np.ndarray]:
     """The families. Too few wordings in the first source's `rows` are refused: they would leak."""
     groups = _families(sources, options, not options.split_wordings)
-    if not options.split_wordings:
-        own = _texts(sources[0], groups[0], rows)
-        groups = merged(groups, rewordings(own, own))
     count, needed = len(np.unique(groups[0][rows])), 2 * options.folds
     if count < needed <= len(np.unique(_families(sources, options, False)[0][rows])):
         fewer = f"use --folds {count // 2}, " if count >= 4 else ""
@@ -216,16 +211,10 @@ def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) 
     return groups
 
 
-def _texts(source: Source, groups: np.ndarray, rows: np.ndarray) -> Texts:
-    texts = source.labels.problems.texts
-    return Texts([texts[row] for row in rows], groups[rows])
-
-
 def _transfer(
     source: Source,
     groups: np.ndarray,
     trained: Target,
-    known: Texts,
     probe: Probe,
     options: ProbeOptions,
 ) -> Transfer:
@@ -251,10 +240,6 @@ def _transfer(
     left_out = [note] if lacking else []
     truth = truth[rows].astype(trained.truth.dtype)
     fold_of = dict(zip(probe.groups.tolist(), probe.folds.tolist(), strict=True))
-    if not options.split_wordings:
-        unlinked = rows[~np.isin(groups[rows], probe.groups)]
-        for own, original in rewordings(_texts(source, groups, unlinked), known):
-            fold_of.setdefault(own, fold_of[original])
     folds = np.array([fold_of.get(group, UNRELATED) for group in groups[rows].tolist()])
     target = Target(trained.name, rows, truth, trained.classes, left_out)
     return Transfer(source, target, OtherRows(truth, groups[rows], folds), rows)

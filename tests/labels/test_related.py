@@ -8,7 +8,7 @@ from planted import save, words
 
 import wtv
 from wtv.labels.families import families
-from wtv.labels.rewordings import Texts, rewordings
+from wtv.problems.read import read_problems
 
 COUNT = 100
 
@@ -48,22 +48,27 @@ def test_a_probe_cannot_learn_arbitrary_labels_from_rewordings(pairs, tmp_path):
     both = save(tmp_path / "b.h5", originals + reworded, {"0": np.vstack([states, states])})
     found = wtv.probe(dump, target="y", test=other)
     assert found.table["test_low"][0] < 0.5 and wtv.probe(both, target="y").table["low"][0] < 0.5
-    assert any("100 of those rows are taken for copies" in each for each in found.findings)
     assert wtv.probe(dump, target="y", test=other, split_wordings=True).table["test"][0] > 0.95
     assert wtv.probe(both, target="y", split_wordings=True).table["score"][0] > 0.8
 
 
-@pytest.mark.parametrize(
-    ("name", "column"), [("gsm8k-test", "question"), ("omni-math-rule", "problem")]
-)
-@pytest.mark.parametrize("count", [30, 1000])
-def test_a_benchmark_holds_no_rewordings(shared, name, column, count):
-    texts = [row[column] for row in lines(shared / "problems" / f"{name}.jsonl")[:count]]
-    own = Texts(texts, families(texts))
-    assert rewordings(own, own) == []
+def test_a_few_rewordings_in_a_large_set_are_linked(shared):
+    rows = lines(shared / "problems/gsm8k-train-paraphrases.jsonl")[1:80:2]
+    pairs = [row[side] for row in rows for side in ("original_problem", "paraphrased_problem")]
+    others = [row["question"] for row in lines(shared / "problems/gsm8k-test.jsonl")[:700]]
+    found = families(pairs + others)
+    assert np.mean(found[:80:2] == found[1:80:2]) >= 0.8
+    assert len(set(found[80:])) >= 0.95 * 700
+    assert len(set(families(pairs + others, wordings=False))) == 780
+
+
+def test_a_set_without_rewordings_gains_no_links(shared):
+    texts = [row["question"] for row in lines(shared / "problems/gsm8k-test.jsonl")[:300]]
+    assert len(set(families(texts))) == 300
+    svamp = read_problems(shared / "forms/svamp.json", limit=100)
+    assert len(set(families(svamp))) >= 90
 
 
 def test_bare_calculations_retell_nothing():
     texts = [f"Compute {n} {sign} {n + 50}" for n in range(20) for sign in "+*"] + ["", "?"]
-    own = Texts(texts, np.arange(len(texts)))
-    assert rewordings(own, own) == []
+    assert len(set(families(texts))) == len(texts)

@@ -1,0 +1,76 @@
+"""The matcher within one set of problems, and between two."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from math import log
+
+import numpy as np
+
+from wtv.labels.matching.matcher import Match, Matcher, Text
+from wtv.labels.matching.verdict import Statement
+
+BLOCK = 2000  # texts that are searched at once
+FEWEST_WORDS = 6  # `13 + 4` and `4 + 13 + 9` share numbers, and no story
+CANDIDATES = 2  # of one text
+# A set has millions of pairs, so a link needs a high score. But the more pairs are likely to be
+# rewordings, the likelier a doubtful one is too: with a fifth of the set, the least score will do.
+HIGHEST, LIKELY, LEAST = 2.5, 1.0, -6.0
+REWORDED_SHARE, FEWEST_REWORDED = 0.2, 10
+
+
+def best_matches(problems: Sequence[Text], texts: Sequence[Text]) -> list[Match | None]:
+    """For each problem, its closest match among the texts."""
+    matcher, best = Matcher(problems), list[Match | None]([None] * len(problems))
+    found = [
+        match._replace(text=start + match.text)
+        for start in range(0, len(texts), BLOCK)
+        for match in matcher.search(texts[start : start + BLOCK])
+    ]
+    for match in sorted(found, key=lambda match: match.rank):
+        best[match.problem] = best[match.problem] or match
+    return best
+
+
+@lru_cache(maxsize=1)  # a report asks once for each of its probes
+def rewordings(texts: tuple[Text, ...], groups: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Pairs of texts in different groups, of which one rewords the other."""
+    matcher, group = Matcher(texts), np.array(groups)
+    is_story = np.array([len(each.words) >= FEWEST_WORDS for each in matcher.statements])
+
+    def likeliest(rows: np.ndarray, least: float) -> dict[tuple[int, int], float]:
+        """Each of these texts with the text that it most likely rewords, and the score."""
+        found = []
+        for start in range(0, len(rows), BLOCK):
+            block = rows[start : start + BLOCK]
+            pairs, promises = matcher.candidates([texts[row] for row in block], least)
+            others, owns = pairs[:, 0], block[pairs[:, 1]]
+            at = np.flatnonzero((group[others] != group[owns]) & is_story[others])
+            at = at[np.lexsort((-promises[at], owns[at]))]
+            at = at[np.arange(len(at)) - np.searchsorted(owns[at], owns[at]) < CANDIDATES]
+            for own, other in zip(owns[at].tolist(), others[at].tolist(), strict=True):
+                kind, score, *_ = matcher.compare(other, texts[own], slice(None), least)
+                found += [(score, own, other)] * (kind == "reworded")
+        best = {own: (other, score) for score, own, other in sorted(found)}
+        return {(own, other): score for own, (other, score) in best.items()}
+
+    scores = likeliest(np.flatnonzero(is_story), LIKELY)
+    reworded, needed = np.unique(list(scores)), HIGHEST
+    count = max(len(reworded), _sharing_rare_numbers(matcher.statements, groups))
+    if count >= FEWEST_REWORDED:
+        shortfall = max(REWORDED_SHARE * len(set(groups)) / count, 1)
+        needed = min(LEAST + 2.7 * log(shortfall), HIGHEST)
+    if needed < LIKELY:
+        scores |= likeliest(np.setdiff1d(np.flatnonzero(is_story), reworded), needed)
+    return [pair for pair, score in scores.items() if score >= needed]
+
+
+def _sharing_rare_numbers(statements: Sequence[Statement], groups: Sequence[int]) -> int:
+    """How many texts have just the numbers of one other, among them one that no third has."""
+    sets = {(frozenset(each.numbers), at) for each, at in zip(statements, groups, strict=True)}
+    holders = Counter(number for numbers, _ in sets for number in numbers)
+    return sum(
+        count
+        for numbers, count in Counter(numbers for numbers, _ in sets).items()
+        if count == 2 <= len(numbers) and any(holders[n] == 2 < len(n) for n in numbers)
+    )
