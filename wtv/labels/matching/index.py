@@ -162,7 +162,7 @@ class TermIndex:
         is_number[at[numbers]], codes[at[numbers]] = True, ids[numbers]
         counted = np.flatnonzero(is_number)
         bits = np.uint64(1) << (codes[counted] * _MIX >> np.uint64(58))
-        ranges = np.searchsorted(counted, np.c_[first, last])
+        ranges = np.searchsorted(counted, np.column_stack([first, last]))
         sets = np.bitwise_or.reduceat(np.r_[bits, np.uint64(0)], ranges.ravel())[::2]
         return _Windows(bags, np.c_[owners, edges], sets * (ranges[:, 0] < ranges[:, 1]))
 

@@ -98,8 +98,8 @@ class Matcher:
         copied = {(match.problem, match.text) for match in found if match.kind == "verbatim"}
         for problem, text in set(self._copies.candidates(wholes)) - copied:
             if copy := copy_in(self.statements[problem], _sentences(wholes[text])):
-                verdict = "verbatim", COPY_SCORE, copy.start, copy.end
-                found.add(Match(problem, text, wholes[text], *verdict))
+                span = copy.start, copy.end
+                found.add(Match(problem, text, wholes[text], "verbatim", COPY_SCORE, *span))
         return sorted(match for match in found if match.kind != "none")
 
     def candidates(self, texts: Sequence[Text], least: float = 0) -> tuple[np.ndarray, np.ndarray]:
