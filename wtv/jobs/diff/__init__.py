@@ -1,0 +1,1 @@
+"""`wtv diff`: what training changed in a model, and where."""

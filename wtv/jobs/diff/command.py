@@ -1,0 +1,160 @@
+"""`wtv diff`: what did training change, and where?"""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from wtv.engine.model.source import ModelLike, ModelSource, open_model
+from wtv.engine.text.prompts import PromptStyle
+from wtv.errors import WtvError
+from wtv.figures.style import save_figure
+from wtv.io.export import write_table
+from wtv.io.files import PathLike, replacing
+from wtv.io.folder import OutputFolder
+from wtv.io.formats import Source
+from wtv.io.guard import guarded
+from wtv.io.identity import Identity, digest, stored_parts
+from wtv.jobs.diff.groups import read_groups
+from wtv.jobs.diff.page import write_diff_page
+from wtv.jobs.diff.result import Diff, diff_result
+from wtv.jobs.diff.scores import SwapPlan, Text, score_texts, tokenize
+from wtv.jobs.diff.tables import TextScores
+from wtv.jobs.handle.opening import open_handle
+from wtv.jobs.resumable import ResumableMap
+from wtv.jobs.workers import run_job
+from wtv.labels.families import families
+from wtv.options import ModelOptions
+from wtv.problems.read import read_problems
+from wtv.problems.selection import Where
+from wtv.problems.table import Problems
+
+log = logging.getLogger(__name__)
+
+SUMMARY, JOURNAL, FIGURE, REPORT = "diff.json", "journal.jsonl", "diff.png", "report.html"
+TABLES = ("texts.jsonl", "problems.jsonl", "layers.jsonl", "swaps.jsonl")
+RESULTS = (*TABLES, FIGURE, REPORT)
+
+
+@guarded
+def diff(
+    input: Source | Problems,
+    *,
+    model: ModelLike,
+    parent: ModelLike,
+    out: PathLike,
+    by: str | None = None,
+    classes: tuple[str, str] | None = None,
+    blocks: str | Sequence[str] | None = None,
+    by_part: bool = False,
+    max_tokens: int | None = None,
+    prompt: str = "auto",
+    system: str | None = None,
+    template: PathLike | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
+    limit: int | None = None,
+    shuffle: int | None = None,
+    parent_revision: str | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    plain: bool = False,
+    gpus: int | None = None,
+    overwrite: bool = False,
+) -> Diff:
+    """Compare a model with the checkpoint that it was trained from, and place the difference.
+
+    `by` names a column with two groups, such as seen and unseen problems. The folder `out` keeps
+    every score, so a stopped run resumes. The keywords are the options of `wtv diff`.
+    """
+    if by is None and (classes or blocks or by_part):
+        raise WtvError("--classes, --blocks and --by-part need the two groups of --by.")
+    problems = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
+    family = families(problems)
+    groups = None if by is None else read_groups(problems, by, classes, family)
+    plan = None if by is None else SwapPlan.of(blocks, by_part)
+    style = PromptStyle.from_options(prompt, system, template, template_args)
+    options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
+    handle = open_handle(model, options)
+    child = handle.require_local("wtv diff")
+    base = open_model(parent, replace(options, revision=parent_revision))
+    texts = tokenize(problems, child, style, max_tokens)
+    folder = OutputFolder(out, (SUMMARY, JOURNAL, *RESULTS), [input])
+    job = _Job(problems, family, groups, texts, child, base, plan, folder, overwrite)
+    return run_job(job.run, [handle], gpus)
+
+
+@dataclass(frozen=True)
+class _Job:
+    problems: Problems
+    families: np.ndarray
+    groups: pd.Series | None
+    texts: dict[str, dict[int, Text]]  # the questions and the solutions, by row
+    child: ModelSource
+    parent: ModelSource
+    plan: SwapPlan | None
+    folder: OutputFolder
+    overwrite: bool
+
+    def run(self) -> Diff:
+        pair = self.child.identity.with_settings(parent=self.parent.identity.weights)
+        identity = pair.with_settings(swaps=self.plan and asdict(self.plan))
+        work = partial(score_texts, self.child, self.parent, self.plan)
+        texts = chain.from_iterable(own.values() for own in self.texts.values())
+        folder = self.folder
+        with (
+            folder.writing(SUMMARY, JOURNAL),
+            ResumableMap(folder / JOURNAL, self.overwrite) as stored,
+        ):
+            owner = self._claim_folder()
+            records = stored.map(work, texts, identity, "texts")
+            scores = [
+                TextScores.of(
+                    name,
+                    {row: records[text] for row, text in own.items()},
+                    self.groups,
+                    self.families,
+                )
+                for name, own in self.texts.items()
+            ]
+            result = diff_result(self.problems, scores, self.groups, self.families)
+            self._write(result, owner)
+        return result
+
+    def _claim_folder(self) -> Identity:
+        """Other groups or swaps may replace the results. Other models or problems may not."""
+        identity = self.child.identity.with_settings(
+            parent=digest(self.parent.identity.weights)[:12], input=digest(self.problems.texts)
+        )
+        if self.overwrite:
+            self.folder.remove((*RESULTS, SUMMARY), overwrite=True)
+        elif (self.folder / SUMMARY).exists():
+            stored = stored_parts(self.folder / SUMMARY, [SUMMARY], "diff", "identity")
+            identity.require_same(stored, self.folder.path)
+        return identity
+
+    def _write(self, result: Diff, identity: Identity) -> None:
+        folder, name = self.folder, Path(self.problems.name).name or "a table"
+        facts = {"Model": self.child.name, "Parent": self.parent.name}
+        facts["Problems"] = f"{name} ({len(self.problems):,} problems)"
+        tables = (result.table, result.problems, result.layers, result.swaps)
+        with folder.writing(*RESULTS):
+            folder.remove(RESULTS)
+            with replacing(folder / SUMMARY, overwrite=True) as draft:
+                summary = {"findings": result.findings, "identity": identity.parts}
+                draft.write_text(json.dumps(summary, indent=1), encoding="utf-8")
+            for file, table in zip(TABLES, tables, strict=True):
+                write_table(table, folder / file)
+            save_figure(result.figure(), folder / FIGURE, overwrite=False)
+            write_diff_page(folder / REPORT, result, self.problems, facts)
+        log.info(f"Wrote {folder / REPORT}.")
