@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from numpy.linalg import norm
 
 from wtv.analysis.pairing import paired_rows, shared_problems
 from wtv.analysis.result import Outputs, Result
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 
 SAMPLE = 2000
+ROUNDING = 1e-4  # states that differ by less than this share of their length are identical
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,11 @@ class Similarity(Result):
     """`table` has one row for each pair of layers, and `matrix` the same values as a square."""
 
     matrix: pd.DataFrame
+    identical_through: str | None = None  # the last layer up to which two dumps have equal states
 
     @classmethod
-    def of(cls, one: Side, other: Side, problems: int) -> "Similarity":
+    def of(cls, one: Side, other: Side, problems: int, identical: int = 0) -> "Similarity":
+        """`identical` counts the first layers, in which both sides have the same states."""
         values = cka(one.signatures, other.signatures)
         records = [
             (one.layers[row], other.layers[column], value, problems)
@@ -57,13 +62,17 @@ class Similarity(Result):
             findings = _within(matrix)
             matrix = matrix.rename_axis(index="layer", columns="layer")
         else:
-            findings = _between(table.dropna(), one.name, other.name)
+            if identical or (len(one.layers) > 1 and one.layers == other.layers):
+                findings = _layer_by_layer(table.dropna(), one.layers, identical)
+            else:
+                findings = _between(table.dropna(), one.name, other.name)
             matrix = matrix.rename_axis(index=one.name, columns=other.name)
         limits = (
             f"The similarity is centred kernel alignment (CKA): 1 for the same arrangement of the "
             f"{problems:,} different problems, and 0 for an unrelated one."
         )
-        return cls(table, [*findings, limits], matrix)
+        last = one.layers[identical - 1] if identical else None
+        return cls(table, [*findings, limits], matrix, last)
 
     def summary(self) -> pd.DataFrame:
         return self.matrix.round(3).rename_axis(columns=None).reset_index(names="layer")
@@ -96,9 +105,18 @@ def compare(
         second_layers = second.select_layers(layers if other_layers is None else other_layers)
         first_rows, second_rows = compared_rows([first, second], sample, seed)
         left = right = _side(first, first_layers, first_pool, first_rows, backend)
+        identical = []
+
+        def is_identical(layer: str) -> bool:
+            ours = problem_states(first, layer, first_pool, first_rows)
+            theirs = problem_states(second, layer, second_pool, second_rows)
+            return ours.shape == theirs.shape and norm(ours - theirs) <= ROUNDING * norm(ours)
+
         if (second, second_layers, second_pool) != (first, first_layers, first_pool):
             right = _side(second, second_layers, second_pool, second_rows, backend)
-    result = Similarity.of(left, right, len(first_rows))
+            if first_layers == second_layers:
+                identical = list(takewhile(is_identical, first_layers))
+    result = Similarity.of(left, right, len(first_rows), len(identical))
     outputs.save(result.table, result.figure)
     return result
 
@@ -137,6 +155,25 @@ def _within(matrix: pd.DataFrame) -> list[str]:
         f"a similarity of {steps[before, after]:.2f} out of 1. The median of all steps is "
         f"{np.median(list(steps.values())):.2f}."
     ]
+
+
+def _layer_by_layer(table: pd.DataFrame, layers: Sequence[str], identical: int) -> list[str]:
+    """For two sides with the same layers, such as a model before and after its tuning."""
+    if identical == len(layers):
+        return ["The states are identical in every layer that was compared."]
+    findings = []
+    if identical:
+        findings.append(
+            f"The states are identical through layer {layers[identical - 1]}, and differ from "
+            f"layer {layers[identical]} on."
+        )
+    same = table[table["layer"] == table["other_layer"]].set_index("layer")["cka"]
+    if len(same):
+        findings.append(
+            f"Layer for layer, the two are least alike at layer {same.idxmin()}, with a similarity "
+            f"of {same.min():.2f} out of 1. The median of all layers is {same.median():.2f}."
+        )
+    return findings
 
 
 def _between(table: pd.DataFrame, name: str, other_name: str) -> list[str]:
