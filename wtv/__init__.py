@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.jobs.audit.memorization import memorization as memorization
     from wtv.jobs.concepts.command import concepts as concepts
     from wtv.jobs.concepts.steer import steer as steer
+    from wtv.jobs.diff.command import diff as diff
     from wtv.jobs.doctor import doctor as doctor
     from wtv.jobs.extract.command import extract as extract
     from wtv.jobs.grade import grade as grade
@@ -48,6 +49,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.store.reader import open as open
 
 _HOMES = {
+    "diff": "wtv.jobs.diff.command",
     "table": "wtv.analysis.table.command",
     "accuracy": "wtv.analysis.accuracy.command",
     "brittleness": "wtv.analysis.brittleness",
