@@ -123,6 +123,35 @@ def test_a_users_columns_are_baselines_that_the_states_must_beat(tmp_path):
     assert "no better than the best baseline, which reads only the column loss" in found.findings[0]
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_no_lead_is_claimed_over_a_baseline_that_the_test_lacks(tmp_path, joined):
+    (rows, states), (other_rows, other_states) = problems(0, 60), problems(1, 60)
+    dump = save(tmp_path / "d.h5", [row | {"loss": -row["seen"]} for row in rows], states)
+    other_rows = [row | {"loss": None} for row in other_rows] if joined else other_rows
+    other = save(tmp_path / "o.h5", other_rows, other_states)
+    found = wtv.probe(dump, target="seen", layers="1", baseline="loss", test=other)
+    assert "test_loss_baseline" not in found.table and "beats" not in found.findings[1]
+    assert "column loss" in found.findings[1]
+
+
+def test_integer_codes_are_as_strong_a_baseline_as_names(tmp_path):
+    rows, states = problems(0, 120)
+    rows = [row | {"source": at % 12} for at, row in enumerate(rows)]  # the odd ones are seen
+    found = wtv.probe(save(tmp_path / "d.h5", rows, states), target="seen", baseline="source")
+    assert found.table["source_baseline"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("spellings", [((0, 1), (False, True)), (("No", "Yes"), (0.0, 1.0))])
+def test_two_dumps_may_spell_their_flags_differently(tmp_path, spellings):
+    dumps = []
+    for seed, flags in enumerate(spellings):
+        rows, states = problems(seed, 60)
+        rows = [row | dict.fromkeys(("seen", "hint"), flags[row["seen"]]) for row in rows]
+        dumps.append(save(tmp_path / f"{seed}.h5", rows, states))
+    found = wtv.probe(dumps[0], target="seen", layers="1", baseline="hint", test=dumps[1]).table
+    assert found["test"][0] > 0.85 and found["test_hint_baseline"][0] == 1
+
+
 @pytest.mark.slow
 def test_numbers_and_several_classes_are_saved_and_predicted_on_their_own_scale(tmp_path):
     rows, states = problems(0, 150)

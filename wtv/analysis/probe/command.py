@@ -8,7 +8,7 @@ import numpy as np
 
 from wtv.analysis.pairing import dump_names
 from wtv.analysis.probe.reading import read_layer
-from wtv.analysis.probe.result import Point, Probes, best_point, probe_result
+from wtv.analysis.probe.result import Point, ProbeResult, best_point, probe_result
 from wtv.analysis.probe.setup import Curve, ProbeOptions, Source, prepare
 from wtv.analysis.probe.target import is_correctness
 from wtv.analysis.result import Outputs
@@ -51,7 +51,7 @@ def probe(
     seed: int = 0,
     device: Device = "auto",
     overwrite: bool = False,
-) -> Probes:
+) -> ProbeResult:
     """Predict the column `target` from each layer, on held-out problems, beside its baselines.
 
     `kind` is the command's --as. With a list of dumps, each is compared with the first on the
@@ -126,7 +126,7 @@ def _compared(
 def _trained_and_tested(
     dumps: list[Dump], files: list[list[LabelSource]], pool: str, layers: LayerSpec
 ) -> tuple[Source, Source]:
-    """Both have the layers that both dumps hold, and the labels that are about their problems."""
+    """Each source gets the layers that both dumps hold, and the labels of its problems."""
     first, test = dumps
     chosen_pool(test, pool)
     wanted = first.select_layers(layers)
@@ -153,23 +153,23 @@ def _trained_and_tested(
 
 
 def _read_layers(curve: Curve) -> None:
-    source, last = curve.source, curve.probings[-1]
-    rows = len(np.unique(np.concatenate([probing.state_rows for probing in curve.probings])))
+    source, last = curve.source, curve.setups[-1]
+    rows = len(np.unique(np.concatenate([setup.state_rows for setup in curve.setups])))
     rows += len(last.test.state_rows) if last.test else 0
     log.info(f"Probing {last.target.name} in {source.name}.")
     over_layers(partial(read_layer, [curve]), source.dump, source.layers, rows, last.probe.backend)
 
 
 def _directions(source: Source, point: Point) -> Directions:
-    """One for a number or for two classes, and else one for each class against the rest.
+    """Make one direction for a number or two classes, and else one for each class.
 
     A probe's weights also cancel noise, so they need not point where the target moves the
     states. The states' covariance with its output does (Haufe et al. 2014): that is `vectors`.
     """
-    probing, target = point.probing, point.probing.target
-    states = states_at(source.dump, point.layer, source.pool, probing.state_rows)
+    setup, target = point.setup, point.setup.target
+    states = states_at(source.dump, point.layer, source.pool, setup.state_rows)
     classes = range(len(target.classes))[len(target.classes) == 2 :]
-    weights = probing.probe.fit(states)[list(classes) or [0]]
+    weights = setup.probe.fit(states)[list(classes) or [0]]
     if not weights.any(axis=1).all():
         raise TooLittleData(f"The states at layer {point.layer} are all alike: nothing to save.")
     probes, centred = unit(weights), states - states.mean(axis=0)
@@ -193,7 +193,7 @@ def _directions(source: Source, point: Point) -> Directions:
 
 
 def _saved(directions: Directions, point: Point, out: PathLike) -> str:
-    classes = point.probing.target.classes
+    classes = point.setup.target.classes
     way = f"with one direction for each of the {len(classes)} classes"
     if len(classes) <= 2:
         way = "and points " + (

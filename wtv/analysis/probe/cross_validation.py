@@ -61,7 +61,7 @@ def joint_margin(scores: Sequence[Score]) -> float:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Prediction:
     """How well one set of features predicts the target, and what it predicts for each row."""
 
     score: Score
@@ -137,10 +137,10 @@ class Probe:
         return held_out_predictions(features, [self.design()], self.backend)[0]
 
     def score(self, features: np.ndarray | Features | Split) -> Score:
-        return self.reading(self.predict(features)).score
+        return self.scored(self.predict(features)).score
 
-    def reading(self, predictions: np.ndarray) -> Reading:
-        """Of this probe's own rows, from the predictions of its design."""
+    def scored(self, predictions: np.ndarray) -> Prediction:
+        """Score this probe's rows, given the predictions of its design."""
         plain = predictions[: len(self.folds)] @ self._axes.T
         shifts, sizes = self._pooling(plain)
         outputs = (plain + shifts[self._fold_codes]) / sizes[self._fold_codes]
@@ -151,10 +151,14 @@ class Probe:
         ]
         score = self._score(self.truths[0], outputs[:, 0], self.groups, self.weights)
         estimates = plain[:, 0] + self._intercepts[self._fold_codes, 0]
-        return Reading(replace(score, shuffled=float(np.mean(shuffled))), outputs[:, 0], estimates)
+        return Prediction(
+            replace(score, shuffled=float(np.mean(shuffled))), outputs[:, 0], estimates
+        )
 
-    def reading_of_others(self, predictions: np.ndarray, rows: OtherRows) -> Reading:
-        """Of the design's other rows. One with a relative here meets only the probe that held
+    reading = scored
+
+    def scored_others(self, predictions: np.ndarray, rows: OtherRows) -> Prediction:
+        """Score the design's other rows. One with a relative here meets only the probe that held
         its family out. The rest meet the mean of the folds' probes, which is what `fit` gives.
         """
         plain = self._of_others(predictions)
@@ -173,7 +177,7 @@ class Probe:
         score = self._score(rows.truth, outputs, rows.groups, weights)
         if (rows.folds == UNRELATED).all():  # none of them has trained any probe
             score = replace(score, widening=1.0)
-        return Reading(score, outputs, chosen(plain + self._intercepts[:, :1]))
+        return Prediction(score, outputs, chosen(plain + self._intercepts[:, :1]))
 
     def fit(self, states: np.ndarray) -> np.ndarray:
         """(classes or 1, width): the weights of the states, as the mean of the folds' probes.
@@ -190,9 +194,9 @@ class Probe:
         at_rest, *moved = self._of_others(predictions).mean(axis=0)
         return (moved - at_rest).T / np.where(spread > 0, spread, np.inf)
 
-    def score_within(self, reading: Reading, problems: Sequence[np.ndarray]) -> Score:
+    def score_within(self, prediction: Prediction, problems: Sequence[np.ndarray]) -> Score:
         """For two classes: the mean AUROC among the rows of each of `problems`, which has both."""
-        outputs, truth = reading.outputs, self.truths[0]
+        outputs, truth = prediction.outputs, self.truths[0]
         each = np.array(
             [
                 weighted_score("auroc", truth[rows], outputs[rows], np.ones((1, len(rows))))[0]
@@ -228,7 +232,7 @@ class Probe:
         return np.array([self.targets[self.folds != f].mean(axis=0) for f in np.unique(self.folds)])
 
     def _pooling(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What to add to each fold's outputs, and to divide them by, to score all folds as one."""
+        """The shift and the scale of each fold's outputs that let all folds be scored as one."""
         means = self._intercepts
         if self.metric == "accuracy":
             return means, np.ones_like(means)

@@ -1,4 +1,4 @@
-"""What a probe or its baseline reads: a matrix, which each fit scales by its own training rows."""
+"""The features of a probe or a baseline: a matrix, which each fit scales by its training rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -188,17 +188,23 @@ def with_square(values: np.ndarray) -> np.ndarray:
     return np.c_[values, values**2]
 
 
-def column_features(variable: Variable) -> np.ndarray | Features:
-    """A number's ranks, a flag for each class, or the words of a column of texts."""
+def column_features(variable: Variable) -> list[np.ndarray | Features]:
+    """The ways to encode a column: a number's ranks, a flag for each class, or a text's words.
+
+    Numbers that recur may be codes for classes, so they are encoded in both ways.
+    """
     if variable.classes is None:
         values = np.asarray(variable.numbers)
         is_known = np.isfinite(values)
         usual = np.median(values[is_known]) if is_known.any() else 0
-        return np.c_[with_square(ranks(np.where(is_known, values, usual))), is_known]
+        by_rank = np.c_[with_square(ranks(np.where(is_known, values, usual))), is_known]
+        if len(np.unique(values)) > min(len(values) / 2, MOST_CLASSES):
+            return [by_rank]
+        return [by_rank, (values[:, None] == np.unique(values)).astype(float)]
     names = list(variable.counts)
     if not 0 < len(names) <= MOST_CLASSES:
-        return tf_idf([" ".join(own) for own in variable.classes])
-    return np.array([[name in own for name in names] for own in variable.classes], float)
+        return [tf_idf([" ".join(own) for own in variable.classes])]
+    return [np.array([[name in own for name in names] for own in variable.classes], float)]
 
 
 def _spelled(dump: Dump, tokens: slice, is_kept: np.ndarray) -> str:

@@ -1,6 +1,6 @@
-"""A probe's readings as a table, as sentences and as a figure."""
+"""The result of `wtv probe`: its table, its predictions and its findings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from wtv.analysis.pairing import matching_layer
-from wtv.analysis.probe.cross_validation import UNRELATED, Reading, Score, joint_margin
-from wtv.analysis.probe.setup import COMBINED, Curve, ProbeOptions, Probing, Readings, Source
+from wtv.analysis.probe.cross_validation import UNRELATED, Prediction, Score, joint_margin
+from wtv.analysis.probe.figure import WITH_INTERVALS, interval_names, probe_figure
+from wtv.analysis.probe.setup import COMBINED, Curve, Evaluation, ProbeOptions, Setup, Source
 from wtv.analysis.probe.target import Target
 from wtv.analysis.result import Result
-from wtv.figures.colours import GREY, colour
-from wtv.figures.sites import by_site, titled
-from wtv.figures.style import heat_map, layer_ticks, marker, new_figure, short, styled
+from wtv.errors import listing
 from wtv.geometry.scores import METRIC_NAMES, ranks
 from wtv.store.origin import Origin
 
@@ -36,12 +35,11 @@ SCALES = {
     "balanced": "Balanced accuracy gives every class the same weight. Guessing gives {chance:.3f}.",
     "spearman": "The rank correlation is 0 for guessing and 1 for the right order.",
 }
-WITH_INTERVALS = ("score", "difference", "lead", "within", "change", "test")
 ONLY_IN_FULL = "^(first_layer|difference|change_margin|within_.*|test_.*)$"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Probes(Result):
+class ProbeResult(Result):
     """`table` has one row a layer, and for a marked pool one for each share of the response.
 
     `predictions` has one row for each of those and each problem, from a probe that never saw the
@@ -56,7 +54,7 @@ class Probes(Result):
         table = self.table.copy()
         for name in WITH_INTERVALS:
             if name in table:
-                low, high = (table.pop(end) for end in _interval_names(name))
+                low, high = (table.pop(end) for end in interval_names(name))
                 table[name] = list(map(_with_interval, table[name], low, high))
         fixed = ["metric", "n", "chance", *table.filter(regex="(?<!^text)_baseline$")]
         if "dump" in table:  # their findings do not list the baselines
@@ -68,31 +66,34 @@ class Probes(Result):
         return probe_figure(self.table, self.target)
 
 
+Probes = ProbeResult
+
+
 @dataclass(frozen=True)
 class Point:
-    """One row of the table: one probing's readings of one layer."""
+    """One row of the table: one setup's evaluation of one layer."""
 
     layer: str
-    probing: Probing
-    readings: Readings
+    setup: Setup
+    evaluation: Evaluation
 
     @property
     def score(self) -> Score:
-        return self.readings.held_out.score
+        return self.evaluation.held_out.score
 
     @property
     def place(self) -> str:
-        if self.probing.share is None:
+        if self.setup.share is None:
             return f"layer {self.layer}"
-        return f"layer {self.layer}, by {self.probing.share:.0%} of the response"
+        return f"layer {self.layer}, by {self.setup.share:.0%} of the response"
 
     @property
     def baselines(self) -> dict[str, Score]:
-        return {name: each.held_out.score for name, each in self.probing.baselines.items()}
+        return {name: each.held_out.score for name, each in self.setup.baselines.items()}
 
     @property
     def test_baselines(self) -> dict[str, Score]:
-        return {name: own.test.score for name, own in self.probing.baselines.items() if own.test}
+        return {name: own.test.score for name, own in self.setup.baselines.items() if own.test}
 
     @property
     def lead(self) -> Score:
@@ -100,26 +101,26 @@ class Point:
 
     @property
     def key(self) -> dict[str, Any]:
-        share = self.probing.share
+        share = self.setup.share
         return {"layer": self.layer} if share is None else {"layer": self.layer, "share": share}
 
     def record(self, margin: float) -> dict[str, Any]:
         """`margin` is that of the lead, which holds for all of a curve's points at once."""
-        probing, score, metric = self.probing, self.score, self.probing.probe.metric
+        setup, score, metric = self.setup, self.score, self.setup.probe.metric
         text, lead = self.baselines["text"], self.lead.value
-        record = self.key | {"metric": metric, "n": len(probing.state_rows)}
+        record = self.key | {"metric": metric, "n": len(setup.state_rows)}
         record |= _columns("score", score) | {"text_baseline": text.value}
         record |= _columns("difference", score - text)
         record |= {f"{name}_baseline": each.value for name, each in self.baselines.items()}
         record |= {"lead": lead, "lead_low": lead - margin, "lead_high": lead + margin}
-        record |= {"shuffled": score.shuffled, "chance": probing.target.chance(metric)}
-        if self.readings.within:
-            record |= _columns("within", self.readings.within)
-            record["within_problems"] = len(probing.mixed)
+        record |= {"shuffled": score.shuffled, "chance": setup.target.chance(metric)}
+        if self.evaluation.within:
+            record |= _columns("within", self.evaluation.within)
+            record["within_problems"] = len(setup.mixed)
             for name in ("text", "length"):
-                if within := probing.baselines[name].within:
+                if within := setup.baselines[name].within:
                     record[f"within_{name}_baseline"] = within.value
-        if test := self.readings.test:
+        if test := self.evaluation.test:
             record |= _columns("test", test.score) | {"test_n": len(test.outputs)}
             record |= {f"test_{name}_baseline": s.value for name, s in self.test_baselines.items()}
         return record
@@ -130,18 +131,18 @@ Pair = tuple[Point, Point | None]  # a point, and the first dump's that it is se
 
 def points_of(curve: Curve) -> list[Point]:
     return [
-        Point(layer, probing, readings)
+        Point(layer, setup, evaluation)
         for layer in curve.source.layers
-        for probing, readings in zip(curve.probings, curve.readings[layer], strict=True)
+        for setup, evaluation in zip(curve.setups, curve.evaluations[layer], strict=True)
     ]
 
 
 def best_point(curve: Curve) -> Point:
-    """By the held-out score. Choosing by any other score would flatter that one."""
+    """Choose by the held-out score. Choosing by any other score would flatter that one."""
     return max(points_of(curve), key=lambda point: point.score.value)
 
 
-def probe_result(curves: Sequence[Curve], options: ProbeOptions) -> Probes:
+def probe_result(curves: Sequence[Curve], options: ProbeOptions) -> ProbeResult:
     first, *others = curves
     table = pd.DataFrame([record for curve in curves for record in _records(curve, first)])
     predictions = pd.concat([part for c in curves for part in _predictions(c)], ignore_index=True)
@@ -154,10 +155,10 @@ def probe_result(curves: Sequence[Curve], options: ProbeOptions) -> Probes:
         table, best = table.drop(columns="dump"), best_point(first)
         findings = [_headline(first), *_tested(best, first.source), *_extent(points_of(first))]
         findings += [_controls(best), *_within(best)]
-    sources = [curve.source for curve in curves] + [p.test.source for p in first.probings if p.test]
+    sources = [curve.source for curve in curves] + [p.test.source for p in first.setups if p.test]
     notes = dict.fromkeys(note for source in sources for note in source.labels.notes)
     findings += [*notes, *_conditions(first, options)]
-    return Probes(table, findings, first.probings[0].target.name, predictions)
+    return ProbeResult(table, findings, first.setups[0].target.name, predictions)
 
 
 def _strongest(baselines: dict[str, Score]) -> str:
@@ -172,12 +173,8 @@ def _margin(points: Sequence[Point]) -> float:
     return joint_margin([point.lead for point in points])
 
 
-def _interval_names(name: str) -> tuple[str, str]:
-    return ("low", "high") if name == "score" else (f"{name}_low", f"{name}_high")
-
-
 def _columns(name: str, score: Score) -> dict[str, float]:
-    return {name: score.value, **dict(zip(_interval_names(name), score.interval, strict=True))}
+    return {name: score.value, **dict(zip(interval_names(name), score.interval, strict=True))}
 
 
 def _with_interval(value: float, low: float, high: float) -> str | None:
@@ -190,13 +187,13 @@ def _stated(score: Score) -> str:
 
 
 def _pairs(curve: Curve, first: Curve) -> list[Pair]:
-    """At the same share of the response, and the nearest relative depth."""
+    """Pair points at the same share of the response and the nearest relative depth."""
     if curve is first:
         return [(point, None) for point in points_of(curve)]
-    theirs = {(point.layer, point.probing.share): point for point in points_of(first)}
+    theirs = {(point.layer, point.setup.share): point for point in points_of(first)}
     ours, other = curve.source, first.source
     layers = {own: matching_layer(ours.dump, own, other.dump, other.layers) for own in ours.layers}
-    return [(p, theirs.get((layers[p.layer] or "", p.probing.share))) for p in points_of(curve)]
+    return [(p, theirs.get((layers[p.layer] or "", p.setup.share))) for p in points_of(curve)]
 
 
 def _records(curve: Curve, first: Curve) -> Iterator[dict[str, Any]]:
@@ -214,26 +211,28 @@ def _records(curve: Curve, first: Curve) -> Iterator[dict[str, Any]]:
 
 def _predictions(curve: Curve) -> Iterator[pd.DataFrame]:
     for point in points_of(curve):
-        probing, probe, test = point.probing, point.probing.probe, point.probing.test
-        own = _predicted(point, curve.source, probing.target, point.readings.held_out)
+        setup, probe, test = point.setup, point.setup.probe, point.setup.test
+        own = _predicted(point, curve.source, setup.target, point.evaluation.held_out)
         yield own.assign(family=probe.groups, fold=probe.folds, test=False)
-        if test and point.readings.test:
-            other = _predicted(point, test.source, test.target, point.readings.test)
+        if test and point.evaluation.test:
+            other = _predicted(point, test.source, test.target, point.evaluation.test)
             yield other.assign(family=test.rows.groups, fold=test.rows.folds, test=True)
 
 
-def _predicted(point: Point, source: Source, target: Target, reading: Reading) -> pd.DataFrame:
-    problems, outputs = source.labels.problems, reading.outputs
+def _predicted(
+    point: Point, source: Source, target: Target, prediction: Prediction
+) -> pd.DataFrame:
+    problems, outputs = source.labels.problems, prediction.outputs
     table: dict[str, Any] = {"dump": source.name, **point.key}
     for name, cells in (("id", problems.ids), ("problem", problems.texts)):
         table[name] = pd.Series([cells[row] for row in target.rows], dtype=object)
     if not target.classes:  # the probe predicts a rank among its own values
-        known = np.sort(point.probing.target.truth)
-        predicted = np.interp(reading.estimates[:, 0], ranks(known), known)
+        known = np.sort(point.setup.target.truth)
+        predicted = np.interp(prediction.estimates[:, 0], ranks(known), known)
         table |= {"actual": target.truth, "predicted": predicted, "output": outputs[:, 0]}
         return pd.DataFrame(table)
     names = np.array(target.classes, object)
-    deciding = reading.estimates if point.probing.probe.metric == "auroc" else outputs
+    deciding = prediction.estimates if point.setup.probe.metric == "auroc" else outputs
     table |= {"actual": names[target.truth], "predicted": names[deciding.argmax(axis=1)]}
     if len(names) == 2:
         table["output"] = outputs[:, 1] - outputs[:, 0]
@@ -241,14 +240,14 @@ def _predicted(point: Point, source: Source, target: Target, reading: Reading) -
 
 
 def _headline(curve: Curve) -> str:
-    """It may be read alone, so it says whether the states beat the baselines."""
+    """The first finding may be read alone, so it says whether the states beat the baselines."""
     best, points = best_point(curve), points_of(curve)
     where = f"at {best.place}" if len(points) == 1 else f"best at {best.place}"
     margin, leader = _margin(points), max(points, key=lambda point: point.lead.value)
     # Along a response the baselines change too, so the lead may lie at another share.
     judged = leader if best.lead.value <= margin < leader.lead.value else best
     subject = "That" if judged is best else f"At {judged.place}, its score"
-    target, metric = best.probing.target, best.probing.probe.metric
+    target, metric = best.setup.target, best.setup.probe.metric
     claim, score = f"reads {target.name} {where}", _stated(best.score)
     if best.score.interval[0] <= (chance := target.chance(metric)):
         even = "" if len(points) == 1 else ", even where it does best,"
@@ -285,19 +284,19 @@ def _extent(points: Sequence[Point]) -> Iterator[str]:
 
 
 def _controls(best: Point) -> str:
-    metric = best.probing.probe.metric
+    metric = best.setup.probe.metric
     scores = [f"{each.value:z.3f} from {_named(name)}" for name, each in best.baselines.items()]
     return (
         f"The same probe scores {', '.join(scores)}, and {best.score.shuffled:z.3f} on shuffled "
-        f"labels. {SCALES[metric].format(chance=best.probing.target.chance(metric))}"
+        f"labels. {SCALES[metric].format(chance=best.setup.target.chance(metric))}"
     )
 
 
 def _tested(best: Point, trained: Source) -> Iterator[str]:
-    test, reading = best.probing.test, best.readings.test
-    if not test or not reading:
+    test, prediction = best.setup.test, best.evaluation.test
+    if not test or not prediction:
         return
-    score, metric, baselines = reading.score, best.probing.probe.metric, best.test_baselines
+    score, metric, baselines = prediction.score, best.setup.probe.metric, best.test_baselines
     ours, theirs = Origin.of_dump(trained.dump), Origin.of_dump(test.source.dump)
     whose = f" (states of {theirs.model})" if theirs.model else ""
     chance, (low, high) = test.target.chance(metric), score.interval
@@ -305,10 +304,13 @@ def _tested(best: Point, trained: Source) -> Iterator[str]:
     if high < chance:
         verdict = "does worse than guessing on"
     gain = score - baselines[_strongest(baselines)]
+    against = _against(score, baselines, gain.value - gain.interval[0])
+    if lacking := [_named(name) for name in best.baselines if name not in (*baselines, COMBINED)]:
+        against = f"cannot be set against every baseline, since that dump lacks {listing(lacking)}."
     yield (
         f"The probe of {best.place} {verdict} {test.source.name}{whose}: on its "
-        f"{len(test.state_rows):,} rows, the {METRIC_NAMES[metric]} is {_stated(score)}. That "
-        f"{_against(score, baselines, gain.value - gain.interval[0])}"
+        f"{len(test.state_rows):,} rows, the {METRIC_NAMES[metric]} is {_stated(score)}. "
+        f"That {against}"
     )
     if difference := theirs.difference(ours):
         yield difference
@@ -322,15 +324,15 @@ def _tested(best: Point, trained: Source) -> Iterator[str]:
 
 
 def _unit(points: Sequence[Point]) -> str:
-    return "layers" if points[0].probing.share is None else "points"
+    return "layers" if points[0].setup.share is None else "points"
 
 
 def _within(best: Point) -> Iterator[str]:
-    within, text = best.readings.within, best.probing.baselines["text"].within
+    within, text = best.evaluation.within, best.setup.baselines["text"].within
     if within and text:
         yield (
             f"Among the samples of one problem, the AUROC at {best.place} is {_stated(within)}, "
-            f"against {text.value:z.3f} for the text, over {len(best.probing.mixed):,} problems "
+            f"against {text.value:z.3f} for the text, over {len(best.setup.mixed):,} problems "
             "with samples of both classes."
         )
 
@@ -355,15 +357,15 @@ def _comparison(curve: Curve, first: Curve) -> str:
 
 
 def _conditions(curve: Curve, options: ProbeOptions) -> list[str]:
-    probing, dump, pool = curve.probings[-1], curve.source.dump, curve.source.pool
+    setup, dump, pool = curve.setups[-1], curve.source.dump, curve.source.pool
     has_responses = "response_mean" in dump.pools or dump.is_marked(pool)
-    rows = f"{len(probing.state_rows):,} {'responses' if has_responses else 'problems'}"
+    rows = f"{len(setup.state_rows):,} {'responses' if has_responses else 'problems'}"
     conditions = [
-        f"{rows} in {len(np.unique(probing.probe.groups)):,} families of copies and variants were "
+        f"{rows} in {len(np.unique(setup.probe.groups)):,} families of copies and variants were "
         f"held out in {options.folds} folds, with {pool} states."
     ]
-    if probing.target.left_out:
-        conditions[0] += f" Left out: {'; '.join(probing.target.left_out)}."
+    if setup.target.left_out:
+        conditions[0] += f" Left out: {'; '.join(setup.target.left_out)}."
     if has_responses and not (pool.startswith("response") or dump.is_marked(pool)):
         conditions.append(
             "These states have seen the prompt alone, so they cannot tell a problem's samples "
@@ -374,124 +376,3 @@ def _conditions(curve: Curve, options: ProbeOptions) -> list[str]:
             "Wordings were not held out: the scores are for new numbers in known wordings."
         )
     return conditions
-
-
-@styled
-def probe_figure(table: pd.DataFrame, target: str) -> "Figure":
-    """Scores on the left. On the right, the difference on which the main finding rests."""
-    sites = by_site(table)
-    figure, panels = new_figure(len(sites), 2, (5, 3.6))
-    draw: Callable[..., dict[str, Any]] = _along_response if _is_curve(table) else _layers
-    if "dump" in table:
-        draw = _dumps
-    metric = METRIC_NAMES[table["metric"].iloc[0]]
-    legend: dict[str, Any] = {}
-    for (site, rows), left, right in zip(sites.items(), panels[::2], panels[1::2], strict=True):
-        legend |= draw(left, right, rows, metric)
-        left.set_ylabel(metric)
-        left.set_title(titled(f"Predicting {short(target)}{left.get_title()}", site))
-    # Below the panels, since the curves span them.
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 4))
-    return figure
-
-
-def _is_curve(table: pd.DataFrame) -> bool:
-    return "share" in table and table["share"].nunique() > 1
-
-
-def _line(axes: Any, x: Any, rows: pd.DataFrame, column: str, index: int) -> Any:
-    """One column, with its interval if it has one."""
-    ink = colour(index)
-    (line,) = axes.plot(x, rows[column].to_numpy(float), color=ink, marker=marker(index))
-    if column in WITH_INTERVALS:
-        low, high = (rows[name].to_numpy(float) for name in _interval_names(column))
-        if len(rows) == 1:  # a band over one point has no width
-            axes.vlines(x, low, high, color=ink)
-        axes.fill_between(x, low, high, color=ink, alpha=0.2, linewidth=0)
-    axes.grid(axis="y", alpha=0.25)
-    return line
-
-
-def _beside_baselines(axes: Any, x: Any, rows: pd.DataFrame) -> dict[str, Any]:
-    drawn = rows.dropna(axis=1, how="all")
-    names = {"score": "hidden states", "text_baseline": "the text's words"}
-    names |= {"length_baseline": "length", "shuffled": "shuffled labels"}
-    names["test"] = "states, on the test dump"
-    if rows["metric"].iloc[0] == "auroc":  # the score within problems is always an AUROC
-        names["within"] = "states, within problems"
-    for column in drawn.filter(regex="^(?!test_|within_).*_baseline$"):
-        names.setdefault(column, short(column.removesuffix("_baseline")))
-    shown = [column for column in names if column in drawn]
-    return {names[column]: _line(axes, x, rows, column, at) for at, column in enumerate(shown)}
-
-
-def _draw_lead(axes: Any, x: Any, rows: pd.DataFrame, metric: str) -> None:
-    _line(axes, x, rows, "lead", 0)
-    axes.axhline(0, color=GREY)
-    axes.set_title("Better than every baseline where\nthe 95% band lies above 0")
-    axes.set_ylabel(f"{metric}\nminus the best baseline's")
-
-
-def _name_layers(axes: Any, layers: list[str]) -> None:
-    layer_ticks(axes.xaxis, layers, most=8)
-    axes.set_xlabel("layer")
-
-
-def _layers(scores: Any, gains: Any, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
-    x = np.arange(len(rows))
-    legend = _beside_baselines(scores, x, rows)
-    _draw_lead(gains, x, rows, metric)
-    for axes in (scores, gains):
-        _name_layers(axes, rows["layer"].tolist())
-    return legend
-
-
-def _along_response(curve: Any, lead: Any, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
-    """At the layer that the main finding judges. Beside it, the lead there or at every layer."""
-    best = rows.loc[rows["score"].idxmax()]
-    if best["lead_low"] <= 0 < rows["lead_low"].max():
-        best = rows.loc[rows["lead"].idxmax()]
-    own = rows[rows["layer"] == best["layer"]]
-    legend = _beside_baselines(curve, own["share"], own)
-    curve.set(title=f" at layer {best['layer']}", xlabel="share of the response")
-    if rows["layer"].nunique() == 1:
-        _draw_lead(lead, own["share"], own, metric)
-        lead.set_xlabel("share of the response")
-        return legend
-    scores, lows = (
-        rows.pivot(index="layer", columns="share", values=name).loc[rows["layer"].unique()]
-        for name in ("score", "lead_low")
-    )
-    marks = lows.map(lambda low: "•" if low > 0 else None)
-    heat_map(lead, scores.rename_axis(columns="share of the response"), metric, cells=marks)
-    layer_ticks(lead.yaxis, scores.index.tolist(), most=12)
-    lead.set_title("Every layer. A dot marks a score\nthat beats every baseline")
-    return legend
-
-
-def _dumps(scores: Any, changes: Any, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
-    """By the first dump's layers or, for a marked pool, along the response at its best layer."""
-    first = rows[rows["dump"] == rows["dump"].iloc[0]]
-    layers = first["layer"].tolist()
-    paired = rows.get("first_layer", rows["layer"])
-    rows = rows.assign(layer=paired.where(rows["dump"] != first["dump"].iloc[0], rows["layer"]))
-    if _is_curve(rows):
-        layers = [first.loc[first["score"].idxmax(), "layer"]]
-        scores.set_title(f" at layer {layers[0]}")
-    legend = {}
-    for index, (name, own) in enumerate(rows.groupby("dump", sort=False)):
-        own = own[own["layer"].isin(layers)]
-        x = own["share"] if _is_curve(rows) else own["layer"].map(layers.index).astype(float)
-        legend[short(name)] = _line(scores, x, own, "score", index)
-        if index and "change" in own:
-            low, high = own["change"] - own["change_margin"], own["change"] + own["change_margin"]
-            _line(changes, x, own.assign(change_low=low, change_high=high), "change", index)
-    changes.axhline(0, color=GREY)
-    changes.set_title("Different from the first dump where\nthe 95% band leaves out 0")
-    changes.set_ylabel(f"{metric} minus that of {short(first['dump'].iloc[0], 20)}")
-    for axes in (scores, changes):
-        if _is_curve(rows):
-            axes.set_xlabel("share of the response")
-        else:
-            _name_layers(axes, layers)
-    return legend

@@ -1,14 +1,15 @@
-"""One target in one dump, made ready for any layer: rows, folds and baselines."""
+"""Prepare what a probe needs in every layer: its rows, its folds and its baselines."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from wtv.analysis.pairing import UNSHARED, in_all, shared_problems
-from wtv.analysis.probe.cross_validation import UNRELATED, OtherRows, Probe, Reading, Score
+from wtv.analysis.probe.cross_validation import UNRELATED, OtherRows, Prediction, Probe, Score
 from wtv.analysis.probe.features import (
     Features,
     Standardised,
@@ -35,6 +36,7 @@ from wtv.store.reader import Dump
 COMBINED = "combined"  # the baseline of all the user's columns together
 
 SHARES = np.arange(1, 11) / 10  # of a response, at which a marked pool is probed
+FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 FEWEST_MIXED = 10  # problems with samples of both classes, for a score within problems
 
 
@@ -63,12 +65,12 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Readings:
-    """What one set of features gives."""
+class Evaluation:
+    """The scores and predictions that one set of features gives."""
 
-    held_out: Reading
+    held_out: Prediction
     within: Score | None  # among the samples of one problem
-    test: Reading | None
+    test: Prediction | None
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,8 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Probing:
-    """A probe at one position. A marked pool has one for each share of the response."""
+class Setup:
+    """A probe's rows and baselines. A marked pool has a setup for each share of the response."""
 
     target: Target
     probe: Probe
@@ -91,37 +93,37 @@ class Probing:
     mixed: list[np.ndarray]  # the positions of the samples of each problem that has both classes
     share: float | None
     test: Transfer | None
-    baselines: dict[str, Readings] = field(default_factory=dict)
+    baselines: dict[str, Evaluation] = field(default_factory=dict)
 
-    def readings(self, predictions: np.ndarray) -> Readings:
-        probe, held_out = self.probe, self.probe.reading(predictions)
+    def evaluate(self, predictions: np.ndarray) -> Evaluation:
+        probe, held_out = self.probe, self.probe.scored(predictions)
         within = probe.score_within(held_out, self.mixed) if self.mixed else None
         if self.test is None or len(predictions) == len(self.state_rows):
-            return Readings(held_out, within, None)
-        return Readings(held_out, within, probe.reading_of_others(predictions, self.test.rows))
+            return Evaluation(held_out, within, None)
+        return Evaluation(held_out, within, probe.scored_others(predictions, self.test.rows))
 
-    def read_baseline(self, features: np.ndarray | Features) -> Readings:
-        """`features` has this probing's rows, and then the test's, if its dump has the column."""
+    def evaluate_baseline(self, features: np.ndarray | Features) -> Evaluation:
+        """`features` has this setup's rows, and then the test's, if its dump has the column."""
         own, backend = len(self.state_rows), self.probe.backend
         if isinstance(features, np.ndarray):
             features = Standardised(features, backend, own)
         design = self.probe.design(others=np.arange(own, features.shape[0]))
-        return self.readings(held_out_predictions(features, [design], backend)[0])
+        return self.evaluate(held_out_predictions(features, [design], backend)[0])
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One target in one dump. `read_layer` fills it."""
+    """The scores of one target over the layers of one dump. `read_layer` fills them in."""
 
     source: Source
-    probings: list[Probing]
-    readings: dict[str, list[Readings]] = field(default_factory=dict)  # by layer, for each probing
+    setups: list[Setup]
+    evaluations: dict[str, list[Evaluation]] = field(default_factory=dict)  # by layer and setup
 
 
 def prepare(
     sources: Sequence[Source], column: str, options: ProbeOptions, test: Source | None = None
 ) -> list[Curve]:
-    """A curve for each source. Several sources share their problems, folds and resamples."""
+    """Make a curve for each source. Several sources share their problems, folds and resamples."""
     kind = options.kind
     if kind == "auto" and options.metric:
         kind = "number" if options.metric in NUMBER_METRICS else "category"
@@ -198,7 +200,7 @@ def _families(sources: Sequence[Source], options: ProbeOptions, wordings: bool) 
 
 
 def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) -> list[np.ndarray]:
-    """The families. Too few wordings in the first source's `rows` are refused: they would leak."""
+    """Find the families. Too few wordings in the first source's `rows` are refused."""
     groups = _families(sources, options, not options.split_wordings)
     count, needed = len(np.unique(groups[0][rows])), 2 * options.folds
     if count < needed <= len(np.unique(_families(sources, options, False)[0][rows])):
@@ -224,10 +226,12 @@ def _transfer(
     variable = source.labels.variable(trained.name, "category" if trained.classes else "number")
     truth = variable.numbers
     if truth is None:
-        number = {name.casefold(): at for at, name in enumerate(trained.classes)}
+        number = {_as_digit(name).casefold(): at for at, name in enumerate(trained.classes)}
         number |= {name: at for at, name in enumerate(trained.classes)}
         names = [own[0] if len(own) == 1 else "" for own in variable.classes or []]
-        truth = np.array([number.get(name, number.get(name.casefold(), np.nan)) for name in names])
+        truth = np.array(
+            [number.get(n, number.get(_as_digit(n).casefold(), np.nan)) for n in names]
+        )
     usable = np.flatnonzero(np.isfinite(truth) & _has_states(source))
     rows = sample_problems(usable, options.sample, options.seed)
     if len(np.unique(truth[rows])) < 2:
@@ -245,9 +249,14 @@ def _transfer(
     return Transfer(source, target, OtherRows(truth, groups[rows], folds), rows)
 
 
+def _as_digit(cell: Any) -> Any:
+    """Two files may spell one column of flags as true and false, yes and no, or 1 and 0."""
+    return FLAGS.get(str(cell).casefold(), cell)
+
+
 @dataclass(frozen=True)
 class _Positions:
-    """What some problems have at each position that is probed. Arrays are (positions, problems)."""
+    """The states and texts at each position that is probed. Arrays are (positions, problems)."""
 
     state_rows: np.ndarray  # of the pool's states, or -1 where there is none yet
     pieces: list[list[str]]  # the text that is new there
@@ -283,47 +292,48 @@ def _positions(source: Source, problems: np.ndarray) -> _Positions:
 def _curve(
     source: Source, target: Target, probe: Probe, test: Transfer | None, columns: Sequence[str]
 ) -> Curve:
-    """A probing with its baselines at each position that has new states for half of the rows."""
+    """Make a setup at each position that has new states for half of the rows."""
     sides = [(source, target), *([(test.source, test.target)] if test else [])]
     positions = [_positions(side, own.rows) for side, own in sides]
     words = words_so_far(
         [[*chain(*step)] for step in zip(*(p.pieces for p in positions), strict=True)]
     )
     variables = _baseline_columns(sides, columns)
-    probings: list[Probing] = []
+    setups: list[Setup] = []
     for step, share in enumerate(_shares(source)):
         rows = [each.state_rows[step] for each in positions]
-        probing = _probing(source, target, probe, test, rows, share)
-        if not probing or (
-            probings and np.array_equal(probing.state_rows, probings[-1].state_rows)
-        ):
+        setup = _setup(source, target, probe, test, rows, share)
+        if not setup or (setups and np.array_equal(setup.state_rows, setups[-1].state_rows)):
             continue
-        present = np.flatnonzero(np.concatenate(rows[: 2 if probing.test else 1]) >= 0)
+        present = np.flatnonzero(np.concatenate(rows[: 2 if setup.test else 1]) >= 0)
         baselines: dict[str, np.ndarray | Features] = {"text": TfIdf(words[step][present])}
         for name in positions[0].counts:
             counts = np.concatenate([each.counts[name][step] for each in positions])
             baselines[name] = with_square(np.log1p(counts[present]))
+        scores = {name: setup.evaluate_baseline(each) for name, each in baselines.items()}
         for name, variable in variables.items():
-            baselines[name] = column_features(variable.take(present[present < len(variable)]))
+            encodings = column_features(variable.take(present[present < len(variable)]))
+            tried = [(setup.evaluate_baseline(each), each) for each in encodings]
+            scores[name], baselines[name] = max(tried, key=lambda own: own[0].held_out.score.value)
         asked = [baselines[name] for name in _baseline_names(source.labels, columns)]
         if len(dense := [each for each in asked if isinstance(each, np.ndarray)]) > 1:
-            baselines[COMBINED] = np.hstack([each[: min(map(len, dense))] for each in dense])
-        read = {name: probing.read_baseline(each) for name, each in baselines.items()}
-        probings.append(replace(probing, baselines=read))
-    if not probings:
+            combined = np.hstack([each[: min(map(len, dense))] for each in dense])
+            scores[COMBINED] = setup.evaluate_baseline(combined)
+        setups.append(replace(setup, baselines=scores))
+    if not setups:
         raise TooLittleData(f"Too few responses have a state in the pool {source.pool}.")
-    return Curve(source, probings)
+    return Curve(source, setups)
 
 
-def _probing(
+def _setup(
     source: Source,
     target: Target,
     probe: Probe,
     test: Transfer | None,
     state_rows: list[np.ndarray],
     share: float | None,
-) -> Probing | None:
-    """Of the rows that have a state at one position, if those are enough."""
+) -> Setup | None:
+    """Set up the rows that have a state at one position, if those are enough."""
     present = np.flatnonzero(state_rows[0] >= 0)
     own = target.where(present)
     if len(present) < len(target.rows):
@@ -338,7 +348,7 @@ def _probing(
         rows = test.rows.take(there)
         test = Transfer(test.source, test.target.where(there), rows, state_rows[1][there])
         test = test if len(set(rows.truth)) > 1 else None
-    return Probing(own, probe, state_rows[0][present], _mixed(source.labels, own), share, test)
+    return Setup(own, probe, state_rows[0][present], _mixed(source.labels, own), share, test)
 
 
 def _prompt_lengths(dump: Dump) -> np.ndarray:
@@ -358,7 +368,7 @@ def _baseline_names(labels: Labels, columns: Sequence[str]) -> dict[str, str]:
 def _baseline_columns(
     sides: Sequence[tuple[Source, Target]], columns: Sequence[str]
 ) -> dict[str, Variable]:
-    """Each has the rows of the first side, and then those of the test, if it has the column."""
+    """A baseline has the training rows, and then the test's, if that dump has values for it."""
     labels, target = sides[0][0].labels, sides[0][1]
     named = _baseline_names(labels, columns)
     for column in named.values():
@@ -374,8 +384,12 @@ def _baseline_columns(
         named = {"difficulty": "difficulty"} | named
 
     def cells(column: str) -> list[object]:
-        having = [(side.labels, own.rows) for side, own in sides if side.labels.has(column)]
-        return [cell for own, rows in having for cell in own.table[own.column(column)].iloc[rows]]
+        found = [
+            side.labels.table[side.labels.column(column)].iloc[own.rows]
+            for side, own in sides
+            if side.labels.has(column) and has_value(side.labels.variable(column))[own.rows].any()
+        ]
+        return list(map(_as_digit, chain(*found)))
 
     return {name: as_variable(column, cells(column)) for name, column in named.items()}
 

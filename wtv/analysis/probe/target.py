@@ -1,13 +1,11 @@
-"""What a probe predicts: the rows that have a value, with their classes or numbers."""
+"""The target of a probe: the rows that have a value, with their classes or numbers."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wtv.analysis.probe.features import (
-    MOST_CLASSES,
-)
+from wtv.analysis.probe.features import MOST_CLASSES
 from wtv.analysis.states import sample_problems
 from wtv.errors import WtvError, listing
 from wtv.geometry.sampling import TooLittleData
@@ -47,7 +45,7 @@ class Target:
 
 
 def is_correctness(name: str) -> bool:
-    """`correct` and `verdict`, and a second model's, such as `correct (b)`."""
+    """Whether a column holds verdicts: `correct`, `verdict`, or a second run's `correct (b)`."""
     return name.lower().partition(" (")[0] in CORRECTNESS
 
 
@@ -61,7 +59,7 @@ def has_value(variable: Variable) -> np.ndarray:
 def target_of(
     variable: Variable, offered: np.ndarray, folds: int, sample: int, seed: int
 ) -> Target:
-    """Up to `sample` of the rows that `offered` flags. What lacks a usable value is counted."""
+    """Take up to `sample` of the `offered` rows, and count those without a usable value."""
     usable = has_value(variable)
     several = sum(len(names) > 1 for names in variable.classes or [])
     lacking = {"no value": np.count_nonzero(~usable) - several, "several": several}
