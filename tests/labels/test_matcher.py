@@ -123,3 +123,15 @@ def test_problems_without_words_or_numbers_match_nothing():
     assert (
         best_matches([Text(""), Text("?"), Text("\ud83d x")], [Text("?"), Text("")]) == [None] * 3
     )
+
+
+def test_a_short_problem_of_common_terms_is_found_in_a_large_set():
+    random = np.random.default_rng(0)
+    problems = [Text(f"What is the value of 2 {words(random)} 3 and 2?") for _ in range(300)]
+    problems += [Text("What is the value of $2^3+2$?"), Text(r"Find $\binom{31}{28}\sqrt{5}$.")]
+    texts = [
+        r"Task 17 of 40: What is the value of 2³ + 2?",
+        r"In 6 or 9 steps: Find \dbinom{31}{28}√5.",
+    ]
+    found = best_matches(problems, list(map(Text, texts)))
+    assert [match and match.kind for match in found[-3:]] == [None, "verbatim", "verbatim"]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from wtv.labels.matching.sentences import CJK, NUMBER_WORDS, STEM
+from wtv.labels.matching.sentences import CJK, NUMBER_WORDS, SIGN_NAMES, STEM
 from wtv.labels.matching.verdict import Statement
 from wtv.labels.matching.weights import Weights
 
@@ -23,6 +23,7 @@ PAIRS, PAIR_WEIGHT = 1 << 18, 3.0  # pairs of numbers are hashed to so many colu
 GATE = 0.2  # the shares of a problem's words and numbers in a window, summed, to look further
 SAME_WORDS = 0.58  # with this share of the words, a pair is compared whatever its numbers
 
+_RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _LOST, _GAINED = 1.6 * np.sqrt(np.arange(65)), 2.8 * np.sqrt(np.arange(65).clip(max=4))
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
@@ -30,7 +31,7 @@ _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 @cache
 def _bytes_of_characters() -> np.ndarray:
-    """(65536,): ASCII in lower case, other letters folded into 128 to 254, and 255 for CJK."""
+    """(65536,): ASCII in lower case, other letters folded into 128 to 254, 255 for a lone token."""
     table = np.full(1 << 16, ord(" "), np.uint8)
     for code in range(ord("ԯ")):  # the Latin, Greek and Cyrillic alphabets
         if chr(code).isalpha() or chr(code) in "0123456789.,":
@@ -39,6 +40,7 @@ def _bytes_of_characters() -> np.ndarray:
     table[ord("ԯ") : 0x2000] = 128 + np.arange(ord("ԯ"), 0x2000) % 127
     table[[0x2009, 0x202F]] = ord(",")  # thin spaces, between thousands
     table[ord("０") : ord("９") + 1] = table[ord("0") : ord("9") + 1]
+    table[list(map(ord, _RAISED))] = 255
     for first, last in zip(CJK[::3], CJK[2::3], strict=True):
         table[ord(first) : ord(last) + 1] = 255
     return table
@@ -68,11 +70,12 @@ def _tokens(text: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _spellings(term: str) -> list[str]:
-    if not term[0].isdigit():
-        return [term + "s"]
-    if not term.isdigit():
+    if not term[0].isdecimal():
+        return [term + "s" * term.endswith("s")]  # a last s is taken off
+    if not term.isdecimal():
         return [term, term + "0"]
-    return [term, term + ".00", *([f"{int(term):,}"] if 3 < len(term) < 16 else [])]
+    other = _RAISED[int(term)] if len(term) == 1 else f"{int(term[:15]):,}"
+    return [term, term + ".00", other]
 
 
 class _Windows(NamedTuple):
@@ -94,10 +97,12 @@ class TermIndex:
         self, statements: Sequence[Statement], numbers: Sequence[list[str]], weights: Weights
     ) -> None:
         """`numbers` are those of the problems' answers."""
-        problems = [" ".join(each.words + each.numbers) for each in statements]
+        problems = [
+            " ".join(_spellings(t)[0] for t in own.words + own.numbers) for own in statements
+        ]
         answers = list(map(" ".join, numbers))
         self._bars = np.array([7.3 if each.has_formula else 6.2 for each in statements])
-        terms = sorted({term for text in (*problems, *answers) for term in text.split()})
+        terms = sorted(set[str]().union(*(each.terms for each in statements), *numbers))
         ids = {term: at for at, term in enumerate(terms)}
         spelt = [(word, ids[number]) for word, number in NUMBER_WORDS.items() if number in ids]
         spelt += [(each, at) for term, at in ids.items() for each in _spellings(term)]
@@ -109,13 +114,7 @@ class TermIndex:
         self._is_useful = np.ones(len(terms) + PAIRS, bool)
         self._own, self._answers = self._windows(problems), self._windows(answers).numbers
 
-        bags = self._own.terms
-        holders = np.bincount(bags.indices, minlength=bags.shape[1])
-        worth = np.r_[[weights[term] + 0.1 for term in terms], np.full(PAIRS, PAIR_WEIGHT)]
-        worth[holders > MOST_HOLDERS] = 0
-        is_rare = (worth >= LEAST_WEIGHT) & (holders <= 20 + len(problems) // 20)
-        is_short = bags @ (worth * is_rare) < SHORT
-        own = bags.multiply(worth * is_rare) + bags.multiply(worth * ~is_rare) * is_short[:, None]
+        own = _indexed(self._own.terms, terms, weights)
         # One product sums two shares: of the words as the real part, of the numbers as the other.
         is_number = np.r_[self._is_number, np.ones(PAIRS, bool)]
         parts = [own.multiply(kind).tocsr() for kind in (~is_number, is_number)]
@@ -126,7 +125,9 @@ class TermIndex:
         self._postings = (real + 1j * imaginary).T.tocsr().astype(np.complex64)
         self._postings.eliminate_zeros()
         self._is_useful = np.diff(self._postings.indptr) > 0
-        self._all = 0.99 * (real + imaginary).sum(axis=1)
+        # A copy has all of a problem's terms, but it may spell one such as `sqrt` as a sign.
+        is_certain = np.r_[[term not in SIGN_NAMES for term in terms], np.ones(PAIRS)]
+        self._all = 0.99 * ((real + imaginary) @ is_certain)
         self._gate = np.minimum(self._all, GATE).astype(np.float32)
 
     def _windows(self, texts: Sequence[str], size: int = 1 << 40) -> _Windows:
@@ -190,6 +191,21 @@ class TermIndex:
         promise = np.where(words >= SAME_WORDS, np.maximum(promise, 0), promise)
         kept = (promise >= least) | ((words + numbers >= self._all[problems]) & (lost == 0))
         return np.c_[problems[kept], windows.places[rows[kept]]], promise[kept]
+
+
+def _indexed(bags: sparse.csr_array, terms: Sequence[str], weights: Weights) -> sparse.csr_array:
+    """(problems, terms): the weights of the terms by which each problem is looked for."""
+    holders = np.bincount(bags.indices, minlength=bags.shape[1])[bags.indices]
+    worth = np.r_[[weights[term] + 0.1 for term in terms], np.full(PAIRS, PAIR_WEIGHT)][
+        bags.indices
+    ]
+    problems, nth = _expanded(np.diff(bags.indptr))
+    is_rare = (worth >= LEAST_WEIGHT) & (holders <= min(20 + bags.shape[0] // 20, MOST_HOLDERS))
+    is_short = (np.bincount(problems, worth * is_rare) < SHORT)[problems]
+    rank = np.empty_like(nth)  # within its problem, from the term that the fewest have
+    rank[np.lexsort((holders, problems))] = nth
+    kept = np.where(is_short, (rank < 3) | (holders <= MOST_HOLDERS), is_rare)
+    return sparse.csr_array((worth * kept, bags.indices, bags.indptr), bags.shape)
 
 
 def _expanded(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -28,6 +28,7 @@ from wtv.problems.table import Problems
 
 COPY_SCORE = 100.0  # above that of any rewording
 BOILERPLATE_SHARE, FEWEST_FOR_BOILERPLATE = 0.5, 4  # of the problems, which share a sentence
+LONG_QUESTION = 80  # characters
 ENDING = 1000  # the characters at a solution's end that are read
 LAST_PROBLEM = 400  # with more characters after a match, the answer is that of another problem
 SMALL_NUMBERS = {"1", "2", "3", "4", "5"}  # in a solution, these count its steps
@@ -58,11 +59,13 @@ class Match(NamedTuple):
 
 
 def texts_of(problems: Problems) -> list[Text]:
-    cells = zip(problems.texts, problems.cells("answer"), problems.cells("solution"), strict=True)
-    return [
-        Text(text if isinstance(text, str) else "", answer_text(answer) or "", str(solution or ""))
-        for text, answer, solution in cells
-    ]
+    """A long question goes without its options, which training data often drops or keeps apart."""
+    texts = [text if isinstance(text, str) else "" for text in problems.texts]
+    if "options" in problems.roles:
+        questions = (text.rpartition("\n\nA. ")[0] for text in texts)
+        texts = [q if len(q) > LONG_QUESTION else t for q, t in zip(questions, texts, strict=True)]
+    cells = zip(texts, problems.cells("answer"), problems.cells("solution"), strict=True)
+    return [Text(text, answer_text(answer) or "", str(own or "")) for text, answer, own in cells]
 
 
 class Matcher:

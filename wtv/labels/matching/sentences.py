@@ -42,6 +42,7 @@ _SPELLINGS = {
 _SAME = {other: sign for sign, others in _SPELLINGS.items() for other in others.split()}
 _NAMES = "sqrt pi infty angle triangle in sum lfloor rfloor pm alpha beta gamma theta omega"
 _SAME |= {sign: f" {name} " for sign, name in zip("√π∞∠△∈∑⌊⌋±αβγθω", _NAMES.split(), strict=True)}
+SIGN_NAMES = {name.strip()[:STEM] for name in _SAME.values()}
 
 _SENTENCE_END = re.compile(r"(\[asy\].*?\[/asy\]|[.?:](?:\$*(?=\s)|(?=[A-Z]))|[\n。？！：])", re.S)
 _RAISED = re.compile("[⁰¹²³⁴-⁹⁻ⁿ]+")
@@ -53,7 +54,8 @@ _STOCK = re.compile(
     r"|\W*(?:problem|example|exercise|question|task)?[\s#]*\d[\d.]*[.:]\s*$"
 )
 _LAYOUT = re.compile(r"\\(?:begin|end)\{\w+\*?\}(?:\{[lcr| ]+\})?|\\[][()!,;:\\]|\*\*|\{,\}")
-_FRACTION = re.compile(r"\\[dtc]?frac\s*(\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-z]+|\w)")
+_GROUP = r"\{(?:[^{}]|" * 5 + r"\{[^{}]*\}" + r")*\}" * 5  # braces, up to six deep
+_FRACTION = re.compile(rf"\\[dtc]?frac\s*({_GROUP}|\\[a-z]+|\w)")
 _SIGN = re.compile(r"\\[a-zA-Z]+|[" + "".join(sign for sign in _SAME if len(sign) == 1) + "]")
 _UNSPELT = re.compile(r"[^\w\0+\-*/^=<>()|!%.]+|_|\.(?!\d)|\^(?=[\s{]*circ)")
 _AMOUNT = re.compile(r"\$\d+(?![\d$]|\S{0,20}\$| [-+=*/<>])|(?<!\d)\d+%")  # not a formula's dollar

@@ -60,21 +60,21 @@ class Evidence(NamedTuple):
 
 
 FACTORS = Evidence(
-    words=1.04,
-    rare_words=0.34,
-    numbers=1.74,
-    moved_numbers=-1.4,
-    has_formula=-0.84,
-    operators=0.14,
-    other_operators=-0.45,
-    amounts=0.8,
-    other_amounts=-0.57,
-    edited=-4.6,
-    same_answer=1.98,
-    other_answer=-3.58,
-    steps=0.7,
+    words=1.05,
+    rare_words=0.4,
+    numbers=1.79,
+    moved_numbers=-1.49,
+    has_formula=-0.57,
+    operators=0.16,
+    other_operators=-0.43,
+    amounts=0.83,
+    other_amounts=-0.62,
+    edited=-4.64,
+    same_answer=2.11,
+    other_answer=-3.6,
+    steps=0.72,
 )
-INTERCEPT = -2.90
+INTERCEPT = -3.27
 REWORDED = -0.75  # the least score
 
 

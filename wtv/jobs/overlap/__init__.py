@@ -1,0 +1,1 @@
+"""`wtv overlap`: a benchmark's problems in training data."""
