@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.jobs.extract.command import extract as extract
     from wtv.jobs.grade import grade as grade
     from wtv.jobs.lens import lens as lens
+    from wtv.jobs.overlap.command import overlap as overlap
     from wtv.jobs.patch import patch as patch
     from wtv.jobs.solve.command import solve as solve
     from wtv.jobs.study.command import study as study
@@ -49,6 +50,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.store.reader import open as open
 
 _HOMES = {
+    "overlap": "wtv.jobs.overlap.command",
     "diff": "wtv.jobs.diff.command",
     "table": "wtv.analysis.table.command",
     "accuracy": "wtv.analysis.accuracy.command",
