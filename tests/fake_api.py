@@ -26,17 +26,19 @@ def error(status, message, code=None, **headers):
 
 
 @contextmanager
-def serving(reply, port=0, models=None):
+def serving(reply, port=0, models=None, told=None):
     """`reply(request)` returns a body, or (status, body, headers), or None to hang up.
 
-    A body that is a generator of bytes is sent piece by piece. `models` are the cards it lists.
+    A body that is a generator of bytes is sent piece by piece. `models` are the cards it lists,
+    and `told` has its replies to other GET routes.
     """
     seen, lock = SimpleNamespace(requests=[], active=0, most_active=0), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            is_listed = models and self.path == "/v1/models"
-            self.send(*((200, {"data": models}, {}) if is_listed else error(404, "Not Found")))
+            routes = {"/v1/models": models and {"data": models}, **(told or {})}
+            body = routes.get(self.path)
+            self.send(*((200, body, {}) if body else error(404, "Not Found")))
 
         def do_POST(self):
             try:

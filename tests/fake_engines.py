@@ -1,8 +1,9 @@
 """Stand-ins for vLLM and SGLang, with a plain transformers model behind their routes.
 
-The requests and replies follow each engine's source: vLLM's `entrypoints/openai`, and SGLang's
-`entrypoints/openai` and its scheduler's handling of log-probabilities. "old sglang" is one from
-before `return_token_ids`, which it ignores.
+The requests and replies follow the sources of vLLM 0.36 and SGLang 1.0.1, faults included. vLLM
+refuses a name that it does not list, and takes penalties from the checkpoint. SGLang checks no
+name, runs an adapter only as `base:adapter` or `lora_path`, and lists a longer context than its
+KV pool may hold. "old sglang" is one from before `return_token_ids`, which it ignores.
 """
 
 import threading
@@ -12,34 +13,58 @@ import torch
 import transformers
 from fake_api import error, serving
 
+PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
 
 @contextmanager
-def engine(kind, folder, name=None, context=512, port=0, listed=True):
-    """Serve the model in `folder`, greedily. Without `listed`, a gateway hides /v1/models."""
-    served = _Engine(kind, str(folder), context)
-    name = name or str(folder)
-    card = {"id": name, "owned_by": kind.split()[-1], "max_model_len": context}
-    card["root"] = str(folder) if kind == "vllm" else name
-    with serving(served.reply, port, models=[card] if listed else None) as server:
-        server.ran = served.ran
+def engine(kind, folder, name=None, context=512, port=0, listed=True, adapters=None, pool=None):
+    """Serve the model in `folder`, greedily. Without `listed`, a gateway hides the GET routes.
+
+    `adapters` has, by each one's name, the folder of the model that it makes.
+    """
+    name, adapters = name or str(folder), adapters or {}
+    served = _Engine(kind, {name: folder, **adapters}, min(context, pool or context))
+    owner = {"owned_by": kind.split()[-1]}
+    root = str(folder) if kind == "vllm" else name
+    cards = [{"id": name, "root": root, "max_model_len": context, **owner}]
+    cards += [{"id": own, "root": str(at), "parent": name, **owner} for own, at in adapters.items()]
+    get, told = "/get_" if kind == "old sglang" else "/", {}
+    if kind != "vllm":
+        told[f"{get}model_info"] = {"model_path": str(folder), "weight_version": "default"}
+        told[f"{get}server_info"] = {"max_req_input_len": served.context - 6}
+    with serving(served.reply, port, *((cards, told) if listed else ())) as server:
+        server.ran, server.told = served.ran, told
         yield server
 
 
 class _Engine:
-    def __init__(self, kind, folder, context):
-        self.kind, self.context = kind, context
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    def __init__(self, kind, folders, context):
+        self.kind, self.context, self.base = kind, context, next(iter(folders))
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        self.models = {name: load(folder) for name, folder in folders.items()}
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folders[self.base])
         self.ran = []  # the ids of each prompt and its answer
         self._turn = threading.Lock()
 
     def reply(self, request):
         with self._turn, torch.inference_mode():
+            self.model = self.models.get(self._name(request))
+            if self.model is None:
+                return error(404 if self.kind == "vllm" else 400, "The model does not exist")
+            if request.path == "/tokenize":
+                return {"count": len(self._ids(request.body))}
             if request.path == "/generate" and self.kind != "vllm":
                 return self._native(request.body)
             if request.path in ("/v1/completions", "/v1/chat/completions"):
                 return self._openai(request.body)
         return error(404, "Not Found")
+
+    def _name(self, request):
+        name = request.body.get("model", "")
+        if self.kind == "vllm":
+            return name
+        adapter = name.partition(":")[2] if name != self.base and "/v1" in request.path else None
+        return adapter or request.body.get("lora_path") or self.base
 
     def _log_p(self, ids):
         return self.model(torch.tensor([ids])).logits[0].log_softmax(dim=1)
@@ -55,7 +80,7 @@ class _Engine:
 
     def _native(self, body):
         ids, start = self._ids(body), body["logprob_start_len"]
-        if len(ids) >= self.context - 6:
+        if len(ids) > self.context - (6 if self.kind == "sglang" else 7):
             return error(400, "Input length exceeds the maximum allowed length")
         log_p, last = self._log_p(ids), self.model.config.vocab_size - 1
         own = [None] + [log_p[at - 1, ids[at]].item() for at in range(start + 1, len(ids))]
@@ -100,8 +125,15 @@ class _Engine:
     def _generate(self, prompt, limit, body):
         """The ids hold the end token and a stop text, and the text holds neither."""
         answer, text = [], ""
+        shipped = self.model.generation_config.to_dict() if self.kind == "vllm" else {}
+        is_penalized = any(
+            body.get(name, shipped.get(name)) not in (None, none)
+            for name, none in PENALTIES.items()
+        )
         while len(answer) < limit:
-            answer.append(int(self._log_p(prompt + answer)[-1].argmax()))
+            log_p = self._log_p(prompt + answer)[-1]
+            log_p[answer] -= 100 * is_penalized
+            answer.append(int(log_p.argmax()))
             if answer[-1] == self.tokenizer.eos_token_id:
                 return answer, text, "stop", answer[-1]
             skip = body.get("skip_special_tokens", True)

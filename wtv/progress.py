@@ -18,6 +18,7 @@ SECONDS_BETWEEN_LINES = 15.0
 TELLING_SHARE, TELLING_UNITS = 0.1, 2000
 
 _tokens = 0
+_later_work = 0.0
 
 
 def count_tokens(count: int) -> None:
@@ -29,6 +30,17 @@ def count_tokens(count: int) -> None:
 def counted_tokens() -> int:
     """How many tokens this process has generated."""
     return _tokens
+
+
+@contextmanager
+def followed_by(ratio: float) -> Iterator[None]:
+    """In this block, a bar also tells the time left with later stages of `ratio` times its work."""
+    global _later_work
+    before, _later_work = _later_work, ratio
+    try:
+        yield
+    finally:
+        _later_work = before
 
 
 class Pace:
@@ -82,6 +94,9 @@ def progress(total: int, unit: str) -> Iterator[Callable[..., None]]:
             line += f", {_speed(done, now - start)} {unit}/s"
         if left is not None:
             line += f", {left} left"
+        if left is not None and _later_work:
+            later = _later_work * (now - start + left.total_seconds())
+            line += f", {left + timedelta(seconds=round(later))} in all"
         bar.update(task, completed=done, description=line)
         if bar.disable and (now - printed >= SECONDS_BETWEEN_LINES or (count and done == total)):
             printed = now

@@ -178,12 +178,18 @@ def check_templates(folder: Path, command: list[Any], work: Path) -> Iterator[Ch
         yield f"extraction repeats the server's text, with {name}", is_same and counted == replayed
 
 
-def all_checks(server: Path, work: Path) -> Iterator[Check]:
+def converted(server: Path, work: Path) -> tuple[Path, list[Any]]:
+    """The model's folder, and the command that serves it."""
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     convert(folder, work / "smol.gguf")
     command = [server, "--model", work / "smol.gguf", "--host", "127.0.0.1", "--offline"]
     command += ["--threads", 1, "--parallel", 1, "--ctx-size", CONTEXT]
     command += ["--cache-type-k", "f32", "--cache-type-v", "f32"]
+    return folder, command
+
+
+def all_checks(server: Path, work: Path) -> Iterator[Check]:
+    folder, command = converted(server, work)
     model = wtv.load_model(folder, device="cpu")
     with serving(command) as place:
         yield from check_answers(model, place, work)

@@ -18,6 +18,7 @@ from wtv.errors import WorkerLost
 
 IMPORTS = [
     *("wtv.cli.extract", "wtv.jobs.extract.worker", "wtv.jobs.audit.memorization"),
+    *("wtv.jobs.study.command", "wtv.jobs.patch", "wtv.engine.generate.engine"),
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
 ]
 

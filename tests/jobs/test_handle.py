@@ -80,9 +80,9 @@ def test_scores_equal_the_local_ones(llama, local, kind, listed):
         np.testing.assert_allclose(found[row], own, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+@pytest.mark.parametrize("kind", ["vllm", "old sglang"])
 def test_the_context_is_the_longest_sequence_that_the_server_takes(llama, kind):
-    with engine(kind, llama, context=100) as server:
+    with engine(kind, llama, **{"context" if kind == "vllm" else "pool": 100}) as server:
         model = at(server, llama)
         assert dict(model.score(Tokens.join([[9] * model.context]), FIRST[:1]))
         with pytest.raises(wtv.WtvError, match="same command resumes"):
@@ -148,4 +148,4 @@ def test_stored_scores_follow_the_checkpoint_and_not_the_address(llama, tmp_path
     ):
         with engine(kind, folder, name="alias") as server:
             keys.append(at(server, "alias").model_identity.key())
-    assert keys[0] == keys[1] and len(set(keys)) == 4  # SGLang does not say what an alias is
+    assert keys[0] == keys[1] and len(set(keys)) == 4  # SGLang's alias may be any node's

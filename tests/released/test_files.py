@@ -10,13 +10,19 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
+from fake_api import serving
+from fake_engines import engine
 
 import wtv
+from wtv.io.journal import KeyedJournal
+from wtv.progress import counted_tokens
+from wtv.remote import address
 
 RELEASED = Path(__file__).parent
-DUMPS = [str(path.relative_to(RELEASED)) for path in sorted(RELEASED.glob("v*/*.h5"))]
+DUMPS = [str(path.relative_to(RELEASED)) for path in sorted(RELEASED.glob("v*/**/*.h5"))]
 OF_ANSWERS = {"v1": "v1/bfloat16.h5", "v2": "v2/marked.h5", "v3": "v3/answers.h5"}
 
 
@@ -35,7 +41,7 @@ def test_both_formats_are_here():
     for name in DUMPS:
         with h5py.File(name, locking=False) as file:
             versions.append(file.attrs["format_version"])
-    assert versions == [1, 1, 1, 1, 2, 1]
+    assert versions == [1, 1, 1, 1, 2, 1, 1, 1]
 
 
 @pytest.mark.parametrize("name", DUMPS)
@@ -51,8 +57,10 @@ def test_a_dump_opens_whole(name):
             for column, values in columns.items():
                 assert np.array_equal(dump.places(pool)[column], values[()])
         assert np.array_equal(dump.tokens["id"], file["tokens/ids"][()])
-        problems = dump.problems.drop_duplicates("id")[list(rows("problems.jsonl")[0])]
-        assert problems.to_dict("records") == rows("problems.jsonl")
+        given = pd.DataFrame(rows("problems.jsonl"))
+        given = given.drop(columns="solution") if "variants" in name else given
+        problems = dump.problems.drop_duplicates("id")[list(given)]
+        assert problems.to_dict("records") == given.to_dict("records")
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -91,3 +99,44 @@ def test_answers_resume():
     assert wtv.solve("problems.jsonl", out=path, samples=3, **options)["answers"] == 12
     kept = [row["model_generation"] for row in rows(path) if row["sample"] < 2]
     assert kept == [row["model_generation"] for row in before]
+
+
+@pytest.mark.parametrize("name", ["unfinished", "unfinished_at_a_server", "unfinished_by_ids"])
+def test_unfinished_answers_resume_and_none_is_generated_twice(name):
+    path, before = Path(f"v3/{name}.jsonl"), counted_tokens()
+    kept = list(map(json.loads, path.read_text().splitlines()[:-1]))  # a kill has torn the last
+    options = {"model": "model", "out": path, "samples": 2, "max_new_tokens": 5}
+    if name == "unfinished":
+        wtv.solve("problems.jsonl", **options)
+        assert rows(path) == rows("v3/answers.jsonl") and counted_tokens() - before == 5 * 5
+    else:
+        with engine("vllm", "model") as server:
+            tokenizer = "model" if "ids" in name else None
+            wtv.solve("problems.jsonl", base_url=server.url, tokenizer=tokenizer, **options)
+        assert sum("seed" in request.body for request in server.requests) == 5
+    assert len(kept) == 3 and len(rows(path)) == 8 and all(row in rows(path) for row in kept)
+
+
+def test_reports_that_were_paid_for_are_not_bought_again(monkeypatch):
+    monkeypatch.setattr(address, "server_name", lambda url: "http://localhost:47231/v1")
+    before, options = rows("v3/judged.jsonl"), {"judge": "judge", "judge_all": True, "workers": 1}
+    with serving(lambda _: None) as server:
+        options |= {"out": "v3/judged.jsonl", "base_url": server.url, "overwrite": True}
+        wtv.grade("v3/answers.jsonl", **options)
+    reports = [[row["omni_judge"] for row in own] for own in (before, rows("v3/judged.jsonl"))]
+    assert not server.requests and reports[0] == reports[1]
+
+
+@pytest.mark.parametrize(
+    "name", ["trace.jsonl.partial", "scores.jsonl.partial", "audit/journal.jsonl"]
+)
+def test_a_journal_opens_whole(name):
+    results = {row["key"]: row["result"] for row in rows(f"v3/{name}")}
+    assert results and json.dumps(KeyedJournal(Path("v3", name)).results) == json.dumps(results)
+
+
+def test_a_stopped_trace_ends_in_the_same_table():
+    before = pd.read_json("v3/trace.jsonl", lines=True)
+    Path("v3/trace.jsonl").unlink()
+    wtv.trace("v3/answers.jsonl", model="model", out="v3/trace.jsonl", cuts=2)
+    pd.testing.assert_frame_equal(pd.read_json("v3/trace.jsonl", lines=True), before, atol=1e-4)

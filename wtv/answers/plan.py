@@ -1,16 +1,32 @@
 """Which rows of a run of `wtv solve` count, and which answers it still lacks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, repeat
+from typing import Any
 
 from wtv.answers import columns
 from wtv.answers.answer import Answer
 from wtv.errors import WtvError
+from wtv.problems.derive import unpacked
 from wtv.problems.keys import id_key
 
 MOST_MISSING = 5_000_000
+LIMIT = "max_new_tokens"  # the one setting that a resumed run may raise
+
+
+def settings_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    settings = unpacked(record.get(columns.SETTINGS))
+    return dict(settings) if isinstance(settings, Mapping) else {}
+
+
+def is_cut_short(record: Mapping[str, Any], limit: int | None) -> bool:
+    """Whether an answer ran into a lower limit on tokens than this, and not into the context."""
+    earlier = settings_of(record).get(LIMIT)
+    if not (earlier and limit and earlier < limit and Answer(record).is_cut_off):
+        return False
+    return (record.get("completion_tokens") or earlier) >= earlier
 
 
 def _number(answer: Answer, column: str) -> int | None:
@@ -34,7 +50,7 @@ def _slots(answers: Sequence[Answer]) -> list[tuple[int, int]] | None:
 
 
 def current(answers: Sequence[Answer]) -> list[Answer]:
-    """The answers in input order, without the failures that a later attempt has followed."""
+    """The answers in input order, without the failures and beginnings that later rows replace."""
     slots = _slots(answers)
     if slots is None:
         return list(answers)
@@ -44,7 +60,9 @@ def current(answers: Sequence[Answer]) -> list[Answer]:
         tries[models.index(answer.model), *slot, answer.problem].append(answer)
     kept = []
     for _, own in sorted(tries.items(), key=lambda item: item[0][:3]):
-        kept += [answer for answer in own if answer.generation is not None] or own[-1:]
+        limit = settings_of(own[-1].record).get(LIMIT) if len(own) > 1 else None
+        made = [answer for answer in own if answer.generation is not None]
+        kept += [answer for answer in made if not is_cut_short(answer.record, limit)] or own[-1:]
     return kept
 
 

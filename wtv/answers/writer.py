@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from wtv.answers import columns
 from wtv.answers.answer import Answer, Record
+from wtv.answers.plan import LIMIT, is_cut_short, settings_of
 from wtv.errors import WtvError
 from wtv.io.identity import Identity, digest
 from wtv.io.journal import Journal
@@ -41,6 +43,7 @@ class Plan:
 class AnswersWriter:
     """An answer that is stored stays stored, also under a smaller --limit or fewer --samples.
 
+    Only a higher limit on tokens replaces one, and only one that the earlier limit cut off.
     `problems` holds each chosen problem's columns by its position. The caller holds the lock.
     """
 
@@ -54,6 +57,8 @@ class AnswersWriter:
         self._briefs: dict[Slot, Record] = {}  # see `_brief`
         self._offsets: dict[Slot, int] = {}
         self._lines: list[Slot] = []  # in the file's order
+        self._limit: int | None = None
+        self._errors: dict[Slot, str] = {}  # of failed attempts to finish a cut-off answer
         for offset, record in () if overwrite else self._journal.read():
             self._take_up(offset, record)
         planned = [*self.slots, *self.answers]
@@ -69,7 +74,7 @@ class AnswersWriter:
         if columns.GRADED_BY in record:
             raise self.refusal("it is a graded file")
         slot, brief = Slot(index, sample), _brief(record)
-        if self._is_answered(slot) and brief != self._briefs[slot]:
+        if self._is_finished(slot, settings_of(record).get(LIMIT)) and brief != self._briefs[slot]:
             raise self.refusal(f"it holds two answers for problem {index}, sample {sample}")
         self._briefs[slot], self._offsets[slot] = brief, offset
         self._lines.append(slot)
@@ -83,6 +88,10 @@ class AnswersWriter:
     def _is_answered(self, slot: Slot) -> bool:
         return self._briefs.get(slot, {}).get(columns.GENERATION) is not None
 
+    def _is_finished(self, slot: Slot, limit: int | None) -> bool:
+        """Whether the slot has an answer that this limit on tokens would leave as it is."""
+        return self._is_answered(slot) and not is_cut_short(self._briefs[slot], limit)
+
     @property
     def answers(self) -> list[Slot]:
         """Those that are stored, without the failures."""
@@ -94,7 +103,7 @@ class AnswersWriter:
 
     def recorded(self, setting: str) -> Any:
         """A setting of the stored answers, or None if none of them has it."""
-        values = (_settings(self._briefs[slot]).get(setting) for slot in self.answers)
+        values = (settings_of(self._briefs[slot]).get(setting) for slot in self.answers)
         return next((value for value in values if value is not None), None)
 
     def begin(self, plan: Plan, texts: Mapping[int, str]) -> None:
@@ -115,17 +124,28 @@ class AnswersWriter:
         # The same weights may lie in another folder now. A file has one name for its model.
         name = stored[0][1].get(columns.MODEL) if stored else plan.model
         settings = replace(plan.identity, served=None).with_settings(day=plan.day).parts
-        self._plan = plan
+        self._plan, self._limit = plan, own.get(LIMIT)
         self._of_the_run = {columns.MODEL: name, columns.SETTINGS: settings}
 
-    def missing(self) -> list[Slot]:
-        return [slot for slot in self.slots if not self._is_answered(slot)]
+    def missing(self, limit: int | None = None) -> list[Slot]:
+        """The slots without a finished answer. Before `begin`, the run's `limit` must be given."""
+        return [slot for slot in self.slots if not self._is_finished(slot, limit or self._limit)]
+
+    def begun(self, slots: Iterable[Slot]) -> dict[Slot, Record]:
+        """The whole rows of those of the slots that hold the beginning of an answer."""
+        slots = [slot for slot in slots if self._is_answered(slot)]
+        rows = self._journal.at([self._offsets[slot] for slot in slots]) if slots else ()
+        return dict(zip(slots, rows, strict=True))
 
     def add(self, replies: Iterable[tuple[Slot, Record]]) -> None:
         """Store replies and failures, except where a slot has its answer."""
         slots, records = [], []
         for slot, reply in replies:
-            if not self._is_answered(slot):
+            if self._is_finished(slot, self._limit):
+                continue
+            if self._is_answered(slot) and reply[columns.GENERATION] is None:
+                self._errors[slot] = reply[columns.ERROR]
+            else:
                 slots.append(slot)
                 records.append(self._whole(slot, reply))
                 self._briefs[slot] = _brief(records[-1])
@@ -152,7 +172,10 @@ class AnswersWriter:
     def _news(self, slot: Slot) -> Record:
         """The columns that follow the input and the run, as they are now."""
         problem = self._problems.get(slot.problem, {})
-        return {**problem, **self._size, **self._source}
+        news, settings = {**problem, **self._size, **self._source}, settings_of(self._briefs[slot])
+        if LIMIT in settings and self._limit and self._is_finished(slot, self._limit):
+            news[columns.SETTINGS] = settings | {LIMIT: self._limit}
+        return news
 
     @property
     def has_news(self) -> bool:
@@ -173,6 +196,7 @@ class AnswersWriter:
         records = [self._briefs[slot] for slot in self.slots if slot in self._briefs]
         answers = [Answer(record) for record in records if record[columns.GENERATION] is not None]
         errors = [record[columns.ERROR] for record in records if record[columns.GENERATION] is None]
+        errors += self._errors.values()
         if errors:
             log.warning(f"{len(errors):,} requests have failed, the first with: {errors[0]}")
         reasons = [record.get(columns.FINISH_REASON) for record in records]
@@ -198,14 +222,12 @@ def _brief(record: Record) -> Record:
     return brief | {columns.GENERATION: None if generation is None else digest(generation)}
 
 
-def _settings(record: Record) -> dict[str, Any]:
-    return dict(record.get(columns.SETTINGS) or {})
-
-
 def _comparable(record: Record, own: dict[str, Any]) -> dict[str, Any]:
     """The parts of a stored answer's identity. Where it cannot differ, it takes this run's."""
-    stored = _settings(record)
+    stored = settings_of(record)
     stored.pop("day", None)
+    if stored.get(LIMIT, math.inf) < own.get(LIMIT, 0):
+        stored[LIMIT] = own[LIMIT]
     if "weights" not in stored:
         stored["served"] = record.get(columns.MODEL)
     # The Batch API has no server, and a server that names its checkpoint may move between nodes.

@@ -1,4 +1,4 @@
-"""`wtv grade` and `wtv accuracy`."""
+"""`wtv grade`."""
 
 from typing import Any
 
@@ -10,10 +10,8 @@ from wtv.cli.common import (
     emit,
     json_option,
     overwrite_option,
-    show,
     template_args_option,
 )
-from wtv.cli.geometry_options import labels_option
 from wtv.cli.running import POSITIVE, SECONDS, generation_options, gpus_option, resumable
 
 _column_option = click.option(
@@ -53,35 +51,3 @@ def grade(as_json: bool, **options: Any) -> None:
             "The judge has failed on some rows. The same command with --overwrite asks again "
             "for those alone."
         )
-
-
-@command()
-@click.argument("graded", nargs=-1, required=True)
-@click.option(
-    "--by",
-    multiple=True,
-    metavar="NAME",
-    help="domain, difficulty, domain_difficulty, tokens, samples, variants, any column, or all.  "
-    "[default: what the file allows]",
-)
-@labels_option
-@click.option("--depth", type=POSITIVE, default=1, help="Steps of a domain's path to keep.")
-@click.option(
-    "--bands",
-    default="auto",
-    help="Of difficulty or a score: omni, values, a number of quantiles, or edges as in 1,4,10.",
-)
-@_column_option
-@click.option("--plot", metavar="FILE", help="Draw it, with the heat map: PNG, SVG or PDF.")
-@click.option("--out", metavar="FILE", help="Write the table: CSV, JSONL or Parquet.")
-@overwrite_option
-@json_option
-def accuracy(as_json: bool, **options: Any) -> None:
-    """Break accuracy down by domain, difficulty, length or any column.
-
-    With several models or checkpoints, each is compared with the first, problem by problem.
-    """
-    from wtv.analysis.accuracy.command import measure_accuracy
-
-    # `wtv.accuracy` returns this result's table alone.
-    show(measure_accuracy(**options), as_json)

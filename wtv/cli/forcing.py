@@ -10,6 +10,7 @@ from wtv.cli.common import command, options, show
 from wtv.cli.geometry_options import layers_option, plot_option
 from wtv.cli.intervention import ablate_options
 from wtv.cli.running import gpus_option, resumable, same_command, server_options
+from wtv.cli.selection import where_option
 
 model_option = click.option("--model", required=True, help="A hub name or a folder.")
 cue_option = click.option(
@@ -44,6 +45,7 @@ def _run(job: Callable[[], Any], overwrite: bool, as_json: bool) -> None:
 @click.option("--out", metavar="FILE", help="Save each problem's settling depth, for --labels.")
 @ablate_options
 @common.worker_options
+@where_option
 @shared_options
 def lens(input: str, as_json: bool, **settings: Any) -> None:
     """Read the forced answer out of every layer.
@@ -68,6 +70,7 @@ def lens(input: str, as_json: bool, **settings: Any) -> None:
     help="Evenly from 0% to 100% of the reasoning.",
 )
 @common.worker_options
+@where_option
 @server_options
 @shared_options
 def trace(answers: str, as_json: bool, **settings: Any) -> None:
@@ -88,8 +91,9 @@ def trace(answers: str, as_json: bool, **settings: Any) -> None:
 @layers_option
 @click.option(
     "--where",
-    default="changed,rest,last",
-    help="The tokens to patch, each in a run of its own: changed, rest, last or all.",
+    multiple=True,
+    help="The tokens to patch, each in a run of its own: changed, rest, last or all. As "
+    "COLUMN=VALUE, the rows to take.  [default: changed,rest,last]",
 )
 @click.option("--out", metavar="FILE", help="Save a row for each variant, layer and place.")
 @common.seed_option

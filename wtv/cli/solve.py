@@ -24,6 +24,7 @@ from wtv.cli.running import (
     same_command,
     tokenizer_option,
 )
+from wtv.cli.selection import where_option
 
 top_k_option = click.option(
     "--top-k", type=click.IntRange(0), help="Sample from this many tokens; 0 keeps them all."
@@ -44,6 +45,7 @@ top_k_option = click.option(
 @prompt_options
 @template_args_option
 @input_options
+@where_option
 @shuffle_option
 @generation_options
 @tokenizer_option

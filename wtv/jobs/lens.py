@@ -33,12 +33,13 @@ from wtv.jobs.forcing.scores import AnswerScore, Forced, score_answers, settled_
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.intervention import Ablation, Intervention, load_ablation
-from wtv.jobs.references import origins, require_references
+from wtv.jobs.references import originals_of, require_references
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import on_every_worker, run_job
 from wtv.labels.families import families
 from wtv.layers import LayerSpec, select_layers
 from wtv.options import ModelOptions
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
 if TYPE_CHECKING:
@@ -128,6 +129,7 @@ def lens(
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     revision: str | None = None,
@@ -152,7 +154,8 @@ def lens(
         ablation=load_ablation(ablate, concept, random_direction),
         style=PromptStyle.from_options(prompt, system, template, template_args),
         problems=require_references(
-            read_responses(input, column=column, limit=limit, shuffle=shuffle), "The lens"
+            read_responses(input, column=column, where=where, limit=limit, shuffle=shuffle),
+            "The lens",
         ),
         model=open_handle(model, ModelOptions(revision, device, dtype, trust_remote_code, plain)),
         layers=layers,
@@ -287,8 +290,8 @@ def _by_problem(
             "family": families(problems)[rows],
         }
     )
-    if any(originals := origins(problems)):
-        named = [origin and origin.id for origin in originals]
+    if any(originals := originals_of(problems)):
+        named = [original and original.id for original in originals]
         table["original_id"] = pd.Series([named[row] for row in rows], dtype=object)
     return table
 

@@ -42,7 +42,8 @@ from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.sequences import answered
 from wtv.jobs.workers import run_job
 from wtv.layers import LayerSpec, select_layers, split_spec
-from wtv.options import ModelOptions
+from wtv.options import ModelOptions, as_list
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ WHERE = {
     "last": "the last token",
     "all": "all tokens",
 }
+USUAL_SITES = "changed,rest,last"
 FEWEST_SOLVED = 5  # pairs, for a conclusion
 VARIANTS_PER_PART = 256  # each is spelled out once for every patch
 
@@ -183,7 +185,7 @@ def patch(
     *,
     model: "ModelLike | ModelHandle",
     layers: LayerSpec = "all",
-    where: str | Sequence[str] = "changed,rest,last",
+    where: Where = (),
     cue: CueLike = None,
     prompt: str = "auto",
     system: str | None = None,
@@ -209,17 +211,26 @@ def patch(
     options of `wtv patch`. With `out`, a stopped run resumes.
     """
     outputs = Outputs(plot, out, overwrite)
-    sites = list(dict.fromkeys(split_spec(where)))
-    if not sites or not set(sites) <= set(WHERE):
-        raise WtvError(f"--where takes one or more of {listing(WHERE)}, not {where!r}.")
+    sites, rows = _sites_and_rows(where)
     given = given_cue(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)
-    problems = read_responses(variants, column=column)
+    problems = read_responses(variants, column=column, where=rows)
     problems = answered(problems) if "response" in problems.roles else problems
     twins = twins_of(problems, limit, shuffle, seed)
     handle = open_handle(model, ModelOptions(revision, device, dtype, trust_remote_code, plain))
     job = _PatchJob(handle, problems, twins, style, given, layers, sites, outputs)
     return run_job(job.run, [handle], gpus)
+
+
+def _sites_and_rows(where: Where) -> tuple[list[str], Where]:
+    """Here --where names the tokens to patch, as well as the rows to take."""
+    if isinstance(where, Mapping):
+        return split_spec(USUAL_SITES), where
+    named = [text for text in as_list(where) if "=" not in text] or [USUAL_SITES]
+    sites = list(dict.fromkeys(split_spec(",".join(named))))
+    if not sites or not set(sites) <= set(WHERE):
+        raise WtvError(f"--where takes COLUMN=VALUE or any of {listing(WHERE)}, not {where!r}.")
+    return sites, [text for text in as_list(where) if "=" in text]
 
 
 @dataclass(frozen=True)
@@ -315,7 +326,7 @@ def _records(
             "gap": gap,
             "aligned": pair.alignment.is_exact,
             "solved": pair.is_solved,
-            "original_id": pair.origin.id,
+            "original_id": pair.original.id,
             "family": pair.family,
         }
     )

@@ -30,8 +30,8 @@ def _stated(reference: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Origin:
-    """The original of a variant."""
+class Original:
+    """The problem that a variant was made from."""
 
     id: object
     text: str
@@ -39,7 +39,7 @@ class Origin:
     has_other_answer: bool  # than the variant, which makes that a twin
 
 
-def origins(problems: Problems) -> list[Origin | None]:
+def originals_of(problems: Problems) -> list[Original | None]:
     """Each row's original, or None for a row that is one itself.
 
     An original that is among the rows has its id from there. Published pairs may leave it out,
@@ -51,7 +51,7 @@ def origins(problems: Problems) -> list[Origin | None]:
     sources = problems.cells("original")
     matches = match_texts(sources, [texts[row] for row in originals])
     numbers = {text: number for number, text in enumerate(dict.fromkeys(sources))}
-    found: list[Origin | None] = []
+    found: list[Original | None] = []
     for row, (kind, source, match) in enumerate(zip(kinds, sources, matches, strict=True)):
         if kind == ORIGINAL:
             found.append(None)
@@ -61,5 +61,5 @@ def origins(problems: Problems) -> list[Origin | None]:
             original = originals[match[0]]
             name, answer = ids[original], answer or answers[original]
         differs = None not in (answer, answers[row]) and not same_answer(answer, answers[row])
-        found.append(Origin(name, source, answer, differs))
+        found.append(Original(name, source, answer, differs))
     return found

@@ -21,7 +21,15 @@ from wtv.io.formats import Source
 from wtv.io.guard import guarded
 from wtv.io.identity import Identity, digest
 from wtv.jobs.forcing import reporting
-from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, best_cue, given_cue, sample_of
+from wtv.jobs.forcing.cues import (
+    CheckedCue,
+    CueLike,
+    Given,
+    best_cue,
+    for_model,
+    given_cue,
+    sample_of,
+)
 from wtv.jobs.forcing.curves import Trace
 from wtv.jobs.forcing.responses import Response, responses_of
 from wtv.jobs.forcing.scores import Forced, score_answers, settled_from, steering_of
@@ -29,12 +37,13 @@ from wtv.jobs.forcing.spellings import Spellings, reference_spellings, spellings
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.intervention import Intervention
-from wtv.jobs.references import origins
+from wtv.jobs.references import originals_of
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.sequences import problem_sequences
 from wtv.jobs.workers import run_job
 from wtv.labels.families import families
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
 ANSWERS = ("reference", "own", "original")
@@ -59,6 +68,7 @@ def trace(
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     revision: str | None = None,
@@ -88,7 +98,7 @@ def trace(
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     given = given_cue(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)
-    problems = read_responses(answers, column=column, limit=limit, shuffle=shuffle)
+    problems = read_responses(answers, column=column, where=where, limit=limit, shuffle=shuffle)
     if "response" not in problems.roles:
         raise WtvError(
             "There are no responses to cut. Give the output of `wtv solve`, or name their column "
@@ -144,10 +154,10 @@ class _Item:
 
 def _items(problems: Problems, responses: list[Response], cuts: int) -> list[_Item]:
     items = []
-    rows = zip(responses, reference_spellings(problems), origins(problems), strict=True)
-    for response, reference, origin in rows:
-        original = spellings(origin.answer, origin.text) if origin and origin.answer else ()
-        candidates = (reference, response.own_answer, original)
+    rows = zip(responses, reference_spellings(problems), originals_of(problems), strict=True)
+    for response, reference, original in rows:
+        theirs = spellings(original.answer, original.text) if original and original.answer else ()
+        candidates = (reference, response.own_answer, theirs)
         answers = {name: own for name, own in zip(ANSWERS, candidates, strict=True) if own}
         items.append(_Item(response, response.cuts(cuts), answers))
     if not any(item.answers for item in items):
@@ -168,6 +178,7 @@ class _Tracer:
         return self.model.identity.with_settings(steering=self.steering and self.steering.identity)
 
     def cue(self, stored: ResumableMap, sample: list[_Item], given: Given) -> CheckedCue:
+        given = for_model(given, self.model)
         if isinstance(given, CheckedCue):
             return given
         key = ["cue", given and asdict(given), [item.key for item in sample]]
@@ -227,7 +238,7 @@ def _parts(items: dict[str, _Item]) -> Iterator[dict[str, _Item]]:
 def _table(
     problems: Problems, items: list[_Item], scores: list[Scores], cue: CheckedCue
 ) -> pd.DataFrame:
-    originals = origins(problems)
+    originals = originals_of(problems)
     names = ANSWERS if any(originals) else ANSWERS[:2]
     rows, parts = [], []
     for row, (item, by_cut) in enumerate(zip(items, scores, strict=True)):
@@ -239,8 +250,12 @@ def _table(
     table.insert(1, "sample", np.array(_samples(problems))[rows])
     if any(originals):
         by_row = [originals[row] for row in rows]
-        table["original_id"] = pd.Series([origin and origin.id for origin in by_row], dtype=object)
-        table["is_twin"] = [origin is not None and origin.has_other_answer for origin in by_row]
+        table["original_id"] = pd.Series(
+            [original and original.id for original in by_row], dtype=object
+        )
+        table["is_twin"] = [
+            original is not None and original.has_other_answer for original in by_row
+        ]
     return table.assign(id=table["id"].infer_objects(), family=families(problems)[rows])
 
 

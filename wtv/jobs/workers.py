@@ -5,7 +5,6 @@ that it hands them through `share_out` and `on_every_worker`. A task travels by 
 function or a method, perhaps in a `partial`. Each worker puts its own copy of a model into it.
 """
 
-import gc
 import io
 import os
 import pickle
@@ -112,12 +111,6 @@ def placed(options: ModelOptions) -> ModelOptions:
     return replace(options, device=own.device, tensor_parallel=own.tensor_parallel)
 
 
-def release(source: ModelSource) -> None:
-    if type(source) is ModelSource:  # a model that the caller has loaded stays
-        source._model = None
-        gc.collect()
-
-
 def _do_share(
     work: Callable[[list[Item]], Iterable[Made]],
     items: list[Item],
@@ -180,7 +173,7 @@ class _Team:
             task = unpickler.load()
             for source in self.sources if unpickler.used else ():
                 if source not in unpickler.used:  # two models may not fit at once
-                    release(source)
+                    source.release()
             task()
 
 

@@ -107,6 +107,14 @@ def test_patching_equals_the_plain_way(models):
     assert at_embed.tolist() == pytest.approx([1, 0, 0], abs=1e-3)
 
 
+def test_where_selects_rows_and_for_patching_tokens_too(chat_model):
+    options = {"model": chat_model, "layers": "0", "cue": UNCHECKED}
+    assert wtv.lens(ROWS, where="id!=b", **options).problems["id"].tolist() == ["a", "c"]
+    rows = [*ROWS, TWIN | OF_ORIGINAL | {"id": "d", "problem": "Ann has 2 hats and buys 13."}]
+    table = wtv.patch(rows, where=["id=d", "last,all"], **options).table
+    assert table[["id", "where"]].to_numpy().tolist() == [["d", "last"], ["d", "all"]]
+
+
 def test_the_control_is_an_unrelated_problems_state(chat_model):
     options = {"prompt": "raw", "where": "last", "layers": "final", "cue": UNCHECKED}
     table = wtv.patch(ROWS, model=chat_model, **options).table

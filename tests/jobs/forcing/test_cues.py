@@ -25,10 +25,11 @@ SUMS = [(a, b) for a in range(11, 16) for b in (3, 4)]
 class Scripted(ModelHandle):
     """Behind a text that matches a pattern it writes that pattern's reply, and otherwise ~."""
 
-    name, model_identity, generate = "scripted", Identity(), None
+    name, model_identity, generate = "scripted", None, None
     tokenizer = tiny.tokenizer()
 
     def __init__(self, habits):
+        self.model_identity = Identity(weights=str(id(self)))
         self.habits = habits
 
     def next_character(self, text):
@@ -123,6 +124,26 @@ def test_an_answer_gets_no_credit_for_a_longer_one(tmp_path):
     rows = answers(at_once, answer=1)  # every answer of the model begins with 1 or 2
     found = wtv.trace(rows, model=AT_ONCE, out=tmp_path / "t.jsonl", cuts=2)
     assert found.cue.fits and (found.table["rank_reference"] > 1).all()
+
+
+@pytest.mark.parametrize("cue", [" {answer}.", " {answer}\n"])
+@pytest.mark.parametrize(("written", "agrees"), [(" 12.\n", True), (" 12.5\n", False)])
+def test_a_decimal_point_does_not_end_an_answer(tmp_path, cue, written, agrees):
+    model = Scripted({r"(\d+) \+ (\d+) =": lambda a, b: written})
+    rows = answers(lambda a, b: written, answer=12)
+    table = wtv.trace(rows, model=model, out=tmp_path / "t.jsonl", cuts=2, cue=cue).table
+    assert set(table["rank_reference"] == 1) == {agrees} and set(table["rank_own"]) == {1}
+
+
+def test_a_cue_that_fits_one_model_is_checked_again_on_another(tmp_path):
+    def write(a, b):
+        return f"\n#### {a + b}\n"
+
+    checked, other = choose_cue(answers(at_once), AT_ONCE), Scripted({r"(\d+) \+ (\d+) =": write})
+    assert checked.fits and choose_cue(answers(at_once), AT_ONCE, checked) is checked
+    traced = wtv.trace(answers(write), model=other, out=tmp_path / "t.jsonl", cue=checked).cue
+    for again in (traced, choose_cue(answers(write), other, checked)):
+        assert (again.cue, again.tested, again.brought_back) == (checked.cue, 10, 0)
 
 
 @pytest.mark.parametrize(

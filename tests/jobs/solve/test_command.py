@@ -21,7 +21,10 @@ from fake_api import completion, error, read_rows, serving, write_rows
 
 import wtv
 from wtv.io.lock import Lock
+from wtv.jobs import relay
+from wtv.jobs.solve import prompting
 from wtv.options import Sampling
+from wtv.progress import counted_tokens
 from wtv.remote import address, batch, faults
 from wtv.remote.chat import Chat
 from wtv.store.directions import Directions
@@ -338,6 +341,33 @@ def test_stored_rows_outside_the_selection_are_compared_too(solve, problems, out
     assert len(read_rows(out)) == 3
 
 
+def test_rows_that_where_selects_keep_their_positions(solve, out):
+    with serving(right) as server:
+        solve(server, "--where", "note=7", "--where", "note=3", "--where", "note=9", "--limit", 2)
+        assert [row["problem_index"] for row in read_rows(out)] == [3, 7]
+        solve(server)
+    assert len(server.requests) == 12
+    assert_all_answered(out)
+
+
+def test_a_higher_limit_buys_only_the_answers_that_were_cut_off(solve, out):
+    def reply(request):
+        if number(request) == 5 and request.body["max_tokens"] == 50:
+            return error(400, "not now")
+        is_long = number(request) in (2, 5) and request.body["max_tokens"] == 7
+        return completion("So", "length") if is_long else right(request)
+
+    with serving(reply) as server:
+        solve(server, "--max-new-tokens", 7)
+        solve(server, "--max-new-tokens", 50, fails=True)
+        assert read_rows(out)[5]["model_generation"] == "So"
+        solve(server, "--max-new-tokens", 7, fails=True)
+        solve(server, "--max-new-tokens", 60)
+    assert sorted(map(number, server.requests[12:])) == [2, 5, 5]
+    assert_all_answered(out)
+    assert {row["settings"]["max_new_tokens"] for row in read_rows(out)} == {60}
+
+
 def test_columns_of_an_earlier_answer_step_aside(tmp_path, out):
     old = {"problem": "Double 2.", "answer": "a", "gold": 4, "correct": False, "model": "old"}
     with serving(right) as server:
@@ -573,6 +603,35 @@ def test_a_random_subset_grows_into_the_whole_run(solve_tiny, out):
     assert generated_ids(out) == [
         json.loads(line)["model_token_ids"] for line in whole.splitlines()
     ]
+
+
+@pytest.mark.slow
+def test_a_higher_limit_continues_the_answers_to_those_of_one_run(solve_tiny, out, tmp_path):
+    solve_tiny(max_new_tokens=12)
+    stop = next(text[3:6] for row in read_rows(out) if len(text := row["model_generation"]) > 9)
+    solve_tiny(max_new_tokens=12, stop=stop, overwrite=True)
+    whole = out.read_text()
+    solve_tiny(max_new_tokens=5, stop=stop, overwrite=True)
+    short, before = out.read_text(), counted_tokens()
+    solve_tiny(max_new_tokens=12, stop=stop)
+    assert out.read_text() == whole != short
+    assert 0 < counted_tokens() - before <= 7 * len(PROBLEMS)
+    # A kill leaves the new rows behind the old ones.
+    out.write_text(short + "".join(line for line in whole.splitlines(True) if '"length"' in line))
+    assert wtv.accuracy(out).loc[0, "n"] == len(PROBLEMS)
+    solve_tiny(max_new_tokens=12, stop=stop)
+    assert out.read_text() == whole
+
+
+def test_a_run_stops_early_when_most_answers_reach_the_default_limit(model, out, monkeypatch):
+    monkeypatch.setattr(prompting, "TOKENS", 2)
+    monkeypatch.setattr(relay, "STORE_SECONDS", 0.001)
+    rows, options = [f"Double {n}." for n in range(200)], {"model": model, "instruction": ""}
+    with pytest.raises(wtv.WtvError, match="give --max-new-tokens 2"):
+        wtv.solve(rows, out=out, batch_size=8, **options)
+    first = generated_ids(out)
+    assert 16 <= len(first) <= 100
+    assert wtv.solve(rows, out=out, max_new_tokens=2, **options)["cut_off"] > 100
 
 
 @pytest.mark.slow

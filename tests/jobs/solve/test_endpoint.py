@@ -77,7 +77,7 @@ def test_with_the_tokenizer_a_server_gives_the_rows_of_a_local_run(llama, loaded
 
 
 def test_an_answer_ends_where_the_servers_context_does(llama, solve):
-    with engine("vllm", llama, context=72) as server:
+    with engine("vllm", llama, name="m", context=72) as server:
         (row,) = solve(server, problems=["x" * 50], tokenizer=llama)
     assert (row["prompt_tokens"] + row["completion_tokens"], row["finish_reason"]) == (72, "length")
 

@@ -48,6 +48,8 @@ class CheckedCue:
     cue: Cue
     tested: int = 0
     brought_back: int = 0
+    model: str | None = None  # the one on which it was checked, by the key of its identity
+    was_given: bool = False
 
     @property
     def text(self) -> str:
@@ -72,7 +74,7 @@ class CheckedCue:
         )
         if self.fits:
             return f"The cue '{self.text}' fits this model: {result}."
-        if self.cue.literal:
+        if self.was_given:
             return (
                 f"The cue '{self.text}' does not fit this model: {result}. So no conclusion is "
                 "drawn from it. Leave out --cue, and wtv chooses one from the model's answers."
@@ -88,10 +90,10 @@ class CheckedCue:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "CheckedCue":
-        return cls(Cue(**record["cue"]), record["tested"], record["brought_back"])
+        return cls(**{**record, "cue": Cue(**record["cue"])})
 
 
-# The option --cue, or a result's `.cue`, which is not checked again.
+# The option --cue, or a result's `.cue`, which is checked again on another model.
 CueLike: TypeAlias = str | CheckedCue | None
 # The same, parsed. Without one, wtv chooses.
 Given: TypeAlias = Cue | CheckedCue | None
@@ -102,35 +104,38 @@ def given_cue(cue: CueLike) -> Given:
     return Cue.from_option(cue) if isinstance(cue, str) else cue
 
 
+def for_model(given: Given, model: ModelHandle) -> Given:
+    """A check on another model says nothing about this one."""
+    if isinstance(given, CheckedCue) and given.tested and given.model != model.identity.key():
+        return given.cue
+    return given
+
+
 def choose_cue(
     answers: Source | Problems, model: "ModelLike | ModelHandle", cue: CueLike = None
 ) -> CheckedCue:
     """The cue that fits a model's answers best. One that is given is only checked."""
-    given, problems = given_cue(cue), read_responses(answers)
-    if isinstance(given, CheckedCue):
-        return given
-    return cue_from_answers(open_handle(model, ModelOptions()), problems, PromptStyle(), given)
+    handle = open_handle(model, ModelOptions())
+    return cue_for(handle, read_responses(answers), None, PromptStyle(), given_cue(cue))
 
 
 def cue_for(
-    model: ModelHandle, problems: Problems, asked: Sequences, style: PromptStyle, given: Given
+    model: ModelHandle,
+    problems: Problems,
+    asked: Sequences | None,
+    style: PromptStyle,
+    given: Given,
 ) -> CheckedCue:
-    """As `choose_cue`, for a job that also takes problems without answers."""
+    """As `choose_cue`. If the problems have no answers, a few of the prompts `asked` get one."""
+    given = for_model(given, model)
     if isinstance(given, CheckedCue):
         return given
-    if "response" in problems.roles:
-        return cue_from_answers(model, problems, style, given)
-    return best_cue(model, _answers_at_once(model, asked), given)
-
-
-def cue_from_answers(
-    model: ModelHandle, problems: Problems, style: PromptStyle, given: Cue | None
-) -> CheckedCue:
+    if asked and "response" not in problems.roles:
+        return best_cue(model, _answers_at_once(model, asked), given)
     problems = answered(problems)
     sequences = problem_sequences(problems.take(sample_of(problems)), model.tokenizer, style)
-    responses = responses_of(sequences, model.tokenizer)
     with model.under(steering_of(problems, model)):
-        return best_cue(model, responses, given)
+        return best_cue(model, responses_of(sequences, model.tokenizer), given)
 
 
 def sample_of(problems: Problems) -> list[int]:
@@ -186,7 +191,8 @@ def best_cue(model: ModelHandle, responses: Sequence[Response], given: Cue | Non
     counts = is_first[:, 0]
     brought_back, likelihood = (each[counts, 1:].sum(axis=0) for each in (is_first, log_p))
     best = max(range(len(cues)), key=lambda at: (brought_back[at], likelihood[at]))
-    checked = CheckedCue(cues[best], int(counts.sum()), int(brought_back[best]))
+    tally = int(counts.sum()), int(brought_back[best])
+    checked = CheckedCue(cues[best], *tally, model.identity.key(), given is not None)
     if checked.fits is False:  # a long run follows, which the user may want to stop
         log.warning(f"The cue '{checked.text}' does not fit this model.")
     return checked

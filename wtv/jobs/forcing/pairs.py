@@ -18,7 +18,7 @@ from wtv.jobs.forcing.responses import Asked
 from wtv.jobs.forcing.scores import score_answers
 from wtv.jobs.forcing.spellings import spellings
 from wtv.jobs.handle.base import ModelHandle
-from wtv.jobs.references import Origin, origins, stated_answers
+from wtv.jobs.references import Original, originals_of, stated_answers
 from wtv.labels.families import families
 from wtv.problems.alignment import NO_PARTNER, Alignment, align
 from wtv.problems.read import read_problems
@@ -36,18 +36,18 @@ class Twins:
     """Variants with another answer, and for each its original and an unrelated problem."""
 
     problems: Problems
-    origins: list[Origin]
+    originals: list[Original]
     controls: list[str | None]
     families: np.ndarray
 
 
 def twins_of(problems: Problems, limit: int | None, shuffle: int | None, seed: int) -> Twins:
-    all_origins, texts = origins(problems), problems.texts
-    origin_of: dict[str, Origin] = {}
+    all_originals, texts = originals_of(problems), problems.texts
+    original_of: dict[str, Original] = {}
     rows = []
-    for row, origin in enumerate(all_origins):
-        if origin and origin.has_other_answer and texts[row] not in origin_of:
-            origin_of[texts[row]] = origin
+    for row, original in enumerate(all_originals):
+        if original and original.has_other_answer and texts[row] not in original_of:
+            original_of[texts[row]] = original
             rows.append(row)
     if not rows:
         raise WtvError(
@@ -56,36 +56,36 @@ def twins_of(problems: Problems, limit: int | None, shuffle: int | None, seed: i
             "pairs with the columns original_question and original_answer."
         )
     twins = read_problems(problems.take(rows), limit=limit, shuffle=shuffle)
-    own_origins = [origin_of[text] for text in twins.texts]
+    own_originals = [original_of[text] for text in twins.texts]
     answer_of: dict[str, str | None] = {}  # by the text of each original
-    for origin, text, answer in zip(all_origins, texts, stated_answers(problems), strict=True):
-        answer_of[origin.text if origin else text] = origin.answer if origin else answer
+    for original, text, answer in zip(all_originals, texts, stated_answers(problems), strict=True):
+        answer_of[original.text if original else text] = original.answer if original else answer
     candidates = list(answer_of.items())
-    pairs = zip(own_origins, stated_answers(twins), strict=True)
-    controls = [_unrelated(origin, answer, candidates, seed) for origin, answer in pairs]
-    return Twins(twins, own_origins, controls, families(twins))
+    pairs = zip(own_originals, stated_answers(twins), strict=True)
+    controls = [_unrelated(original, answer, candidates, seed) for original, answer in pairs]
+    return Twins(twins, own_originals, controls, families(twins))
 
 
 def _unrelated(
-    origin: Origin, answer: str | None, candidates: list[tuple[str, str | None]], seed: int
+    original: Original, answer: str | None, candidates: list[tuple[str, str | None]], seed: int
 ) -> str | None:
     """A problem with a third answer. It is drawn by the text, so --limit does not change it."""
-    draw = random.Random(f"{seed} {origin.text}")
+    draw = random.Random(f"{seed} {original.text}")
     for text, own in draw.sample(candidates, min(len(candidates), CONTROL_DRAWS)):
-        if text != origin.text and own not in (origin.answer, answer):
+        if text != original.text and own not in (original.answer, answer):
             return text
     return None
 
 
 @dataclass(frozen=True)
-class _Text:
+class _Input:
     """A prompt and the cue, up to the first token in which the two answers differ."""
 
     ids: np.ndarray
     problem: range  # the positions of the problem's own tokens
 
     @classmethod
-    def of(cls, prompts: Tokens, row: int, tail: np.ndarray) -> "_Text":
+    def of(cls, prompts: Tokens, row: int, tail: np.ndarray) -> "_Input":
         roles = prompts.role[prompts.offsets[row] : prompts.offsets[row + 1]]
         own = np.flatnonzero(roles == PROBLEM)
         return cls(np.concatenate([prompts[row], tail]), range(own[0], own[-1] + 1))
@@ -99,10 +99,10 @@ class _Text:
 class Pair:
     id: Any
     family: int
-    origin: Origin
-    variant: _Text
-    original: _Text
-    control: _Text | None
+    original: Original
+    variant: _Input
+    donor: _Input  # the original's
+    control: _Input | None
     rivals: tuple[int, int]  # the next token of the original's answer, and of the variant's
     alignment: Alignment
     is_solved: bool  # forced to answer at once, the model ranks each of the two references first
@@ -110,7 +110,7 @@ class Pair:
     @property
     def key(self) -> str:
         """A name for all that its patches depend on, beside the model."""
-        texts = (self.variant, self.original, self.control)
+        texts = (self.variant, self.donor, self.control)
         spelled = [text and [text.ids.tolist(), [*map(int, text.landmarks)]] for text in texts]
         return digest([spelled, self.rivals])
 
@@ -128,7 +128,7 @@ class Pair:
 
     def experiment(self, layers: Sequence[str], sites: Sequence[str]) -> Experiment:
         """Its patches run over the sites, then the donors, then the layers."""
-        donors = [text.ids for text in (self.original, self.control) if text]
+        donors = [text.ids for text in (self.donor, self.control) if text]
         patches = []
         for targets in map(self.targets, sites):
             sources = self.alignment.partners[targets]
@@ -149,17 +149,17 @@ def pairs_of(twins: Twins, asked: Asked, model: ModelHandle, cue: Cue) -> Iterat
         rows = zip(prompts, twins.problems.texts, texts, strict=True)
         return encode(model.tokenizer, [_with_problem(*row) for row in rows])
 
-    originals = in_their_prompts([origin.text for origin in twins.origins])
+    donors = in_their_prompts([original.text for original in twins.originals])
     controls = in_their_prompts([text or "none" for text in twins.controls])
     own = list(asked.forced(cue).values())
     theirs = [
         replace(
-            own[row], start=originals[row], spellings=spellings(str(origin.answer), origin.text)
+            own[row], start=donors[row], spellings=spellings(str(original.answer), original.text)
         )
-        for row, origin in enumerate(twins.origins)
+        for row, original in enumerate(twins.originals)
     ]
     scores = dict(score_answers(model, [*own, *theirs]))
-    for row, (name, origin) in enumerate(zip(twins.problems.ids, twins.origins, strict=True)):
+    for row, (name, original) in enumerate(zip(twins.problems.ids, twins.originals, strict=True)):
         if row not in scores or len(own) + row not in scores:
             raise WtvError(f"The model's context has no room for the cue behind {name}.")
         both = (scores[len(own) + row], scores[row])
@@ -170,16 +170,16 @@ def pairs_of(twins: Twins, asked: Asked, model: ModelHandle, cue: Cue) -> Iterat
             log.warning(f"{name} is left out: one answer's tokens begin with all the other's.")
             continue
         tail = stated[0][len(variants[row]) : fork]
-        variant, original = _Text.of(variants, row, tail), _Text.of(originals, row, tail)
+        variant, donor = _Input.of(variants, row, tail), _Input.of(donors, row, tail)
         yield Pair(
             id=name,
             family=int(twins.families[row]),
-            origin=origin,
-            variant=variant,
             original=original,
-            control=_Text.of(controls, row, tail) if twins.controls[row] else None,
+            variant=variant,
+            donor=donor,
+            control=_Input.of(controls, row, tail) if twins.controls[row] else None,
             rivals=(int(stated[0][fork]), int(stated[1][fork])),
-            alignment=align(variant.ids, original.ids),
+            alignment=align(variant.ids, donor.ids),
             is_solved=all(score.rank[0] == 1 for score in both),
         )
 
@@ -194,7 +194,7 @@ def _with_problem(prompt: Prompt, own: str, other: str) -> Prompt:
 
 def require_context(pairs: Sequence[Pair], context: int | None) -> None:
     longest = [
-        max((text.ids for text in (pair.variant, pair.original, pair.control) if text), key=len)
+        max((text.ids for text in (pair.variant, pair.donor, pair.control) if text), key=len)
         for pair in pairs
     ]
     check_context(Tokens.join(longest), context, "Leave those problems out.")

@@ -13,7 +13,7 @@ import numpy as np
 from wtv.engine.text.cue import tail_tokens
 from wtv.engine.text.prompts import shared_length
 from wtv.engine.text.spelling import inside_sentence
-from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.base import ModelHandle, TokenScores
 from wtv.jobs.intervention import Intervention, replayed
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
@@ -53,6 +53,8 @@ class _Statement:
     ids: list[int]
     given: int  # how many of them are not scored
     answer_end: int | None  # None if one token holds the answer's end and some of `after`
+    # The lead, a number and a point, and any token. The likeliest there tells 12. from 12.5.
+    past_point: list[int] | None
 
 
 def score_answers(
@@ -72,20 +74,46 @@ def score_answers(
                 askers[start, *own].append(number)
     if not askers:
         return
-    rows = [(answers[own[0]].start, statements[key[1:]], own) for key, own in askers.items()]
-    tokens = Tokens.join([np.concatenate([start, own.ids]) for start, own, _ in rows])
-    first_scored = np.array([len(start) + own.given for start, own, _ in rows])
-    waiting = Counter(number for numbers in askers.values() for number in numbers)
+    rows = [(answers[own[0]].start, statements[key[1:]]) for key, own in askers.items()]
+    numbers_by_row = list(askers.values())
+    waiting = Counter(number for numbers in numbers_by_row for number in numbers)
     found: dict[int, list[AnswerScore]] = defaultdict(list)
-    endings = _Endings(model.tokenizer)
-    for row, (log_p, rank, best, _) in model.score(tokens, first_scored, ranks=True, layers=layers):
-        _, statement, numbers = rows[row]
-        endings.forgive(statement, rank, best.astype(int))
-        score = AnswerScore(log_p.sum(axis=1), rank.max(axis=1).astype(int), statement.spelling)
-        for number in numbers:
+    for row, score in _score_statements(model, rows, layers):
+        for number in numbers_by_row[row]:
             found[number].append(score)
             if len(found[number]) == waiting[number]:
                 yield number, min(found.pop(number), key=lambda s: (s.rank[-1] > 1, -s.log_p[-1]))
+
+
+def _score_statements(
+    model: ModelHandle, rows: list[tuple[np.ndarray, _Statement]], layers: Sequence[str]
+) -> Iterator[tuple[int, AnswerScore]]:
+    """Each row is the tokens before a statement, and the statement."""
+    owners, sequences, first_scored = [], [], []
+    for row, (start, statement) in enumerate(rows):
+        tails = [(statement.ids, statement.given)]
+        if (ids := statement.past_point) and len(start) + len(ids) <= (model.context or np.inf):
+            tails.append((ids, len(ids) - 1))
+        for ids, given in tails:
+            owners.append(row)
+            sequences.append(np.concatenate([start, ids]))
+            first_scored.append(len(start) + given)
+    counts, endings = Counter(owners), _Endings(model.tokenizer)
+    arrived: dict[int, dict[int, TokenScores]] = defaultdict(dict)
+    tokens = Tokens.join(sequences)
+    for at, scores in model.score(tokens, np.array(first_scored), ranks=True, layers=layers):
+        row = owners[at]
+        arrived[row][at] = scores
+        if len(arrived[row]) == counts[row]:
+            (_, (log_p, rank, best, _)), *past_point = sorted(arrived.pop(row).items())
+            statement = rows[row][1]
+            endings.forgive(statement, rank, best.astype(int))
+            for _, further in past_point:
+                endings.refuse_decimals(statement, rank, best.astype(int), further.best.astype(int))
+            yield (
+                row,
+                AnswerScore(log_p.sum(axis=1), rank.max(axis=1).astype(int), statement.spelling),
+            )
 
 
 def settled_from(ranks: np.ndarray) -> int | None:
@@ -124,13 +152,26 @@ def _statements(
 ) -> dict[tuple[str, str, str], _Statement]:
     """By lead, spelling and end. The first scored token may hold the lead's last characters."""
     keys = {(own.lead, spelling, own.after) for own in answers for spelling in own.spellings}
-    ids = tail_tokens(tokenizer, ("".join(key[:parts]) for key in keys for parts in (1, 2, 3)))
+    pointed = {key: key[0] + key[1] + _point(key[2]) for key in keys if _may_go_on(*key[1:])}
+    texts = ("".join(key[:parts]) for key in keys for parts in (1, 2, 3))
+    ids = tail_tokens(tokenizer, [*texts, *pointed.values()])
     found = {}
     for key in keys:
         lead, answered, whole = (ids["".join(key[:parts])] for parts in (1, 2, 3))
         answer_end = len(answered) if whole[: len(answered)] == answered else None
-        found[key] = _Statement(key[1], key[2], whole, shared_length(lead, whole), answer_end)
+        past_point = [*ids[pointed[key]], whole[-1]] if key in pointed and answer_end else None
+        given = shared_length(lead, whole)
+        found[key] = _Statement(key[1], key[2], whole, given, answer_end, past_point)
     return found
+
+
+def _may_go_on(spelling: str, after: str) -> bool:
+    """Whether the point behind an answer may be a decimal point, or a comma one of thousands."""
+    return spelling[-1:].isdigit() and after[:1] not in ("", "}")
+
+
+def _point(after: str) -> str:
+    return "," if after.startswith(",") else "."
 
 
 class _Endings:
@@ -151,3 +192,13 @@ class _Endings:
             at = statement.answer_end - statement.given
             texts = map(self._text, best[:, at].tolist())
             rank[[ends.match(text) is not None for text in texts], at:] = 1
+
+    def refuse_decimals(
+        self, statement: _Statement, rank: np.ndarray, best: np.ndarray, further: np.ndarray
+    ) -> None:
+        """A model that would write 12.5 does not agree with 12. `further` follows the point."""
+        at = (statement.answer_end or 0) - statement.given
+        pairs = zip(best[:, at].tolist(), further[:, 0].tolist(), strict=True)
+        endings = [self._text(first) + self._text(second) for first, second in pairs]
+        goes_on = [text[:1] == _point(statement.after) and text[1:2].isdigit() for text in endings]
+        rank[goes_on, at] = np.maximum(rank[goes_on, at], 2)

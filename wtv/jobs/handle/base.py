@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from wtv.answers import columns
 from wtv.answers.answer import Record
+from wtv.engine.generate import sequence
 from wtv.engine.model.source import ModelSource
 from wtv.engine.text.prompts import Messages, PromptStyle
 from wtv.errors import WtvError
@@ -20,6 +22,7 @@ from wtv.io.identity import Identity, digest
 from wtv.jobs.intervention import Intervention, applied
 from wtv.options import Sampling
 from wtv.problems.tokens import Tokens
+from wtv.remote.chat import LOGPROBS
 
 if TYPE_CHECKING:
     from wtv.engine.model.checkpoint import Checkpoint
@@ -194,6 +197,21 @@ def as_text(problem: str, style: PromptStyle) -> str | Messages:
     """The prompt for a server that tokenizes it: messages, or with --prompt raw their text."""
     turns = style.messages(problem)
     return style.render_messages(None, turns) if style.mode == "raw" else turns
+
+
+def read_ids(tokenizer: Any, query: Query, reply: Record, stop: Sequence[str]) -> Record:
+    """The reply as a local run reads it in its ids: up to a stop text or the query's end."""
+    find_end, start = query.ends_at, len(query.prompt)
+    ends_at = (lambda _, text: find_end(text)) if find_end else None
+    ids = np.asarray(query.prompt).tolist() + reply[columns.TOKEN_IDS]
+    whole = sequence.Sequence(0, ids, start, len(ids), 0, reply[columns.FINISH_REASON])
+    made = sequence.Ending(tokenizer, frozenset(), stop, ends_at).result(whole)
+    del reply.get(LOGPROBS, [])[len(made.ids) :]
+    return reply | {
+        columns.GENERATION: made.text,
+        columns.TOKEN_IDS: made.ids,
+        columns.FINISH_REASON: made.finish_reason,
+    }
 
 
 def _fingerprint(tokenizer: Any) -> str:

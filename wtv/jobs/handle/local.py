@@ -11,7 +11,6 @@ from wtv.answers.answer import Record
 from wtv.engine.model.source import ModelSource
 from wtv.io.identity import Identity
 from wtv.jobs.handle.base import CHECKPOINT_INTERVAL, Key, ModelHandle, Query, Replies, TokenScores
-from wtv.jobs.workers import release
 from wtv.options import Sampling
 from wtv.problems.tokens import Tokens
 from wtv.remote.chat import LOGPROBS, as_columns
@@ -46,7 +45,7 @@ class LocalHandle(ModelHandle):
         return CHECKPOINT_INTERVAL[self.source.load().device.type]
 
     def release(self) -> None:
-        release(self.source)
+        self.source.release()
 
     def score(
         self,

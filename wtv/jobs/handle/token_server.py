@@ -12,16 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wtv.answers import columns
-from wtv.answers.answer import Record
-from wtv.engine.generate import sequence
 from wtv.engine.model.files import ModelFiles
 from wtv.errors import WtvError
-from wtv.jobs.handle.base import Key, Query, Replies, TokenScores
+from wtv.jobs.handle.base import Key, Query, Replies, TokenScores, read_ids
 from wtv.jobs.handle.chat_api import ChatApiHandle, cut_at_end
 from wtv.options import ModelOptions, Sampling
 from wtv.problems.tokens import Tokens
 from wtv.remote import logprobs
-from wtv.remote.chat import LOGPROBS, Chat
+from wtv.remote.chat import Chat
 from wtv.remote.engines import LLAMA_CPP, OLLAMA, SGLANG, VLLM
 from wtv.remote.faults import Failed, NotServed
 from wtv.remote.server import Server
@@ -153,24 +151,10 @@ class TokenServerHandle(ChatApiHandle):
             limit = min(query.limit or sampling.max_new_tokens or 1, most - len(query.prompt))
             fitted[key] = query._replace(prompt=np.asarray(query.prompt), limit=max(1, int(limit)))
         for key, reply in self._ask(Chat(self.name, sampling, {}, False, True, log_p), fitted):
-            yield key, self._as_read_locally(fitted[key], reply, sampling.stop)
-
-    def _as_read_locally(self, query: Query, reply: Record, stop: Sequence[str]) -> Record:
-        """The text that a local run reads in the ids, up to a stop text or the query's end."""
-        if columns.TOKEN_IDS not in reply:
-            return cut_at_end(query, reply)
-        find_end, start = query.ends_at, len(query.prompt)
-        ends_at = (lambda _, text: find_end(text)) if find_end else None
-        ids = np.asarray(query.prompt).tolist() + reply[columns.TOKEN_IDS]
-        whole = sequence.Sequence(0, ids, start, len(ids), 0, reply[columns.FINISH_REASON])
-        made = sequence.Ending(self.tokenizer, frozenset(), stop, ends_at).result(whole)
-        if LOGPROBS in reply:
-            del reply[LOGPROBS][len(made.ids) :]
-        return reply | {
-            columns.GENERATION: made.text,
-            columns.TOKEN_IDS: made.ids,
-            columns.FINISH_REASON: made.finish_reason,
-        }
+            if columns.TOKEN_IDS in reply:
+                yield key, read_ids(self.tokenizer, fitted[key], reply, sampling.stop)
+            else:
+                yield key, cut_at_end(fitted[key], reply)
 
     def _greedy(
         self, queries: dict[int, Query], template_args: Mapping[str, Any], log_p: bool

@@ -33,6 +33,7 @@ from wtv.options import (
     Sampling,
     as_list,
 )
+from wtv.problems.selection import Where
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ def solve(
     template_args: Mapping[str, Any] | None = None,
     instruction: str | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     base_url: str | None = None,
@@ -109,7 +111,7 @@ def solve(
     if write_batch:
         check_writable(write_batch, overwrite)
     options = SolveOptions(
-        selection=Selection.read(input, column, limit, shuffle),
+        selection=Selection.read(input, column, where, limit, shuffle),
         style=instructed(style, template, instruction),
         samples=samples,
         sampling=sampling,

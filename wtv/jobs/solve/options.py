@@ -14,6 +14,7 @@ from wtv.io.identity import digest
 from wtv.jobs.intervention import Intervention
 from wtv.options import Sampling
 from wtv.problems.read import chosen_positions, read_problems
+from wtv.problems.selection import LEFT_OUT_LINES, Where, parse_where, selected_rows
 from wtv.problems.table import Problems
 
 
@@ -27,7 +28,7 @@ Posed = dict[int, Problem]  # by position in the whole input
 
 @dataclass(frozen=True)
 class Selection:
-    """The problems that --limit takes. A larger limit leaves their positions alone."""
+    """The problems that --where and --limit take. Their positions are those in the whole input."""
 
     problems: Problems
     positions: Sequence[int]
@@ -39,17 +40,21 @@ class Selection:
         cls,
         input: Any,
         column: Sequence[str] | Mapping[str, str],
+        where: Where,
         limit: int | None,
         shuffle: int | None,
     ) -> "Selection":
-        if isinstance(input, Iterator):
-            input = list(islice(input, limit if shuffle is None else None))
-        if shuffle is None:
-            problems = read_problems(input, column=column, limit=limit)
+        if shuffle is None and not where:  # only the first rows are read
+            input = list(islice(input, limit)) if isinstance(input, Iterator) else input
+            problems = read_problems(input, column=column, where=(), limit=limit)
             return cls(problems, range(len(problems)), input, column)
-        whole = read_problems(input, column=column)
-        problems = read_problems(whole, limit=limit, shuffle=shuffle)
-        return cls(problems, chosen_positions(len(whole), limit, shuffle), whole, ())
+        conditions = parse_where(where)
+        damaged = [f"line!={line}" for line in conditions.pop(LEFT_OUT_LINES, [])]
+        whole = read_problems(input, column=column, where=damaged)
+        rows = selected_rows(whole, conditions) if conditions else list(range(len(whole)))
+        problems = read_problems(whole.take(rows), limit=limit, shuffle=shuffle)
+        positions = [rows[at] for at in chosen_positions(len(rows), limit, shuffle)]
+        return cls(problems, positions, whole, ())
 
     def records(self) -> dict[int, Record]:
         """The columns that each answer repeats."""

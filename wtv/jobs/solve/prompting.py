@@ -71,16 +71,15 @@ def as_ids(
     texts, systems = zip(*problems.values(), strict=True)
     prompts = style.render(tokenizer, texts, systems)
     tokens = encode(tokenizer, prompts)
-    if model.source:
-        room = model.context and model.context - 1
-        check_context(tokens, room, "Leave those out, or take another model.")
-    elif writer.missing():  # a finished file needs no server
-        check_context(tokens, model.context, "Start the server with a longer context.")
-
     thinks = any(prompt.markers for prompt in prompts)
     plain = Sampling(TOKENS, TEMPERATURE if options.samples > 1 else 0.0)
     defaults = asking.thinking_defaults(checkpoint) if thinks else plain
     sampling = asking.with_defaults(options.sampling, defaults)
+    if model.source:
+        room = model.context and model.context - 1
+        check_context(tokens, room, "Leave those out, or take another model.")
+    elif writer.missing(sampling.max_new_tokens):  # a finished file needs no server
+        check_context(tokens, model.context, "Start the server with a longer context.")
     may_run_on = not prompts[0].chat or not _ends_its_turn(checkpoint)
     is_guessed = options.sampling.max_new_tokens is None and not thinks and prompts[0].chat
     return Prompting(

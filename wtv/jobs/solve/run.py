@@ -5,21 +5,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from wtv.answers import columns
 from wtv.answers.answer import Record
 from wtv.answers.writer import AnswersWriter, Plan, Slot
 from wtv.errors import WtvError
 from wtv.io.identity import Identity
 from wtv.io.lock import Lock
-from wtv.jobs.asking import THINKING_TEMPERATURE, THINKING_TOKENS, recorded_settings
-from wtv.jobs.handle.base import ModelHandle, Query
+from wtv.jobs.asking import THINKING_TOKENS, recorded_settings
+from wtv.jobs.handle.base import ModelHandle, Query, read_ids
 from wtv.jobs.handle.chat_api import ChatApiHandle
 from wtv.jobs.intervention import Intervention
 from wtv.jobs.solve.options import SolveOptions
 from wtv.jobs.solve.prompting import Prompting, as_ids, as_texts
 from wtv.jobs.workers import share_out
 from wtv.options import Sampling
-from wtv.remote.chat import require_no_reasoning
+from wtv.remote.chat import as_columns, require_no_reasoning
+from wtv.remote.faults import Failed
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,7 @@ def _plan(
 ) -> Plan:
     """Its identity leaves out the tokenizer, since the stored prompts are compared themselves."""
     if isinstance(model, ChatApiHandle):
-        identity = _identity_at_a_server(model, writer)
+        identity = _identity_at_a_server(model, writer, prompting.sampling.max_new_tokens)
     else:
         identity = model.model_identity
         weights, adapter = (
@@ -79,9 +82,11 @@ def _plan(
     return Plan(model.name, identity, prompting.columns, prompting.day, source)
 
 
-def _identity_at_a_server(model: ChatApiHandle, writer: AnswersWriter) -> Identity:
+def _identity_at_a_server(
+    model: ChatApiHandle, writer: AnswersWriter, limit: int | None
+) -> Identity:
     address = model.server.name
-    if writer.missing() or writer.recorded("server") != address:
+    if writer.missing(limit) or writer.recorded("server") != address:
         return replace(model.model_identity, server=address)
     # A finished file needs no server, which may be gone by now.
     told = {name: writer.recorded(name) for name in ("checkpoint", "loaded", "adapter")}
@@ -94,11 +99,14 @@ def _answer_missing(
     missing = writer.missing()
     if stored := len(writer.slots) - len(missing):
         log.info(f"{stored:,} of {len(writer.slots):,} answers are stored already.")
+    if begun := writer.begun(missing):
+        log.info(f"{len(begun):,} answers that a lower limit has cut off are finished now.")
     if missing and prompting.in_words:
         log.info(prompting.in_words)
     generator = _Generator(
         model=model,
         queries={slot: prompting.query(slot.problem, options.seed_of(slot)) for slot in missing},
+        begun={slot: row for slot, row in begun.items() if _can_go_on(row, model)},
         sampling=prompting.sampling,
         template_args=options.style.template_args,
         intervention=options.intervention,
@@ -114,19 +122,30 @@ def _answer_missing(
     watch.warn()
 
 
+def _can_go_on(row: Record, model: ModelHandle) -> bool:
+    """Without ids, or with no room behind them, an answer is asked for from its start."""
+    ids = row.get(columns.TOKEN_IDS)
+    return (
+        bool(ids)
+        and not model.cannot_score
+        and row["prompt_tokens"] + len(ids or ()) < (model.context or np.inf)
+    )
+
+
 @dataclass(frozen=True)
 class _Generator:
     """The part of a run that every worker takes."""
 
     model: ModelHandle
     queries: dict[Slot, Query]
+    begun: dict[Slot, Record]  # answers that a lower limit has cut off, which are continued
     sampling: Sampling
     template_args: Mapping[str, object]
     intervention: Intervention | None
     checks_reasoning: bool  # whether the first reply must show that a server obeys its switch
 
     def answer(self, slots: list[Slot]) -> Iterator[tuple[Slot, Record]]:
-        queries = {slot: self.queries[slot] for slot in slots}
+        queries = {slot: self._query(slot) for slot in slots}
         replies = self.model.generate(queries, self.sampling, self.template_args)
         sent = self.sampling.extra_body.get("chat_template_kwargs") or {}
         is_checked = not self.checks_reasoning
@@ -135,7 +154,35 @@ class _Generator:
                 if not is_checked and reply[columns.GENERATION] is not None:
                     require_no_reasoning(reply, {**sent, **self.template_args})
                     is_checked = True
-                yield slot, reply
+                yield slot, self._joined(slot, reply) if slot in self.begun else reply
+
+    def _query(self, slot: Slot) -> Query:
+        query = self.queries[slot]
+        if slot not in self.begun:
+            return query
+        text, ids = (self.begun[slot][name] for name in (columns.GENERATION, columns.TOKEN_IDS))
+
+        def ends_at(more: str) -> int | None:  # `_joined` then finds the very place
+            return len(more) if query.ends_at and query.ends_at(text + more) is not None else None
+
+        limit = (self.sampling.max_new_tokens or 0) - len(ids)
+        return Query(np.r_[query.prompt, ids], limit, query.seed, query.ends_at and ends_at)
+
+    def _joined(self, slot: Slot, rest: Record) -> Record:
+        query, begun = self.queries[slot], self.begun[slot]
+        if columns.TOKEN_IDS not in rest:
+            return as_columns(Failed(rest.get(columns.ERROR, "the reply has no token ids")))
+        ids = begun[columns.TOKEN_IDS] + rest[columns.TOKEN_IDS]
+        whole = read_ids(
+            self.model.tokenizer, query, rest | {columns.TOKEN_IDS: ids}, self.sampling.stop
+        )
+        counts = {
+            "prompt_tokens": len(query.prompt),
+            "completion_tokens": len(whole[columns.TOKEN_IDS]),
+        }
+        if columns.PROMPT_TOKEN_IDS in rest:
+            whole[columns.PROMPT_TOKEN_IDS] = begun.get(columns.PROMPT_TOKEN_IDS)
+        return whole | counts
 
 
 class _LimitWatch:
@@ -151,8 +198,7 @@ class _LimitWatch:
         self._cut_off += sum(reply.get("completion_tokens") == self._limit for reply in replies)
         if self._is_too_low and 2 * self._answers <= self._planned:
             raise WtvError(
-                f"{self._advice} To go on with this limit and keep the answers so far, give "
-                f"--max-new-tokens {self._limit}."
+                f"{self._advice} To keep this limit, give --max-new-tokens {self._limit}."
             )
 
     def warn(self) -> None:
@@ -169,6 +215,5 @@ class _LimitWatch:
         return (
             f"{self._cut_off:,} of {self._answers:,} answers ran into the default limit of "
             f"{self._limit:,} tokens. The model may reason at length, or repeat itself. If it "
-            f"reasons, start again with --max-new-tokens {THINKING_TOKENS} --temperature "
-            f"{THINKING_TEMPERATURE} --overwrite."
+            f"reasons, --max-new-tokens {THINKING_TOKENS} continues these answers."
         )
