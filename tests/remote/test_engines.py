@@ -126,11 +126,11 @@ def test_a_bad_reply_costs_one_retry_and_never_becomes_a_score(llama, out, spoil
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 @pytest.mark.parametrize("by_ids", [False, True])
 def test_a_raw_answer_ends_with_the_context_or_the_pool(llama, out, kind, by_ids):
-    size = {"context" if kind == "vllm" else "pool": 24}
+    size = {"context" if kind == "vllm" else "pool": 96}
     with engine(kind, llama, name="m", **size) as server:
         asking = {"model": "m", "base_url": server.url, "tokenizer": llama if by_ids else None}
         counts = answers(out, "completion_tokens", prompt="raw", max_new_tokens=None, **asking)
-    assert max(counts) + len(ROWS[0]["problem"]) == (24 if kind == "vllm" else 18)
+    assert max(counts) + len(ROWS[0]["problem"]) == (96 if kind == "vllm" else 90)
 
 
 @pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
