@@ -55,6 +55,22 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture
+def generations(monkeypatch):
+    """The list of all that a local model generates during the test."""
+    from wtv.engine.generate import engine
+
+    generate, made = engine.generate, []
+
+    def recorded(*arguments, **options):
+        for generation in generate(*arguments, **options):
+            made.append(generation)
+            yield generation
+
+    monkeypatch.setattr(engine, "generate", recorded)
+    return made
+
+
+@pytest.fixture
 def out(tmp_path):
     return tmp_path / "out.h5"
 

@@ -18,7 +18,6 @@ from fake_engines import engine
 
 import wtv
 from wtv.io.journal import KeyedJournal
-from wtv.progress import counted_tokens
 from wtv.remote import address
 
 RELEASED = Path(__file__).parent
@@ -102,13 +101,13 @@ def test_answers_resume():
 
 
 @pytest.mark.parametrize("name", ["unfinished", "unfinished_at_a_server", "unfinished_by_ids"])
-def test_unfinished_answers_resume_and_none_is_generated_twice(name):
-    path, before = Path(f"v3/{name}.jsonl"), counted_tokens()
+def test_unfinished_answers_resume_and_none_is_generated_twice(name, generations):
+    path = Path(f"v3/{name}.jsonl")
     kept = list(map(json.loads, path.read_text().splitlines()[:-1]))  # a kill has torn the last
     options = {"model": "model", "out": path, "samples": 2, "max_new_tokens": 5}
     if name == "unfinished":
         wtv.solve("problems.jsonl", **options)
-        assert rows(path) == rows("v3/answers.jsonl") and counted_tokens() - before == 5 * 5
+        assert rows(path) == rows("v3/answers.jsonl") and len(generations) == 5
     else:
         with engine("vllm", "model") as server:
             tokenizer = "model" if "ids" in name else None

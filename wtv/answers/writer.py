@@ -108,14 +108,14 @@ class AnswersWriter:
 
     def begin(self, plan: Plan, texts: Mapping[int, str]) -> None:
         """Refuse the answers of another run. `texts` has the input's problems by position."""
-        own, stored = plan.identity.parts, [(slot, self._briefs[slot]) for slot in self.answers]
+        wanted, stored = plan.identity.parts, [(slot, self._briefs[slot]) for slot in self.answers]
         for slot, record in stored:
             if texts.get(slot.problem) != record.get(columns.PROBLEM):
                 fault = "is another problem than" if slot.problem in texts else "is missing, which"
                 raise self.refusal(f"row {slot.problem + 1} of the input {fault} it answers")
-            if (parts := _comparable(record, own)) != own:
+            if (parts := _comparable(record, wanted)) != wanted:
                 plan.identity.require_same(parts, self.path)
-            prompt = record.get(columns.PROMPT)  # a user's own batch has none
+            prompt = record.get(columns.PROMPT)  # a user's wanted batch has none
             if prompt is not None and prompt != plan.prompts[slot.problem][columns.PROMPT]:
                 raise self.refusal(
                     "its prompts differ (see --prompt, --system, --template, --instruction and "
@@ -124,7 +124,7 @@ class AnswersWriter:
         # The same weights may lie in another folder now. A file has one name for its model.
         name = stored[0][1].get(columns.MODEL) if stored else plan.model
         settings = replace(plan.identity, served=None).with_settings(day=plan.day).parts
-        self._plan, self._limit = plan, own.get(LIMIT)
+        self._plan, self._limit = plan, wanted.get(LIMIT)
         self._of_the_run = {columns.MODEL: name, columns.SETTINGS: settings}
 
     def missing(self, limit: int | None = None) -> list[Slot]:
@@ -169,26 +169,28 @@ class AnswersWriter:
         source = self._plan.steering_source
         return {columns.STEERING_SOURCE: source} if source else {}
 
-    def _news(self, slot: Slot) -> Record:
+    def _fresh_columns(self, slot: Slot) -> Record:
         """The columns that follow the input and the run, as they are now."""
         problem = self._problems.get(slot.problem, {})
-        news, settings = {**problem, **self._size, **self._source}, settings_of(self._briefs[slot])
+        fresh, settings = {**problem, **self._size, **self._source}, settings_of(self._briefs[slot])
         if LIMIT in settings and self._limit and self._is_finished(slot, self._limit):
-            news[columns.SETTINGS] = settings | {LIMIT: self._limit}
-        return news
+            fresh[columns.SETTINGS] = settings | {LIMIT: self._limit}
+        return fresh
 
     @property
-    def has_news(self) -> bool:
+    def has_stale_rows(self) -> bool:
         """Whether `finish` will change a stored row."""
-        return not all(_holds(brief, self._news(slot)) for slot, brief in self._briefs.items())
+        return not all(
+            _holds(brief, self._fresh_columns(slot)) for slot, brief in self._briefs.items()
+        )
 
     def finish(self) -> None:
         """Put the rows in input order, one a slot, with the input's columns as they are now."""
         slots = sorted(self._briefs)
-        if self._lines == slots and not self.has_news:
+        if self._lines == slots and not self.has_stale_rows:
             return
         stored = self._journal.at([self._offsets[slot] for slot in slots])
-        rows = (row | self._news(slot) for slot, row in zip(slots, stored, strict=True))
+        rows = (row | self._fresh_columns(slot) for slot, row in zip(slots, stored, strict=True))
         self._offsets = dict(zip(slots, self._journal.rewrite(rows), strict=True))
         self._lines = slots
 
@@ -222,20 +224,22 @@ def _brief(record: Record) -> Record:
     return brief | {columns.GENERATION: None if generation is None else digest(generation)}
 
 
-def _comparable(record: Record, own: dict[str, Any]) -> dict[str, Any]:
+def _comparable(record: Record, wanted: dict[str, Any]) -> dict[str, Any]:
     """The parts of a stored answer's identity. Where it cannot differ, it takes this run's."""
     stored = settings_of(record)
     stored.pop("day", None)
-    if stored.get(LIMIT, math.inf) < own.get(LIMIT, 0):
-        stored[LIMIT] = own[LIMIT]
+    if stored.get(LIMIT, math.inf) < wanted.get(LIMIT, 0):
+        stored[LIMIT] = wanted[LIMIT]
     if "weights" not in stored:
         stored["served"] = record.get(columns.MODEL)
     # The Batch API has no server, and a server that names its checkpoint may move between nodes.
-    unknown = [name for name in ("server", "checkpoint") if name not in stored or name not in own]
+    unknown = [
+        name for name in ("server", "checkpoint") if name not in stored or name not in wanted
+    ]
     for name in unknown if "checkpoint" in unknown else ["server"]:
-        stored[name] = own.get(name)
-    if record.get(columns.PROMPT) is None:  # a user's own batch, whose request is unknown
-        stored = own | stored
+        stored[name] = wanted.get(name)
+    if record.get(columns.PROMPT) is None:  # a user's wanted batch, whose request is unknown
+        stored = wanted | stored
     return {name: value for name, value in stored.items() if value is not None}
 
 

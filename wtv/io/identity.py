@@ -65,12 +65,12 @@ class Identity:
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """How this run differs from the one whose `parts` were stored, in words."""
-        own = self.parts
-        names = [name for name in {**own, **stored} if own.get(name) != stored.get(name)]
+        parts = self.parts
+        names = [name for name in {**parts, **stored} if parts.get(name) != stored.get(name)]
         names = [name for name in names if name in stored or name not in OPTIONAL]
         if names != ["tokens"]:  # they follow from the other parts
             names = [name for name in names if name != "tokens"]
-        return [_difference(name, stored.get(name), own.get(name)) for name in names]
+        return [_difference(name, stored.get(name), parts.get(name)) for name in names]
 
     def require_same(self, stored: Mapping[str, Any], path: PathLike) -> None:
         """Refuse to add to `path`, which holds the results of another run."""

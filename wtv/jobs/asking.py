@@ -16,7 +16,7 @@ THINKING_TEMPERATURE = 0.6  # where a checkpoint names none. Greedy reasoning te
 
 
 def recorded_settings(sampling: Sampling, template_args: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are set, as an identity holds them."""
+    """The sampling settings that are set, as an identity holds them."""
     settings = asdict(sampling)
     settings |= {"stop": list(sampling.stop), "template_args": dict(template_args)}
     return {name: value for name, value in settings.items() if value not in (None, [], {})}
@@ -37,14 +37,14 @@ def with_reasoning_effort(style: PromptStyle, tokenizer: Any, sampling: Sampling
 
 def thinking_defaults(checkpoint: "Checkpoint") -> Sampling:
     """The sampling settings that a thinking model's makers ship with it, and room to finish."""
-    own = checkpoint.generation_settings
+    shipped = checkpoint.generation_settings
     # To transformers, sampling without a temperature means a temperature of 1.
-    temperature = own.get("temperature", 1.0 if own.get("do_sample") else None)
+    temperature = shipped.get("temperature", 1.0 if shipped.get("do_sample") else None)
     return Sampling(
-        max_new_tokens=max(own.get("max_new_tokens") or 0, THINKING_TOKENS),
+        max_new_tokens=max(shipped.get("max_new_tokens") or 0, THINKING_TOKENS),
         temperature=temperature or THINKING_TEMPERATURE,
-        top_p=own.get("top_p"),
-        top_k=max(own.get("top_k") or 0, 0) or None,
+        top_p=shipped.get("top_p"),
+        top_k=max(shipped.get("top_k") or 0, 0) or None,
     )
 
 
@@ -58,7 +58,7 @@ def with_defaults(asked: Sampling, defaults: Sampling) -> Sampling:
 
 
 def in_words(sampling: Sampling, thinks: bool) -> str:
-    """What a local run prints about its settings."""
+    """The sentence that a run prints about its sampling."""
     parts = [f"temperature {sampling.temperature:g}" if sampling.temperature else "greedy"]
     if sampling.temperature and sampling.top_p:
         parts.append(f"top-p {sampling.top_p:g}")

@@ -63,7 +63,7 @@ class Workers:
         if self.count > 1:
             self._messages, self._pulse = self._channel(PATIENCE), self._channel(SILENCE)
         self._lost: Exception | None = None
-        self._own = 0
+        self._units = 0
 
     def _channel(self, timeout: timedelta) -> Any:
         # transformers shares a model within torch's default group, so wtv leaves that free.
@@ -91,9 +91,9 @@ class Workers:
                 f"--tensor-parallel needs a card for each worker: {local} have {len(cards)}."
             )
         first, each = int(os.environ.get("LOCAL_RANK", 0)), max(1, len(cards) // local)
-        own = [cards[(first * each + n) % len(cards)] for n in range(each)]
-        torch.cuda.set_device(own[0])
-        return "cuda:" + ",".join(map(str, own))
+        mine = [cards[(first * each + n) % len(cards)] for n in range(each)]
+        torch.cuda.set_device(mine[0])
+        return "cuda:" + ",".join(map(str, mine))
 
     def _form_group(self, backend: str) -> None:
         size, store = self.tensor_parallel, _new_store(f"group{self.group}")
@@ -116,13 +116,13 @@ class Workers:
         """Every worker's value, by rank."""
         if self.count == 1:
             return [value]
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         sizes = torch.zeros(self.count, dtype=torch.int64)
-        sizes[self.rank] = len(own)
+        sizes[self.rank] = len(message)
         try:
             self._messages.allreduce([sizes]).wait()
-            parts = [own.new_empty(size) for size in sizes.tolist()]
-            parts[self.rank] = own
+            parts = [message.new_empty(size) for size in sizes.tolist()]
+            parts[self.rank] = message
             for work in [self._messages.broadcast(part, n) for n, part in enumerate(parts)]:
                 work.wait()
         except RuntimeError as error:
@@ -147,16 +147,16 @@ class Workers:
             yield advance
             return
         finished, failed = threading.Event(), threading.Event()
-        self._own = 0
+        self._units = 0
 
         def count(units: int) -> None:
-            self._own += units
+            self._units += units
 
         def pulse() -> None:
             seen, busy = 0, 1
             while busy and not failed.is_set():
                 time.sleep(PULSE_SECONDS)
-                sums = torch.tensor([not finished.is_set(), self._own])
+                sums = torch.tensor([not finished.is_set(), self._units])
                 try:
                     self._pulse.allreduce([sums]).wait()
                 except RuntimeError as error:

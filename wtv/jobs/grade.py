@@ -108,7 +108,9 @@ def _grade(
     with stored:
         graded = _judged(rules(), judge, judge_all, stored) if judge else rules()
         graded = [with_report(answer, judge_all) for answer in graded]
-        write_table(pd.DataFrame([own.record for own in graded], dtype=object), out, overwrite)
+        write_table(
+            pd.DataFrame([answer.record for answer in graded], dtype=object), out, overwrite
+        )
     return summarize(graded, file)
 
 

@@ -56,7 +56,7 @@ class Judge:
 
     @cached_property
     def identity(self) -> Identity:
-        """Without the token limit, which changes only the reports that ran into it."""
+        """The model and its settings, but for the token limit, which `_is_final` minds."""
         sampling = replace(self._sampling, max_new_tokens=None)
         settings = asking.recorded_settings(sampling, self._style.template_args)
         wording = self._omni_prompt(Case("", "", "")) if self._omni_source else TASK
@@ -68,7 +68,7 @@ class Judge:
         return self.identity.key()[:16]
 
     def reports(self, cases: Sequence[Case], stored: ResumableMap) -> list[Record]:
-        """For each case, its report as `model_generation`, or an `error`."""
+        """Each case's report as `model_generation`, or an `error`."""
         by_texts = {case[:3]: case for case in cases}
         work = partial(self._ask, by_texts)
         reports = stored.map(work, by_texts, self.identity, "reports", self._is_final)
@@ -94,7 +94,7 @@ class Judge:
             yield key, report | {"limit": self._sampling.max_new_tokens}
 
     def _prompts(self, cases: list[Case]) -> tuple[list[Any], Sampling, str]:
-        """With their sampling, and the start of the report that each of them holds already."""
+        """The prompts, their sampling, and the start of the report that each holds already."""
         sampling, opening = self._sampling, f"{FIRST_HEADING}\n" if self._omni_source else ""
         if self.model.cannot_score:
             make = self._omni_prompt if self._omni_source else judge_messages
@@ -122,7 +122,7 @@ class Judge:
         return [tokens[row] for row in range(len(tokens))], sampling, opening
 
     def _omni_prompt(self, case: Case) -> str:
-        """It ends with the report's first heading."""
+        """Omni-Judge's prompt, which ends with the report's first heading."""
         assert self._omni_source
         return self._omni_source.tokenizer.get_context(case.problem, case.reference, case.student)
 

@@ -202,13 +202,13 @@ class _LensJob:
     def _scores(
         self, stored: ResumableMap, forced: dict[int, Forced], layers: list[str]
     ) -> dict[int, AnswerScore]:
-        """By row, in rising order."""
+        """The scores by row, in rising order."""
         steering = steering_of(self.problems, self.model)
         changes = [change and change.identity for change in (steering, self.ablation)]
         identity = self.model.identity.with_settings(layers=layers, steering=changes)
         keys = {
-            row: digest([own.start.tolist(), own.lead, own.spellings, own.after])
-            for row, own in forced.items()
+            row: digest([answer.start.tolist(), answer.lead, answer.spellings, answer.after])
+            for row, answer in forced.items()
         }
         by_key = {key: forced[row] for row, key in keys.items()}
         work = partial(_score, self.model, steering, self.ablation, layers, by_key)
@@ -282,7 +282,9 @@ def _by_problem(
         {
             "id": pd.Series([ids[row] for row in rows], dtype=object),
             "settled_layer": pd.Series(settled, dtype=object),
-            "settled_depth": [depth_of(own, layers.blocks) if own else np.nan for own in settled],
+            "settled_depth": [
+                depth_of(layer, layers.blocks) if layer else np.nan for layer in settled
+            ],
             "answer_logp": [score.log_p[-1] for score in scores.values()],
             "answer_rank": [score.rank[-1] for score in scores.values()],
             "spelling": [score.spelling for score in scores.values()],

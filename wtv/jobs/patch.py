@@ -154,7 +154,7 @@ def patch_findings(table: pd.DataFrame, means: pd.DataFrame) -> list[str]:
 
 
 def _site_finding(where: str, means: pd.DataFrame, rows: pd.DataFrame) -> str:
-    """About the layers that restore over half, or else about the one that restores most."""
+    """The finding on the layers that restore over half, or else on the one that restores most."""
     layers = means["layer"][means["restored"] > 0.5].tolist()
     if layers:
         span = f"from layer {layers[0]} to layer {layers[-1]}"

@@ -74,12 +74,12 @@ class Relay(Generic[Made]):
             with suppress(Empty):
                 self._alarm.get(timeout=STORE_SECONDS)
         has_ended, has_failed = self._has_ended, self._has_failed
-        own = [self._finished.popleft() for _ in range(len(self._finished))]
+        finished = [self._finished.popleft() for _ in range(len(self._finished))]
         tokens = counted_tokens() - self._tokens_before
         try:
-            reports = self._gather((own, tokens, has_ended, has_failed))
+            reports = self._gather((finished, tokens, has_ended, has_failed))
         except WorkerLost:
-            self._keep(own, tokens)
+            self._keep(finished, tokens)
             raise
         results, counts, ends, failures = zip(*reports, strict=True)
         self._keep([made for part in results for made in part], sum(counts))

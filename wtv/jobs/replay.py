@@ -12,6 +12,7 @@ import numpy as np
 
 from wtv.answers import columns
 from wtv.answers.answer import Answer, Record
+from wtv.answers.plan import settings_of
 from wtv.engine.text import reasoning
 from wtv.engine.text.prompts import Messages, Prompt, PromptStyle, find_problem
 from wtv.engine.text.spelling import inside_sentence, spell
@@ -40,10 +41,10 @@ def recorded_prompts(problems: Problems, tokenizer: Any, style: PromptStyle) -> 
     prompts, inexact = [], []
     rows = zip(problems.texts, records, _spelled_prompts(records, tokenizer), strict=True)
     for row, (problem, record, spelled) in enumerate(rows):
-        own = _as_recorded(style, record)
-        key = json.dumps([own.template_args, own.day], default=str)
+        recorded = _as_recorded(style, record)
+        key = json.dumps([recorded.template_args, recorded.day], default=str)
         if key not in readers:
-            readers[key] = _PromptReader(own, tokenizer)
+            readers[key] = _PromptReader(recorded, tokenizer)
         prompt = readers[key].from_ids(problem, record, spelled) if spelled else None
         if spelled and not prompt:
             inexact.append(row + 1)
@@ -62,7 +63,7 @@ def recorded_prompts(problems: Problems, tokenizer: Any, style: PromptStyle) -> 
 
 
 def _spelled_prompts(records: list[Record], tokenizer: Any) -> Iterator[str | None]:
-    """For each row, the text that this tokenizer reads in the prompt's ids, if it has them."""
+    """Yield the text that this tokenizer reads in each row's prompt ids, or None without ids."""
     rows = [_ids(record.get(columns.PROMPT_TOKEN_IDS)) for record in records]
     given = [ids for ids in rows if ids]
     spelled = spell(tokenizer, Tokens.join(given)) if given else iter(())
@@ -70,7 +71,7 @@ def _spelled_prompts(records: list[Record], tokenizer: Any) -> Iterator[str | No
 
 
 class _PromptReader:
-    """For the rows that were made with one set of template variables."""
+    """Reads the prompts of the rows that were made with one set of template variables."""
 
     def __init__(self, style: PromptStyle, tokenizer: Any) -> None:
         self._style, self._tokenizer = style, tokenizer
@@ -86,7 +87,7 @@ class _PromptReader:
         ids = _ids(record[columns.PROMPT_TOKEN_IDS])
         if turns is None:
             return Prompt(text, span, chat=False, ids=ids)
-        names = (record.get(columns.MODEL), _settings(record).get("checkpoint"))
+        names = (record.get(columns.MODEL), settings_of(record).get("checkpoint"))
         is_same_model = self._tokenizer.name_or_path in names and self._style.mode != "raw"
         if not (is_same_model or self._is_own(text)):
             return None
@@ -108,7 +109,7 @@ class _PromptReader:
 
 def _as_recorded(style: PromptStyle, record: Record) -> PromptStyle:
     """The style with the template's variables and the day that an answer was made with."""
-    settings = _settings(record)
+    settings = settings_of(record)
     sent = (settings.get("extra_body") or {}).get("chat_template_kwargs") or {}
     given = {"reasoning_effort": settings.get("reasoning_effort"), **sent}
     given |= settings.get("template_args") or {}
@@ -129,7 +130,7 @@ def _as_recorded(style: PromptStyle, record: Record) -> PromptStyle:
 def recorded_responses(
     problems: Problems, prompts: list[Prompt], tokenizer: Any
 ) -> list[str | list[int]]:
-    """For each answer, the ids that were generated, or else the text of its whole turn."""
+    """Each answer's generated ids, or else the text of its whole turn."""
     markers = reasoning.markers_of(tokenizer) or reasoning.THINK
     bare = _without_markup(tokenizer)
     responses: list[str | list[int]] = []
@@ -152,7 +153,7 @@ def _without_markup(tokenizer: Any) -> Callable[[str], str]:
     """A function that removes what a server may: special tokens, markers and blank space."""
     added = getattr(tokenizer, "added_tokens_decoder", {}).values()
     markup = {token.content for token in added if token.special}
-    markup |= {*reasoning.ENDS, *(own.begin for own in reasoning.KNOWN)}
+    markup |= {*reasoning.ENDS, *(markers.begin for markers in reasoning.KNOWN)}
     pattern = re.compile("|".join(map(re.escape, sorted(markup, key=len, reverse=True))))
     return lambda text: "".join(pattern.sub("", text).split())
 
@@ -214,11 +215,6 @@ def _well_formed(text: str, record: Record, prompt: Prompt) -> str:
 def _thought(record: Record) -> str:
     thought = record.get(columns.REASONING)
     return thought if isinstance(thought, str) and thought.strip() else ""
-
-
-def _settings(record: Record) -> dict[str, Any]:
-    settings = _parsed(record.get(columns.SETTINGS))
-    return settings if isinstance(settings, dict) else {}
 
 
 def _turns(record: Record) -> Messages | None:

@@ -32,10 +32,10 @@ class ResumableMap:
 
     @classmethod
     def until_written(cls, outputs: Sequence[PathLike | None], overwrite: bool) -> "ResumableMap":
-        """For a job that writes `outputs` in the block. The journal lies beside the first one.
+        """The map of a job that writes `outputs` in the block. Its journal lies beside the first.
 
-        It is removed when the block succeeds. With `overwrite`, the earlier outputs go when the
-        first new result is stored, so that a stopped run resumes without that option.
+        The journal is removed when the block succeeds. With `overwrite`, earlier outputs go when
+        the first new result is stored, so that a stopped run resumes without that option.
         """
         paths = [Path(output) for output in outputs if output]
         made = cls(paths[0].with_name(paths[0].name + ".partial") if paths else None, overwrite)
@@ -74,7 +74,7 @@ class ResumableMap:
         todo = [item for item, key in keys.items() if not (key in stored and is_final(stored[key]))]
         if done := len(keys) - len(todo):
             log.info(f"{done:,} of {len(keys):,} {unit} are stored already.")
-        share_out(work, todo, lambda made: self._store({keys[i]: own for i, own in made}), unit)
+        share_out(work, todo, lambda made: self._store({keys[i]: got for i, got in made}), unit)
         return {item: stored[key] for item, key in keys.items() if key in stored}
 
     def once(self, task: Callable[[], Any], item: Any, identity: Identity) -> Any:

@@ -41,7 +41,7 @@ class Sequences:
         return [Answer(record).is_cut_off for record in records] or [False] * len(self.prompts)
 
     def shortened(self, most: int) -> "Sequences":
-        """With no sequence over `most` tokens, and a column that flags those that were cut."""
+        """The sequences cut to `most` tokens, with a column that flags those that were longer."""
         cut = self.tokens.lengths > most
         if cut.any():
             log.warning("--max-tokens cuts row %s.", listing(np.flatnonzero(cut) + 1))
@@ -69,7 +69,7 @@ def corpus_windows(
     tokens = tokens.take(np.sort(order[:limit]))
     texts = [tokenizer.decode(tokens[n]) for n in range(len(tokens))]
     problems = replace(text, table=pd.DataFrame({"problem": texts}), roles={"problem": "problem"})
-    return Sequences(problems, tokens, [Prompt(own, (0, len(own)), False) for own in texts])
+    return Sequences(problems, tokens, [Prompt(text, (0, len(text)), False) for text in texts])
 
 
 def problem_sequences(

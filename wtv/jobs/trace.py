@@ -143,7 +143,7 @@ class _Item:
 
     @cached_property
     def key(self) -> str:
-        """All that the scores depend on, beside the run's identity."""
+        """A hash of all that its scores depend on, beside the run's identity."""
         return digest([self.response.ids.tolist(), self.response.start, self.cuts, self.answers])
 
     @property
@@ -158,7 +158,7 @@ def _items(problems: Problems, responses: list[Response], cuts: int) -> list[_It
     for response, reference, original in rows:
         theirs = spellings(original.answer, original.text) if original and original.answer else ()
         candidates = (reference, response.own_answer, theirs)
-        answers = {name: own for name, own in zip(ANSWERS, candidates, strict=True) if own}
+        answers = {name: ways for name, ways in zip(ANSWERS, candidates, strict=True) if ways}
         items.append(_Item(response, response.cuts(cuts), answers))
     if not any(item.answers for item in items):
         raise WtvError(
@@ -210,7 +210,7 @@ class _Tracer:
             for cut, count in enumerate(item.cuts):  # rising: each goes on from the one before
                 at_cut = item.response.forced(cue, count, ())
                 asked += [(key, cut, name) for name in item.answers]
-                forced += [replace(at_cut, spellings=own) for own in item.answers.values()]
+                forced += [replace(at_cut, spellings=ways) for ways in item.answers.values()]
         scores: dict[str, Scores] = {key: [{} for _ in item.cuts] for key, item in part.items()}
         waiting = Counter(key for key, _, _ in asked)
         for number, score in score_answers(self.model, forced):

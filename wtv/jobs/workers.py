@@ -9,7 +9,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -107,8 +107,8 @@ def placed(options: ModelOptions) -> ModelOptions:
     """The options with this worker's cards, for a model that a running job opens."""
     if not _team or not _team.sources:
         return options
-    own = _team.sources[0].options
-    return replace(options, device=own.device, tensor_parallel=own.tensor_parallel)
+    main = _team.sources[0].options
+    return replace(options, device=main.device, tensor_parallel=main.tensor_parallel)
 
 
 def _do_share(
@@ -117,9 +117,9 @@ def _do_share(
     keep: Callable[[list[Made], int], None] = lambda results, tokens: None,
 ) -> None:
     workers = _team.workers if _team else None
-    own = items[workers.group :: workers.groups] if workers else items
+    share = items[workers.group :: workers.groups] if workers else items
     relay = Relay(workers.gather if workers else lambda report: [report], keep)
-    relay.carry(work(own) if own else (), is_kept=not workers or workers.reports)
+    relay.carry(work(share) if share else (), is_kept=not workers or workers.reports)
 
 
 def _take_part(job: Callable[[], Made], sources: list[ModelSource], workers: "Workers") -> Made:
@@ -145,7 +145,8 @@ class _Team:
             result = job()
         except BaseException:
             if self._others_wait:
-                self.workers.from_first((_FAILURE, None))
+                with suppress(WorkerLost):
+                    self.workers.from_first((_FAILURE, None))
             raise
         self.workers.from_first((_RESULT, result))
         return result
@@ -185,7 +186,7 @@ class _TaskPickler(pickle.Pickler):
 
 
 class _TaskUnpickler(pickle.Unpickler):
-    """It gives a task the models of this worker, which stay loaded from one task to the next."""
+    """Gives a task the models of this worker, which stay loaded from one task to the next."""
 
     def __init__(self, pickled: bytes, sources: list[ModelSource]) -> None:
         super().__init__(io.BytesIO(pickled))
@@ -194,7 +195,7 @@ class _TaskUnpickler(pickle.Unpickler):
 
     def persistent_load(self, named: Any) -> ModelSource:
         name, options, identity = named
-        source = next((own for own in self._sources if own.identity == identity), None)
+        source = next((held for held in self._sources if held.identity == identity), None)
         if source is None:
             source = open_model(name, placed(options))
             self._sources.append(source)

@@ -35,7 +35,7 @@ _ORDINARY = re.compile(r"stop.*|end_turn|eos.*|length|max_\w+|model_length|none"
 
 @dataclass(frozen=True)
 class Chat:
-    """All that the requests of one run have in common."""
+    """The settings that the requests of one run share."""
 
     model: str
     sampling: Sampling

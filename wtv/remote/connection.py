@@ -198,7 +198,7 @@ class Connection:
         return faults.without_secrets(fault, [self._key, *steps])
 
     def _before_sending(self, request: Any) -> None:
-        """Called for each attempt."""
+        """Wait out a pause, and set the headers. The client calls this for each attempt."""
         while not self.stop.is_set() and time.monotonic() < self._quiet_until:
             self.stop.wait(min(self._quiet_until - time.monotonic(), 60))
         if self.stop.is_set():
@@ -214,7 +214,7 @@ class Connection:
             request.headers["Authorization"] = f"Bearer {self._key}"
 
     def _on_headers(self, response: Any) -> None:
-        """Called for each attempt, before the client decides whether to make another."""
+        """Read each attempt's reply, before the client decides whether to make another."""
         self._reached = True
         self._read_in_time(response)
         if response.is_success:

@@ -14,8 +14,8 @@ from wtv.remote.connection import Body
 from wtv.remote.faults import BadReply
 from wtv.remote.server import Server
 
-TEXTS_A_REQUEST = 32
-CHARACTERS_A_REQUEST = 100_000
+TEXTS_PER_REQUEST = 32
+CHARACTERS_PER_REQUEST = 100_000
 SCOUTS = 16  # the longest texts go one a request, since only that shows a text's own tokens
 SHORTEST_CUT = 200  # bytes. No model's context is too short for such a text.
 SPECIAL_TOKENS = 4  # at most this many are added to a text
@@ -116,7 +116,7 @@ class Embeddings:
 
 
 def _size(text: str) -> int:
-    """In bytes, of which every token has at least one."""
+    """A text's length in bytes, of which every token has at least one."""
     return len(text.encode(errors="replace"))
 
 
@@ -124,7 +124,7 @@ def _grouped(texts: Iterable[str]) -> Iterator[Group]:
     group: list[str] = []
     size = 0
     for text in texts:
-        if group and (len(group) == TEXTS_A_REQUEST or size + len(text) > CHARACTERS_A_REQUEST):
+        if group and (len(group) == TEXTS_PER_REQUEST or size + len(text) > CHARACTERS_PER_REQUEST):
             yield tuple(group)
             group, size = [], 0
         group.append(text)

@@ -15,7 +15,7 @@ Get = Callable[[str], dict[str, Any]]  # a route's reply, which is empty if ther
 
 @dataclass(frozen=True)
 class ModelCard:
-    """All of it is None where a server has no list of models."""
+    """One model at a server. Every field is None where the server has no list of models."""
 
     engine: str | None = None  # `owned_by`, where vLLM, SGLang and llama.cpp give their own name
     checkpoint: str | None = None  # the hub name or the folder of the model, on any node
@@ -30,20 +30,20 @@ class ModelCard:
 
 
 def read_card(get: Get, model: str | None) -> ModelCard:
-    """Without a `model`, or with one that is not listed, it still tells the engine."""
+    """The card of a model. Without a `model`, it still tells the engine."""
     try:
         cards = {card["id"]: card for card in get("/v1/models")["data"]}
         first = next(iter(cards.values()))
     except (LookupError, TypeError, StopIteration):
         return ModelCard()
-    own, engine = cards.get(model, {}), str(first.get("owned_by"))
-    length = own.get("max_model_len") or first.get("max_model_len")  # an adapter's card has none
+    listed, engine = cards.get(model, {}), str(first.get("owned_by"))
+    length = listed.get("max_model_len") or first.get("max_model_len")  # an adapter's card has none
     card = ModelCard(
         engine, context=length - RESERVED.get(engine, 1) if type(length) is int else None
     )
     if engine == VLLM:
-        base = cards.get(own.get("parent"), {})
-        return replace(card, checkpoint=own.get("root"), loaded=base.get("root"))
+        base = cards.get(listed.get("parent"), {})
+        return replace(card, checkpoint=listed.get("root"), loaded=base.get("root"))
     if engine == SGLANG:
         return card if model is None else _at_sglang(card, cards, get, model)
     if engine == LLAMA_CPP:  # with one model, it answers under any name

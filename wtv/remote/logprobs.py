@@ -18,7 +18,7 @@ LONGEST_CERTAINTY = 64  # tokens. A model may be certain of a few, such as those
 
 
 class Logprobs(NamedTuple):
-    """Each is (scored tokens,). `rank` and `best` are NaN unless the request asked for them."""
+    """A reply's scores, each (scored tokens,). `rank` and `best` are NaN unless asked for."""
 
     ids: np.ndarray
     log_p: np.ndarray
@@ -67,8 +67,8 @@ def _of_vllm(sent: Body, reply: Any) -> list[tuple]:
     """A position has its own token's entry, and with `ranked` the likeliest token's."""
     positions = reply["choices"][0]["prompt_logprobs"][1:]
     if not sent["prompt_logprobs"]:
-        own = (next(iter(entries.items())) for entries in positions)
-        return [(int(token), entry["logprob"], None, None) for token, entry in own]
+        scored = (next(iter(entries.items())) for entries in positions)
+        return [(int(token), entry["logprob"], None, None) for token, entry in scored]
     rows = []
     for token, entries in zip(sent["prompt"][1:].tolist(), positions, strict=True):
         entry, best = entries[str(token)], max(entries, key=lambda key: entries[key]["logprob"])
@@ -80,11 +80,11 @@ def _of_vllm(sent: Body, reply: Any) -> list[tuple]:
 
 def _of_sglang(sent: Body, reply: Any) -> list[tuple]:
     """Each entry is (log-probability, id, text)."""
-    own = reply["meta_info"]["input_token_logprobs"][1:]
+    scored = reply["meta_info"]["input_token_logprobs"][1:]
     if not sent["top_logprobs_num"]:
-        return [(token, log_p, None, None) for log_p, token, *_ in own]
+        return [(token, log_p, None, None) for log_p, token, *_ in scored]
     tops = reply["meta_info"]["input_top_logprobs"][1:]
     return [
         (token, log_p, 1 + sum(other[0] > log_p and other[1] != token for other in top), top[0][1])
-        for (log_p, token, *_), top in zip(own, tops, strict=True)
+        for (log_p, token, *_), top in zip(scored, tops, strict=True)
     ]

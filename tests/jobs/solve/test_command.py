@@ -24,7 +24,6 @@ from wtv.io.lock import Lock
 from wtv.jobs import relay
 from wtv.jobs.solve import prompting
 from wtv.options import Sampling
-from wtv.progress import counted_tokens
 from wtv.remote import address, batch, faults
 from wtv.remote.chat import Chat
 from wtv.store.directions import Directions
@@ -606,16 +605,17 @@ def test_a_random_subset_grows_into_the_whole_run(solve_tiny, out):
 
 
 @pytest.mark.slow
-def test_a_higher_limit_continues_the_answers_to_those_of_one_run(solve_tiny, out, tmp_path):
+def test_a_higher_limit_continues_the_answers_to_those_of_one_run(solve_tiny, out, generations):
     solve_tiny(max_new_tokens=12)
     stop = next(text[3:6] for row in read_rows(out) if len(text := row["model_generation"]) > 9)
     solve_tiny(max_new_tokens=12, stop=stop, overwrite=True)
     whole = out.read_text()
     solve_tiny(max_new_tokens=5, stop=stop, overwrite=True)
-    short, before = out.read_text(), counted_tokens()
+    short = out.read_text()
+    generations.clear()
     solve_tiny(max_new_tokens=12, stop=stop)
     assert out.read_text() == whole != short
-    assert 0 < counted_tokens() - before <= 7 * len(PROBLEMS)
+    assert len(generations) == short.count('"length"') and max(len(g.ids) for g in generations) == 7
     # A kill leaves the new rows behind the old ones.
     out.write_text(short + "".join(line for line in whole.splitlines(True) if '"length"' in line))
     assert wtv.accuracy(out).loc[0, "n"] == len(PROBLEMS)

@@ -57,7 +57,7 @@ class CheckedCue:
 
     @property
     def fits(self) -> bool | None:
-        """None if there was no answer to check it on."""
+        """Whether the cue fits, or None if there was no answer to check it on."""
         return self.brought_back >= FITS_FROM * self.tested if self.tested else None
 
     @property
@@ -100,7 +100,7 @@ Given: TypeAlias = Cue | CheckedCue | None
 
 
 def given_cue(cue: CueLike) -> Given:
-    """Refuses a malformed one."""
+    """The option --cue, parsed. A malformed one is refused."""
     return Cue.from_option(cue) if isinstance(cue, str) else cue
 
 
@@ -126,7 +126,7 @@ def cue_for(
     style: PromptStyle,
     given: Given,
 ) -> CheckedCue:
-    """As `choose_cue`. If the problems have no answers, a few of the prompts `asked` get one."""
+    """The checked cue. If the problems have no answers, a few of the prompts `asked` get one."""
     given = for_model(given, model)
     if isinstance(given, CheckedCue):
         return given
@@ -224,7 +224,7 @@ def _own_wordings(responses: Sequence[Response], tokenizer: Any) -> list[Cue]:
     fewest = min(2, len({response.prompt.text for response in responses}))
     general = [
         replace(opening, after=endings[opening].most_common(1)[0][0])
-        for opening in sorted(prompts, key=lambda own: -len(prompts[own]))
+        for opening in sorted(prompts, key=lambda cue: -len(prompts[cue]))
         if len(prompts[opening]) >= fewest and len(opening.before) <= LONGEST_WORDING
     ]
     return [cue for cue in general if cue not in USUAL][:OWN_WORDINGS]

@@ -71,8 +71,8 @@ def _unrelated(
 ) -> str | None:
     """A problem with a third answer. It is drawn by the text, so --limit does not change it."""
     draw = random.Random(f"{seed} {original.text}")
-    for text, own in draw.sample(candidates, min(len(candidates), CONTROL_DRAWS)):
-        if text != original.text and own not in (original.answer, answer):
+    for text, third in draw.sample(candidates, min(len(candidates), CONTROL_DRAWS)):
+        if text != original.text and third not in (original.answer, answer):
             return text
     return None
 
@@ -87,8 +87,8 @@ class _Input:
     @classmethod
     def of(cls, prompts: Tokens, row: int, tail: np.ndarray) -> "_Input":
         roles = prompts.role[prompts.offsets[row] : prompts.offsets[row + 1]]
-        own = np.flatnonzero(roles == PROBLEM)
-        return cls(np.concatenate([prompts[row], tail]), range(own[0], own[-1] + 1))
+        places = np.flatnonzero(roles == PROBLEM)
+        return cls(np.concatenate([prompts[row], tail]), range(places[0], places[-1] + 1))
 
     @property
     def landmarks(self) -> list[int]:
@@ -127,7 +127,7 @@ class Pair:
         return positions[chosen & differs & (self.alignment.partners != NO_PARTNER)]
 
     def experiment(self, layers: Sequence[str], sites: Sequence[str]) -> Experiment:
-        """Its patches run over the sites, then the donors, then the layers."""
+        """The pair's patches, in the order of the sites, then the donors, then the layers."""
         donors = [text.ids for text in (self.donor, self.control) if text]
         patches = []
         for targets in map(self.targets, sites):
@@ -151,19 +151,19 @@ def pairs_of(twins: Twins, asked: Asked, model: ModelHandle, cue: Cue) -> Iterat
 
     donors = in_their_prompts([original.text for original in twins.originals])
     controls = in_their_prompts([text or "none" for text in twins.controls])
-    own = list(asked.forced(cue).values())
+    forced = list(asked.forced(cue).values())
     theirs = [
         replace(
-            own[row], start=donors[row], spellings=spellings(str(original.answer), original.text)
+            forced[row], start=donors[row], spellings=spellings(str(original.answer), original.text)
         )
         for row, original in enumerate(twins.originals)
     ]
-    scores = dict(score_answers(model, [*own, *theirs]))
+    scores = dict(score_answers(model, [*forced, *theirs]))
     for row, (name, original) in enumerate(zip(twins.problems.ids, twins.originals, strict=True)):
-        if row not in scores or len(own) + row not in scores:
+        if row not in scores or len(forced) + row not in scores:
             raise WtvError(f"The model's context has no room for the cue behind {name}.")
-        both = (scores[len(own) + row], scores[row])
-        questions = [Question(variants[row], own[row].lead, score.spelling) for score in both]
+        both = (scores[len(forced) + row], scores[row])
+        questions = [Question(variants[row], forced[row].lead, score.spelling) for score in both]
         stated, _ = forced_tokens(model.tokenizer, cue, questions)
         fork = shared_length(stated[0].tolist(), stated[1].tolist())
         if fork == stated.lengths.min():
@@ -184,10 +184,10 @@ def pairs_of(twins: Twins, asked: Asked, model: ModelHandle, cue: Cue) -> Iterat
         )
 
 
-def _with_problem(prompt: Prompt, own: str, other: str) -> Prompt:
-    """The prompt of the problem `own`, with another in its place. A template may trim both."""
+def _with_problem(prompt: Prompt, problem: str, other: str) -> Prompt:
+    """The prompt of the problem `problem`, with another in its place. A template may trim both."""
     start, end = prompt.span
-    shown = other if prompt.text[start:end] == own else other.strip()
+    shown = other if prompt.text[start:end] == problem else other.strip()
     text = prompt.text[:start] + shown + prompt.text[end:]
     return replace(prompt, text=text, span=(start, start + len(shown)), messages=None, ids=None)
 

@@ -27,9 +27,9 @@ def other_models(problems: Problems, model: ModelHandle) -> list[str]:
     """A finding for each other model whose answers these are."""
     if "response" not in problems.roles:
         return []
-    own = Origin("the scores", model.name, model.identity.weights)
+    scored = Origin("the scores", model.name, model.identity.weights)
     found = Origin.of_rows(problems.table, "the answers")
-    return [note for origin in found for note in origin.note(own)]
+    return [note for origin in found for note in origin.note(scored)]
 
 
 def rank_notes(model: ModelHandle) -> list[str]:

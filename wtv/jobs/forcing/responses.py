@@ -30,7 +30,7 @@ LONGEST_SENTENCE = 128  # tokens. Text that runs on for longer is cut wherever t
 
 @dataclass(frozen=True)
 class Response:
-    """A count of its tokens names a cut: the place behind that many."""
+    """One response with its prompt. A cut is named by the number of tokens that it keeps."""
 
     prompt: Prompt
     ids: np.ndarray  # of the prompt and the response
@@ -58,7 +58,7 @@ class Response:
 
     @property
     def own_answer(self) -> Spellings:
-        """Empty if it states none. The first spelling is the response's."""
+        """The spellings of its final answer, if it states one. The first is the response's."""
         if self.final is None:
             return ()
         as_written = self.text[self.final.start : self.final.end]
@@ -76,7 +76,7 @@ class Response:
         return self._whole(self._cut_before(statement))
 
     def cuts(self, number: int) -> list[int]:
-        """From none of the reasoning to all of it: the whole sentences within each even share.
+        """The cuts at even shares of the reasoning. Each keeps the whole sentences within it.
 
         Behind half a sentence, or half a number, a cue would follow text that no model writes.
         """
@@ -157,7 +157,7 @@ class Asked:
         return cls(sequences, [references[row] for row in rows])
 
     def forced(self, cue: Cue) -> dict[int, Forced]:
-        """By row, for those with a reference: the answer at once."""
+        """Each reference as an answer that follows its prompt at once, by row."""
         tokens, prompts = self.sequences.tokens, self.sequences.prompts
         return {
             row: Forced(tokens[row], cue.lead(prompts[row]), reference, cue.after)

@@ -37,7 +37,7 @@ class Forced:
 
 @dataclass(frozen=True)
 class AnswerScore:
-    """That of the spelling which the model prefers. Each array is (layers,)."""
+    """The score of the spelling that the model prefers. Each array is (layers,)."""
 
     log_p: np.ndarray  # of all the scored tokens together
     rank: np.ndarray  # the worst among them: at 1, greedy decoding writes this answer
@@ -69,12 +69,12 @@ def score_answers(
     for number, answer in enumerate(answers):
         start = answer.start.tobytes()
         for spelling in dict.fromkeys(answer.spellings):
-            own = (answer.lead, spelling, answer.after)
-            if len(answer.start) + len(statements[own].ids) <= (model.context or np.inf):
-                askers[start, *own].append(number)
+            parts = (answer.lead, spelling, answer.after)
+            if len(answer.start) + len(statements[parts].ids) <= (model.context or np.inf):
+                askers[start, *parts].append(number)
     if not askers:
         return
-    rows = [(answers[own[0]].start, statements[key[1:]]) for key, own in askers.items()]
+    rows = [(answers[numbers[0]].start, statements[key[1:]]) for key, numbers in askers.items()]
     numbers_by_row = list(askers.values())
     waiting = Counter(number for numbers in numbers_by_row for number in numbers)
     found: dict[int, list[AnswerScore]] = defaultdict(list)
@@ -141,8 +141,9 @@ def forced_lengths(tokenizer: Any, answers: Sequence[Forced]) -> np.ndarray:
     statements = _statements(tokenizer, answers)
     return np.array(
         [
-            len(own.start) + max(len(statements[own.lead, s, own.after].ids) for s in own.spellings)
-            for own in answers
+            len(answer.start)
+            + max(len(statements[answer.lead, s, answer.after].ids) for s in answer.spellings)
+            for answer in answers
         ]
     )
 
@@ -150,8 +151,10 @@ def forced_lengths(tokenizer: Any, answers: Sequence[Forced]) -> np.ndarray:
 def _statements(
     tokenizer: Any, answers: Sequence[Forced]
 ) -> dict[tuple[str, str, str], _Statement]:
-    """By lead, spelling and end. The first scored token may hold the lead's last characters."""
-    keys = {(own.lead, spelling, own.after) for own in answers for spelling in own.spellings}
+    """The statements by lead, spelling and end. A scored token may hold the end of the lead."""
+    keys = {
+        (answer.lead, spelling, answer.after) for answer in answers for spelling in answer.spellings
+    }
     pointed = {key: key[0] + key[1] + _point(key[2]) for key in keys if _may_go_on(*key[1:])}
     texts = ("".join(key[:parts]) for key in keys for parts in (1, 2, 3))
     ids = tail_tokens(tokenizer, [*texts, *pointed.values()])
@@ -182,7 +185,7 @@ class _Endings:
         self._text = cache(lambda token: inside_sentence(tokenizer, [[token]])[0])
 
     def forgive(self, statement: _Statement, rank: np.ndarray, best: np.ndarray) -> None:
-        """Changes `rank`. It and `best`, the likeliest ids, are (layers, scored tokens)."""
+        """Set `rank` to 1 at another ending. It and `best` are (layers, scored tokens)."""
         if not statement.after:
             return
         last = self._name(statement.ids[-1])

@@ -33,7 +33,7 @@ def spellings(answer: str, problem: str = "") -> Spellings:
     if (value := _value(tidy)) is not None:
         found += _of_number(value)
         if _MONEY.search(problem):
-            found += [sign + own for sign in ("\\$", "$") for own in _of_money(value)]
+            found += [sign + amount for sign in ("\\$", "$") for amount in _of_money(value)]
     elif not re.search(r"[a-zA-Z\d] +[a-zA-Z\d]", tidy):  # these spaces carry meaning
         tight = tidy.replace(" ", "")
         spaced = re.sub(r"(?<=[\w})])([-+=])", r" \1 ", tight).replace(",", ", ")
@@ -77,14 +77,14 @@ def _of_money(value: Fraction) -> list[str]:
 
 
 def reference_spellings(problems: Problems) -> list[Spellings]:
-    """For each row, none if it has no reference. The model's right answers add their own."""
+    """The spellings of each row's reference, with those of the model's right answers."""
     references = stated_answers(problems)
-    own: dict[str, list[str]] = defaultdict(list)
+    written: dict[str, list[str]] = defaultdict(list)
     if "response" in problems.roles:
         for reference, answer in _right_answers(problems, references):
-            own[reference].append(answer)
+            written[reference].append(answer)
     return [
-        (*spellings(reference, problem), *sorted(own[reference], key=len)[:MOST_OWN])
+        (*spellings(reference, problem), *sorted(written[reference], key=len)[:MOST_OWN])
         if reference
         else ()
         for reference, problem in zip(references, problems.texts, strict=True)

@@ -34,7 +34,7 @@ CHECKPOINT_INTERVAL = {"cpu": 128, "cuda": 2048, "server": 1024}
 
 
 class TokenScores(NamedTuple):
-    """Each array is (scored tokens,), or (layers, scored tokens) where layers were asked for.
+    """One sequence's scores. Each is (scored tokens,), or with layers (layers, scored tokens).
 
     A statistic that was not asked for, or that a server does not give, is NaN.
     """
@@ -66,7 +66,7 @@ class ModelHandle(ABC):
 
     @cached_property
     def identity(self) -> Identity:
-        """All about the model that decides a result, with its tokenizer and its chat template."""
+        """The model's identity, with its tokenizer and its chat template."""
         if self.cannot_score:
             return self.model_identity
         return replace(self.model_identity, tokenizer=_fingerprint(self.tokenizer))
@@ -144,7 +144,7 @@ class ModelHandle(ABC):
         style: PromptStyle | None = None,
         log_p: bool = False,
     ) -> Replies[int]:
-        """As `generate`, by number. A prompt is ids, or a problem to be asked in `style`."""
+        """Generate greedily, by each prompt's number. A prompt is ids, or a problem to ask."""
         style = style or PromptStyle()
         problems = [prompt for prompt in prompts if isinstance(prompt, str)]
         rendered = iter(self._render(problems, style) if problems else ())

@@ -40,7 +40,7 @@ class ChatApiHandle(ModelHandle):
 
     @property
     def model_identity(self) -> Identity:
-        """Without the address where the checkpoint is known: a new job gets another node."""
+        """The checkpoint, or the address if that is unknown: a new job gets another node."""
         card = self.server.card(self.name)
         return Identity(
             server=None if card.checkpoint else self.server.name,
@@ -53,9 +53,9 @@ class ChatApiHandle(ModelHandle):
     def _greedy(
         self, queries: dict[int, Query], template_args: Mapping[str, Any], log_p: bool
     ) -> Replies[int]:
-        is_fixed = REASONING_MODEL.search(self.name)  # OpenAI's refuse any temperature
-        sampling = Sampling(temperature=None if is_fixed else 0.0)
-        return self.generate(queries, sampling, template_args, log_p)
+        if REASONING_MODEL.search(self.name):  # OpenAI's take no temperature, and give no log p
+            return self.generate(queries, Sampling(), template_args)
+        return super()._greedy(queries, template_args, log_p)
 
     def generate(
         self,
@@ -89,7 +89,9 @@ class ChatApiHandle(ModelHandle):
                 yield key, cut_at_end(queries[key], reply)
 
     def _ask(self, chat: Chat, queries: Mapping[Key, Query]) -> Replies[Key]:
-        bodies = {key: chat.body(own.prompt, own.seed, own.limit) for key, own in queries.items()}
+        bodies = {
+            key: chat.body(query.prompt, query.seed, query.limit) for key, query in queries.items()
+        }
         for key, reply in self.server.stream(bodies, read_reply):
             if chat.wants_ids and not isinstance(reply, Failed):
                 self._notice_missing_ids(reply)

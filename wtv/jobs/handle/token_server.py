@@ -59,8 +59,8 @@ class TokenServerHandle(ChatApiHandle):
     @property
     def context(self) -> int | None:
         """A server is often started with less than the model's."""
-        own = self.checkpoint.context
-        return self.server.card(self.name).context or (own and own - 1)
+        trained = self.checkpoint.context
+        return self.server.card(self.name).context or (trained and trained - 1)
 
     @cached_property
     def sample(self) -> tuple[str, np.ndarray]:
@@ -79,7 +79,7 @@ class TokenServerHandle(ChatApiHandle):
 
     @cached_property
     def _engine(self) -> str:
-        """With the ids of another vocabulary, a server would score nonsense without a word."""
+        """The engine, once the tokenizer is known to be its: other ids would score nonsense."""
         (engine, ids), tokenizer = self.sample, self.tokenizer
         text = tokenizer.decode(ids[ids < len(tokenizer)].tolist(), skip_special_tokens=True)
         if SAMPLE_TEXT.partition(" ")[2] not in text:  # the first token has no score, nor an id

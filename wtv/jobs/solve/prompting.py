@@ -26,7 +26,7 @@ TEMPERATURE = 0.7  # for several samples; one sample is greedy
 
 @dataclass(frozen=True)
 class Prompting:
-    """Each mapping is by the problem's position."""
+    """How a run asks its problems. Each mapping is by the problem's position."""
 
     problems: Posed
     prompts: dict[int, Any]  # as the model's handle takes them
@@ -48,9 +48,9 @@ def _run_on_start(problem: str, prompt: str, text: str) -> int | None:
 
 
 def as_texts(options: SolveOptions, problems: Posed) -> Prompting:
-    """For a server that applies its own template and its own defaults."""
+    """The prompts for a server that applies its own template and defaults."""
     style = options.style
-    prompts = {at: as_text(own.text, style.of_row(own.system)) for at, own in problems.items()}
+    prompts = {at: as_text(row.text, style.of_row(row.system)) for at, row in problems.items()}
     recorded = {position: {columns.PROMPT: prompt} for position, prompt in prompts.items()}
     return Prompting(problems, prompts, recorded, options.sampling, style.day, style.mode == "raw")
 
@@ -58,7 +58,7 @@ def as_texts(options: SolveOptions, problems: Posed) -> Prompting:
 def as_ids(
     options: SolveOptions, problems: Posed, model: ModelHandle, writer: AnswersWriter
 ) -> Prompting:
-    """The same for a local model and at a server. A resumed run keeps the day of its start."""
+    """The prompts as ids, locally or at a server. A resumed run keeps the day of its start."""
     from wtv.engine.text.encoding import check_context, encode  # transformers
 
     try:

@@ -61,13 +61,13 @@ def answer_problems(options: SolveOptions, model: ModelHandle) -> Record:
 def _plan(
     options: SolveOptions, model: ModelHandle, prompting: Prompting, writer: AnswersWriter
 ) -> Plan:
-    """Its identity leaves out the tokenizer, since the stored prompts are compared themselves."""
+    """What the answers record. The tokenizer is left out, since their prompts are compared."""
     if isinstance(model, ChatApiHandle):
         identity = _identity_at_a_server(model, writer, prompting.sampling.max_new_tokens)
     else:
         identity = model.model_identity
         weights, adapter = (
-            own and own[:HASH_DIGITS] for own in (identity.weights, identity.adapter)
+            hashed and hashed[:HASH_DIGITS] for hashed in (identity.weights, identity.adapter)
         )
         identity = replace(identity, weights=weights, adapter=adapter)
     steering = options.intervention
@@ -193,7 +193,7 @@ class _LimitWatch:
         self._answers = self._cut_off = 0
 
     def count(self, replies: list[Record]) -> None:
-        """Stops the run, if most of its work still lies ahead."""
+        """Count new answers, and stop the run if the limit is too low and most work lies ahead."""
         self._answers += len(replies)
         self._cut_off += sum(reply.get("completion_tokens") == self._limit for reply in replies)
         if self._is_too_low and 2 * self._answers <= self._planned:

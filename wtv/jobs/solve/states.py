@@ -36,7 +36,7 @@ def prepare(path: Path, writer: AnswersWriter, source: ModelSource, overwrite: b
             f"{writer.path}. Remove it, or choose another name. --overwrite replaces the answers "
             "too."
         )
-    if writer.missing() or writer.has_news:
+    if writer.missing() or writer.has_stale_rows:
         _require_no_scores(path, writer)
 
 
