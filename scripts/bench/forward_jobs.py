@@ -78,7 +78,7 @@ def jobs(model, path, count, folder):
     made = wtv.perturb(read_problems(path, limit=40), kinds=["numbers"]).table
     twins = made[made.answer.ne(made.original_answer)]
     twin = twins.loc[[twins.problem.str.len().idxmin()]]
-    forced = {"model": model, "cue": CheckedCue(BOXED, 1, 1)}  # checking a cue would generate
+    forced = {"model": model, "cue": CheckedCue(BOXED)}  # checking a cue would generate
     return {
         "extract": lambda: wtv.extract(problems, model=model, out=folder / "states.h5"),
         "score": lambda: wtv.memorization(problems.texts, model=model, out=folder / "scores.csv"),

@@ -119,17 +119,17 @@ def _twin_finding(start: pd.DataFrame) -> list[str]:
             "No problem is here with a twin, a variant with another answer. So an early answer "
             "may only mean that the problem is easy. `wtv perturb` makes twins."
         ]
-    firsts, theirs = (
+    ours, theirs = (
         (rows["rank_reference"] == 1).groupby(rows[key].astype(str)).mean()
         for rows, key in ((originals, "id"), (twins, "original_id"))
     )
-    firsts, theirs = firsts.align(theirs, join="inner")
-    early = firsts.index[(firsts > 0.5) & (theirs < 0.5)]
+    ours, theirs = ours.align(theirs, join="inner")
+    early = ours.index[(ours > 0.5) & (theirs < 0.5)]
     named = f" The ids of the first group are {listing(early, 5)}." if len(early) else ""
     return [
-        f"Of {counted(len(firsts), 'problem')} with twins (variants with another answer), the model "
+        f"Of {counted(len(ours), 'problem')} with twins (variants with another answer), the model "
         f"has the answer before any reasoning for {len(early):,} and not for their twins. The "
-        f"reverse holds for {((firsts < 0.5) & (theirs > 0.5)).sum():,}. Recall would make the first "
+        f"reverse holds for {((ours < 0.5) & (theirs > 0.5)).sum():,}. Recall would make the first "
         f"group the larger, and lucky guesses add to both alike.{named}"
     ]
 
