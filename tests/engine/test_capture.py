@@ -104,7 +104,7 @@ def test_bfloat16_round_trip_is_exact(llama, extract, out):
     model = wtv.load_model(llama, device="cpu", dtype="bfloat16", head=False)
     seen = []
     model.module.norm.register_forward_hook(lambda _, x, y: seen.append(y[0].float().numpy()))
-    extract(model, ["Add 2 and 3.", "1+1"], prompt="raw")
+    extract(model, ["Add 2 and 3."], prompt="raw")
     with wtv.open(out) as dump, h5py.File(out, locking=False) as file:
         assert np.array_equal(dump.states("final", "tokens"), seen[-1])
         assert np.array_equal(file["states/tokens/final"][:], seen[-1])

@@ -43,10 +43,8 @@ def _avoid_full_collections() -> None:
 
 
 def _leave_without_collecting() -> None:
-    gc.freeze()
-    if "triton" in sys.modules:  # it would list its uncollected objects as leaks, in 30 lines
-        sys.stderr.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    if "triton" not in sys.modules:  # it would list its uncollected objects as leaks, in 30 lines
+        gc.freeze()
 
 
 class Command(click.Command):

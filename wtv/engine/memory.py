@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import psutil
 import torch
 from torch import nn
 
-from wtv.engine.model.loading import Model, free_unused_memory
+from wtv.engine.model.loading import Model
+from wtv.engine.model.placement import free_unused_memory
 from wtv.errors import WtvError
 
 log = logging.getLogger(__name__)
 
 Made = TypeVar("Made")
+Arguments = ParamSpec("Arguments")
 
 # Past these sizes a batch is no faster; on a CPU it only falls out of the cache.
 MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -75,6 +78,23 @@ def out_of_memory(error: Exception) -> bool:
     signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
     kinds = (torch.OutOfMemoryError, MemoryError)
     return isinstance(error, kinds) or any(sign in str(error) for sign in signs)
+
+
+def retried_once(check: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+    """For the self-check, where a passing lack of memory would cost the whole run its fast path."""
+
+    @wraps(check)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
+        try:
+            return check(*args, **kwargs)
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+        free_unused_memory()
+        log.warning("Out of memory in the self-check. Trying once more.")
+        return check(*args, **kwargs)
+
+    return run
 
 
 def token_budget(model: Model) -> int:

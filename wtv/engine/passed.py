@@ -5,12 +5,12 @@ A record is an empty file whose path holds a digest of those three.
 """
 
 import inspect
-import os
 import platform
 import sys
 from pathlib import Path
 
 import torch
+from huggingface_hub import constants
 
 from wtv.engine.model.loading import Model
 from wtv.io.identity import digest
@@ -27,8 +27,8 @@ def records_folder(model: Model) -> Path | None:
     if model.device.type != "cpu" or model.group:
         return None
     machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "wtv", "self-checks", digest([model.identity.parts, _code(model), machine]))
+    name = digest([model.identity.parts, _code(model), machine])
+    return Path(constants.HF_ASSETS_CACHE, "wtv", "self-checks", name)
 
 
 def _is_as_saved(model: Model) -> bool:

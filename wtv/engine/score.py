@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from wtv.engine.forward.batch import Batch, upload
+from wtv.engine.forward.padded import length_thresholds
 from wtv.engine.forward.scheduler import schedule
 from wtv.engine.model.head import Head, NoHead, find_head, plain_logits
 from wtv.engine.model.loading import Model
@@ -110,7 +111,9 @@ def _by_batch(
         values = reduced.cpu().numpy().reshape(len(ids), len(layers), -1)
         return list(zip(rows.tolist(), np.split(values, np.cumsum(counts[rows])[:-1]), strict=True))
 
-    with schedule(model, _without_last(tokens), layers) as scheduler:
+    # Under LongRoPE, a row's length chooses the scaling of all its positions.
+    given = tokens if length_thresholds(model.config) else _without_last(tokens)
+    with schedule(model, given, layers) as scheduler:
         for results in scheduler.map(job):
             yield from results
 

@@ -27,6 +27,7 @@ from torch.nn import functional
 
 from wtv.engine.forward.attention import Scoring, Unpackable, packing
 from wtv.engine.forward.eager import widened_attention
+from wtv.engine.memory import retried_once
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.head import float32_logits
 from wtv.engine.model.loading import Model
@@ -79,6 +80,7 @@ class SelfCheck:
         if not (self._records and os.path.exists(self._records)):
             self.run_plain_model()
 
+    @retried_once
     @torch.no_grad()
     def run_plain_model(self) -> None:
         """Fill `references`, unless that is done. Only a check that has not passed needs them."""
@@ -236,6 +238,7 @@ class _Survey:
         return q.new_zeros((*q.shape[:2], v.shape[2]))
 
 
+@retried_once
 @torch.no_grad()
 def survey(
     model: Model, longest: int, layers: Sequence[str] = ("final",), *, packed: bool = True
@@ -281,6 +284,7 @@ def _partial_product(layer: Any, x: Tensor) -> Tensor:
 Attend = Callable[[AttentionCall, np.ndarray, Tensor, Tensor, Tensor], Tensor]
 
 
+@retried_once
 @torch.no_grad()
 def require_same_attention(
     calls: Sequence[AttentionCall], attend: Attend, longest: int, most_rows: int

@@ -5,14 +5,19 @@ the answer `007` into 7 and `NA` into nothing.
 """
 
 import json
+import logging
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from wtv.errors import WtvError, listing, require
+from wtv.io.identity import digest
+
+log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[\w][\w.-]*/[\w.-]+")
 
@@ -31,6 +36,42 @@ def dataset_files(source: str) -> list[Path]:
         return dataset_files(str(Path(name, _choose(source, "split", splits, wanted))))
     if Path(name, "state.json").exists():  # one. The folder may still hold an earlier save's shards
         return [Path(name, f["filename"]) for f in _listed(Path(name, "state.json"), "_data_files")]
+    if Path(name).is_dir():
+        return _resolved(source, name, wanted)
+    from huggingface_hub import constants
+
+    # `datasets` cannot find a split's files without the hub, so they are noted for that case.
+    note = Path(constants.HF_ASSETS_CACHE, "wtv", "data-sets", f"{digest(source)}.json")
+    try:
+        paths = _resolved(source, name, list(wanted))
+    except WtvError as error:
+        # Without a cause, the hub has answered, and the source names none of its splits.
+        if error.__cause__ is None or not (paths := _cached(source, name, wanted, note)):
+            raise
+        log.warning(f"The hub does not give {source}. Reading its {len(paths)} cached files.")
+        return paths
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps(list(map(str, paths))), encoding="utf-8")
+    return paths
+
+
+def _cached(source: str, name: str, wanted: list[str], note: Path) -> list[Path]:
+    """The files of the last reading, or else those that `hf download` has fetched, or none."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError, ValueError):
+        paths = list(map(Path, json.loads(note.read_bytes())))
+        if all(path.is_file() for path in paths):
+            return paths
+    with suppress(OSError, ValueError):
+        folder = snapshot_download(name, repo_type="dataset", local_files_only=True)
+        return _resolved(source, str(folder), wanted)
+    return []
+
+
+def _resolved(source: str, name: str, wanted: list[str]) -> list[Path]:
+    """The files of the config and split that `wanted` names. Those on the hub are fetched."""
     datasets = require("datasets", "files")
     try:
         config = _choose(source, "config", datasets.get_dataset_config_names(name), wanted)

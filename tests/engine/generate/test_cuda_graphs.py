@@ -37,6 +37,7 @@ class Card:
     def __init__(self):
         self.recording = None
         self.replays = 0
+        self.cached = 0  # bytes
         self.waits_are_errors = False
 
     def kernel(self, function):
@@ -101,6 +102,10 @@ def card(monkeypatch):
         current_stream=Mock,
         stream=nullcontext,
         device=nullcontext,
+        memory_reserved=lambda: card.cached,
+        memory_allocated=lambda: 0,
+        mem_get_info=lambda: (1 << 30, 80 << 30),
+        empty_cache=lambda: setattr(card, "cached", 0),
         get_sync_debug_mode=lambda: 0,
         set_sync_debug_mode=card.set_sync_debug_mode,
     )
@@ -177,7 +182,14 @@ def test_a_model_that_waits_for_the_card_runs_without_graphs(card, model, caplog
     with model.anatomy.blocks[1].register_forward_pre_hook(lambda *_: card.wait()):
         assert run_greedy(model).speedups == Speedups(kernels=True)
     assert "without CUDA graphs: RuntimeError: called a synchronizing" in caplog.text
-    assert not card.waits_are_errors
+    assert not card.waits_are_errors and f"vllm serve {model.name}" in caplog.text
+
+
+@pytest.mark.parametrize(("cached", "left"), [(1 << 20, 1 << 20), (8 << 30, 0)])
+def test_cached_memory_is_freed_for_a_capture_only_where_little_is_free(card, model, cached, left):
+    card.cached = cached
+    ids_of(model, PROMPTS[4:], Sampling(2))
+    assert card.cached == left
 
 
 def test_a_graph_that_replays_wrongly_is_not_used(card, model, monkeypatch, caplog):

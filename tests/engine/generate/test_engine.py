@@ -1,5 +1,6 @@
 """Generation against each row run alone, in float32, with eager attention and no cache."""
 
+import itertools
 import json
 import logging
 from contextlib import closing
@@ -20,6 +21,7 @@ from wtv.engine.intervene import steered
 from wtv.engine.tuning import tiling
 from wtv.errors import WtvError
 from wtv.options import Sampling
+from wtv.progress import counted_tokens
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -29,6 +31,14 @@ LONGROPE = {
     "original_max_position_embeddings": 70,
 }
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+GEMMA_4 = {  # as the larger ones, whose full layers have fewer key heads
+    "layer_types": ["sliding_attention"] * 2 + ["full_attention"],
+    "sliding_window": 20,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 0,
+}
 PAGED = {
     "llama": {},
     "gpt2": {"n_positions": 72},
@@ -38,6 +48,7 @@ PAGED = {
     "mistral": {"sliding_window": 4},
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0},
     "gemma3_text": {"sliding_window": 20, "sliding_window_pattern": 2},
+    "gemma4_text": GEMMA_4,
     "gpt_oss": {"num_local_experts": 4, "sliding_window": 4},
     "mixtral": {"num_local_experts": 4},
     "deepseek_v3": LATENT | {"v_head_dim": 4, "num_key_value_heads": 4},
@@ -113,7 +124,7 @@ def test_greedy_equals_each_row_alone(tmp_path, kind, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_mix_of_sharing_chunks_steps_and_evictions(llama, seed, monkeypatch):
+def test_any_mix_of_sharing_chunks_steps_and_evictions(llama, seed, either_cache, monkeypatch):
     rng = np.random.default_rng(seed)
     prompts = [TEXT[: rng.integers(0, 140)] + TEXT[-rng.integers(1, 5) :] for _ in range(8)]
     prompts += prompts[:2]
@@ -296,6 +307,27 @@ def test_running_out_of_memory_goes_on_with_fewer_rows(tmp_path, kind, caplog):
         most_tokens = 0
         with pytest.raises(WtvError, match="Row 1 .* does not fit in memory even alone"):
             ids_of(model, prompts[:1], Sampling(3))
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_running_out_of_memory_once_in_the_self_check(llama, expected, failing, caplog):
+    """In the reference, in the check of the tiles, and in the check of the steps."""
+    calls = itertools.count()
+
+    def run_out_once(*_):
+        if next(calls) == [0, 4, 7][failing]:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with llama.module.lm_head.register_forward_pre_hook(run_out_once), watched() as run:
+        assert greedy(llama) == expected
+    assert run.scheduler and [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "self-check" in caplog.text
+
+
+def test_each_new_token_counts_as_progress(llama):
+    before = counted_tokens()
+    greedy(llama)
+    assert counted_tokens() - before == sum(LIMITS)
 
 
 def test_rows_grow_back_after_memory_ran_out_once(llama):

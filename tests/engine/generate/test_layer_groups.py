@@ -81,7 +81,9 @@ def require_greedy(model, prompts, answers, limits):
 @pytest.mark.parametrize(
     ("seed", "steps", "budget", "pages"), [(0, 1, 1024, 60), (1, 8, 90, 22), (2, 3, 300, 16)]
 )
-def test_any_mix_of_sharing_chunks_and_evictions(model, seed, steps, budget, pages, monkeypatch):
+def test_any_mix_of_sharing_chunks_and_evictions(
+    model, seed, steps, budget, pages, either_cache, monkeypatch
+):
     rng = np.random.default_rng(seed)
     prompts = [TEXT[: rng.integers(0, 330)] + TEXT[-rng.integers(1, 5) :] for _ in range(5)]
     prompts += [TEXT[:330], TEXT[:330], TEXT[:329], TEXT[:329], TEXT[:60], TEXT[:1]]
@@ -91,6 +93,12 @@ def test_any_mix_of_sharing_chunks_and_evictions(model, seed, steps, budget, pag
     with cache_of(pages), watched() as run:
         answers = ids_of(model, prompts, Sampling(), limits=limits, end_ids=())
     assert run.scheduler.windows == (70, 70, 0) and not run.scheduler.too_long
+    require_greedy(model, prompts, answers, limits)
+
+
+def test_a_prefill_whose_pages_are_all_shared(model, either_cache):
+    prompts, limits = [TEXT[:65]] * 3, [2, 60, 9]
+    answers = ids_of(model, prompts, Sampling(), limits=limits, end_ids=(), batch_size=2)
     require_greedy(model, prompts, answers, limits)
 
 

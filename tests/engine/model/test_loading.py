@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 
 import wtv
 from scripts.support.offline import LLAMA_3_8B
-from wtv.engine.model.loading import placement
+from wtv.engine.model import placement
+from wtv.engine.model.checkpoint import Checkpoint
 
 peft = pytest.importorskip("peft")
 GB = 10**9
@@ -250,7 +251,7 @@ def gigabytes_by_device(**sizes):
     with torch.device("meta"):
         config = tiny.config("llama", **LLAMA_3_8B | sizes)
         module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    settings = placement("cuda", 2 * module.num_parameters())
+    settings = placement.across_cards([0, 1, 2, 3], 2 * module.num_parameters())
     held = Counter()
     for name, device in _get_device_map(module, **settings, hf_quantizer=None).items():
         held[device] += sum(weight.nbytes for weight in module.get_submodule(name).parameters())
@@ -268,6 +269,86 @@ def test_a_second_model_takes_one_free_card_whatever_torch_has_cached(four_cards
     taken, cached = four_cards
     taken[:], cached[:] = [16 * GB, 0, 0, 0], [23 * GB, 39 * GB, 39 * GB, 39 * GB]
     assert list(gigabytes_by_device()) == [1]
+
+
+@pytest.mark.parametrize(("gigabytes", "cards"), [(29, 1), (32, 1), (33, 2), (45, 3)])
+def test_a_model_stays_on_one_card_where_it_leaves_room(four_cards, gigabytes, cards):
+    memory = placement.across_cards([0, 1, 2, 3], gigabytes * GB)["max_memory"]
+    assert len(memory.keys() - {"cpu"}) == cards
+
+
+def test_a_split_model_is_a_warning_with_the_servers_command(llama, monkeypatch, caplog):
+    spread = {"a": 0, "b": 1, "c": 2}
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "hf_device_map", spread, raising=False)
+    wtv.load_model(llama, device="cpu")
+    assert f"vllm serve {llama} --tensor-parallel-size 4" in caplog.text
+
+
+def dequantized_gigabytes(method, trusted=False, **sizes):
+    config = tiny.config("llama", **LLAMA_3_8B | sizes)
+    config.quantization_config = {"quant_method": method}
+    checkpoint = Checkpoint("lab/m", config, None, Path(), trust_remote_code=trusted)
+    auto = transformers.AutoModelForCausalLM
+    size = placement.dequantized_bytes(auto, checkpoint, [0, 1, 2, 3], "auto", workers=1)
+    return size and round(size / GB)
+
+
+@pytest.mark.parametrize(
+    ("method", "capability", "size"),
+    [("fp8", (8, 0), 16), ("fp8", (9, 0), None), ("mxfp4", (9, 0), 16)],
+)
+def test_the_size_of_weights_that_a_card_dequantizes(
+    method, capability, size, four_cards, monkeypatch, caplog
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert dequantized_gigabytes(method) == size
+    assert len(caplog.records) == bool(size)
+
+
+def test_mxfp4_that_does_not_fit_dequantized(four_cards, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    large = {"num_hidden_layers": 2, "intermediate_size": 4_000_000}
+    with pytest.raises(wtv.WtvError, match="needs 226 GB, and 160 GB .*`vllm serve lab/m"):
+        dequantized_gigabytes("mxfp4", **large)
+    assert dequantized_gigabytes("mxfp4", trusted=True, **large) is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_mxfp4_loads_without_the_hub_and_keeps_its_routers(dtype, tmp_path, extract, out):
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # of E2M1; the fourth bit is the sign
+    values = torch.cat([values, -values])
+    settings = {"num_local_experts": 4, "num_hidden_layers": 2, "intermediate_size": 32}
+    exact = tiny.save_model(tmp_path / "exact", "gpt_oss", **settings)
+    folder = with_quantization(exact, tmp_path / "m", {"quant_method": "mxfp4"})
+    weights, packed = (load_file(exact / "model.safetensors") for _ in range(2))
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = packed.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        packed[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        packed[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 - 4, dtype=torch.uint8)
+        weights[name] = (values[codes.long()].flatten(2) / 16).mT.contiguous()
+    save_file(weights, exact / "model.safetensors")
+    save_file(packed, folder / "model.safetensors")
+    states = []
+    for model in (exact, folder):
+        assert extract(model, layers="final,1.router", dtype=dtype)["path"] == "packed"
+        with wtv.open(out) as dump:
+            states.append([dump.states(layer, "tokens") for layer in ("final", "1.router")])
+    assert all(map(np.array_equal, *states))
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_file_that_the_unreachable_hub_may_have(is_known, llama, tmp_path, monkeypatch, caplog):
+    commit, cache = "1" * 40, tmp_path / "models--lab--m"
+    snapshot = shutil.copytree(llama, cache / "snapshots" / commit)
+    (snapshot / "generation_config.json").unlink()
+    if is_known:
+        (cache / ".no_exist" / commit).mkdir(parents=True)
+        (cache / ".no_exist" / commit / "generation_config.json").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert wtv.load_model("lab/m", revision=commit, device="cpu").checkpoint.revision == commit
+    assert ("generation_config.json" in caplog.text) == (not is_known)
 
 
 def test_an_unknown_quantization_is_refused(llama, tmp_path, extract):

@@ -45,6 +45,13 @@ def saved_as(class_name, core, folder):
     return checkpoint_of(folder)
 
 
+def test_saved_dropout_is_switched_off(tmp_path):
+    symbols = ["<unk>", "<s>", "</s>", "a", "aa"]
+    core = Tokenizer(models.BPE({s: n for n, s in enumerate(symbols)}, [("a", "a")], dropout=0.5))
+    tokenizer = saved_as("PreTrainedTokenizerFast", core, tmp_path).tokenizer
+    assert tokenizer.tokenize("a" * 200) == ["aa"] * 100
+
+
 def test_a_step_that_the_class_does_not_have(tmp_path):
     """As in SmolLM2. Without the split at digits, the two newlines would stay apart."""
     symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]

@@ -8,7 +8,9 @@ import tiny
 
 import wtv
 from scripts.support.thinking import ALREADY_THINKING, WITH_A_SWITCH, WITH_CHANNELS
+from wtv.engine.text.cue import BOXED
 from wtv.engine.text.prompts import PromptStyle
+from wtv.engine.text.reasoning import split
 
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[model]"
 GEMMA = "{# <|channel>thought #}{% if enable_thinking %}<|think|>{% endif %}" + TURNS
@@ -22,6 +24,15 @@ SEED = TURNS.replace(
     "{% if m.reasoning_content %}<seed:think>{{ m.reasoning_content }}{% endif %}{{ m.content",
 )
 MISTRAL = "[INST]" + SEED.replace("<seed:think>", "[THINK]")
+SETTINGS = '{"reasoning_effort": "{{ reasoning_effort | default("EFFORT") }}"}' + MISTRAL
+PHI = "[system]Your name is Phi, an AI math expert developed by Microsoft." + TURNS
+MUSE = "{# <|start|>assistant to=self<|message|> #}" + TURNS
+INKLING = "{# <|message_model|><|content_thinking|> #}" + TURNS
+UNDECIDED = (
+    TURNS
+    + "{% if enable_thinking is defined %}<think>{{ '' if enable_thinking else '</think>' }}"
+    + "{% endif %}"
+)
 MAGISTRALS_PROMPT = "Draft in [THINK]your thoughts[/THINK] first."
 
 
@@ -47,6 +58,12 @@ MAGISTRALS_PROMPT = "Draft in [THINK]your thoughts[/THINK] first."
         (SEED, "ByteDance-Seed/Seed-OSS-36B-Instruct", {}, "<seed:think>"),
         (MISTRAL, "", {}, None),
         (MISTRAL, "", {"system": MAGISTRALS_PROMPT}, "[THINK]"),
+        (SETTINGS.replace("EFFORT", "high"), "", {}, "[THINK]"),
+        (SETTINGS.replace("EFFORT", "none"), "", {}, None),
+        (SETTINGS, "", {"template_args": {"reasoning_effort": "none"}}, None),
+        (SETTINGS, "", {"template_args": {"reasoning_effort": "high"}}, "[THINK]"),
+        (PHI, "", {}, "<think>"),
+        (UNDECIDED, "", {}, "<think>"),
     ],
 )
 def test_whether_a_model_thinks(template, name, options, begin):
@@ -54,6 +71,23 @@ def test_whether_a_model_thinks(template, name, options, begin):
     tokenizer.name_or_path = name
     (prompt,) = PromptStyle(**options).render(tokenizer, ["Is <think> a tag?"])
     assert (prompt.markers and prompt.markers.begin) == begin
+
+
+@pytest.mark.parametrize(
+    ("template", "begin", "close", "direct"),
+    [
+        (MUSE, " to=self<|message|>", "<|eom|><|start|>assistant", " to=user<|message|>"),
+        (INKLING, "<|content_thinking|>", "<|end_message|><|message_model|>", "<|content_text|>"),
+    ],
+)
+def test_a_final_part_that_is_a_message_of_its_own(template, begin, close, direct):
+    (prompt,) = PromptStyle().render(tiny.tokenizer(template), ["1+1"])
+    assert prompt.markers.begin == begin
+    assert BOXED.lead(prompt) == direct + BOXED.before
+    assert BOXED.lead(prompt, begin + "Hm.") == close + direct + BOXED.before
+    for response in (direct + "2", begin + "Is it 3?" + close + direct + "2"):
+        assert split(response).final == "2"
+    assert split(begin + "Is it 3?").unfinished is prompt.markers
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from wtv.engine.forward.packed import Packed, require_packable
 from wtv.engine.forward.padded import Mixing, Padded
 from wtv.engine.forward.prefix_tree import Tree
 from wtv.engine.forward.tree_attention import Pack
+from wtv.engine.memory import out_of_memory, retried_once
 from wtv.engine.model.loading import Model
 from wtv.engine.selfcheck import OWN, AttentionCall, SelfCheck, require_same_attention, survey
 from wtv.engine.tuning import fusing, products, swap
@@ -84,7 +85,8 @@ def fastest_exact_path(
             stack.enter_context(_own_attention(path, selfcheck, load))
         # An unknown architecture can fail in any way on inputs that it was not written for.
         except Exception as error:
-            log.info("This model runs in padded batches: %s.", reason(error))
+            level = logging.WARNING if out_of_memory(error) else logging.INFO
+            log.log(level, "This model runs in padded batches: %s.", reason(error))
             path = _padded(Padded(model, layers, "any lengths"), selfcheck, load, stack)
 
         if compile and isinstance(path, Packed):
@@ -167,6 +169,7 @@ def _require_same_compiled(path: Packed, selfcheck: SelfCheck, load: Load, token
     _require_same_blocks(path, selfcheck, load)
 
 
+@retried_once
 def _require_same(path: Packed | Padded, selfcheck: SelfCheck, copies: int = 0) -> None:
     """Take the self-check's rows through the path. `copies` of them go in one batch, unshared."""
     tokens = Tokens.join(selfcheck.rows * max(1, copies))

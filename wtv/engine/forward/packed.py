@@ -160,11 +160,9 @@ class _Keeper:
 
 def _most_kept_tokens(model: Model, layers: Sequence[str]) -> int:
     """As many as fill a quarter of the free memory: two sets are held while a batch runs."""
-    site, config = model.anatomy.site, model.config
-    heads = getattr(config, "num_attention_heads", 1)
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    key_width = site("embed").width * key_heads // heads
-    numbers = 2 * key_width * len(model.anatomy.blocks) + sum(site(name).width for name in layers)
+    site = model.anatomy.site
+    keys_and_values = 2 * site("embed").width * len(model.anatomy.blocks)  # most models hold fewer
+    numbers = keys_and_values + sum(site(name).width for name in layers)
     return free_bytes(model) // 4 // (numbers * model.dtype.itemsize)
 
 

@@ -24,9 +24,11 @@ from wtv.engine.generate.model_runner import Choose, ModelRunner
 from wtv.engine.generate.sampler import Draw, Sampler
 from wtv.engine.generate.scheduler import PAGE, Scheduler, pages_for
 from wtv.engine.generate.sequence import Sequence
+from wtv.engine.memory import out_of_memory, retried_once
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.head import float32_logits
 from wtv.engine.model.loading import Model
+from wtv.engine.model.placement import serving_advice
 from wtv.engine.selfcheck import (
     LOGITS,
     STEPS,
@@ -96,8 +98,6 @@ def possible_speedups(model: Model) -> Speedups:
     if why := unavailable(model.device):
         log.warning("Going on without Triton kernels and CUDA graphs: %s.", why)
         return Speedups()
-    if not is_on_one_device(model):
-        log.info("Going on without CUDA graphs: the weights are not all on one card.")
     return Speedups(kernels=True, graphs=is_on_one_device(model))
 
 
@@ -140,6 +140,7 @@ def _reference(model: Model) -> SelfCheck | None:
         return None
 
 
+@retried_once
 @torch.no_grad()
 def _require_same_alone(model: Model, selfcheck: SelfCheck) -> None:
     ids = torch.tensor(selfcheck.rows[-1:], device=model.device)
@@ -159,7 +160,8 @@ def fastest_paged(
                 paged = stack.enter_context(_checked(model, selfcheck, sampler, longest, most_rows))
         # An unknown architecture can fail in any way on inputs that it was not written for.
         except Exception as error:
-            log.info("This model generates in padded batches: %s.", reason(error))
+            level = logging.WARNING if out_of_memory(error) else logging.INFO
+            log.log(level, "This model generates in padded batches: %s.", reason(error))
             paged = None
         yield paged
 
@@ -195,7 +197,9 @@ def _checked(
         with if_it_works(fused_blocks(model), check, "fused blocks") as fused:
             # Only the kernels take a step with no word from the host.
             graphs = speedups.kernels and possible.graphs
-            graphs = graphs and _passes(check_steps, replace(speedups, graphs=True), "CUDA graphs")
+            if graphs and not _passes(check_steps, replace(speedups, graphs=True), "CUDA graphs"):
+                log.warning("Each step then waits for the host. %s", serving_advice(model.name))
+                graphs = False
             yield Paged(model, replace(speedups, fused=fused, graphs=graphs), groups)
 
 
@@ -227,6 +231,7 @@ def attend_over_pages(
     return cache.attend(q, tables, call.scoring)
 
 
+@retried_once
 @torch.inference_mode()
 def _require_same_steps(paged: Paged, selfcheck: SelfCheck, sampler: Sampler) -> None:
     """Take copies of the self-check's rows through their steps, as a run would."""

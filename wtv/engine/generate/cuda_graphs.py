@@ -47,7 +47,10 @@ class CudaGraphs:
             # A failed capture can leave CUDA unusable, so look for its usual cause beforehand.
             with _refusing_to_wait():
                 step()
-            # torch.cuda.graph would do the same, but empty the allocator's cache each time.
+            # A capture cannot use what torch has cached. torch.cuda.graph would free it each time.
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            if torch.cuda.mem_get_info()[0] < cached:
+                torch.cuda.empty_cache()
             main = torch.cuda.current_stream()
             self._stream.wait_stream(main)
             with torch.cuda.stream(self._stream):

@@ -19,7 +19,7 @@ from wtv.engine.forward.eager import plain_attention
 from wtv.engine.forward.padded import length_thresholds
 from wtv.engine.generate.sampler import Sampler
 from wtv.engine.generate.sequence import Ending, Sequence
-from wtv.engine.memory import Budget, Shrunk, free_bytes
+from wtv.engine.memory import Budget, Shrunk, free_bytes, retried_once
 from wtv.engine.model.checkpoint import quiet
 from wtv.engine.model.loading import Model
 from wtv.engine.selfcheck import LOGITS, SelfCheck
@@ -129,6 +129,7 @@ class Decoder:
         self._cache, self.logits = getattr(output, self._cache_name), output.logits[:, -1]
 
 
+@retried_once
 def require_exact_padding(model: Model, selfcheck: SelfCheck) -> None:
     """Raise unless padding, the cache and dropping a row give the plain model's logits."""
     decoder = Decoder(model, selfcheck.prompts)

@@ -199,6 +199,8 @@ class TritonKVCache:
         self.store(k, v, tables.newest)
 
     def store(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        if not len(slots):  # a prefill whose pages are all shared
+            return
         k, v = _dense_tokens(k), _dense_tokens(v)
         tokens, heads, width = k.shape
         with torch.cuda.device_of(k):

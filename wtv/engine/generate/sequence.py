@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wtv.errors import WtvError
+from wtv.progress import count_tokens
 
 NOT_FINITE = -1  # takes the place of a token that was drawn from NaN or infinity
 # A growing text is searched for its end after this many new tokens, or after this share of its
@@ -63,6 +64,7 @@ class Ending:
                 sequence.finish_reason = "stop"
                 return
             sequence.ids.append(token)
+            count_tokens(1)
             if len(sequence.ids) == sequence.end:
                 sequence.finish_reason = "length"
 

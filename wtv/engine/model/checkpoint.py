@@ -116,12 +116,13 @@ def read_checkpoint(files: ModelFiles, trust_remote_code: bool) -> Checkpoint:
             base.name, revision=base.commit, trust_remote_code=trust_remote_code
         )
         # A fine-tune may have added tokens or a chat template.
-        home = adapter if adapter and adapter.file("tokenizer_config.json") else base
+        home = adapter if adapter and adapter.file("tokenizer_config.json", warn=True) else base
         tokenizer = _read_tokenizer(home, config, trust_remote_code)
+        mend_tokenizer(tokenizer)
         # Magistral reasons only under the system prompt that comes with it.
-        if "istral" in config.model_type and (shipped := home.file("SYSTEM_PROMPT.txt")):
+        if "istral" in config.model_type and (shipped := home.file("SYSTEM_PROMPT.txt", warn=True)):
             tokenizer.shipped_system_prompt = shipped.read_text(encoding="utf-8")
-        generation = base.read("generation_config.json")
+        generation = base.read("generation_config.json", warn=True)
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise WtvError(
             f"{files.name} has no tokenizer files. Save the tokenizer beside the weights."
@@ -130,6 +131,12 @@ def read_checkpoint(files: ModelFiles, trust_remote_code: bool) -> Checkpoint:
     return Checkpoint(
         files.name, config, tokenizer, base.folder, commit, trust_remote_code, generation
     )
+
+
+def mend_tokenizer(tokenizer: Any) -> None:
+    """Switch off what only training needs."""
+    if tokenizer.is_fast and getattr(tokenizer.backend_tokenizer.model, "dropout", None):
+        tokenizer.backend_tokenizer.model.dropout = None
 
 
 def _read_tokenizer(home: Repository, config: Any, trust_remote_code: bool) -> Any:
@@ -141,7 +148,7 @@ def _read_tokenizer(home: Repository, config: Any, trust_remote_code: bool) -> A
     _restore_pipeline(tokenizer, home.folder / "tokenizer.json")
     if not tokenizer.chat_template and config.get_text_config() is not config:
         # A model that also reads images may keep its template with its processor.
-        tokenizer.chat_template = home.read("chat_template.json").get("chat_template")
+        tokenizer.chat_template = home.read("chat_template.json", warn=True).get("chat_template")
     return tokenizer
 
 

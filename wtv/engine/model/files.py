@@ -4,6 +4,7 @@ So the weights can be fetched and hashed while torch and transformers are still 
 """
 
 import json
+import logging
 import threading
 import zlib
 from collections.abc import Iterator
@@ -14,12 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from wtv.background import map_in_threads
 from wtv.errors import WtvError
 from wtv.io.identity import digest
+
+log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -71,22 +74,34 @@ class Repository:
         try:
             first = hf_hub_download(name, CONFIG, revision=revision)
         except EntryNotFoundError as error:
-            adapter = _download(name, ADAPTER_CONFIG, revision)
-            if adapter is None:
-                raise error
-            first = adapter
+            try:
+                first = hf_hub_download(name, ADAPTER_CONFIG, revision=revision)
+            except EntryNotFoundError:
+                raise error from None
         # Every later file comes from the commit that the first one came from.
         return cls(name, Path(first).parent, Path(first).parent.name)
 
-    def file(self, name: str) -> Path | None:
+    def file(self, name: str, warn: bool = False) -> Path | None:
+        """None if there is no such file. `warn` says so where the hub could not be asked."""
         path = self.folder / name
-        if self.commit and not path.is_file():
-            _download(self.name, name, self.commit)
+        if self.commit and not path.is_file() and not self._is_known_to_lack(name):
+            try:
+                hf_hub_download(self.name, name, revision=self.commit)
+            except EntryNotFoundError as error:
+                if warn and isinstance(error, LocalEntryNotFoundError):
+                    log.warning(
+                        f"The hub cannot be reached, and {name} of {self.name} is not in the "
+                        f"cache. If the model has that file, fetch it: hf download {self.name}"
+                    )
         return path if path.is_file() else None
 
-    def read(self, name: str) -> dict[str, Any]:
+    def _is_known_to_lack(self, name: str) -> bool:
+        """The hub's cache notes each file that it has looked for in vain."""
+        return try_to_load_from_cache(self.name, name, revision=self.commit) is _CACHED_NO_EXIST
+
+    def read(self, name: str, warn: bool = False) -> dict[str, Any]:
         """A JSON file's content, or nothing if there is no such file."""
-        path = self.file(name)
+        path = self.file(name, warn)
         return json.loads(path.read_bytes()) if path else {}
 
     def weights(self, kinds: tuple[str, ...] = WEIGHTS) -> list[Path]:
@@ -101,13 +116,6 @@ class Repository:
     def _shards(self, names: list[str]) -> list[Path]:
         map_in_threads(self.file, names, THREADS)
         return [self.folder / name for name in names]
-
-
-def _download(repository: str, name: str, revision: str | None) -> str | None:
-    try:
-        return hf_hub_download(repository, name, revision=revision)
-    except EntryNotFoundError:
-        return None
 
 
 @dataclass(frozen=True)

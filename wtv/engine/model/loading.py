@@ -1,6 +1,5 @@
 """Load a checkpoint's weights onto the right devices, in the right precision."""
 
-import gc
 import logging
 import tempfile
 from collections.abc import Collection
@@ -10,12 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import transformers
 from transformers.quantizers import AutoHfQuantizer
 
-from wtv.engine.model import tensor_parallel
+from wtv.engine.model import placement, tensor_parallel
 from wtv.engine.model.adapters import apply_adapter, read_adapter, without_adapter
 from wtv.engine.model.anatomy import Anatomy, examine
 from wtv.engine.model.checkpoint import Checkpoint, quiet
@@ -27,8 +25,6 @@ from wtv.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
-WEIGHT_SHARE = 0.88  # of free memory; the rest is for activations
-ROOMY_SHARE = 0.5  # weights that would fill more of their cards get another, if there is one
 WITH_HEAD = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how such classes end
 
 
@@ -140,6 +136,15 @@ def choose_device(device: str) -> str:
     return "cpu"
 
 
+def cards_of(device: str) -> list[int]:
+    """The cards that "cuda" or "cuda:2,3" names."""
+    count = torch.cuda.device_count()
+    cards = [int(card) for card in device[5:].split(",")] if ":" in device else list(range(count))
+    if max(cards) >= count:
+        raise WtvError(f"The device is {device}, and torch sees only cards 0 to {count - 1}.")
+    return cards
+
+
 def choose_precision(checkpoint: Checkpoint, options: ModelOptions) -> str:
     """The type to compute in. It stays "auto" where only the weights themselves can tell."""
     if options.dtype != "auto":
@@ -169,14 +174,18 @@ def load_weights(
         _check_quantization(checkpoint)
         tuned = read_adapter(files.adapter) if files.adapter else {}
         kind = _auto_class(checkpoint, head, tuned)
+        cards = [] if device == "cpu" else cards_of(device)
+        size = placement.dequantized_bytes(kind, checkpoint, cards, precision, workers)
+        if size:
+            settings["quantization_config"] = placement.dequantizing(checkpoint)
         if workers > 1:
             plan = tensor_parallel.distributed_config(kind, checkpoint, workers)
             settings["distributed_config"] = plan
             stack.enter_context(tensor_parallel.loading_on(device))
         elif device != "cpu":
             offload = tempfile.TemporaryDirectory(prefix="wtv-offload-")
-            size = _weight_bytes(files, checkpoint, precision)
-            settings |= {"offload_folder": offload.name, **placement(device, size)}
+            size = size or placement.saved_bytes(files, checkpoint, precision)
+            settings |= {"offload_folder": offload.name, **placement.across_cards(cards, size)}
         module, report = kind.from_pretrained(base.name, revision=base.commit, **settings)
         # transformers fills what a checkpoint lacks with random numbers. No state needs the pooler.
         if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
@@ -187,7 +196,10 @@ def load_weights(
             module = apply_adapter(module, files.adapter, tuned)
     used = set(map(str, getattr(module, "hf_device_map", {}).values()))
     if len(used) > 1:
-        log.info("The model is spread over these devices: %s.", listing(sorted(used)))
+        log.warning(
+            f"The model is split among the devices {listing(sorted(used))}, so it runs without "
+            "fused blocks and CUDA graphs. " + placement.serving_advice(files.name, len(used))
+        )
     model = Model(module.eval().requires_grad_(False), checkpoint, offload)
     if workers > 1:
         _join_group(model, workers)
@@ -253,44 +265,3 @@ def _auto_class(checkpoint: Checkpoint, head: bool, tuned: Collection[str]) -> A
 def _seq2seq_types() -> set[str]:
     """Families whose bare model is an encoder-decoder, though a decoder can be saved alone."""
     return set(transformers.models.auto.modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
-
-
-def _weight_bytes(files: ModelFiles, checkpoint: Checkpoint, precision: str) -> int:
-    """About what the weights take in memory."""
-    size = sum(file.stat().st_size for file in files.base.weights())
-    saved = checkpoint.config.dtype
-    if precision == "auto" or saved is None or checkpoint.quantization:
-        return size
-    return size * getattr(torch, precision).itemsize // saved.itemsize
-
-
-def free_unused_memory() -> None:
-    """Collect dead tensors, and hand what torch has cached back to the cards."""
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def cards_of(device: str) -> list[int]:
-    """The cards that "cuda" or "cuda:2,3" names."""
-    count = torch.cuda.device_count()
-    cards = [int(card) for card in device[5:].split(",")] if ":" in device else list(range(count))
-    if max(cards) >= count:
-        raise WtvError(f"The device is {device}, and torch sees only cards 0 to {count - 1}.")
-    return cards
-
-
-def placement(device: str, weight_bytes: int) -> dict[str, Any]:
-    """Spread the layers evenly, on the fewest cards that leave room for batches and a KV cache.
-
-    The fullest card sets the size of both. A batch visits the cards in turn, so more are no faster.
-    """
-    free_unused_memory()  # the driver counts what torch has cached as taken
-    free = {card: torch.cuda.mem_get_info(card)[0] for card in cards_of(device)}
-    chosen: dict[int, int] = {}
-    for card in sorted(free, key=lambda card: -(free[card] >> 30)):
-        chosen[card] = free[card]
-        if weight_bytes <= ROOMY_SHARE * sum(chosen.values()):
-            break
-    sizes = [*sorted(chosen.items()), ("cpu", psutil.virtual_memory().available)]
-    memory = {where: int(size * WEIGHT_SHARE) for where, size in sizes}
-    return {"device_map": "balanced" if len(chosen) > 1 else "sequential", "max_memory": memory}

@@ -4,9 +4,10 @@ Starting takes four steps: importing torch and transformers, hashing the weights
 tokenizing. Hashing runs in a thread from the start, and loading can run beside the tokenizing.
 """
 
+import os
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from wtv.background import in_thread
 from wtv.engine.model.files import ModelFiles
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
     from wtv.engine.model.loading import Model
 
 ModelLike: TypeAlias = "PathLike | Model | ModelSource"
+
+
+class Module(Protocol):
+    """A transformers model, named without importing torch."""
+
+    def state_dict(self) -> dict[str, Any]: ...
 
 
 class ModelSource:
@@ -83,7 +90,7 @@ class ModelSource:
     def release(self) -> None:
         """Free the weights' memory for another model. `load` reads them again."""
         if self._model is not None:
-            from wtv.engine.model.loading import free_unused_memory
+            from wtv.engine.model.placement import free_unused_memory
 
             self._model = None
             free_unused_memory()
@@ -110,6 +117,8 @@ def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True
     """
     if isinstance(model, ModelSource):
         return model
+    if hasattr(model, "state_dict"):
+        raise WtvError("Give a model in memory as wtv.load_model(module, tokenizer=tokenizer).")
     if not hasattr(model, "checkpoint"):
         return ModelSource(str(model), options, head)
     loaded: Any = model
@@ -126,8 +135,9 @@ def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True
 
 
 def load_model(
-    model: PathLike,
+    model: PathLike | Module,
     *,
+    tokenizer: Any = None,
     revision: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
@@ -137,9 +147,20 @@ def load_model(
 ) -> "Model":
     """Load a hub name or a folder once, to give it to several functions as `model`.
 
-    `head=False` leaves out the unembedding, which extraction does not need.
+    `head=False` leaves out the unembedding, which extraction does not need. `model` may also be a
+    transformers model in memory, with its `tokenizer`. wtv runs that on its own device and in its
+    own type, and leaves it as it was. Each call sees the weights of that moment.
     """
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
-    loaded = open_model(model, options, head).load()
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise WtvError("tokenizer is for a model in memory. A saved model has its own.")
+        loaded = open_model(model, options, head).load()
+    elif revision or (device, dtype) != ("auto", "auto"):
+        raise WtvError("A model in memory takes no revision, device or dtype. Use its .to(...).")
+    else:
+        from wtv.engine.model.in_memory import in_memory
+
+        loaded = in_memory(model, tokenizer, plain)
     loaded.notice_changes()
     return loaded

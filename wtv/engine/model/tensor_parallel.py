@@ -10,7 +10,6 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from datetime import timedelta
 from functools import wraps
 from typing import Any
@@ -20,6 +19,7 @@ import torch.distributed as dist
 import transformers
 from packaging.version import Version
 
+from wtv.engine.model import placement
 from wtv.engine.model.anatomy import probe_ids
 from wtv.engine.model.checkpoint import Checkpoint
 from wtv.errors import WtvError, listing
@@ -107,9 +107,7 @@ def distributed_config(kind: Any, checkpoint: Checkpoint, size: int) -> Any:
         )
     from transformers.distributed import DistributedConfig
 
-    with torch.device("meta"):
-        trusted = checkpoint.trust_remote_code
-        skeleton = kind.from_config(deepcopy(checkpoint.config), trust_remote_code=trusted)
+    skeleton = placement.skeleton(kind, checkpoint)
     # The embeddings and the head stay whole, so logits never travel and are read as on one card.
     ends = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
     whole = [name for name, module in skeleton.named_modules() if module in ends]
@@ -137,9 +135,11 @@ def _require_even_shares(
     if has_experts:
         names |= dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), "experts")
     config = checkpoint.config.get_text_config()
-    found = {what: getattr(config, key) for key, what in names.items() if hasattr(config, key)}
-    counts = {what: count for what, count in found.items() if isinstance(count, int)}
-    if uneven := [f"{count} {what}" for what, count in counts.items() if count % size]:
+    # Gemma 4 has fewer key heads in some layers than in others.
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    found = [(getattr(layer, key, None), what) for key, what in names.items() for layer in layers]
+    counts = {f"{count} {what}": count for count, what in found if isinstance(count, int)}
+    if uneven := [name for name, count in counts.items() if count % size]:
         sizes = range(2, min(counts.values()) + 1)
         even = [k for k in sizes if not any(count % k for count in counts.values())]
         raise WtvError(

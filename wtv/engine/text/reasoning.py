@@ -12,11 +12,14 @@ class Markers:
     end: str
     inside: str = ""  # between each marker and the reasoning
     after: str = ""  # between the end marker and the final part
+    direct: str = ""  # what must open a final part that follows no reasoning
 
 
 THINK = Markers("<think>", "</think>", inside="\n", after="\n\n")
 CHANNELS = Markers(
-    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+    "<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant<|channel|>final<|message|>",
+    direct="<|channel|>final<|message|>",
 )
 KNOWN = (
     THINK,
@@ -31,9 +34,21 @@ KNOWN = (
     Markers("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
     Markers("<|begin_of_thought|>", "<|end_of_thought|>", inside="\n\n", after="\n\n"),
     Markers("◁think▷", "◁/think▷"),  # Kimi
+    Markers(  # Muse
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant to=user<|message|>",
+        direct=" to=user<|message|>",
+    ),
+    Markers(  # Inkling
+        "<|content_thinking|>",
+        "<|end_message|><|message_model|><|content_text|>",
+        direct="<|content_text|>",
+    ),
 )
-# gpt-oss may skip its analysis, and a harness that drops special tokens leaves only the words.
-FINAL_CHANNELS = ("<|channel|>final<|message|>", "assistantfinal")
+# Phi-4-mini-reasoning writes <think>, and only this system prompt tells its template from others.
+PHI_REASONING = "Your name is Phi, an AI math expert"
+# A model may skip its reasoning. A harness that drops gpt-oss's special tokens leaves the words.
+FINAL_CHANNELS = (*(markers.direct for markers in KNOWN if markers.direct), "assistantfinal")
 ENDS = (*(markers.end for markers in KNOWN), *FINAL_CHANNELS)
 
 
@@ -90,7 +105,7 @@ def markers_of(tokenizer: Any) -> Markers | None:
     for markers in KNOWN:
         if markers.begin in template or markers.end in template:
             return markers
-    return None
+    return THINK if PHI_REASONING in template else None
 
 
 def join(reasoning: str, final: str, markers: Markers, prompt: str, finished: bool = True) -> str:
@@ -121,6 +136,6 @@ def lead_to_final(prompt: str, kept: str, markers: Markers | None) -> str:
         return gap + opened.end + opened.after
     if kept.strip() or markers is None or prompt.rstrip().endswith(ENDS):
         return ""
-    if markers is CHANNELS:
-        return FINAL_CHANNELS[0]
+    if markers.direct:
+        return markers.direct
     return markers.begin + markers.inside + markers.inside + markers.end + markers.after

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from wtv.engine.text.reasoning import CHANNELS, ENDS, THINK, Markers, left_open
+from wtv.engine.text.reasoning import ENDS, PHI_REASONING, THINK, Markers, left_open
 from wtv.errors import WtvError
 
 SWITCHES = ("enable_thinking", "thinking")  # the template variables that turn reasoning on or off
@@ -36,16 +36,16 @@ def markers_after(before: str, after: str, known: Markers | None, unasked: bool)
 
 def reasons_unasked(render: Render, known: Markers, name: str) -> bool:
     """Whether the model begins to reason where its prompt neither shows nor closes a marker."""
-    if known is CHANNELS:
-        return True
     prompt = render([ASKED], {})
+    if known.direct or PHI_REASONING in prompt:
+        return True
     for switch in SWITCHES:
         with suppress(WtvError):
             on, off = (render([ASKED], {switch: value}) for value in (True, False))
             if on != off:
-                return prompt == on
-    if "[INST]" in prompt:  # Mistral's models reason only as a system prompt tells them to
-        return False
+                return prompt != off
+    if "[INST]" in prompt:  # Mistral's models reason only as their settings or a system prompt say
+        return re.search('"reasoning_effort": "(?!none)', prompt) is not None
     # LFM2.5-Instruct and LFM2.5-Thinking render every prompt alike, so the name must tell. Only
     # <think> is shared like that: Seed-OSS-Instruct has a marker of its own, and reasons.
     named = re.findall("think|reason|instruct", PurePath(name).name.lower())
