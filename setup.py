@@ -9,7 +9,7 @@ EXTRAS = {
     "grading": ["math-verify>=0.9", "latex2sympy2_extended>=1.11", "sympy>=1.13", "openai>=2"],
     "geometry": ["umap-learn>=0.5.7", "ripser>=0.6", "openTSNE>=1.0.4"],
     "files": ["openpyxl>=3.1", "datasets>=5"],
-    "adapters": ["peft>=0.18"],
+    "adapters": ["peft>=0.22"],
 }
 EXTRAS["all"] = [*EXTRAS["grading"], *EXTRAS["geometry"], *EXTRAS["files"], *EXTRAS["adapters"]]
 # With these, the tests compile and emulate the CUDA kernels on a machine without a GPU.

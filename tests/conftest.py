@@ -1,4 +1,5 @@
 import socket
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -88,7 +89,8 @@ def extract(out):
 
 @pytest.fixture(autouse=True)
 def quick_retries_and_no_keys(monkeypatch):
-    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.002)
+    if find_spec("openai"):  # scripts/check_install runs tests without the extras
+        monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.002)
     for name in ("OPENAI_API_KEY", "WTV_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 

@@ -1,5 +1,6 @@
 """A real third-party server. scripts/experiments/llama_cpp.py makes more of these checks."""
 
+import os
 import shutil
 
 import pytest
@@ -12,8 +13,10 @@ PROGRAM = shutil.which("llama-server")
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not PROGRAM, reason="llama-server (conda-forge's llama.cpp) is not on PATH")
 def test_llama_cpp_gives_the_local_answers_and_says_that_it_cannot_score(tmp_path):
+    if not PROGRAM:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("llama-server (conda-forge's llama.cpp) is not on PATH")
     from scripts.experiments import llama_cpp
 
     folder, command = llama_cpp.converted(PROGRAM, tmp_path)
