@@ -117,13 +117,14 @@ def _numbers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 @shared.labels_option
 @_common
 def steer(as_json: bool, **given: Any) -> None:
-    """Add a direction to a model's state, or remove one, and show the effect.
+    """Add a direction to a model's state, or ablate one, and show the effect.
 
     SOURCE is word pairs, as for `wtv concepts`, a .npz file of directions, or a dump, whose
     groups under --by give a difference of means at --layer.
 
     With --ablate, SOURCE holds problems or answers, and the effect on each forced reference is
-    shown beside that of random directions. Or leave SOURCE out, and give a --text.
+    shown beside that of random directions which do as much general harm. Or leave SOURCE out, and
+    give a --text.
     """
     show(wtv.steer(**given), as_json)
 

@@ -1,4 +1,4 @@
-"""The options of the commands that can run a model with a direction removed."""
+"""The options of the commands that can run a model with a direction ablated."""
 
 import click
 
@@ -7,7 +7,7 @@ from wtv.cli.common import options
 ablate_option = click.option(
     "--ablate",
     metavar="FILE.npz",
-    help="Remove saved directions from every token's state, in their layer and all later ones.",
+    help="Set saved directions to their mean at every token, in their layer and all later ones.",
 )
 concept_option = click.option(
     "--concept", metavar="NAME", help="Which direction, if the file has several."
@@ -19,6 +19,6 @@ ablate_options = options(
         "--random-direction",
         type=click.IntRange(0),
         metavar="SEED",
-        help="As a control, take a random direction of the same layer in its place.",
+        help="As a control, take random directions of the same layer in its place.",
     ),
 )

@@ -1,8 +1,8 @@
-"""Change every token's state, for as long as a block of code runs: add a vector, or remove one."""
+"""Change every token's state, for as long as a block of code runs: add a vector, or ablate one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from wtv.engine.ablation_sample import SampleStates
 from wtv.engine.model.head import find_head, plain_logits
 from wtv.engine.model.loading import Model
 from wtv.errors import WtvError
@@ -23,24 +24,37 @@ def steered(
 ) -> AbstractContextManager[None]:
     """Add `vector` (width,) at one layer. Without `head`, the job reads states and no logits."""
     _require_whole_block(layer)
-    return _changed(model, [layer], torch.add, vector, head)
+    return _changed(model, {layer: (torch.add, vector)}, head)
 
 
-def ablated(
-    model: Model, layer: str, basis: np.ndarray, head: bool = True
-) -> AbstractContextManager[None]:
-    """Remove the component along the orthonormal rows of `basis` (directions, width).
-
-    Later blocks could write it again, so it is removed from every layer that follows too.
-    """
+def ablated_layers(model: Model, layer: str) -> list[str]:
+    """Later blocks could write a direction again, so it is ablated in all layers that follow."""
     _require_whole_block(layer)
     sites = model.anatomy.sites
     onward = model.anatomy.layers[model.anatomy.layers.index(layer) :]
     # Some models project their last state to another width, where the direction does not exist.
-    layers = [name for name in onward if sites[name].width == sites[layer].width]
-    return _changed(
-        model, layers, lambda states, rows: states - states @ rows.T @ rows, basis, head
-    )
+    return [name for name in onward if sites[name].width == sites[layer].width]
+
+
+def ablated(
+    model: Model, basis: np.ndarray, sample: Mapping[str, SampleStates], head: bool = True
+) -> AbstractContextManager[None]:
+    """In the layers of `sample`, set the component along `basis` to its mean there.
+
+    `basis` is (directions, width), with orthonormal rows. Attention sinks are left as they are:
+    their huge states carry no content, and every later token relies on them.
+    """
+
+    def to_mean(longest: float, states: Tensor, constant: Tensor) -> Tensor:
+        mean, rows = constant[0], constant[1:]
+        is_sink = states.norm(dim=-1, keepdim=True) > longest
+        return states - ((states - mean) @ rows.T).masked_fill(is_sink, 0) @ rows
+
+    changes = {
+        layer: (partial(to_mean, own.longest), np.vstack([own.mean, basis], dtype=np.float32))
+        for layer, own in sample.items()
+    }
+    return _changed(model, changes, head)
 
 
 def _require_whole_block(layer: str) -> None:
@@ -53,25 +67,27 @@ def _require_whole_block(layer: str) -> None:
 
 @contextmanager
 def _changed(
-    model: Model, layers: Sequence[str], change: Change, constant: np.ndarray, head: bool
+    model: Model, changes: Mapping[str, tuple[Change, np.ndarray]], head: bool
 ) -> Iterator[None]:
-    """A CUDA graph can replay the change, since the constant is on the card after one pass."""
+    """A CUDA graph can replay a change, since its constant is on the card after one pass."""
 
     @cache
-    def constant_on(device: torch.device) -> Tensor:
-        return torch.tensor(constant, dtype=torch.float32, device=device)
+    def constant_on(layer: str, device: torch.device) -> Tensor:
+        return torch.tensor(changes[layer][1], dtype=torch.float32, device=device)
 
-    def apply(states: Tensor) -> Tensor:
+    def apply(layer: str, states: Tensor) -> Tensor:
+        change, constant = changes[layer]
         if states.shape[-1] != constant.shape[-1]:
             raise WtvError(
                 f"The direction has {constant.shape[-1]:,} values, and a token's state at layer "
-                f"{layers[0]} of {model.name} has {states.shape[-1]:,}."
+                f"{layer} of {model.name} has {states.shape[-1]:,}."
             )
-        return change(states.float(), constant_on(states.device)).to(states.dtype)  # one rounding
+        # The states are rounded to their type only once.
+        return change(states.float(), constant_on(layer, states.device)).to(states.dtype)
 
     with ExitStack() as hooks:
-        for layer in reversed(layers):  # the head is found first, on the unchanged model
-            hooks.enter_context(_hook(model, layer, apply, head))
+        for layer in reversed(list(changes)):  # the head is found first, on the unchanged model
+            hooks.enter_context(_hook(model, layer, partial(apply, layer), head))
         yield
 
 

@@ -1,4 +1,4 @@
-"""What --steer adds to a model's states, and what --ablate removes from them."""
+"""What --steer adds to a model's states, and what --ablate sets to its mean in them."""
 
 import json
 import logging
@@ -20,11 +20,12 @@ from wtv.store.directions import Directions, load_directions
 from wtv.store.origin import Origin
 
 if TYPE_CHECKING:
+    from wtv.engine.ablation_sample import SampleStates
     from wtv.engine.model.loading import Model
 
 log = logging.getLogger(__name__)
 
-RANDOM = "random"
+RANDOM, MEAN = "random", "mean"
 DEPENDENT = 1e-6  # a direction with less than this outside the others' span adds nothing to it
 _RECORD_AGAIN = (
     "Repeat the `wtv solve` command that made them, with --steer or --ablate naming the file "
@@ -72,38 +73,40 @@ class Steering:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What a result records."""
+        """The columns that a result records."""
         return {"direction": self.name, "layer": self.directions.layer, "alpha": self.alpha}
 
     @property
     def identity(self) -> dict[str, Any]:
-        """With a hash that keeps a resumed run on the same vector."""
+        """The settings, with a hash that keeps a resumed run on the same vector."""
         return self.settings | {"vector": _digest(self.vector)}
 
 
 @dataclass(frozen=True)
 class Ablation:
-    """Every token's state loses its component along `vectors`, from the directions' layer on."""
+    """From the directions' layer on, each state's component along `vectors` is set to its mean.
+
+    With a `seed` it is a control, which ablates random directions at right angles to `vectors`.
+    """
 
     directions: Directions
     name: str
     vectors: np.ndarray  # (directions, width)
+    seed: int | None = None
+    size: int | None = None  # a control's directions; by default, as many as hold equal variance
     source: Mapping[str, Any] = field(default_factory=dict)  # what loads the vectors again
+    _sample: dict[str, "SampleStates"] = field(default_factory=dict)  # filled on first use
 
     @classmethod
     def of(cls, directions: Directions, concept: str | None, seed: int | None = None) -> "Ablation":
-        """One of `directions`, or else all. With a `seed`, as many random ones."""
+        """Ablate one of `directions`, or else all. With a `seed`, make their control."""
         names = directions.names if concept is None else [find_concept(concept, directions.names)]
         # The logits read a concept through its probe, which is not parallel to its vector.
         vectors = directions.vectors if directions.covariance is None else directions.probes
-        own = cls(directions, listing(names), vectors[list(map(directions.names.index, names))])
-        if not len(own.basis):
-            raise WtvError(f"The direction {own.name} is zero, so there is nothing to remove.")
-        if seed is None:
-            return own
-        # A stream of its own, or a direction that was planted from this seed would be its control.
-        (stream,) = np.random.default_rng(seed).spawn(1)
-        return cls(directions, RANDOM, stream.standard_normal(own.basis.shape))
+        given = cls(directions, listing(names), vectors[list(map(directions.names.index, names))])
+        if not len(given.basis):
+            raise WtvError(f"The direction {given.name} is zero, so there is nothing to ablate.")
+        return given if seed is None else replace(given, name=RANDOM, seed=seed)
 
     @property
     def basis(self) -> np.ndarray:
@@ -113,24 +116,45 @@ class Ablation:
 
     def on(self, model: "Model", head: bool = True) -> AbstractContextManager[None]:
         """Without `head`, the job reads states and no logits."""
-        from wtv.engine.intervene import ablated  # torch, which an endpoint does not need
+        from wtv.engine.ablation_sample import sample_states  # an endpoint needs no torch
+        from wtv.engine.intervene import ablated, ablated_layers
 
-        return ablated(model, self.directions.layer, self.basis, head)
+        if not self._sample:
+            layers = ablated_layers(model, self.directions.layer)
+            self.directions.check_width(model.anatomy.sites[layers[0]].width)
+            self._sample.update(sample_states(model, layers))
+        basis = self.basis if self.seed is None else self._random_basis()
+        return ablated(model, basis, self._sample, head)
+
+    def _random_basis(self) -> np.ndarray:
+        basis, states = self.basis, self._sample[self.directions.layer].centred
+        count, width = basis.shape
+        share = ((states @ basis.T) ** 2).sum() / max((states**2).sum(), 1e-30)
+        # A power of two, so that rounding on another device seldom changes it.
+        size = self.size or max(count, 2 ** round(np.log2(max(share * width, 1))))
+        # A stream of its own, or a direction that was planted from this seed would be drawn again.
+        (stream,) = np.random.default_rng(self.seed).spawn(1)
+        draws = stream.standard_normal((min(size, width // 2), width))
+        return np.linalg.qr((draws - draws @ basis.T @ basis).T)[0].T
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What a result records."""
+        """The columns that a result records."""
         return {"direction": self.name, "layer": self.directions.layer}
 
     @property
+    def description(self) -> str:
+        what = f"'{self.name}'" if self.seed is None else f"random directions (seed {self.seed})"
+        return f"{what} set to the mean from layer {self.directions.layer} on"
+
+    @property
     def in_words(self) -> str:
-        what = "a random direction" if self.name == RANDOM else f"'{self.name}'"
-        return f"The model runs with {what} removed from layer {self.directions.layer} on."
+        return f"The model runs with {self.description}."
 
     @property
     def identity(self) -> dict[str, Any]:
-        """With a hash that keeps a resumed run on the same vectors."""
-        return self.settings | {"ablated": True, "vector": _digest(self.vectors)}
+        """The settings, with a hash that keeps a resumed run on the same vectors."""
+        return self.settings | {"ablated": MEAN, "seed": self.seed, "vector": _digest(self.vectors)}
 
 
 Intervention: TypeAlias = Steering | Ablation
@@ -225,6 +249,8 @@ def recorded_steering(table: pd.DataFrame) -> Intervention | None:
     recorded = steerings[0] or {}
     if any(other != recorded for other in steerings):
         raise WtvError("These answers were not all steered alike. Give each run a file of its own.")
+    if recorded.get("ablated", MEAN) != MEAN:
+        raise WtvError("These answers were made with a direction set to zero. Make them again.")
     sources = _records(table, "steering_source")
     if not sources:
         raise WtvError(f"These answers were steered, and name no direction file. {_RECORD_AGAIN}")

@@ -2,6 +2,8 @@
 
 import json
 import string
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,9 +14,11 @@ from numpy.testing import assert_allclose
 
 import wtv
 from scripts.support import one_row
+from wtv.engine.ablation_sample import ANSWERS, QUESTIONS
 from wtv.engine.text.cue import Cue
+from wtv.jobs.concepts.steer import controls
 from wtv.jobs.forcing.cues import CheckedCue
-from wtv.jobs.intervention import load_ablation
+from wtv.jobs.intervention import Ablation, load_ablation
 from wtv.store.directions import Directions, load_directions
 
 PLANTED = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 1)))[0][:, 0]
@@ -60,16 +64,12 @@ def test_a_probe_finds_the_direction_and_its_ablation_removes_the_behaviour(mode
 
     found = wtv.steer(rows, model=model, ablate=saved, cue=CUE, plot=tmp_path / "p.png")
     plain, ablated, *random = found.summary()["ranked_first"]
-    assert plain == 1 and ablated < 0.2 and len(random) == 5 and min(random) > 0.9
+    assert plain == 1 and ablated < 0.7 and len(random) == 5 and min(random) > 0.9
     assert "So the answer depends on this direction" in found.findings[3]
-    # The lens takes the same directions.
-    for seed, name in ((None, "early probe"), (3, "random 3")):
-        lens = wtv.lens(rows, model=model, ablate=saved, random_direction=seed, cue=found.cue)
-        wanted = found.table["logp"][found.table["direction"] == name]
-        assert_allclose(lens.problems["answer_logp"], wanted, atol=1e-4)
-    assert lens.findings[0].startswith(
-        "The model runs with a random direction removed from layer 1"
-    )
+    # The lens takes the same direction.
+    lens = wtv.lens(rows, model=model, ablate=saved, cue=found.cue)
+    wanted = found.table["logp"][found.table["direction"] == "early probe"]
+    assert_allclose(lens.problems["answer_logp"], wanted, atol=1e-4)
 
 
 def directions_file(model, path, layer, vectors):
@@ -86,19 +86,78 @@ def test_a_direction_that_the_model_does_not_use_is_not_accused(model, tmp_path)
     assert "no evidence" in found.findings[3]
 
 
-def hooked(module, ids, vectors, layers):
-    """The logits and the states of a plain pass in which hooks remove the span of `vectors`."""
-    span = torch.tensor(vectors).float()
-    projector = torch.eye(32) - torch.linalg.pinv(span) @ span
+def test_a_large_constant_component_is_kept(tmp_path):
+    """Setting it to zero would wreck every prediction."""
+
+    def shift(module):
+        module.model.embed_tokens.weight[:, 0] = 30
+        for block in module.model.layers:
+            block.self_attn.o_proj.weight[0] = block.mlp.down_proj.weight[0] = 0
+
+    model = wtv.load_model(tiny.save_model(tmp_path / "m", "llama", edit=shift), device="cpu")
+    saved = directions_file(model, tmp_path / "d.npz", "embed", np.eye(32)[:1])
+    found = wtv.steer(model=model, ablate=saved, text="abc", max_new_tokens=0, random_directions=1)
+    assert found.table["kl"][0] < 1e-3
+
+
+def test_controls_grow_until_they_do_as_much_harm(model, tmp_path, monkeypatch):
+    """Here a control's harm is its size."""
+    ablation = load_ablation(
+        directions_file(model, tmp_path / "p.npz", "0", PLANTED[None]), None, None
+    )
+    sizes = [0.0]
+    monkeypatch.setattr(controls, "sample_loss", lambda _: sizes[-1])
+    monkeypatch.setattr(Ablation, "on", lambda own, _: nullcontext(sizes.append(own.size or harm)))
+    for harm, size, is_matched in ((0.5, 1, True), (6.5, 8, True), (99, 16, False)):  # noqa: B007
+        sizes.append(0.0)
+        found = controls.with_controls(ablation, model, range(2))
+        assert [own.size for own in found.ablations[1:]] == [size] * 2
+        assert found.is_matched == is_matched
+
+
+def test_a_control_holds_as_much_variance_and_spares_the_direction(model, tmp_path):
+    saved = directions_file(model, tmp_path / "p.npz", "0", PLANTED[None])
+    ids = model.tokenizer.encode(ANSWERS)
+    plain, moves = one_row.run(model.module, ids)[1]["0"], []
+    for seed in (None, 0):
+        with load_ablation(saved, None, seed).on(model):
+            moves.append((one_row.run(model.module, ids)[1]["0"] - plain).numpy())
+    assert np.abs(moves[1] @ PLANTED).max() < 1e-4
+    assert (moves[1] ** 2).sum() > 0.3 * (moves[0] ** 2).sum()  # one direction would hold 0.03
+
+
+def hooked(model, ids, vectors, layers):
+    """The logits and the states of a plain pass in which hooks set `vectors` to their mean."""
+    span, module = torch.tensor(vectors).float(), model.module
+    projector = torch.linalg.pinv(span) @ span
+    parts = ["<s>[user]", QUESTIONS, "</s>[assistant]", ANSWERS]
+    pieces = [model.tokenizer.encode(part) for part in parts]
+    sample = one_row.run(module, sum(pieces, []))[1]
+    sample["final"] = module.model.norm(sample["2"])
+    is_text = np.repeat([False, True, False, True], list(map(len, pieces)))
     finals = []
 
+    def to_mean(layer, states):
+        return states - (states - sample[layer][is_text].mean(dim=0)) @ projector
+
     def last(_, __, states):
-        finals.append(states[0] @ projector)
+        finals.append(to_mean("final", states[0]))
         return finals[0][None]
 
     with module.model.norm.register_forward_hook(last):
-        logits, states = one_row.run(module, ids, dict.fromkeys(layers, lambda h: h @ projector))
+        logits, states = one_row.run(module, ids, {own: partial(to_mean, own) for own in layers})
     return logits, states | {"final": finals[0]}
+
+
+def test_attention_sinks_are_left_alone(tmp_path):
+    def enlarge(module):
+        module.model.embed_tokens.weight[tiny.tokenizer().encode(".")] = 500
+
+    model = wtv.load_model(tiny.save_model(tmp_path / "m", "llama", edit=enlarge), device="cpu")
+    saved = directions_file(model, tmp_path / "d.npz", "embed", np.eye(32)[:1])
+    with load_ablation(saved, None, None).on(model):
+        states = one_row.run(model.module, model.tokenizer.encode(".ab"))[1]["embed"][:, 0]
+    assert states[0] == 500 and states[1] == pytest.approx(states[2]) and abs(states[1]) < 1
 
 
 @pytest.mark.parametrize(
@@ -121,7 +180,7 @@ def test_ablated_states_equal_a_plain_hooks_paged_and_packed(llama, tmp_path, la
         wtv.solve([TEXT], out=answers, ablate=saved, **options)
     made = json.loads(answers.read_text())["model_token_ids"]
     ids = model.tokenizer.encode(TEXT) + made
-    logits, states = hooked(model.module, ids, vectors, layers)
+    logits, states = hooked(model, ids, vectors, layers)
     assert logits[-7:-1].argmax(dim=1).tolist() == made
     assert_allclose(torch.stack(steps[-5:]), states["final"][-6:-1], atol=1e-4)
 
@@ -140,8 +199,10 @@ def test_the_next_token_of_a_text_under_ablation(cli, model, tmp_path):
     result = cli("steer", *options, "--json")
     table = pd.DataFrame(json.loads(result.stdout))
     assert table["direction"].tolist() == ["a", "random 0", "random 1"]
-    assert abs(table["target_log_odds"][0]) < 1e-4 and table["target_log_odds"][1:].min() > 10
-    assert "Removing 'a' from layer 0 on moves the log-odds" in result.stderr
+    other = wtv.steer(model=model, ablate=saved, text="xyz", target=("2", "1"), max_new_tokens=0)
+    # Whatever the last letter, the log-odds are now the same.
+    assert table["target_log_odds"][0] == pytest.approx(other.table["target_log_odds"][0], abs=1e-3)
+    assert table["target_log_odds"][1:].min() > 10 > -10 > other.table["target_log_odds"][1:].max()
 
 
 def test_what_cannot_be_ablated(model, llama, tmp_path):

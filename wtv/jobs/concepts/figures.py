@@ -128,7 +128,7 @@ def steering_figure(table: pd.DataFrame) -> "Figure":
 
 @styled
 def ablation_figure(means: pd.DataFrame, measure: str) -> "Figure":
-    """A line for each removed `direction`, the given one first. `low` and `high` are optional."""
+    """A line for each ablated `direction`, the given one first. `low` and `high` are optional."""
     figure, (axes,) = new_figure(size=(4.5, 0.9 + 0.25 * len(means)))
     y, inks = np.arange(len(means)), [colour(0), *[GREY] * (len(means) - 1)]
     axes.axvline(0, color=GREY, linewidth=0.6, linestyle=":")
@@ -136,5 +136,5 @@ def ablation_figure(means: pd.DataFrame, measure: str) -> "Figure":
     if "low" in means:
         axes.hlines(y, means["low"], means["high"], color=inks, linewidth=1.2)
     axes.set_yticks(y, [short(name, 24) for name in means["direction"]])
-    axes.set(xlabel=ABLATED[measure], ylabel="removed", ylim=(len(means) - 0.5, -0.5))
+    axes.set(xlabel=ABLATED[measure], ylabel="ablated", ylim=(len(means) - 0.5, -0.5))
     return figure

@@ -1,4 +1,4 @@
-"""What `wtv concepts` and `wtv steer` return, and what their tables say in words."""
+"""The result of `wtv concepts`, with its findings and its page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from wtv.geometry.concepts import Measurement
 from wtv.io.files import PathLike
 from wtv.jobs.concepts import figures
 from wtv.jobs.concepts.experiments import ConceptStudy
-from wtv.jobs.concepts.figures import ablation_figure, steering_figure
 from wtv.problems.concepts import Pair
 from wtv.report.page import write_page
 from wtv.report.section import Section
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 
 EXPERIMENTS = ("direction", "orthogonality", "measurement", "independence")
 MOST_PANELS = 60
-SHOWN_CHARACTERS = 30  # of a steered text
-
 SHOWN_PAIRS = 10
 READINGS = {
     "direction": "A concept has a direction if each pair, left out in turn, lies further along "
@@ -140,61 +137,6 @@ def _measurement_finding(record: dict) -> str:
         return f"{finding}."
     unrelated = f"{record['unrelated']} gives {record['auroc_unrelated']:.2f}"
     return f"{finding}, while the unrelated {unrelated}."
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class SteeringResult(Result):
-    """The table has a row for each text, direction and alpha. The random direction comes second.
-
-    Under --ablate it has no alpha, and several random directions follow the given one.
-    """
-
-    def figure(self) -> "Figure":
-        if self.table.empty:
-            raise WtvError("No text was steered, so there is no figure.")
-        if "alpha" in self.table:
-            return steering_figure(self.table)
-        means = self.table.groupby("direction", sort=False)["kl"].mean()
-        return ablation_figure(means.reset_index(), "kl")
-
-    def summary(self) -> pd.DataFrame:
-        """Quotes show spaces and line breaks. The layer, and a single text, are left out."""
-        if self.table.empty:
-            return self.table
-        shown = self.table.drop(columns="layer")
-        shown["top_tokens"] = [" ".join(map(repr, tokens)) for tokens in shown["top_tokens"]]
-        if "generated" in shown:
-            shown["generated"] = shown["generated"].map(repr)
-        if shown["text"].nunique() == 1:
-            return shown.drop(columns="text")
-        return shown.assign(text=shown["text"].str[:SHOWN_CHARACTERS])
-
-
-def steering_findings(
-    table: pd.DataFrame, pairs: dict[str, Pair], plain_log_odds: dict[str, float]
-) -> list[str]:
-    """The effects at the largest strength. `pairs` has the words behind each column of log-odds."""
-    name, layer = table["direction"].iloc[0], table["layer"].iloc[0]
-    setting, control = f"Removing '{name}' from layer {layer} on", "removing a random direction"
-    if "alpha" in table:
-        alpha = max(table["alpha"], key=abs)
-        table = table[table["alpha"] == alpha]
-        setting, control = f"At alpha {alpha:g} and layer {layer}, {name}", "a random direction"
-    means = table.groupby("direction", sort=False).mean(numeric_only=True)
-    own, random = means.iloc[0], means.iloc[-1] if len(means) < 3 else means.iloc[1:].mean()
-    averaged = f", on average over {len(means) - 1}" if len(means) > 2 else ""
-    findings = []
-    for column, (base, word) in pairs.items():
-        moved, by_chance = (side[column] - plain_log_odds[column] for side in (own, random))
-        findings.append(
-            f"{setting} moves the log-odds of {word!r} over {base!r} by {moved:+.2f}, "
-            f"and {control} by {by_chance:+.2f}{averaged}."
-        )
-    findings.append(
-        f"{setting} moves the next token's distribution by a KL divergence of {own['kl']:.3g}, "
-        f"and {control} by {random['kl']:.3g}{averaged}."
-    )
-    return findings
 
 
 def write_concept_page(
