@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds this list to th
     from wtv.jobs.audit.command import audit as audit
     from wtv.jobs.audit.memorization import memorization as memorization
     from wtv.jobs.concepts.command import concepts as concepts
-    from wtv.jobs.concepts.steer import steer as steer
+    from wtv.jobs.concepts.steer.command import steer as steer
     from wtv.jobs.diff.command import diff as diff
     from wtv.jobs.doctor import doctor as doctor
     from wtv.jobs.extract.command import extract as extract
@@ -77,7 +77,7 @@ _HOMES = {
     "memorization": "wtv.jobs.audit.memorization",
     "patch": "wtv.jobs.patch",
     "solve": "wtv.jobs.solve.command",
-    "steer": "wtv.jobs.concepts.steer",
+    "steer": "wtv.jobs.concepts.steer.command",
     "study": "wtv.jobs.study.command",
     "trace": "wtv.jobs.trace",
     "effective_dimension": "wtv.kernels.spectrum",

@@ -24,7 +24,7 @@ BENCHMARKS = {
     "gsm8k": ("gsm8k-train-sample", "gsm8k-test", (25, 38)),
     "math": ("math-train-sample", "math500", (16, 34)),
 }
-COUNT = 60
+COUNT, BLOCKS = 60, "0-7,8-15,16-23"
 
 
 def questions(data: Path, benchmark: str) -> pd.DataFrame:
@@ -55,7 +55,8 @@ def main() -> None:
     logging.getLogger("wtv").setLevel(logging.INFO)
     for benchmark in BENCHMARKS:
         rows = questions(args.data, benchmark)
-        found = wtv.diff(rows, model=MODEL, parent=PARENT, by="split", out=args.folder / benchmark)
+        out = args.folder / benchmark
+        found = wtv.diff(rows, model=MODEL, parent=PARENT, by="split", blocks=BLOCKS, out=out)
         print(
             benchmark, *found.findings, found.table.to_string(), found.swaps.to_string(), sep="\n"
         )

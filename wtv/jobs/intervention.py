@@ -185,7 +185,7 @@ def load_intervention(
     if ablate is None:
         return load_steering(steer, concept, alpha, seed)
     if steer is not None or alpha is not None:
-        raise WtvError("--ablate removes a whole direction. Leave out --steer and --alpha.")
+        raise WtvError("--ablate has no strength. Leave out --steer and --alpha.")
     return load_ablation(ablate, concept, seed)
 
 

@@ -13,6 +13,7 @@ from fake_engines import engine
 
 import wtv
 from wtv.engine import score as scoring
+from wtv.engine.ablation_sample import sample_states
 from wtv.errors import WtvError
 from wtv.jobs.audit import scores as run
 from wtv.jobs.audit import texts
@@ -114,7 +115,8 @@ def test_ablation_matches_a_plain_hook(llama, tmp_path):
         tmp_path / "d.npz", names=["first"], vectors=direction, layer="final", model=model.name
     )
     keep = torch.tensor(1 - direction)
-    plain.model.norm.register_forward_hook(lambda _, __, states: states * keep)
+    mean = torch.tensor(direction * sample_states(model, ["final"])["final"].mean)
+    plain.model.norm.register_forward_hook(lambda _, __, states: states * keep + mean)
     options = {"model": model, "parts": "problem", "ablate": tmp_path / "d.npz"}
     scores = memorization(ROWS[:1], out=tmp_path / "s.jsonl", **options)
     text = ROWS[0]["problem"]

@@ -555,7 +555,7 @@ def test_answers_and_states_with_a_direction_removed(solve_tiny, model, out, tmp
     solve_tiny(model=loaded, temperature=0, ablate=path, overwrite=True, states=tmp_path / "a.h5")
     assert generated_ids(out) != plain
     with wtv.open(tmp_path / "a.h5") as dump:
-        assert np.abs(dump.states("1", "response_last") @ vectors.T).max() < 1e-5
+        assert np.ptp(dump.states("1", "response_last") @ vectors.T, axis=0).max() < 1e-4
 
 
 @pytest.mark.parametrize(
