@@ -16,6 +16,7 @@ from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
+from wtv.problems.cut import cut
 from wtv.problems.fields import answer_text
 from wtv.problems.generate import load_templates, with_new_numbers
 from wtv.problems.keys import text_key
@@ -30,8 +31,8 @@ from wtv.problems.templates.base import Template, latex
 
 log = logging.getLogger(__name__)
 
-NUMBERS, OPTIONS = "numbers", "options"
-KINDS = (NUMBERS, *EDITS, OPTIONS)
+NUMBERS, OPTIONS, CUT = "numbers", "options", "cut"
+KINDS = (NUMBERS, *EDITS, OPTIONS)  # made by default; a cut problem has no right answer
 # These kinds of GSM-Plus ask another question, so failing them says nothing about recall.
 OTHER_METHOD = ("adding operation", "reversing operation", "critical thinking")
 TRIES = 8  # draws to find a variant unlike the earlier ones
@@ -111,8 +112,9 @@ def make_variants(
 ) -> Variants:
     """Problems that already name their originals are published pairs, and only rearranged."""
     kinds = as_names(kinds)
-    if unknown := set(kinds) - set(KINDS):
-        raise WtvError(f"There is no kind {listing(unknown)}. The kinds are {listing(KINDS)}.")
+    if unknown := set(kinds) - {*KINDS, CUT}:
+        every = listing([*KINDS, CUT])
+        raise WtvError(f"There is no kind {listing(unknown)}. The kinds are {every}.")
     if variants < 1:
         raise WtvError(f"Ask for 1 variant of each kind or more, not {variants}.")
     if "options" not in problems.roles and kinds != [OPTIONS]:
@@ -210,6 +212,10 @@ class _Maker:
     def _changes(self, original: Record, kind: str, draws: int) -> Iterator[Record]:
         text, options = original["problem"], original.get("options")
         answer = answer_text(original["answer"]) or ""
+        if kind == CUT:
+            if not options and (beginning := cut(text, str(self.solutions.get(text) or ""))):
+                yield {"problem": beginning, "answer": None}
+            return
         if kind == NUMBERS and not options and text in self.solutions:
             rng = random.Random(f"{self.seed} {text}")
             for new, value in renumbered(text, str(self.solutions[text]), answer.strip(), rng):
