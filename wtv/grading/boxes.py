@@ -7,6 +7,11 @@ BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
 # TeX boxes the next token where there are no braces, as in `$\boxed 6$`.
 _BARE_BOX = r"\\boxed +(?P<bare>(?:[-\d\\][^\s$]{0,60}?|[a-zA-Z]))(?=[.,]? ?(?:\$|\\[)\]]|$))"
 ANY_BOX = re.compile(rf"{BOX.pattern}|{_BARE_BOX}", re.M)
+_NOTHING = (
+    r"\\[,;! ]|\\(?:q?quad|[lc]?dots|square|phantom\{\w*\})|[\s.?_…<>]|your|final|answer|here"
+)
+# The box of the instruction, copied. One that opens at the very end holds nothing either.
+EMPTY_BOX = rf"{BOX.pattern}(?:\\text\{{(?i:{_NOTHING})*+\}}|(?i:{_NOTHING}))*+(?:\}}|\Z)"
 _BRACE = re.compile(r"\\.|[{}]", re.S)
 _JOINER = re.compile(r"(?:[\s$,;{}]|\\[()\[\],; ]|\\q?quad|\\text|and|or|[a-zA-Z](?:_\d)? ?=)*+")
 LONGEST_JOINER = 40

@@ -1,13 +1,13 @@
 """Multiple choice: the options in a problem's text, and the letters that an answer picks."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
 from wtv.grading.notation import squeeze, tidy
 
-USUAL_OPTIONS = 5  # so many letters name an option even where no options are known
-MOST_OPTIONS = 10  # and so many in brackets, or beside other letters
+MOST_OPTIONS = 10  # where they are not known. A lone capital may be any letter
 LONGEST_PICK = 2000
 
 _FONT = r"(?:\\(?:text(?:bf|rm|it)?|math(?:rm|bf)) ?\{ ?)"
@@ -26,12 +26,10 @@ _LABEL_STYLES = [
 _NAMED = re.compile(r"^(?:the )?(?:(?:correct|answer) )?(?:option|choice|letter|选项?)s? ?", re.I)
 _LETTER = r"(?:\( ?[A-Za-z] ?\)|[A-Za-z]\)|[A-Z])"
 _SEVERAL = re.compile(rf"{_LETTER}(?:(?: ?[,;&] ?|,? and | )?{_LETTER})+")
-_LETTER_FIRST = re.compile(
-    r"(?:[(\[] ?(?P<bracketed>[A-Za-z]) ?[)\]][.:]?|(?P<lower>[a-z])\)|(?P<upper>[A-Z]) ?[).:])"
-    r" ?(?P<text>.*)"
-)
+_LETTER_FIRST = re.compile(r"(?:[(\[] ?[A-Za-z] ?[)\]][.:]?|[a-z]\)|[A-Z] ?[).:]) ?(?P<text>.*)")
 _TEXT_IN_BRACKETS = re.compile(r"(?P<letter>[A-Z]) \((?P<text>.+)\)")
 _LETTER_LAST = re.compile(r"(?P<text>.+?),? \((?:(?i:option|choice) )?(?P<letter>[A-Z])\)")
+_NUMBERED = re.compile(r"(?:\\textcircled|[1-6(){},; 和]|\\[{}]|and)+")
 _AFTER_A_MARK = re.compile(r"(?P<letter>[A-Z])(?:,| -| =)? (?P<text>\S.*)")
 
 
@@ -77,33 +75,38 @@ def _last_run(labels: list[re.Match[str]]) -> list[re.Match[str]]:
 def names_an_option(text: str) -> bool:
     """Whether a reference or an answer, as it was written, may hold an option's letter."""
     has_letter = len(text) <= LONGEST_PICK and re.search(r"[A-Z]|\b[a-z]\b", text)
-    return bool(has_letter) and read_pick(tidy(text), len(ascii_uppercase)) is not None
+    return bool(has_letter) and read_pick(tidy(text), ascii_uppercase) is not None
 
 
-def read_pick(text: str, count: int = 0) -> Pick | None:
-    """The letters in tidy text. `count` is the number of options, where they are known.
+def read_pick(text: str, options: Sequence[str] = ()) -> Pick | None:
+    """The letters in tidy text.
 
-    Where they are not, a text that may as well be a formula, such as `b` or `A - 1`, has none.
+    Without `options`, a text that may as well be a formula, such as `b` or `A - 1`, has none.
     """
-    text = _NAMED.sub("", text)
+    if found := _LETTER_FIRST.fullmatch(re.sub(r"^.*= ?(?=\([A-J]\))", "", text)):
+        pick = Pick(found[0].lstrip("([ ")[0].upper(), found["text"])
+        if pick.index < len(options) and squeeze(options[pick.index]) == squeeze(pick.text):
+            return pick  # beside its own option's text, whatever that is, and after any working
+    text, count = _NAMED.sub("", text), len(options)
     if re.fullmatch(r"(?:\\\{|\[)[A-Z, ]+(?:\\\}|\])", text) and "," in text:
         text = text.strip("\\{}[] ")
     pick = _letters_alone(text, count) or _letter_with_text(text, count)
     if pick is None:
         return None
-    is_bare = len(text) == 1
-    most = count or (USUAL_OPTIONS if is_bare else MOST_OPTIONS)
+    most = count or (len(ascii_uppercase) if len(text) == 1 else MOST_OPTIONS)
     return pick if set(pick.letters) <= set(ascii_uppercase[:most]) else None
 
 
-def beside_its_option(text: str, options: list[str]) -> Pick | None:
-    """A letter with its own option's text, whatever that is, and after any working."""
-    found = _LETTER_FIRST.fullmatch(re.sub(r"^.*= ?(?=\([A-J]\))", "", text))
-    if not found:
-        return None
-    pick = Pick((found["bracketed"] or found["lower"] or found["upper"]).upper(), found["text"])
-    is_own = pick.index < len(options) and squeeze(options[pick.index]) == squeeze(pick.text)
-    return pick if is_own else None
+def numbered_picks(reference: str, answer: str) -> list[Pick]:
+    """Both sides as letters, where they pick among numbered statements: `①③` and `(1)(3)`."""
+    sides = (reference, answer)
+    runs = [text for text in sides if re.fullmatch(r"(?:\(\d\) ?){2,}", text)]
+    is_list = re.search(",|and", reference + answer)  # beside a number, (4)(5) is a product
+    are_numbered = "circled" in reference + answer or len(runs) == 2 or (runs and is_list)
+    if not are_numbered or not all(map(_NUMBERED.fullmatch, sides)):
+        return []
+    picks = ["".join(ascii_uppercase[int(n) - 1] for n in re.findall(r"\d", t)) for t in sides]
+    return [Pick(letters) for letters in picks]
 
 
 def _letters_alone(text: str, count: int) -> Pick | None:
@@ -119,8 +122,7 @@ def _letters_alone(text: str, count: int) -> Pick | None:
 
 def _letter_with_text(text: str, count: int) -> Pick | None:
     if found := _LETTER_FIRST.fullmatch(text):
-        letter = found["bracketed"] or found["lower"] or found["upper"]
-        beside = found["text"]
+        letter, beside = text.lstrip("([ ")[0], found["text"]
     else:
         found = _TEXT_IN_BRACKETS.fullmatch(text) or _LETTER_LAST.fullmatch(text)
         found = found or (_AFTER_A_MARK.fullmatch(text) if count else None)

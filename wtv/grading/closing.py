@@ -7,10 +7,10 @@ from wtv.grading.boxes import Span
 LONGEST_ENDING = 1500
 LONGEST_UNPUNCTUATED = 120
 
-_DISPLAY = r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]"
+DISPLAY = r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]"
 _ABBREVIATIONS = "".join(rf"(?<!\b{a})" for a in (r"[MD]rs", r"[MD][rs]", "St", "sq", r"[ap]\.m"))
 _BREAK = re.compile(
-    rf"(?P<display>{_DISPLAY})|\n\s*|(?<!\b[A-J]){_ABBREVIATIONS}(?<!^\d)[.!?][*_\"”]* +|[。！？]",
+    rf"(?P<display>{DISPLAY})|\n\s*|(?<!\b[A-J]){_ABBREVIATIONS}(?<!^\d)[.!?][*_\"”]* +|[。！？]",
     re.S | re.M,
 )
 _LEADS_ON = re.compile(r"(?:[:：=,]|\b(?:is|are|be|answer|get|have))[*_}>\s]*\Z", re.I)
@@ -25,6 +25,8 @@ REFERS_BACK = re.compile(r"\W*(?:this|that|it|these|those)\b(?! means)(?!.*(?:=|
 _COURTESY = re.compile(
     r"^\W*(?:(?:I )?hope|(?:please )?let me know|feel free|thank|enjoy|happy|glad|good luck|would "
     r"you|if you (?:have|need|want|'d)|do you)\b"
+    r"|^\D*\b(?:(?:I|me|you)\b\D*\?|anything else|(?:other|more) questions|I (?:can )?help)"
+    r"|^\W*(?:need help|does th\w+ make sense|have a)\b\D*$"
     r"|^\W*(?:done|q\.?e\.?d|(?:this|that)\b(?!.*, so )\D*)?\W*$",
     re.I,
 )
@@ -167,6 +169,16 @@ def breaks_off(text: str, wants_number: bool = False) -> bool:
     )
     may_be_the_answer = re.search(r"\d[^,]*\Z", last) if wants_number else CONCLUDES.search(last)
     return bool(in_words) and not may_be_the_answer and (wants_number or len(last.split()) > 8)
+
+
+def seems_unfinished(text: str) -> bool:
+    """Weaker signs of a break: a long text ends in no result, or inside a formula or brackets."""
+    if len(text) < 3 * LONGEST_UNPUNCTUATED or _FINISHED.search(text[-LONGEST_UNPUNCTUATED:]):
+        return False
+    last = sentences(text, len(text.rstrip()))[-1].text
+    is_open = last.count("$") % 2 or sum(map(last.count, "([")) > sum(map(last.count, ")]"))
+    is_closed = _is_whole(last) or CONCLUDES.search(last) or last.endswith(("$", "*", "\\)"))
+    return bool(is_open or not is_closed)
 
 
 def gives_up(text: str) -> bool:

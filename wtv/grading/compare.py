@@ -1,10 +1,13 @@
 """Compare a reference with an answer: true, false where both were understood, or undecided."""
 
 import re
+from collections.abc import Iterable
+from functools import partial
 
 from wtv.grading import phrases
-from wtv.grading.choices import Pick, beside_its_option, read_pick
+from wtv.grading.choices import Pick, numbered_picks, read_pick
 from wtv.grading.context import Context
+from wtv.grading.formulas import NotUnderstood
 from wtv.grading.notation import has_words, squeeze, tidy
 from wtv.grading.readings import (
     foreign_spellings,
@@ -12,11 +15,12 @@ from wtv.grading.readings import (
     renamings,
     spellings,
     undeclared,
+    variables,
     without_remark,
 )
-from wtv.grading.scalars import NotUnderstood, Scalar, all_of, any_of
-from wtv.grading.structures import canonical, same, same_in_order
-from wtv.grading.values import Group, Named, read
+from wtv.grading.scalars import Scalar, all_of, any_of, in_every_reading, same_family
+from wtv.grading.structures import bare, canonical, same, same_in_order
+from wtv.grading.values import Group, Value, read
 
 NO_CONTEXT = Context()
 
@@ -39,7 +43,7 @@ def compare(reference: str, answer: str, context: Context = NO_CONTEXT) -> tuple
 def _same_choice(reference: str, answer: str, context: Context) -> bool | None:
     """An option's letter and its value are both right."""
     options = [tidy(option) for option in context.options]
-    wanted, given = _pick(reference, options), _pick(answer, options)
+    wanted, given = read_pick(reference, options), read_pick(answer, options)
     if given and not given.text and answer.islower() and answer in options:
         given = None  # the value e, not the option E
     if wanted and given:
@@ -57,10 +61,6 @@ def _same_choice(reference: str, answer: str, context: Context) -> bool | None:
         if right and chosen:  # this tells `Paris` from `Rome`, which are only words
             return bool(right & chosen)
     return _same_answer(reference, answer, context)
-
-
-def _pick(text: str, options: list[str]) -> Pick | None:
-    return beside_its_option(text, options) or read_pick(text, len(options))
 
 
 def _same_letters(wanted: Pick, given: Pick, context: Context) -> bool | None:
@@ -106,11 +106,15 @@ def _contradicts_itself(pick: Pick, options: list[str]) -> bool:
 def _same_answer(reference: str, answer: str, context: Context) -> bool | None:
     if reference and squeeze(reference) == squeeze(answer):
         return True
-    truths = phrases.truth(reference), phrases.truth(answer)
+    truths = phrases.TRUTH.get(reference.lower()), phrases.TRUTH.get(answer.lower())
     if None not in truths:
         return truths[0] == truths[1]
-    if phrases.is_none(reference) or any(map(phrases.is_unanswerable, (reference, answer))):
+    if phrases.refusals(reference) or phrases.refusals(answer):
         return _same_refusal(reference, answer)
+    if picks := numbered_picks(reference, answer):
+        return _same_letters(picks[0], picks[1], context)
+    if context.constants:
+        return _same_up_to_constants(reference, answer, context)
     if context.listed:
         return _same_list(reference, answer, context.listed)
     clocks = [clock for text in (reference, answer) if (clock := phrases.read_clock(text))]
@@ -126,17 +130,35 @@ def _same_answer(reference: str, answer: str, context: Context) -> bool | None:
 
 
 def _same_refusal(reference: str, answer: str) -> bool | None:
-    """One side says that the problem cannot be answered. A number says that it can."""
-    refuses = [phrases.is_none(t) or phrases.is_unanswerable(t) for t in (reference, answer)]
-    other = answer if refuses[0] else reference
-    if all(refuses) or (phrases.is_none(reference) and phrases.says_no_solution(answer)):
-        return True
-    value = read(spellings(without_remark(other)[0], "")[0])
-    value = value.value if isinstance(value, Named) else value
-    numbers = value.items if isinstance(value, Group) else [value]
-    if not all(isinstance(n, Scalar) and not n.value.free_symbols for n in numbers):
+    """One side says that the problem has no answer. A value says that it has."""
+    ours, theirs = phrases.refusals(reference), phrases.refusals(answer)
+    if ours and theirs:
+        return bool(ours & theirs) or None
+    other = answer if ours else reference
+    value = _value(other)
+    items = value.items if isinstance(value, Group) else [value]
+    are_numbers = all(isinstance(n, Scalar) and not n.value.free_symbols for n in items)
+    if "unanswerable" in ours | theirs and not are_numbers:
         return None  # a formula in the missing quantity is fair
-    return None if phrases.is_none(reference) and other == "0" else False
+    says_so_too = re.fullmatch(r"0|[-+]?\\infty", other)
+    return None if "no solution" in ours | theirs and says_so_too else False
+
+
+def _value(text: str) -> Value:
+    return bare(read(spellings(undeclared(without_remark(text)[0])[0], "")[0]))
+
+
+def _same_up_to_constants(reference: str, answer: str, context: Context) -> bool | None:
+    constants = set(context.constants)
+    if context.asks_antiderivative and not variables(reference) & constants:
+        reference, answer = (
+            t if variables(t) & constants else f"{t}+C" for t in (reference, answer)
+        )
+    verdict = _same_formulas(reference, answer, constants)
+    wanted, given = _value(reference), _value(answer)
+    if not verdict and isinstance(wanted, Scalar) and isinstance(given, Scalar):
+        return in_every_reading(partial(same_family, names=constants), wanted, given)
+    return verdict
 
 
 def _same_list(reference: str, answer: str, kind: str) -> bool | None:
@@ -171,18 +193,17 @@ def _same_text(reference: str, answer: str) -> bool | None:
     return None if any(_same_formulas(*reading) for reading in readings) else False
 
 
-def _same_formulas(reference: str, answer: str) -> bool | None:
+def _same_formulas(reference: str, answer: str, constants: Iterable[str] = ()) -> bool | None:
     (reference, ours, our_kind), (answer, theirs, their_kind) = map(undeclared, (reference, answer))
     arguments = set(re.findall(r"[a-zA-Z] ?\(([a-z])\) ?=", f"{reference} {answer}"))
-    ours = (ours - arguments) | parameters(reference, reference)
+    ours = (ours - arguments) | parameters(reference, reference) | set(constants)
     theirs = (theirs - arguments) | parameters(answer, reference)
-    verdicts = [
+    verdict = any_of(
         same(read(a), read(b))
         for text in (answer, *renamings(reference, answer, ours, theirs))
         for a in spellings(reference, text)
         for b in spellings(text, reference)
-    ]
-    verdict = any_of(verdicts)
+    )
     if verdict:
         return True if len({our_kind, their_kind} - {""}) < 2 else None
     # 2k + 1 and 2k - 1 run through the same numbers, and (±1, ±2) may mean two pairs or four.
@@ -194,13 +215,13 @@ def vote(answer: str, context: Context = NO_CONTEXT) -> str:
     """Text that equal answers share, by which a majority is counted."""
     text = tidy(answer)
     options = [tidy(option) for option in context.options]
-    if pick := _pick(text, options):
+    if pick := read_pick(text, options):
         return "".join(sorted(pick.letters))
     if matching := _matching(text, options):
         return chr(ord("A") + min(matching))
     if phrases.read_clock(text) and not context.asks_ratio:
         return squeeze(text).lower()
     try:
-        return canonical(read(spellings(undeclared(without_remark(text)[0])[0], "")[0]))
+        return canonical(_value(text))
     except NotUnderstood:
         return squeeze(text)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from wtv.engine.text import reasoning
 from wtv.grading import closing, statements
-from wtv.grading.boxes import ANY_BOX, BOX, Span, boxes
+from wtv.grading.boxes import ANY_BOX, BOX, EMPTY_BOX, Span, boxes
 from wtv.grading.notation import has_words
 from wtv.grading.prose import is_given, result_in
 
@@ -47,6 +47,15 @@ _FIRM_ANSWER = re.compile(
 )
 # Without a heading, a paragraph that asks something may be a new problem or the model's musing.
 _QUESTION = re.compile(r"\n[^\n]{0,1000}\d[^\n?]{0,300}\?")
+_EMPTY = re.compile(rf"(?:\$\$?|\\[(\[])\s{{0,9}}{EMPTY_BOX}\s{{0,9}}(?:\$\$?|\\[)\]])|{EMPTY_BOX}")
+# The clause that leads up to an empty box, and what closes it.
+_BEFORE_EMPTY = re.compile(
+    r"(?:,|(?:(?<=[.!?\n。])|^)(?: ?[a-z]+,)?| (?=and |so ))[^\d.!?\n,{}\\。]*?"
+    r"(?:\b(?:is|be|answer|(?P<mention>in|into|inside|within|with|using))|[:：是为])[\s*:$]*\Z",
+    re.I,
+)
+_AFTER_EMPTY = re.compile(r"[^\d\n.\\(]*(?:\.(?!\d)|(?=\n)|\Z)")
+_ARITHMETIC = re.compile(r"(?=.*=)(?:[-+*/×÷()\d\s.,;$=%]|x(?= ?\d))*\d\.?\s*")
 LONGEST_PROBLEM = 1500
 
 
@@ -184,9 +193,30 @@ def marks_an_answer(text: str) -> bool:
     return _FIRM_ANSWER.search(text) is not None
 
 
+def without_echo(text: str) -> str:
+    r"""The text with each `The answer is \boxed{}.` blanked, so that offsets keep their meaning.
+
+    Such an empty answer abandons the last box before it, which is blanked with all that it follows.
+    """
+    pieces, position, empty_answer = [], 0, 0
+    for box in _EMPTY.finditer(text) if BOX.search(text) else ():
+        start, end = max(position, box.start()), max(position, box.end())
+        lead = _BEFORE_EMPTY.search(text, max(position, start - statements.LONGEST_LINE), start)
+        if rest := _AFTER_EMPTY.match(text, end, end + statements.LONGEST_LINE):
+            start, end = (lead.start(), rest.end()) if lead else (start, end)
+            empty_answer = empty_answer if lead and lead["mention"] else start
+        stop = "." if lead and rest and lead[0][0] == "," else ""
+        pieces += [text[position:start], stop.ljust(end - start)]
+        position = end
+    kept = "".join(pieces) + text[position:]
+    abandoned = max((box.end for box in boxes(kept[:empty_answer])), default=0)
+    return " " * abandoned + kept[abandoned:]
+
+
 def _last_commitment(text: str, problem: str, marked_only: bool = False) -> Final | None:
     """A later commitment replaces one that is no firmer, and rivals one that is a step firmer."""
-    if BOX.search(text.replace("\\boxed{}", "")) and not boxes(text):
+    text = without_echo(text)
+    if BOX.search(text) and not boxes(text):
         return None  # it breaks off inside a box
     held, position = _marked(text, problem)
     later = []
@@ -275,7 +305,7 @@ def _firmness(statement: statements.Statement, final: Final, rest: str, problem:
 def _closing(text: str, position: int, problem: str) -> list[Commitment]:
     """The results of the closing sentences that start at `position` or later."""
     own = statements.CONTROL_TOKEN.split(text)[0]
-    if statements.bare(text) or closing.gives_up(own):
+    if (statements.bare(text) and not _ARITHMETIC.fullmatch(own)) or closing.gives_up(own):
         return []
     found: list[Commitment] = []
     for sentence in reversed(closing.closing_sentences(own)):

@@ -18,13 +18,15 @@ _SYMBOLS = {
     **{
         character: f"\\{name} "
         for character, name in zip(
-            "π∞∪∩∈≠≈±∓√∅αβγθλφω…⌊⌋⌈⌉",
-            "pi infty cup cap in ne approx pm mp sqrt emptyset alpha beta gamma theta lambda "  # noqa: SIM905
-            "phi omega dots lfloor rfloor lceil rceil".split(),
+            "π∞∪∩∈≠≈±∓√∅αβγδθλμµρστφωΩ…⌊⌋⌈⌉",
+            "pi infty cup cap in ne approx pm mp sqrt emptyset alpha beta gamma delta theta "  # noqa: SIM905
+            "lambda mu mu rho sigma tau phi omega Omega dots lfloor rfloor lceil rceil".split(),
             strict=True,
         )
     },
     **{c: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", c)[::2]) for c in "½⅓⅔¼¾"},
+    **{chr(ord("①") + n): rf"\textcircled{{{n + 1}}}" for n in range(9)},
+    "¢": " cents",
     "ℝ": r"\mathbb{R}",
     "ℤ": r"\mathbb{Z}",
     "。": ".",
@@ -34,8 +36,8 @@ _SYMBOLS = {
     **dict.fromkeys("‘’", "'"),
     **dict.fromkeys("“”", '"'),
 }
-_END = r"(?![a-zA-Z])"
-_FUNCTIONS = "sqrt|arcsin|arccos|arctan|sin|cos|tan|cot|sec|csc|log|ln|exp|max|min|gcd|pi"
+END = r"(?![a-zA-Z])"
+_FUNCTIONS = "sqrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|max|min|gcd|lcm|pi"
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it|bf)|mbox|operatorname|boxed|boldsymbol)"
 _GROUP = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
 LETTER_UNITS = {"m": "meters", "s": "seconds", "g": "grams", "h": "hours", "L": "liters"}
@@ -63,38 +65,40 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (r"^'(?=[-+][^']*$)", ""),  # what keeps a cell of wtv's CSV files text in a spreadsheet
         (r"\b(?:np|numpy|math|sympy|sp)\.(?=[a-z])", ""),  # a reference written as code
         (r"\ba(sin|cos|tan)\(", r"arc\1("),
-        (r"\\(?:euro|pounds|yen|textdollar)" + _END, ""),
+        (r"\\(?:euro|pounds|yen|textdollar)" + END, ""),
         (r"(?<=\d)\{([.:])\}(?=\d)", r"\1"),
         (r"(?<=\d)(?:\{,\}\d\d)+(?=\{,\}\d{3})", lambda group: group[0].replace("{,}", "")),
         (r"\b0\{,\}(?=\d)", "0."),
         (r"\\(?:text)?color\{\w+\}", ""),
         (r"(?<=\d)\\(?:mathrm|text)\{[eE]\} ?\{?([-+]?\d+)\}?", r"e\1"),
-        (r"(?<=\d) ?x ?(?=10 ?\^)", r"\\cdot "),
+        (r"(?<=\d) ?x ?(?=10 ?\^|\d++(?! ?\^))", r"\\cdot "),
         (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),  # 1{,}000
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"\\\\", "\0"),  # a matrix's line break, kept clear of the next rules
         (r"\\?\$|\\[()\[\]]|\\!|\\(?:display|text)style", ""),
-        (r"\\[,;: ]|~|\\q?quad" + _END, " "),
-        (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?)" + _END, ""),
+        (r"\\[,;: ]|~|\\q?quad" + END, " "),
+        (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?)" + END, ""),
         (r"\\[dtc](frac|binom)", r"\\\1"),
         (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
-        (r"\\(le|ge|ne)q(?:slant|q)?" + _END, r"\\\1 "),
+        (r"\\(le|ge|ne)q(?:slant|q)?" + END, r"\\\1 "),
         (r"<=", r"\\le "),
         (r">=", r"\\ge "),
-        (r"\\lt" + _END, "<"),
-        (r"\\gt" + _END, ">"),
-        (r"\\times" + _END + r"|(?<!\*)\*(?!\*)", r"\\cdot "),
+        (r"\\lt" + END, "<"),
+        (r"\\gt" + END, ">"),
+        (r"\\(?:times|ast)" + END + r"|(?<!\*)\*(?!\*)", r"\\cdot "),
         (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
         (r"\\[lc]?dots[bc]?|\.\.\.+", r"\\dots "),
-        (r"\\(?:mid|[lr]?vert)" + _END, "|"),
+        (r"\\(?:mid|[lr]?vert)" + END, "|"),
+        (r"\\(?:vec|hat) ?\{(\w)\}", r" \1 "),
         (r"\\lbrace", r"\\{"),
         (r"\\rbrace", r"\\}"),
         (r"\\backslash", r"\\setminus"),
         (r"\\(?:varnothing|emptyset)", r"\\{\\}"),
+        (r"\\textcircled ?\{ ?(?:\\\w+ ?)?(\d) ?\}", r"\\textcircled{\1}"),
         (r"\\math(?:bb|bf) ?\{? ?([RZNQC])(?: ?\})?", r"\\mathbb{\1}"),
         # In upright type, a lone letter after a number is a unit.
         *(
-            (rf"(?<=[\d}}]) *\\(?:text|mathrm) ?\{{ *{letter} *\}}", f" {unit} ")
+            (rf"(?<=[\d}}]) *\\(?:text|mathrm) ?\{{ *{letter}(?![\w'.:])", rf"\\text{{ {unit}")
             for letter, unit in LETTER_UNITS.items()
         ),
         (_TEXT + r"\s*" + _GROUP, r" \1 "),
@@ -112,23 +116,23 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (r"° *(?:C|Celsius)\b", " celsius"),
         (r"° *(?:F|Fahrenheit)\b", " fahrenheit"),
         (r"(\d+) ?° ?(\d+) ?'", r"(\1+\\frac{\2}{60})°"),
-        (r"\\?\b(arc)?tg" + _END, r"\\\1tan"),
-        (r"\\?\bctg" + _END, r"\\cot"),
-        (r"\\?\blg" + _END, r"\\log_{10}"),
+        (r"\\?\b(arc)?tg" + END, r"\\\1tan"),
+        (r"\\?\bctg" + END, r"\\cot"),
+        (r"\\?\blg" + END, r"\\log_{10}"),
         (r"\\equiv(?!.*mod)", "="),
         (r"\bC ?_ ?\{?(\d+)\}? ?\^ ?\{?(\d+)\}?|\bC\((\d+), ?(\d+)\)", r"\\binom{\1\3}{\2\4}"),
         (r"^ ?(-?\d+) +(\d+)/(\d+) ?$", r"\1\\frac{\2}{\3}"),
         (r"\\%| ?\bpercent\b", "%"),
-        (r"(?<![\\a-zA-Z])(" + _FUNCTIONS + ")" + _END, r"\\\1"),
-        (r"(?<![\\a-zA-Z])inf(?:inity)?" + _END, r"\\infty"),
+        (r"(?<![\\a-zA-Z])(" + _FUNCTIONS + ")" + END, r"\\\1"),
+        (r"(?<![\\a-zA-Z])inf(?:inity|initely many(?= *$))?" + END, r"\\infty"),
         (r"(\^|\\sqrt) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}"),
         (r"(\^|\\sqrt) ?(-?\d+(?:\.\d+)?)", r"\1{\2}"),
-        (r"\\sqrt ([a-zA-Z])", r"\\sqrt{\1}"),
         (r"\\(frac|binom) ?(\d| [a-zA-Z]|\\pi)", r"\\\1{\2}"),
         (r"(\\(?:frac|binom) ?" + _GROUP + r") ?(\w)", r"\1{\3}"),
         (r"(?<![\d.])\.(?=\d)", "0."),
         (r"(?<=\d)[ '](?=\d{3}(?!\d))", ""),  # 1 000 000
         (_DOTTED_THOUSANDS, lambda number: number[0].replace(".", "").replace(",", ".")),
+        (r"(?<=\d) +(?=[A-Z][a-z]+ *:)", ", "),  # Least: 2  Most: 9
         (r"\s+", " "),
         (r"([_^]) ?\{ ?(\w) ?\}(?!\d)", r"\1\2"),
         (r"[ .,;]+$|^ ", ""),
@@ -167,8 +171,8 @@ def tidy(text: str) -> str:
 
 
 def has_words(text: str) -> bool:
-    """Whether some letters read as a word. `mn`, `abc` and `mgh` are products."""
-    for run in filter(None, _LETTERS.findall(text)):
+    """Whether some letters read as a word. `mn`, `abc`, `mgh` and `Axe^x` are products."""
+    for run in filter(None, _LETTERS.findall(text.replace("e^", "^"))):
         run = run.lower()
         spoken = len(run) > 2 and re.search("[aeiou]", run) and run not in string.ascii_lowercase
         if spoken or run in _SHORT_WORDS or not run.isascii():

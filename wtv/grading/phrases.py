@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_TRUTH = {"yes": True, "true": True, "no": False, "false": False}
+TRUTH = {"yes": True, "true": True, "no": False, "false": False}
 UNANSWERABLE = re.compile(
     r"\b(?:can ?not|can't|unable to|impossible to|not possible to|no way to) (?:\w+ )?"
     r"(?:be )?(?:\w+ly )?(?:determine|answer|calculate|compute|solve|know|tell|find|found|say)\w*"
@@ -13,9 +13,12 @@ UNANSWERABLE = re.compile(
     r"|\b(?:unanswerable|undetermined|indeterminable|underdetermined)\b|^unknown$|无法确定",
     re.I,
 )
-_NO_SOLUTION = re.compile(
-    r"(?:there (?:is|are) )?no (?:real |such |integer )?(?:solution|answer|root|value)s?"
-    r"(?: exists?)?|\\\{\\\}",
+NO_SOLUTION = re.compile(
+    r"(?:there (?:is|are|exists?) |(?:it|the \w+) has )?no (?:(?:real|such|integer|valid|finite) )*"
+    r"(?:(?:solution|answer|root|value|number|integer|limit)s?|m(?:ax|in)imum(?: value)?)"
+    r"(?: exists?)?"
+    r"|(?:(?:it|the \w+) )?(?:does(?: not|n't) exist|diverges)|dne|undefined|无解|不存在"
+    r"|(?:im|not )possible|(?:the )?empty set|\\\{\\\}",
     re.I,
 )
 _CLOCK = re.compile(
@@ -26,22 +29,13 @@ _CLOCK = re.compile(
 HOURS_A_DAY = 24
 
 
-def truth(text: str) -> bool | None:
-    return _TRUTH.get(text.lower())
-
-
-def is_unanswerable(text: str) -> bool:
-    """Whether a text says that the problem cannot be answered, and offers no value anyway."""
-    return bool(UNANSWERABLE.search(text)) and not re.search(r"\d", text)
-
-
-def is_none(text: str) -> bool:
-    """GSM-Plus writes `None` where a fact is missing, and other sets where nothing solves it."""
-    return text.lower() == "none"
-
-
-def says_no_solution(text: str) -> bool:
-    return bool(_NO_SOLUTION.fullmatch(text))
+def refusals(text: str) -> set[str]:
+    """What a text without a value says: "unanswerable", "no solution", either, or neither."""
+    if text.lower() == "none":  # GSM-Plus means the first by it, and other sets the second
+        return {"unanswerable", "no solution"}
+    if UNANSWERABLE.search(text) and not re.search(r"\d", text):
+        return {"unanswerable"}
+    return {"no solution"} if NO_SOLUTION.fullmatch(text) else set()
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,13 @@ import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib.util import find_spec
 from math import ceil
 from queue import SimpleQueue
 from typing import NamedTuple, Self
 
 from joblib import cpu_count
 
-from wtv.errors import WtvError, require
+from wtv.errors import WtvError
 from wtv.grading.context import Context
 from wtv.progress import progress
 
@@ -26,7 +25,7 @@ LONGEST_ANSWER = 2000
 MOST_WORKERS = 16
 JOBS_A_WORKER = 20  # fewer do not repay a worker's start
 _INTEGER = re.compile(r"0*(\d+)", re.ASCII)
-_LETTER = re.compile(r"\(?([A-E])\)?")
+_LETTER = re.compile(r"\(?([A-J])\)?")
 
 
 class Job(NamedTuple):
@@ -87,8 +86,6 @@ class Pool:
                 raise
 
     def _start(self) -> None:
-        if find_spec("math_verify") is None:
-            require("math_verify", "grading")
         # A plain subprocess: multiprocessing would import the user's script again, or fork torch.
         limits = [str(self._time_limit), str(MEMORY_LIMIT)]
         worker = subprocess.Popen(

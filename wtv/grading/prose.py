@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from wtv.grading.boxes import Span
 from wtv.grading.choices import options_in
-from wtv.grading.units import MEASURE_WORD, in_two_units, scale_at
+from wtv.grading.units import MEASURE_WORD, asked, in_two_units, scale_at
 from wtv.problems.number_words import IN_WORDS, VALUES, value_of
 
 _IN_WORDS = re.compile(rf"{IN_WORDS}(?!-|'s| another)", re.I)
@@ -40,6 +40,7 @@ _ASIDES = re.compile(
     r"|(?:^\W*(?:As|Given)|\b(?:[Ss]ince|[Bb]ecause))\b(?!.* is [^a-z]*=)"
     r".*?(?:, (?!and\b|\d+,|\d+ and)|$)"
     r"|(?<=\w), (?:which is [^,]*\b(?:than|as|of)|as|compared|instead of|rather than|not)\b[^=]*$"
+    r"|^.*=.*[,;](?= [(\d.,$ ]+[-+*/x×÷][^=a-wyz]*\d\)? ?=)"
     r"|^.*(?:(?:[,;]| and) (?:so|therefore|thus|hence|giving|leaving|making|for a total)"
     r"|\bwhich (?:makes|gives|leaves|means|comes)|, we (?:get|find|have|obtain)"
     r"|\bround(?:s|ed|ing)(?: up| down)?(?=[^\d.]*\d))\b(?=.*\d)",
@@ -81,7 +82,6 @@ _AFTER_A_PREPOSITION = re.compile(
 )
 _AFTER_A_COPULA = re.compile(r"(?:\b(?:is|are|was|were|be|equals|equal to)|:)[\s*]*$")
 _NEXT_WORD = re.compile(r"[\s*$%-]*([^\W\d_]+)")
-_ASKED = re.compile(r"[Hh]ow many ((?:[a-z]+ ?){1,3})|\bin ([a-z]+s)\b(?=[^.?]*[.?]?\W*$)")
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,10 @@ def result_in(sentence: str, problem: str = "") -> Span | None:
     values = letters or _joined(_values(claim, _VALUE), claim)
     if not values and not re.search(r"\d", sentence):
         values = _spelled_values(claim)
-    if not values or any(map(_is_qualified, values)):
+    total = _total(values)
+    if not values or any(_is_qualified(value, total is not None) for value in values):
         return None
-    values = _narrowed(values, problem)
+    values = _narrowed(values, problem, total)
     if len({value.span.text for value in values}) > 1:
         return None
     value = values[-1]
@@ -173,7 +174,7 @@ def _values(text: str, form: re.Pattern[str]) -> list[_Value]:
 
 def _joined(values: list[_Value], text: str) -> list[_Value]:
     """Both numbers of `2 hours and 30 minutes` are one value."""
-    for start, end, *_ in in_two_units(text) if len(values) > 1 else ():
+    for start, end in map(re.Match.span, in_two_units(text)) if len(values) > 1 else ():
         parts = [value for value in values if start <= value.span.start < end]
         if len(parts) == 2:
             whole = _Value(Span(text[start:end], start, end), text[:start], text[end:], False)
@@ -199,17 +200,30 @@ def _spelled_values(text: str) -> list[_Value]:
     return values
 
 
-def _is_qualified(value: _Value) -> bool:
-    return bool(_QUALIFIED_BEFORE.search(value.before) or _QUALIFIED_AFTER.match(value.after))
+def _total(values: list[_Value]) -> _Value | None:
+    """The value that the others add up to, as in `4 goats and 7 hens, or 11 animals`."""
+    counts = {value: _key(value.span.text) for value in values if value.noun not in ("or", "")}
+    if len(counts) < 3 or not all(re.fullmatch(r"\d{1,15}", count) for count in counts.values()):
+        return None
+    twice = sum(map(int, counts.values()))
+    return next((v for v in (values[-1], values[0]) if 2 * int(counts.get(v, -1)) == twice), None)
 
 
-def _narrowed(values: list[_Value], problem: str) -> list[_Value]:
+def _is_qualified(value: _Value, has_total: bool) -> bool:
+    before, after = value.before, value.after
+    if has_total:  # its `or` only restates
+        before, after = (re.sub(r"\bor ", "", text) for text in (before, after))
+    return bool(_QUALIFIED_BEFORE.search(before) or _QUALIFIED_AFTER.match(after))
+
+
+def _narrowed(values: list[_Value], problem: str, total: _Value | None) -> list[_Value]:
     """Each test in turn sets some values aside, unless that would leave none."""
 
     def given(value: _Value) -> bool:
         return is_given(value.span.text, problem)
 
     tests: list[Callable[[_Value, list[_Value]], bool]] = [
+        lambda value, _: total not in (None, value) and value.noun not in asked(problem),
         lambda value, _: given(value) and value.sets_the_scene,
         lambda value, rest: given(value) and _is_computed(rest[0]) and value is not rest[0],
         lambda value, rest: given(value) and _ends_the_claim(rest[-1]) and value is not rest[-1],
@@ -240,10 +254,10 @@ def _ends_the_claim(value: _Value) -> bool:
 
 def _counts_another_thing(value: _Value, values: list[_Value], problem: str) -> bool:
     """As 120 does in `8 packs for 120 pieces`, where the problem asks how many packs."""
-    if not value.noun.endswith("s") or value.noun in _asked(problem) or value.is_money:
+    if not value.noun.endswith("s") or value.noun in asked(problem) or value.is_money:
         return False
-    wants_money = "how much" in problem.lower() and not _asked(problem)
-    return any(other.is_money if wants_money else other.noun in _asked(problem) for other in values)
+    wants_money = "how much" in problem.lower() and not asked(problem)
+    return any(other.is_money if wants_money else other.noun in asked(problem) for other in values)
 
 
 def _key(number: str) -> str:
@@ -269,21 +283,15 @@ def _given(problem: str) -> frozenset[tuple[str, str]]:
     return frozenset(pairs)
 
 
-def _asked(problem: str) -> set[str]:
-    """What the problem wants counted, or the unit that it wants."""
-    found = _ASKED.findall(problem[-400:])
-    return {word for groups in found[-2:] for word in " ".join(groups).split()}
-
-
 def _with_unit(value: _Value, problem: str) -> Span:
     """A scale or a measure stays with the number, unless it is the one that was asked for."""
-    span, asked = value.span, _asked(problem)
+    span, units = value.span, asked(problem)
     gap = len(value.after) - len(value.after.lstrip(" "))
     unit = scale_at(value.after[gap:])
     if not unit and (found := MEASURE_WORD.match(value.after, gap)):
         unit = found[0]
-    if not unit and (value.is_money or value.noun == "dollars") and "cents" in asked:
+    if not unit and (value.is_money or value.noun == "dollars") and "cents" in units:
         return Span(f"{span.text} dollars", span.start, span.end)
-    if not unit or {unit, f"{unit}s"} & asked:
+    if not unit or {unit, f"{unit}s"} & units:
         return span
     return Span(f"{span.text} {unit}", span.start, span.end)

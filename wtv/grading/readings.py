@@ -14,7 +14,7 @@ _KIND = (
     r"(?:(?:an?|any|some|all|every|arbitrary|real(?= constant)) )*"
     r"(?P<kind>integer|real|constant|natural|rational)s?(?: numbers?)?"
 )
-_LETTERS = r"(?P<letters>[a-zA-Z](?:(?: ?, ?| and )[a-zA-Z])*)"
+_LETTERS = r"(?P<letters>[a-zA-Z](?:_\d)?(?:(?: ?, ?| and )[a-zA-Z](?:_\d)?)*)"
 _OPEN = r"(?:[,;] ?|,? (?:where|with|for) |,? ?\\forall ?| ?(?P<bracket>\())"
 _CLOSE = r" ?(?(bracket)\))$"
 _DECLARATIONS = [
@@ -26,6 +26,12 @@ _DECLARATIONS = [
         rf"(?:all|any|some|every) (?P<kind>){_LETTERS}",
     )
 ]
+# `f(x) = 2 for all x > 0` only repeats the domain that the problem gave.
+_DOMAIN = re.compile(
+    r"(?P<function>[a-zA-Z] ?\((?P<x>[a-z])\) ?=.+?),? ?(?:for (?:all|every|each|any)|\\forall)"
+    r"(?: |(?P=x)|positive|non-?negative|real|rational|natural|integer|number|s\b|\\?in\b"
+    r"|\\mathbb\{.\}|[_^{}+*]|(?:>|\\ge) ?[01]|\(0, ?\+?\\infty ?\))+"
+)
 _NUMBER = r"-?(?:[\d.,/%°{}^]|\\(?:frac|sqrt|pi)| (?=[\\%°]))+"
 _REMARK = re.compile(
     rf"(?P<head>(?:[a-zA-Z] ?= ?)?{_NUMBER}(?<![,/^{{])(?: [a-zA-Z]{{2,}})*)(?P<gap> ?)"
@@ -34,15 +40,17 @@ _REMARK = re.compile(
 _RESTATES = re.compile(r"^(?:or|i\.e\.,?|that is,?|about|approx\w*\.?|\\approx|=) ?(?=[-\d\\])")
 _DECIMAL_COMMA = re.compile(r"(?:[a-zA-Z] ?= ?)?-?\d+,(?P<decimals>\d+)(?: ?[^\d,()\[\]]*)?")
 _LONE_DOT = re.compile(r"(?<![\d.,])[1-9]\d{0,2}\.\d{3}(?![\d.,])")
-_VARIABLE = re.compile(r"\\mathbb\{.\}|\\[a-zA-Z]+|([a-df-hj-zA-Z])")
+_VARIABLE = re.compile(r"\\mathbb\{.\}|\\[a-zA-Z]+|([a-df-hj-zA-Z](?:_\d)?)")
 _FUNCTION = re.compile(r"([a-zA-Z]) ?\(([a-z])\) ?=")
 
 
 def undeclared(text: str) -> tuple[str, set[str], str]:
     """The text without a closing `for some integer k`, those letters, and their number set."""
+    if domain := _DOMAIN.fullmatch(text):
+        return domain["function"].strip(), set(), ""
     for pattern in _DECLARATIONS:
         if (match := pattern.search(text)) and match.start():
-            letters = set(re.findall(r"\b[a-zA-Z]\b", match["letters"]))
+            letters = set(re.findall(r"\b[a-zA-Z](?:_\d)?\b", match["letters"]))
             if letters <= variables(text[: match.start()]):
                 return (
                     text[: match.start()].strip(),
@@ -58,7 +66,9 @@ def variables(text: str) -> set[str]:
 
 def spellings(text: str, other: str) -> list[str]:
     """`100,200` is one number or two, `1,000` is one, and `(1,100)` a pair. `0,5` may be a half.
-    Square brackets may be the floor that the other side writes out."""
+    Square brackets may be the floor that the other side writes out, and log may be ln."""
+    if (natural := re.sub(r"\\log(?! ?(?:\^\d)?_)", r"\\ln", text)) != text:
+        return [text, *spellings(natural, other)]
     if "\\lfloor" in other and re.search(r"\[[^\[\],;]+\]", text) and "\\sqrt[" not in text:
         return [text.replace("[", "\\lfloor ").replace("]", "\\rfloor ")]
     joined = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
@@ -102,9 +112,9 @@ def without_remark(text: str) -> tuple[str, str]:
         qualifier = QUALIFIER.match(remark.removeprefix("not "))
         changes_it = qualifier or has_scale(remark) or " base " in f" {remark}"
         return (text if changes_it else head), ""
-    is_arithmetic = re.fullmatch(r"(?:[-+\d.,/ %=(){}^x]|\\(?:frac|cdot|div))+", working)
-    if is_arithmetic and (found["gap"] or re.search(r"\\cdot|\d ?x ?\d", working)):
-        return head, re.sub(r"(?<=\d) ?x ?(?=\d)", r" \\cdot ", working)
+    is_arithmetic = re.fullmatch(r"(?:[-+\d.,/ %=(){}^]|\\(?:frac|cdot|div))+", working)
+    if is_arithmetic and (found["gap"] or "\\cdot" in working):
+        return head, working
     return text, ""
 
 
@@ -117,7 +127,9 @@ def parameters(text: str, reference: str) -> set[str]:
     letters = set() if has_words(text) else variables(formula) - variables(name)
     if function := _FUNCTION.match(text) or _FUNCTION.match(reference):
         return letters - set("xyzn") - set(function.groups())
-    return letters & set("kmn") if re.search(r"[kmn] ?\\pi|\\pi ?[kmn]\b", text) else set()
+    return (
+        letters & set("kmn") if re.search(r"(?<![a-z])[kmn] ?\\pi|\\pi ?[kmn]\b", text) else set()
+    )
 
 
 def renamings(reference: str, answer: str, ours: set[str], theirs: set[str]) -> Iterator[str]:

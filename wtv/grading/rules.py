@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from wtv.grading import statements
 from wtv.grading.boxes import boxes
-from wtv.grading.closing import breaks_off, gives_up
+from wtv.grading.closing import breaks_off, gives_up, seems_unfinished
 from wtv.grading.context import context_of
 from wtv.grading.final import (
     Final,
@@ -18,9 +18,13 @@ from wtv.grading.final import (
     is_still_reasoning,
     marks_an_answer,
     run_on_start,
+    without_echo,
 )
+from wtv.grading.forms import HANDED_BACK, WRONG_FORM, fault_of_form
+from wtv.grading.notation import has_words
 from wtv.grading.pool import Job, Pool
-from wtv.grading.units import in_one_unit
+from wtv.grading.prose import is_given
+from wtv.grading.units import in_one_unit, is_number
 
 FAILED = "failed request"
 EMPTY = "empty"
@@ -28,10 +32,6 @@ NO_REFERENCE = "no reference"
 NO_ANSWER = "no final answer"  # it gives up or breaks off
 UNCLEAR = "no clear answer"  # it may hold one that the rules cannot find
 _UNREAD = ("words", "not understood", UNCLEAR)
-_NUMBER = re.compile(
-    r"[\s$\\]*-?[$\\]*(?:\d+(?:(?:,|\{,\}|,\\!)\d{3})*(?:\.\d+)?(?:/\d+)?|[dt]?frac\{\d+\}\{\d+\})"
-    r"(?: ?\\?%|\^\{?\\circ\}?| \(?[a-z]{2,}\)?| ?\\text\{ ?[a-z ]+\})?[\s$]*"
-)
 _OVER_A_LIMIT = ("time limit", "memory limit")
 _QUOTED_LIST = re.compile(r"""[\[(]\s*(['"]).*\1,?\s*(?:\]|(?<=,)\))""", re.S)
 
@@ -64,7 +64,9 @@ class Rules(Pool):
         jobs = [_jobs(attempt, final) for attempt, final in zip(attempts, finals, strict=True)]
         self.run(job for own in jobs for job in own.values())
         return [
-            self._compared(own, final) if final and own else _without_comparison(attempt, final)
+            _in_form(self._compared(own, final), own["final"], attempt.problem)
+            if final and own
+            else _without_comparison(attempt, final)
             for attempt, final, own in zip(attempts, finals, jobs, strict=True)
         ]
 
@@ -72,8 +74,9 @@ class Rules(Pool):
         """For each final answer, text that equal answers share."""
         jobs = {}
         for at, (attempt, verdict) in enumerate(zip(attempts, verdicts, strict=True)):
-            # What ran out of time once would again.
-            if verdict.final_answer and verdict.reason not in _OVER_A_LIMIT:
+            # What ran out of time once would again, and 37 x 43 must not vote for 1591.
+            is_apart = verdict.reason in (*_OVER_A_LIMIT, HANDED_BACK, WRONG_FORM)
+            if verdict.final_answer and not is_apart:
                 job = _job(attempt, verdict.final_answer)
                 jobs[at] = job._replace(reference=None)
         self.run(jobs.values())
@@ -115,9 +118,14 @@ class Rules(Pool):
         return verdict if verdict.correct else whole or Verdict(None, UNCLEAR)
 
 
-def is_number(reference: str) -> bool:
-    """Whether a reference is one plain number or fraction, with or without a unit."""
-    return _NUMBER.fullmatch(reference) is not None
+def _in_form(verdict: Verdict, job: Job, problem: str) -> Verdict:
+    if verdict.correct is False or job.context.options:
+        return verdict
+    reference, answer = job.reference or "", verdict.final_answer or ""
+    fault = fault_of_form(problem, reference, answer)
+    # A limit or a sum with dots that is handed back is wrong, though its value is unknown.
+    counts = verdict.correct or (fault == (False, HANDED_BACK) and not has_words(reference))
+    return Verdict(*fault, answer) if fault and counts else verdict
 
 
 @lru_cache(maxsize=64)  # the samples of a problem follow each other
@@ -130,15 +138,15 @@ def final_reference(reference: str) -> str:
             reference = ", ".join(map(str, ast.literal_eval(escaped)))
     if found := boxes(reference):
         return found[-1].text
-    said = statements.stated(reference) if "\n" in reference.strip() else None
-    return said.text if said else reference.strip()
+    said = statements.last_statement(reference) if "\n" in reference.strip() else None
+    return said.value.text if said and not said.is_doubted else reference.strip()
 
 
 def _job(attempt: Attempt, answer: str) -> Job:
     reference = final_reference(attempt.reference or "")
     context = context_of(attempt.problem, reference, answer, attempt.options, attempt.listed)
     if is_number(reference):
-        answer = in_one_unit(answer, reference)
+        answer = in_one_unit(answer, reference, attempt.problem)
     return Job(reference, answer, context)
 
 
@@ -168,11 +176,24 @@ def _without_comparison(attempt: Attempt, final: Final | None) -> Verdict:
     if is_still_reasoning(attempt.generation, attempt.prompt):
         return Verdict(False, "cut off while reasoning" if attempt.cut_off else NO_ANSWER)
     own = attempt.generation[: run_on_start(attempt.generation, attempt.problem, attempt.prompt)]
-    said = after_reasoning(own)
+    whole = after_reasoning(own)
+    said, reference = without_echo(whole), final_reference(attempt.reference or "")
     if attempt.cut_off and not marks_an_answer(said):
         return Verdict(False, "cut off")
-    wants_number = is_number(final_reference(attempt.reference or ""))
-    has_stopped = not said.strip() or breaks_off(said, wants_number)
-    if gives_up(said) or (has_stopped and not marks_an_answer(said)):
+    stands = said if said != whole and statements.DOUBT.search(whole) else whole
+    has_stopped = not said.strip() or breaks_off(said, is_number(reference))
+    if gives_up(said) or (has_stopped and stands == said and not marks_an_answer(said)):
         return Verdict(False, NO_ANSWER)
-    return Verdict(None, UNCLEAR)
+    # An empty box or a doubtful ending is wrong only if the reference is not to be found either.
+    numbers = re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", reference)
+    ending = stands.rstrip()[-statements.LONGEST_LINE :]
+    may_hold_it = all(number in ending or is_given(number, ending) for number in numbers)
+    if said == whole and not is_number(reference):
+        may_hold_it = _characters(reference) in _characters(ending)
+    is_wrong = not may_hold_it and (said != whole or seems_unfinished(said))
+    in_words = has_words(reference) and not is_number(reference)
+    return Verdict(False, NO_ANSWER) if is_wrong and not in_words else Verdict(None, UNCLEAR)
+
+
+def _characters(formula: str) -> str:
+    return re.sub(r"\\[a-z]+|\W", "", formula)

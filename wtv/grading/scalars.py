@@ -1,36 +1,26 @@
-"""One number or formula: read by math-verify's parser, compared by value."""
+"""One number or formula with its unit, compared by value."""
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
 import sympy
-from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
-from math_verify import verify
 from sympy.core.function import AppliedUndef
 
+from wtv.grading.formulas import NotUnderstood, readings
 from wtv.grading.notation import has_words
 from wtv.grading.units import measured
 
 INTEGER_NAMES = set("nmkNMK")
 _DECIMAL = re.compile(r"(\d+)\.(\d+)")
 _ORDINAL = re.compile(r"(\d+) ?(?:\^\{ ?)?(?:st|nd|rd|th)(?: ?\})?(?: [a-zA-Z]+)?")
-# The parser accepts these, but drops them or gives them a meaning that the writer may not share.
-_UNCLEAR = re.compile(
-    r"\\(?:dots|p?mod|bmod|overline|bar|dot|equiv|approx|in|to|pm|mp)(?![a-zA-Z])"
-    r"|[\d)}] ?_|[\d.] [\d.]|!!|'|[\"&#?<>]|\d:\d\d.*[ap]\.?m|:.*:|\^ ?T"
-)
 _UNIT_STEPS = (10, 12, 60, 100, 1000, 3600, 10**6, 10**9)
 _STEPS = (sympy.floor, sympy.ceiling, sympy.Mod, sympy.Abs, sympy.Max, sympy.Min)
 
 Point = dict[Any, Any]
-
-
-class NotUnderstood(Exception):
-    """The text is not mathematics that the rules can read."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +28,7 @@ class Scalar:
     value: Any  # a SymPy expression, unevaluated, with decimals as exact fractions
     slack: float = 0.0  # one unit of the last decimal place, relative to the number
     unit: str = ""  # "%", "°", "cm", ...
-    other: Any = None  # a second meaning of the same text, such as log to base e
+    others: tuple[Any, ...] = ()  # less usual readings of the same text, as x/2 is of 1/2x
     scale: int = 1  # the factor in `value` that a word such as "million" stood for
 
 
@@ -58,78 +48,31 @@ def read_scalar(text: str) -> Scalar:
         if not number.value.free_symbols:
             value = number.value * scale if scale > 1 else number.value
             return replace(number, value=value, unit=unit, scale=scale)
-    text = re.sub(r"(\\log ?_)(\d+) ([\d.]+)", r"\1{\2}{\3}", text)
-    text = re.sub(r"(\\(?:sin|cos|tan) ?\^)(\d) (?=\d)", r"\1{\2}", text)
-    if has_words(text) or _UNCLEAR.search(text):
+    if has_words(text):
         raise NotUnderstood
     slack = max((1 / max(int(a + b), 1) for a, b in _DECIMAL.findall(text) if int(b)), default=0)
-    natural = re.sub(r"\\log(?! ?_)", r"\\ln", text)
-    return Scalar(_parse(text), slack, "", _parse(natural) if natural != text else None)
-
-
-def _parse(text: str) -> Any:
-    text = _DECIMAL.sub(lambda m: rf"(\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}})", text)
-    # The parser adds whatever whole number stands before a fraction, as in 2\frac{1}{2}. It must
-    # not do so for 2(3), and it must not take n(n+1) for a function or `d x` for a differential.
-    text = re.sub(r"(?<![\\a-zA-Z_])([a-eh-zA-Z]+|\d+) ?\(", _times, text)
-    text = re.sub(r"\) ?(?=[(\d]|\\frac)", r")\\cdot ", text)
-    text = re.sub(r"(?<=[\d}]) ?(?=\\(?:[dt]?binom))", _before_binomial, text)
-    text = re.sub(r"(\\(?:frac|binom)\{\d+\}\{\d+\}) ?(?=\d|\\frac)", r"\1\\cdot ", text)
-    text = re.sub(r"(?<=\d) ?(?=\\frac\{(\d+)\}\{(\d+)\})", _before_fraction, text)
-    if "\\int" not in text:
-        text = re.sub(r"\\[a-zA-Z]+|d", lambda m: "{d}" if m[0] == "d" else m[0], text)
-    text = text.replace("°", r"^\circ ").replace("%", r"\%")
-    try:
-        value = latex2sympy(
-            text,
-            convert_degrees=True,
-            normalization_config=None,
-            conversion_config=ConversionConfig(lowercase_symbols=False),
-        )
-    except MemoryError:
-        raise
-    except Exception as error:  # the parser raises plain Exception
-        raise NotUnderstood from error
-    if not isinstance(value, sympy.Expr) or value.is_Matrix:
-        raise NotUnderstood
-    constants = {"i": sympy.I, "e": sympy.E}
-    bound = value.has(sympy.Sum, sympy.Product)
-    with sympy.evaluate(False):
-        return value.xreplace(
-            {s: constants[s.name] for s in value.free_symbols if s.name in constants and not bound}
-        )
-
-
-def _times(match: re.Match[str]) -> str:
-    """`n(`, `2(`: a product, unless the digits are a base or a power of a function."""
-    before = match.string[: match.start()]
-    if re.search(r"\\(?:log|ln|sin|cos|tan|cot|sec|csc) ?(?:\^|_\d*)$", before):
-        return match[0]
-    return match[1] + r"\cdot ("
-
-
-def _before_fraction(match: re.Match[str]) -> str:
-    """A mixed number has a proper fraction."""
-    base = re.search(r"[_^]\d$", match.string[: match.start()])
-    return r"\cdot " if int(match[1]) >= int(match[2]) and not base else ""
-
-
-def _before_binomial(match: re.Match[str]) -> str:
-    closes_limits = re.search(r"\\(?:sum|prod)", match.string[: match.start()])
-    return " " if closes_limits else r"\cdot "
+    value, *others = readings(text)
+    return Scalar(value, slack, others=tuple(others))
 
 
 def same_scalar(reference: Scalar, answer: Scalar) -> bool | None:
     """True, False, or None where rounding, units or the variables' meaning leave it open."""
-    verdict = _same_amount(reference, answer)
+    verdict = in_every_reading(_same_amount, reference, answer)
     if verdict is False and (reference.scale == 1) != (answer.scale == 1):
         # The problem may have asked for the number of millions.
         unscaled = [replace(side, value=side.value / side.scale) for side in (reference, answer)]
         return False if _same_amount(*unscaled) is False else None
-    if verdict is not True and (reference.other is not None or answer.other is not None):
-        natural = [s if s.other is None else replace(s, value=s.other) for s in (reference, answer)]
-        return any_of([verdict, _same_amount(*natural)])
     return verdict
+
+
+def in_every_reading(
+    compare: Callable[[Scalar, Scalar], bool | None], a: Scalar, b: Scalar
+) -> bool | None:
+    """The verdict on the usual readings. It is false only if no other would overturn it."""
+    meanings = ([replace(side, value=v) for v in (side.value, *side.others)] for side in (a, b))
+    verdicts = (compare(*pair) for pair in product(*meanings))
+    usual = next(verdicts)
+    return None if usual is False and any(verdicts) else usual
 
 
 def _same_amount(a: Scalar, b: Scalar) -> bool | None:
@@ -162,10 +105,13 @@ def _same_numeral(reference: Scalar, answer: Scalar, same_digits: bool | None) -
     return same_digits or (None if answer.value == value else same_digits)
 
 
-def any_of(verdicts: list[bool | None]) -> bool | None:
-    if True in verdicts:
-        return True
-    return None if None in verdicts else False
+def any_of(verdicts: Iterable[bool | None]) -> bool | None:
+    seen = set()
+    for verdict in verdicts:
+        if verdict:
+            return True
+        seen.add(verdict)
+    return None if None in seen else False
 
 
 def all_of(verdicts: list[bool | None]) -> bool | None:
@@ -183,7 +129,7 @@ def _same_value(reference: Scalar, answer: Scalar) -> bool | None:
     if a == b:
         return True
     if any(side.has(AppliedUndef, sympy.Integral) for side in (a, b)):
-        return verify(a, b, timeout_seconds=None, raise_on_error=True) or None
+        return sympy.expand(a - b) == 0 or None
     slack = _slack(reference, answer)
     if not a.free_symbols and not b.free_symbols:
         return _same_number(a, b, slack)
@@ -235,19 +181,14 @@ def _same_formula(a: Any, b: Any, slack: Any) -> bool | None:
 def _agreement(a: Any, b: Any, points: Iterator[Point], slack: Any) -> set[bool | None]:
     verdicts: set[bool | None] = set()
     for point in points:
-        x, y = a.subs(point).doit(), b.subs(point).doit()
+        x, y = a.xreplace(point).doit(), b.xreplace(point).doit()
         u, v = x.evalf(50), y.evalf(50)
         # Outside their domain formulas are undefined, or both zero like two binomials.
         if not (u.is_finite and v.is_finite) or x == y == 0:
             continue
-        if not x.has(sympy.Float) and not y.has(sympy.Float):
-            verdicts.add(_same_number(x, y, slack))
-        elif (u.is_real and v.is_real) or a.has(sympy.I):
-            gap = abs(u - v)
-            if gap <= abs(u) * 1e-40:
-                verdicts.add(True)
-            else:
-                verdicts.add(None if gap < slack(abs(u), abs(v)) else False)
+        if (u.is_real and v.is_real) or a.has(sympy.I) or not x.has(sympy.Float):
+            is_close = not (x - y).is_Rational and abs(u - v) <= abs(u) * 1e-40
+            verdicts.add(bool(is_close) or _same_number(x, y, slack))
     return verdicts
 
 
@@ -285,10 +226,8 @@ def _may_be_renamed(a: Any, b: Any, slack: Any) -> bool:
     ours, theirs = a.free_symbols - b.free_symbols, b.free_symbols - a.free_symbols
     if not theirs:
         # `5 m` against 5 may be metres, and `x + C` against x an arbitrary constant.
-        units = {s: 1 for s in ours if s.name in "msghLNJVWK"}
-        constants = {s: 0 for s in ours if s.name in "cC"}
-        dropped = a.subs(units | constants)
-        if ours and dropped.is_number and b.is_number:
+        dropped = a.subs({s: int(s.name not in "cC") for s in ours if s.name in "msghLNJVWKcC"})
+        if dropped.is_number and b.is_number:
             return _same_number(dropped, b, slack) is not False or a.is_Symbol
         return bool(ours) and (a.is_Symbol or sympy.expand(dropped - b) == 0)
     if len(ours) != len(theirs) or len(ours) > 3:
@@ -297,6 +236,36 @@ def _may_be_renamed(a: Any, b: Any, slack: Any) -> bool:
         _same_formula(a, b.xreplace(dict(zip(order, ours, strict=True))), slack) is not False
         for order in permutations(theirs)
     )
+
+
+def same_family(reference: Scalar, answer: Scalar, names: set[str]) -> bool | None:
+    """Whether two formulas run through the same functions as their arbitrary constants vary."""
+    a, b = reference.value.doit(), answer.value.doit()
+    constants = {symbol for symbol in a.free_symbols | b.free_symbols if symbol.name in names}
+    symbols = sorted((a.free_symbols | b.free_symbols) - constants, key=str)
+    ours, theirs = ([side.diff(c) for c in side.free_symbols & constants] for side in (a, b))
+    is_linear = not any(part.free_symbols & constants for part in ours + theirs)
+    if not is_linear or not symbols or a.free_symbols - constants != b.free_symbols - constants:
+        return False if is_linear and symbols and _same_value(reference, answer) is False else None
+    gap = (a - b).xreplace(dict.fromkeys(constants, sympy.S.Zero))
+    verdicts = set()
+    for start in (0.1, 2.1, -2.9):  # each stretch by itself, since a pole may lie between them
+        draw = random.Random(0)
+        points = [
+            {symbol: sympy.Float(start + 0.8 * draw.random(), 80) for symbol in symbols}
+            for _ in range(len(constants) + 3)
+        ]
+        *own, joint = (_rank(parts, points) for parts in (ours, theirs, [*ours, *theirs, gap]))
+        # Where only one side spans the other, that other has left a constant out.
+        verdicts.add((min(own) == joint or None) if max(own) == joint else False)
+    is_rounded = (reference.slack or answer.slack) and True not in verdicts
+    return None if len(verdicts) > 1 or is_rounded else verdicts.pop()
+
+
+def _rank(functions: list[Any], points: list[Point]) -> int:
+    """How many of the functions are linearly independent at the points."""
+    rows = [[f.xreplace(point).evalf(80) for point in points] for f in functions]
+    return sympy.Matrix(rows).rank(iszerofunc=lambda entry: abs(entry.evalf(80)) < 1e-45)
 
 
 def fingerprint(scalar: Scalar) -> str:

@@ -5,7 +5,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from wtv.grading.boxes import Span
-from wtv.grading.phrases import UNANSWERABLE
+from wtv.grading.closing import DISPLAY
+from wtv.grading.phrases import NO_SOLUTION, UNANSWERABLE
 
 LONGEST_LINE = 400
 MOST_PARTS = 20
@@ -60,7 +61,8 @@ CONTROL_TOKEN = re.compile(
 )
 TAKES_BACK = re.compile(
     r"\b(?:actually|oops|mistake|slip|misread|forgot|reconsider|correction|"
-    r"th(?:at|is)(?: is|'s| was) (?:wrong|incorrect|not))\b|\bno[,.!]",
+    r"(?:that|this|it)(?: is|'s| was) (?:wrong|incorrect)|th(?:at|is)(?: is|'s| was) not)"
+    r"\b|\bno[,.!]",
     re.I,
 )
 _RETRACTION = re.compile(
@@ -69,12 +71,14 @@ _RETRACTION = re.compile(
     r"let(?: me| us|'s) (?!know)\w+)\b",
     re.I,
 )
-DOUBT = re.compile(rf"{_RETRACTION.pattern}|\b(?:but|however|instead|rather|though|unless)\b", re.I)
+DOUBT = re.compile(
+    rf"{_RETRACTION.pattern}|\b(?:but|however|instead|rather|though|unless|guess|redo\w*)\b", re.I
+)
 _BEFORE_VALUE = re.compile(r"(?:[\s:>}✅]|[*_]+(?=\s))*+")
-_DISPLAY = re.compile(r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]", re.S)
+_DISPLAY = re.compile(DISPLAY, re.S)
 _FULL_STOP = (
-    r"(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[MD][rs])(?<!\bMrs)(?<!\b[A-J])(?<!\.)"
-    r"\.[*_\"”]*(?= +[^\d\s]| +\d+ [a-z]| *$)"
+    r"(?<!\b[ap]\.m)(?<!\bi\.e)(?<!\bsq)(?<!\b[MD][rs])(?<!\bMrs)(?<!\b[A-J])"
+    r"(?<!\.)\.[*_\"”]*(?= +[^\d\s]| +\d+ [a-z]| *$)"
 )
 # After a comma, these words go on with the answer. Any other starts a remark.
 _GOES_ON = "and|or|where|for|with|if|when|plus|minus|but|then|not|unless|except|provided|otherwise"
@@ -86,7 +90,15 @@ _END_OF_VALUE = re.compile(
     r"|[,;] +(?:as|which|so|i\.e\.|and (?:that|this|it|we))\b"
     r"|(?: +[-–—] +|—)(?=[a-zA-Z]{3,} )"
 )
+# `The answer is the number of lights, which is 300` describes its value first.
+_DESCRIPTION = re.compile(
+    r"(?:the|his|her|their) [^,:=.]+"
+    r"(?:, (?:which (?:is|equals|comes to)|that is,?|i\.e\.,?|namely,?|or)|[:,]) (?=\W*\d)"
+)
+_PARTS = re.compile(r"(?:\d+ [a-z ]+,? )+and \d+ [a-z ]+")
+_NAMES_AN_OPTION = re.compile(r"\([A-J]\)|(?<=\S )[B-H]\b|(?<=[a-z] )A\b")
 _LIST_ITEM = re.compile(r"(?:\d+[.)]|[-*•]) +\S")
+_CONCLUDES_NO_SOLUTION = re.compile(rf"(?<=[a-z,] )(?:{NO_SOLUTION.pattern})(?=\W*$)", re.I)
 _WORKING = re.compile(r"\d *[-+*/x×] *\$?\d[^=]*=")
 _BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*(?![\w(])")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
@@ -135,13 +147,10 @@ def last_statement(text: str) -> Statement | None:
     is_doubted = bool(_RETRACTION.search(rest) or (DOUBT.search(rest) and re.search(r"\d", rest)))
     is_own = is_announced or _OPENS_A_STATEMENT.search(_sentence_before(lead))
     is_doubted |= len(rest) > LONGEST_LINE and not is_announced
+    if re.match(r"\(?[A-J]\b(?! ?[-+=^_])", value.text) and not _NAMES_AN_OPTION.search(rest):
+        # The option's own `No.` and its reasons take nothing back.
+        is_doubted &= bool(TAKES_BACK.search(re.sub(r"^\W*No\b", "", rest)))
     return Statement(value, is_announced, not is_own, is_doubted)
-
-
-def stated(text: str) -> Span | None:
-    """The last statement's value, unless the text then takes it back."""
-    found = last_statement(text)
-    return found.value if found and not found.is_doubted else None
 
 
 def all_stated(text: str) -> list[str]:
@@ -173,7 +182,11 @@ def _value_at(text: str, position: int) -> Span | None:
     if is_first_step or _goes_on_below(text, start + len(line) + 1):
         return None
     line = CONTROL_TOKEN.split(line)[0]
+    if description := _DESCRIPTION.match(line):
+        start, line = start + description.end(), line[description.end() :]
     sentence = _END_OF_VALUE.split(line, maxsplit=1)[0]
+    if _PARTS.fullmatch(sentence):  # their total may follow
+        sentence = re.split(_FULL_STOP, line)[0]
     if sentence.count("}") > sentence.count("{"):  # the lead stood inside these braces
         sentence = sentence.rpartition("}")[0]
     return _without_emphasis(sentence, start)
@@ -190,7 +203,7 @@ def _without_emphasis(sentence: str, start: int) -> Span | None:
     value = _BOLD.sub(r"\1", sentence).strip(" *_").rstrip(".").strip(" *_")
     if len(re.findall('["“”]', value)) == 1:  # its closing quote has gone with the full stop
         value = value.lstrip('"“')
-    if not value:
+    if not value or value.endswith("="):
         return None
     decoration = len(sentence) - len(sentence.lstrip(" *_"))
     return Span(value, start + decoration, start + len(sentence))
@@ -210,7 +223,7 @@ def refusal(text: str) -> Span | None:
     """A last sentence that says, with no number, that the problem cannot be answered."""
     ending = CONTROL_TOKEN.split(text)[0].rstrip()
     sentence = re.split(r"\n|[.!?] ", ending[-LONGEST_LINE:])[-1]
-    found = UNANSWERABLE.search(sentence)
+    found = UNANSWERABLE.search(sentence) or _CONCLUDES_NO_SOLUTION.search(sentence)
     if not found or re.search(r"\d", sentence) or DOUBT.search(sentence[found.end() :]):
         return None
     if re.search(r"\bI\b", sentence):  # "I cannot tell" is about the model, not the problem

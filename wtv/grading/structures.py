@@ -6,10 +6,10 @@ from typing import Any
 
 import sympy
 
+from wtv.grading.formulas import NotUnderstood
 from wtv.grading.notation import split, squeeze, unwrap
 from wtv.grading.scalars import (
     INTEGER_NAMES,
-    NotUnderstood,
     Scalar,
     all_of,
     any_of,
@@ -36,6 +36,8 @@ def same(a: Value, b: Value) -> bool | None:
         return same(a, b.value)
     if isinstance(a, Scalar) and isinstance(b, Scalar):
         return same_scalar(a, b)
+    if isinstance(a, Scalar) and len({getattr(n, "unit", "") for n in _as_group(b).items}) > 1:
+        return None  # `4 goats and 7 hens` may be its parts, and `2 hours, or 120` says it twice
     return _same_group(_as_group(a), _as_group(b))
 
 
@@ -59,7 +61,7 @@ def _same_named(a: Named, b: Named) -> bool | None:
         ours, theirs = (re.fullmatch(r"(\w) ?[(_]([a-z])\)?", side.name) for side in (a, b))
         if ours and theirs and ours[1] == theirs[1]:  # f(x) = 2x and f(n) = 2n
             renamed = b.value.value.subs(sympy.Symbol(theirs[2]), sympy.Symbol(ours[2]))
-            return same_scalar(a.value, replace(b.value, value=renamed, other=None))
+            return same_scalar(a.value, replace(b.value, value=renamed, others=()))
         # y = 2x and f(x) = 2x, or a_n = 2n and f(n) = 2n, name one function.
         named = ours or theirs
         if named and {a.name, b.name} - {"y"} <= {match[0] for match in (ours, theirs) if match}:
@@ -103,7 +105,7 @@ def _same_group(a: Group, b: Group) -> bool | None:
         if _is_record(group) and _is_record(other):
             break
         # One tuple against a list of tuples, and x = 1, y = 2 against (1, 2).
-        nested = any(isinstance(_bare(item), Group) for item in other.items)
+        nested = any(isinstance(bare(item), Group) for item in other.items)
         if nested and other.brackets in _UNORDERED and _is_single(group):
             pair = (Group((group,), ""), other)
             return _same_members(*(pair[::-1] if flip else pair))
@@ -134,7 +136,7 @@ def _same_group(a: Group, b: Group) -> bool | None:
     return False if _same_members(a, b) is False else None
 
 
-def _bare(value: Value) -> Value:
+def bare(value: Value) -> Value:
     return value.value if isinstance(value, Named) else value
 
 
@@ -151,7 +153,7 @@ def _is_roots(group: Group) -> bool:
 
 
 def _is_single(group: Group) -> bool:
-    flat = not any(isinstance(_bare(item), Group) for item in group.items)
+    flat = not any(isinstance(bare(item), Group) for item in group.items)
     return flat and (group.brackets not in _UNORDERED or _is_record(group))
 
 

@@ -1,9 +1,10 @@
 """The words after a number: a scale such as `million`, and a unit such as `cm` or `apples`."""
 
 import re
+from fractions import Fraction
 from typing import NamedTuple
 
-from wtv.grading.notation import LETTER_UNITS, has_words
+from wtv.grading.notation import LETTER_UNITS, has_words, tidy
 
 _SCALE_WORDS = {
     12: "dozens? dutzend douzaines? docenas? 打",
@@ -22,41 +23,65 @@ _SCALES = {
     factor: re.compile(rf"(?:{'|'.join(words.split())})(?![a-zа-я])", re.I)
     for factor, words in reversed(_SCALE_WORDS.items())
 }
-_MEASURE = (
-    r"(?:(?:square|sq\.?|cubic) )?"
-    r"(?:[ckmdn]?m|kg|mg|kW|kWh|k?Hz|[kMG]B|k?Pa|k?J|eV|m[lL]|ft|in|yd|mi|lbs?|oz|mph|kph|hrs?"
-    r"|min|sec|USD|erg|mol|[sghL]|[a-zA-Z]{2,}s)"
+_SYMBOL = (
+    r"(?:[kcdmnMG]|\\mu ?)?(?:[mgsLlNJWVAKCT]|Hz|Pa|eV|mol|Wh|cal|pc|rad|\\Omega)|[kMGT][bB]"
+    r"|h|hr|min|sec|\\min|\\sec|ft|in|yd|mi|lb|oz|[mk]ph|USD|erg|atm|yr"
 )
-_MEASURES = re.compile(rf"{_MEASURE}(?: ?\^\d)?(?: ?(?:/|per) ?(?:{_MEASURE}|[a-z]+)(?:\^\d)?)?")
-# A number in one of these may equal another number in another one.
-MEASURE_WORD = re.compile(
-    r"(?:(?:second|minute|hour|day|week|month|year|cent|(?:kilo|centi|milli)?(?:met(?:er|re)|gram|"
-    r"lit(?:er|re))|mile|yard|pound|ounce)s?|feet|foot|inch(?:es)?|percent|degrees|[ckm]?m|[km]?g|"
-    r"m[lL])\b"
+_MEASURE = rf"(?:(?:square|sq\.?|cubic) )?(?:{_SYMBOL}|[a-zA-Z]{{2,}}s)(?: ?\^(?:\d|\{{-\d\}}))?"
+# Such as `m/s^2`, `erg s^{-1}` and `J/(mol \cdot K)`.
+_MEASURES = re.compile(
+    rf"{_MEASURE}(?:(?: | ?\\cdot ?| ?/ ?\(? ?){_MEASURE} ?\)?| ?(?:/|per) ?[a-z]+){{0,4}}"
 )
-# A larger unit, a smaller one that is named behind it, and how many of those it holds.
-_PARTS = (
-    ("dollar", "cent", 100),
-    ("euro", "cent", 100),
-    ("year", "month", 12),
-    ("week", "day", 7),
-    ("day", "hour", 24),
-    ("(?:hour|hr)", "min(?:ute)?", 60),
-    ("min(?:ute)?", "sec(?:ond)?", 60),
-    ("(?:f[eo][eo]t|ft)", "inch(?:e)?", 12),
-    ("(?:pound|lb)", "(?:ounce|oz)", 16),
-    ("met(?:er|re)", "centimet(?:er|re)", 100),
+# Without a word among them, only these are no product of letters.
+_SHORT_MEASURE = re.compile(
+    r"(?:[ckmdn]m|kg|mg|kW|kWh|k?Hz|[kMG]B|k?Pa|kJ|eV|m[lL]|ft|yd|mi|lb|oz|[mk]ph|hr|\\min)s?"
+    r"(?![a-zA-Z])|sq"
 )
-_GAP = r"(?:\\text|\\[ ,]|[ ,{}]|and)*"  # it may be LaTeX
-_IN_TWO_UNITS = {
-    re.compile(
-        rf"(?<![\d.,/])(?P<large>\d{{1,9}}){_GAP}{large}s?{_GAP}"
-        rf"(?P<small>\d{{1,9}}){_GAP}{small}s?\b\}}?"
-    ): factor
-    for large, small, factor in _PARTS
+_AMOUNT = re.compile(r"(?P<number>-?[\d.,]*\d(?: ?\\cdot ?10\^(?:\d|\{-?\d+\}))?) ?(?P<unit>.*)")
+_ASKED = re.compile(r"[Hh]ow many ((?:[a-z]+ ?){1,3})|\bin ([a-z]+s)\b(?=[^.?]*[.?]?\W*$)")
+_NUMBER = re.compile(
+    r"[\s$\\]*-?[$\\]*(?:\d+(?:(?:,|\{,\}|,\\!)\d{3})*(?:\.\d+)?(?:/\d+)?|[dt]?frac\{\d+\}\{\d+\})"
+    r"(?: ?\\?%|\^\{?\\circ\}?| \(?[a-z]{2,}\)?| ?\\text\{ ?[a-z ]+\})?[\s$]*"
+)
+# A row for each kind of quantity: its units' names, without a plural's s, and their sizes.
+_KINDS = (
+    "cent=1 USD|dollar=100 euro=100",
+    "s|sec|second=1 min|minute=60 h|hr|hour=3600 day=86400 week=604800",
+    "month=1 year=12",
+    "mm|millimeter=1 cm|centimeter=10 m|meter=1000 km|kilometer=1000000",
+    "in|inch|inche=1 ft|foot|feet=12 yd|yard=36 mi|mile=63360",
+    "mg|milligram=1 g|gram=1000 kg|kilogram=1000000",
+    "oz|ounce=1 lb|pound=16",
+    "mL|ml|milliliter=1 L|liter=1000",
+)
+
+
+class _Unit(NamedTuple):
+    symbol: str
+    kind: str
+    size: int
+
+
+_UNITS = {
+    spelling + plural: _Unit(names.split("|")[0], kind, int(size))
+    for kind in _KINDS
+    for names, size in re.findall(r"(\S+)=(\d+)", kind)
+    for name in names.split("|")
+    for spelling in (name, name.replace("ter", "tre"))
+    for plural in (("", "s") if len(name) > 1 else ("",))
 }
-_NUMBER_THEN_WORDS = re.compile(r"(?P<number>.*?[\d})!]|.*\\pi)(?P<gap> ?)(?P<words>[^\W\d_].*)")
+_NAME = rf"(?:{'|'.join(name for name in _UNITS if name != 'in')})\b"
+# A number in one of these may equal another number in another one.
+MEASURE_WORD = re.compile(rf"{_NAME}|percent\b|degrees\b")
+_GAP = r"(?:\\text|\\[ ,]|[ ,{}]|and)*"  # it may be LaTeX
+_IN_TWO_UNITS = re.compile(
+    rf"(?<![\d.,/])(\d{{1,9}}){_GAP}({_NAME}){_GAP}(\d{{1,9}}){_GAP}({_NAME})\}}?"
+)
+_NUMBER_THEN_WORDS = re.compile(
+    r"(?P<number>.*?[\d})!]|.*\\pi)(?P<gap> ?)(?P<words>(?:[^\W\d_]|\\(?:mu|Omega|min)\b).*)"
+)
 _MOST_WORDS = 4
+_LONGEST_AMOUNT = 100
 # These change what the number before them says.
 QUALIFIER = re.compile(
     r"\b(?:or|and|not|no|if|when|unless|is|are|more|less|fewer|least|most|than|over|under|above|"
@@ -67,14 +92,6 @@ QUALIFIER = re.compile(
     r"|[或半成折倍分之以多余十]",
     re.I,
 )
-_SHORT_NAMES = (
-    "metre:m centimeter:cm centimetre:cm kilometer:km kilometre:km millimeter:mm kilogram:kg "
-    "litre:L hr:h minute:min sec:s feet:ft foot:ft inch:in inche:in yard:yd mile:mi pound:lb lb:lb "
-    "ounce:oz dollar:USD"
-)
-# Each name is without its plural's s.
-_UNIT_NAMES = {name.removesuffix("s"): letter for letter, name in LETTER_UNITS.items()}
-_UNIT_NAMES |= dict(pair.split(":") for pair in _SHORT_NAMES.split())
 
 
 def measured(text: str) -> tuple[str, int, str] | None:
@@ -88,31 +105,64 @@ def measured(text: str) -> tuple[str, int, str] | None:
     return found["number"], scale, _one_spelling(words)
 
 
-class TwoUnits(NamedTuple):
-    """One quantity in two units, such as `2 hours and 30 minutes`."""
-
-    start: int
-    end: int
-    total: int  # in the smaller unit
-    factor: int
-
-
-def in_two_units(text: str) -> list[TwoUnits]:
+def in_two_units(text: str) -> list[re.Match[str]]:
+    """The quantities in two units, such as `2 hours and 30 minutes`."""
     return [
-        TwoUnits(*found.span(), int(found["large"]) * factor + int(found["small"]), factor)
-        for form, factor in _IN_TWO_UNITS.items()
-        for found in form.finditer(text)
-        if 0 < int(found["small"]) < factor  # `2 hours, 120 minutes` says one thing twice
+        found
+        for found in _IN_TWO_UNITS.finditer(text)
+        if 0 < int(found[3]) < _ratio(found[2], found[4])  # `2 hours, 120 minutes` is said twice
     ]
 
 
-def in_one_unit(text: str, reference: str) -> str:
-    """`2 hours and 30 minutes` is 150 beside a whole number, and 150/60 beside any other."""
+def _ratio(unit: str, other: str) -> Fraction:
+    """How many of the other unit one unit holds, or 0 if they measure different things."""
+    a, b = _UNITS.get(unit), _UNITS.get(other)
+    return Fraction(a.size, b.size) if a and b and a.kind == b.kind else Fraction(0)
+
+
+def is_number(reference: str) -> bool:
+    """Whether a reference is one plain number or fraction, with or without a unit."""
+    return _NUMBER.fullmatch(reference) is not None
+
+
+def asked(problem: str) -> set[str]:
+    """What the problem wants counted, or the unit that it wants."""
+    found = _ASKED.findall(problem[-400:])
+    return {word for groups in found[-2:] for word in " ".join(groups).split()}
+
+
+def in_one_unit(text: str, reference: str, problem: str) -> str:
+    """An answer to a reference that is a number, in the unit of the reference or the problem.
+
+    `2 hours and 30 minutes` is 150 beside a whole number, and 150/60 beside any other.
+    """
+    if text == reference or text.isdigit() or len(text) > _LONGEST_AMOUNT:
+        return text
     for found in in_two_units(text):
-        if (found.start, found.end) == (0, len(text)):
-            is_whole = not re.search(r"\.\d*[1-9]|/|frac", reference)
-            return str(found.total) if is_whole else f"{found.total}/{found.factor}"
+        if found[0] == text:
+            factor = _ratio(found[2], found[4])
+            total = int(found[1]) * factor + int(found[3])
+            return f"{total}/{factor}" if re.search(r"\.\d*[1-9]|/|frac", reference) else str(total)
+    amount, wanted = _AMOUNT.fullmatch(tidy(text)), _AMOUNT.fullmatch(tidy(reference))
+    if not amount:
+        return text
+    number, unit = amount["number"], amount["unit"] or _currency(text)
+    units = {wanted and wanted["unit"] or _currency(reference)} - {""} or asked(problem)
+    ratios = {_ratio(unit, word) for word in units - {"in", "second"}} - {0}
+    if len(ratios) == 1 and ratios != {1}:
+        return f"{number.replace(',', '')} \\cdot {ratios.pop()}"
+    if unit == "dollars" and number.replace(".", "").lstrip("0") == reference != number:
+        return f"{number} dollars"  # the reference may be in cents
+    if problem and _MEASURES.fullmatch(unit) and not (has_words(unit) or is_unit(unit)):
+        # The g of `1300g` is a unit, unless the problem has a variable of that name.
+        variables = re.findall(r"(?<![\w\\'/])(?<!\d )(?<!\bin )[a-zA-Z](?![a-zA-Z])", problem)
+        if not set(re.findall("[a-zA-Z]", unit)) <= set(variables):
+            return f"{number} {LETTER_UNITS.get(unit, 'units')}"
     return text
+
+
+def _currency(text: str) -> str:
+    return "dollars" if "\\$" in text or text.count("$") == 1 else ""
 
 
 def _scale(words: str) -> tuple[int, str]:
@@ -140,18 +190,16 @@ def is_unit(words: str, is_apart: bool = True) -> bool:
         return False
     if QUALIFIER.search(words.replace("分钟", "")) or has_scale(words):
         return False
-    if _MEASURES.fullmatch(words) and (has_words(words) or not _is_product(words, is_apart)):
+    is_plural = is_apart and re.fullmatch("[a-zA-Z]{2,}s", words)  # `2 CDs`, but not `2qrs`
+    if _MEASURES.fullmatch(words) and (
+        has_words(words) or is_plural or _SHORT_MEASURE.match(words)
+    ):
         return True
     parts = words.split()
     is_spelled_out = not re.search(r"[\d\\^_(){}\[\]=+<>|,:/*!-]", words)
     if not is_spelled_out or len(parts) > _MOST_WORDS or any(map(_is_variable, parts)):
         return False
     return has_words(words) and (is_apart or not words.isascii())
-
-
-def _is_product(words: str, is_apart: bool) -> bool:
-    """`2qrs` multiplies letters, while `2 CDs` and `2lbs` count things."""
-    return not is_apart and bool(re.fullmatch(r"(?!lbs|hrs)[a-zA-Z]{2}s", words))
 
 
 def _is_variable(word: str) -> bool:
@@ -161,7 +209,7 @@ def _is_variable(word: str) -> bool:
 
 def _one_spelling(unit: str) -> str:
     """`square meters` and `m^2` are one unit."""
-    unit = re.sub(r"\w+", lambda word: _UNIT_NAMES.get(word[0].removesuffix("s"), word[0]), unit)
+    unit = re.sub(rf"\b{_NAME}", lambda name: _UNITS[name[0]].symbol, unit)
     unit = re.sub(r"^cubic (\w+)", r"\1^3", unit)
     unit = re.sub(r"^(?:square|sq\.?) (\w+)", r"\1^2", unit)
-    return unit.replace(" per ", "/").replace(" ", "")
+    return unit.replace(" per ", "/").replace(" ", "").replace("\\", "")

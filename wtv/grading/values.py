@@ -7,17 +7,26 @@ from typing import Any
 
 import sympy
 
-from wtv.grading.notation import has_words, split, unwrap
-from wtv.grading.scalars import NotUnderstood, Scalar, read_scalar
+from wtv.grading.formulas import NotUnderstood
+from wtv.grading.notation import END, has_words, split, unwrap
+from wtv.grading.scalars import Scalar, read_scalar
+from wtv.grading.units import has_scale
 
-_END = r"(?![a-zA-Z])"
 _LIST = r"[,;] ?(?:(?:and|or)\b)?|\b(?:and|or)\b"
-_ORDER = rf"<|>|\\[lgn]e{_END}"
+_ORDER = rf"<|>|\\[lgn]e{END}"
 _LETTER = (
     r"(?:[a-zA-Z]|\\(?!pi|infty|sqrt|frac|sin|cos|tan|log|ln)[a-zA-Z]+)(?:_(?:\w|\{[^{}]*\}))?"
 )
 _NAME = re.compile(rf"(?:\\(?:angle|triangle) ?)?(?:[A-Z]{{2,4}}|{_LETTER})(?: ?\([\w, ]+\))?")
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}(.*)\\end\{\1\}")
+_LABEL = r"(?P<label>\\(?:min|max)(?: [a-z]+)*|[a-zA-Z][a-zA-Z' ]*[a-z])"
+_LABELLED = [
+    re.compile(rf"{_LABEL} ?(?::|=| is |(?<=imum) ) ?(?P<value>.+)"),
+    re.compile(rf"(?P<value>[^()]*[\d}}]) \( ?{_LABEL} ?\)"),
+]
+_HEDGES = re.compile(
+    r"\b(?:not?|than|at|or|if|when|unless|about|base|mod|where|it|there|guess)\b", re.I
+)
 MOST_SIGNS = 4
 
 
@@ -75,7 +84,7 @@ def read(text: str) -> Value:
 def _signs(text: str) -> list[str]:
     """Each choice of signs for ±. Signs are independent unless a ∓ ties them together."""
     inside = unwrap(text)
-    pieces = re.split(rf"\\(pm|mp){_END}", text)
+    pieces = re.split(rf"\\(pm|mp){END}", text)
     marks = pieces[1::2]
     if not marks or (inside and inside[0] == "{}") or re.search(r"(?:=|\\in) ?\\\{", text):
         return [text]
@@ -95,15 +104,18 @@ def _signs(text: str) -> list[str]:
 def _item(text: str) -> Value:
     if not text:
         raise NotUnderstood
-    parts, operators = split(text, rf"\\(?:cup|cap|setminus){_END}|(?<=[}})\]]) ?- ?(?=\\\{{)")
-    member = split(text, rf"\\in{_END}")[0]
+    labelled = next(filter(None, (form.fullmatch(text) for form in _LABELLED)), None)
+    if labelled and _is_label(labelled["label"]):
+        return Named(labelled["label"], _item(labelled["value"]))
+    parts, operators = split(text, rf"\\(?:cup|cap|setminus){END}|(?<=[}})\]]) ?- ?(?=\\\{{)")
+    member = split(text, rf"\\in{END}")[0]
     if len(member) == 2 and _is_name(member[0]):
         value = _item(member[1])
         interval = isinstance(value, Group) and value.brackets != "{}"
         return Named(member[0], as_region(value) if interval else value)
     if len(split(text, _ORDER)[0]) > 1 and not operators:
         return _inequality(text)
-    if len(split(text, rf"=|\\approx{_END}")[0]) > 1:
+    if len(split(text, rf"=|\\approx{END}")[0]) > 1:
         return _equation(text)
     if operators:
         return _combined([as_region(_item(part)) for part in parts], operators)
@@ -147,19 +159,26 @@ def _is_name(text: str) -> bool:
     return all(map(_NAME.fullmatch, split(inside[1], ",")[0] if inside else [text]))
 
 
+def _is_label(text: str) -> bool:
+    """Words that name a value, as in `Area = 5`, `Ben: 10` and `3 (minimum)`."""
+    is_name = has_words(text) or re.fullmatch(r"[A-Z][a-z]|\\m..", text)
+    return bool(is_name) and not _HEDGES.search(text) and not has_scale(text)
+
+
 def _equation(text: str) -> Value:
-    sides, signs = split(text, rf"=|\\approx{_END}")
+    sides, signs = split(text, rf"=|\\approx{END}")
     if not sides[0]:
         sides, signs = sides[1:], signs[1:]
-    label = has_words(sides[0]) and re.fullmatch(r"[a-zA-Z]+", sides[0])  # Area = 5
     names = [side for side in sides[:-1] if _is_name(side)]
-    if label or (names and names[0] == sides[0]):
+    if names and names[0] == sides[0]:
         value = _most_exact([side for side in sides[1:] if side not in names])
         if len(names) > 1 and isinstance(value, Scalar):  # x = y = 1
             return Group(tuple(Named(name, value) for name in names), "")
         return Named(sides[0], value)
     left = read_scalar(sides[0])
-    if not left.value.free_symbols and not read_scalar(sides[-1]).value.free_symbols:
+    right = read_scalar(sides[-1]).value
+    is_identity = (left.value - right).doit().expand() == 0  # x^2 - 1 = (x - 1)(x + 1)
+    if is_identity or not (left.value.free_symbols or right.free_symbols):
         return _most_exact(sides)
     if signs == [r"\approx"] or len(sides) == 1:
         return left

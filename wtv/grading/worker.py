@@ -44,7 +44,7 @@ def main(seconds: float, memory: int) -> None:
     logging.disable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    compare(r"\frac{x^2}{2} + \sqrt{8}", r"2\sqrt{2} + 0.5x^{2}")  # the parser's first use is slow
+    compare(r"\frac{x^2}{2} + \sqrt{8}", r"2\sqrt{2} + 0.5x^{2}")  # SymPy's first use is slow
     while True:
         if os.fork() == 0:
             try:
