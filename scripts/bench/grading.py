@@ -42,7 +42,7 @@ GRADERS: dict[str, Grader] = {"wtv": by_rules, "math-verify": by_math_verify}
 
 
 def hardverify(path: str) -> None:
-    """The rules were written with the odd lines (1, 3, ...) in view, and the even ones unseen."""
+    """The rules were written from the odd lines (1, 3, ...), and not from the even ones."""
     records = []
     for column, kind in (("fn_output", "equivalent"), ("tn_output", "wrong")):
         answers = read_answers(path, {"model_answer": column}).answers

@@ -1,12 +1,12 @@
 import json
 import re
 from collections import Counter
-from fractions import Fraction
-from random import Random
+from pathlib import Path
 
 import psutil
 import pytest
 
+from scripts.bench import respellings
 from wtv.grading import pool
 from wtv.grading.final import answer_start, find_final, run_on_start
 from wtv.grading.rules import Attempt, Rules
@@ -43,6 +43,7 @@ B | (B) | \text{(B)}
 \frac{7}{2} | 3,5 | 3 1/2 | 3.5 \text{ m} | \textbf{(C)}\ 3.5 | 3^\circ 30'
 \frac{1}{6} | 0.1\overline{6}
 -\frac{1}{3} | -0.\overline{3}
+5 \text{ cm} | 50 \text{ mm}
 5 \text{ square meters} | 5\,\mathrm{m}^2
 x = k\pi | n\pi | x = n\pi, n \in \mathbb{Z} | \pi k \text{ for some integer } k
 f(x) = ax + b | f(x) = cx + d \text{ where } c, d \text{ are constants} | y = ax+b
@@ -86,6 +87,7 @@ A | B | (B) 12
 1:2:3 | 1:2:4
 f(x) = 2x | f(x) = 3x \text{ for all } x
 2,5 | 2,6 | 2.7
+5 \text{ cm} | 5 \text{ km}
 52_8 | 53_{8}
 \frac{1}{2^{20} | 2^{-21}
 30^\circ | \frac{\pi}{3} | 60
@@ -101,7 +103,7 @@ UNDECIDED = r"""
 no | on
 odd | even
 5 | 5 \text{ million} | 5 \text{ or more} | \text{not } 5 | 5 m | n \ge 5 | 5_{8} | \frac{1}{0} | x
-5 \text{ cm} | 5 \text{ km} | 50 \text{ mm} | 50
+5 \text{ cm} | 5 \text{ inches} | 50
 2m | 2n
 f(x) = x + c | f(x) = x - c
 x = 2k+1, k \in \mathbb{Z} | 2k-1 | 2k+1 \text{ for any real } k
@@ -112,6 +114,12 @@ n \ge 2 | n > 1
 t < \frac{1}{2} | (0, 1/2)
 1, 2, \ldots, 9 | 1, 2, 9
 (1, 2) | \{1, 2\} | 2, 1
+\sin\frac{x}{2} | \sin x/2
+x\ln 2 | \ln 2 x
+\sin((n+1)x) | \sin(n+1)x
+\frac{4}{3}\pi r^3 | 4/3\pi r^3
+2x | x2
+64 | 2^3^2
 0.5 | 0.5\%
 15 | 15 \pmod{4} | 5!! | 1 5
 """
@@ -146,28 +154,41 @@ def test_verdicts(rules, table, expected):
 
 
 @pytest.mark.slow
-def test_arithmetic_agrees_with_fractions(rules):
-    draw = Random(0)
+def test_a_respelling_is_never_false_and_a_change_is_never_true(rules):
+    counts, wrong = respellings.graded(rules, respellings.cases(100))
+    assert wrong == []
+    assert counts[True, True] >= 95 and counts[False, False] >= 90
 
-    def expression(depth):
-        if depth == 0:
-            number = draw.randint(1, 12)
-            return str(number), Fraction(number)
-        (left, x), (right, y) = expression(depth - 1), expression(draw.randrange(depth))
-        forms = [
-            (f"{left} + {right}", x + y),
-            (f"{left} - ({right})", x - y),
-            (f"({left})({right})", x * y),
-            (f"3({left})", 3 * x),
-            (rf"2\left({left}\right)^2", 2 * x**2),
-            (rf"({left}) \times ({right})", x * y),
-            *([(rf"\frac{{{left}}}{{{right}}}", x / y)] if y else []),
-        ]
-        return draw.choice(forms)
 
-    drawn = [expression(draw.randint(1, 3)) for _ in range(60)]
-    assert set(verdicts(rules, [(str(value), text) for text, value in drawn])) == {True}
-    assert set(verdicts(rules, [(str(value + 1), text) for text, value in drawn])) == {False}
+NOTATION = [
+    json.loads(line)
+    for line in (Path(__file__).parents[1] / "cases/grading_notation.jsonl")
+    .read_bytes()
+    .splitlines()
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", dict.fromkeys(case["kind"] for case in NOTATION))
+def test_notation(rules, kind):
+    cases = [case for case in NOTATION if case["kind"] == kind]
+    found = rules.grade([Attempt(c["answer"], c["model_generation"], c["problem"]) for c in cases])
+    assert [verdict.correct for verdict in found] == [case["want"] for case in cases]
+
+
+@pytest.mark.slow
+def test_a_value_in_the_wrong_form_has_its_reason_and_its_own_vote(rules):
+    problem = "Write 18/24 in lowest terms."
+    answers = ["3/4", "18/24", "9/12", "0.75"]
+    attempts = [Attempt(r"\frac{3}{4}", rf"\boxed{{{text}}}", problem) for text in answers]
+    found = rules.grade(attempts)
+    assert [(verdict.correct, verdict.reason) for verdict in found] == [
+        (True, "equal"),
+        (False, "task handed back"),
+        (False, "wrong form"),
+        (None, "other form"),
+    ]
+    assert len(set(rules.votes(attempts, found)[:3])) == 3
 
 
 @pytest.mark.parametrize(
@@ -186,6 +207,8 @@ def test_arithmetic_agrees_with_fractions(rules):
         ("The answer is 7.\nBut let me check 8", None),
         ("We get 3 and then 4", None),
         ("42", "42"),
+        (r"70+420=490. The answer is \boxed{}.", "490"),
+        (r"One guess is \boxed{13}. On second thought, the answer is \boxed{}.", None),
     ],
 )
 def test_final_answer(generation, expected):
@@ -204,6 +227,7 @@ def test_final_answer(generation, expected):
         "### Final Answer\n\n^24",
         r"So $\boxed ^6$.",
         " ^42",
+        r"Use \boxed{}. 70+420=^490. The answer is \boxed{}.",
     ],
 )
 def test_where_the_answer_starts(marked):
