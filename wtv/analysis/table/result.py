@@ -48,7 +48,7 @@ class Table(Result):
         if "originals" in set(records.get("group", ())):
             notes.append("Answers to variants are left out.")
         if where:
-            notes.append(f"Only answers with {where} count. Verdicts are about all problems.")
+            notes.append(f"Accuracies count only the answers with {where}.")
         if any("†" in cell for panel in _panels(table).values() for cell in panel.to_numpy().flat):
             notes.append(
                 "† Answers that were cut off, have no verdict or are missing could move this "
