@@ -35,6 +35,13 @@ ROWS = [
 ]
 
 
+def test_a_selection_of_variants_keeps_the_originals():
+    by_kind = wtv.brittleness(ROWS, where="perturbation_type=names").table
+    assert by_kind[["kind", "problems"]].to_numpy().tolist()[1:] == [["names", 5]]
+    by_problem = wtv.brittleness(ROWS, where={"original_question": ["b", "d"]}).places
+    assert by_problem.place.tolist() == [b.BRITTLE, b.CHANGED]
+
+
 def test_places_drop_and_limem():
     found = brittleness([ROWS])
     expected = [b.UNSOLVED, b.BRITTLE, b.FAILS_CHANGED, b.CHANGED, b.UNTESTED, b.UNTESTED]

@@ -3,9 +3,12 @@
 import re
 import shlex
 
+import numpy as np
 import pandas as pd
 import pytest
 
+import wtv
+from wtv.cli.main import main
 from wtv.errors import WtvError
 from wtv.io.export import write_table
 from wtv.problems.read import read_problems
@@ -87,6 +90,42 @@ DAMAGED = {
 def test_the_hint_at_a_damaged_row_reads_the_rest(tmp_path, name):
     (tmp_path / name).write_text(DAMAGED[name])
     assert following_the_hints(tmp_path / name).texts == ["One?", "Two?"]
+
+
+def test_every_command_that_reads_problems_takes_it():
+    options = {name: {o.name for o in each.params} for name, each in main.commands.items()}
+    lacking = {name for name, own in options.items() if "column" in own and "where" not in own}
+    assert lacking <= {"audit", "memorization", "study", "steer"}
+
+
+def test_dumps_hold_the_selected_problems(llama, out, tmp_path):
+    wtv.extract(ROWS, model=llama, out=out, where="year=2024", layers="0")
+    np.save(tmp_path / "a.npy", np.eye(2))
+    imported = wtv.import_vectors(
+        tmp_path / "a.npy", problems=ROWS, out=tmp_path / "a.h5", where="year=2024"
+    )
+    for path in (out, imported):
+        with wtv.open(path) as dump:
+            kept = dump.problems[["problem", "problem_key"]]
+            assert kept.to_numpy().tolist() == [["1?", 1], ["2?", 2]]
+
+
+def test_a_graded_selection_lacks_only_its_own_answers(tmp_path):
+    plan = {"answer": "1", "model_generation": "1", "planned_problems": 4, "planned_samples": 2}
+    rows = [
+        row | plan | {"problem_index": index, "sample": sample}
+        for index, row in enumerate(ROWS)
+        for sample in range(2)
+    ]
+    stopped, graded = tmp_path / "stopped.jsonl", tmp_path / "graded.jsonl"
+    write_table(pd.DataFrame(rows[:5] + rows[6:7]), stopped)
+    with stopped.open("a") as file:
+        file.write('{"prob\n{"problem": \n')
+    where = ["line!=7", "line!=8", "year=2024"]
+    counts = wtv.grade(stopped, out=graded, where=where)
+    assert (counts["correct"], counts["missing"]) == (3, 1)
+    for table in (wtv.accuracy(graded), wtv.accuracy(stopped, where=where)):
+        assert table.loc[0, ["n", "missing"]].tolist() == [3, 1]
 
 
 def test_real_files(shared):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from math import isnan
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import pandas as pd
 
 from wtv.analysis import places as p
 from wtv.analysis.result import Outputs, Result
-from wtv.analysis.runs import Graded, Run, read_runs, with_distinct_names
+from wtv.analysis.runs import Graded, Run, read_runs, selected_answers, with_distinct_names
 from wtv.analysis.tally import ATTEMPTED, MUCH_OPEN, OPEN, Estimate, Scores, mean, open_causes
 from wtv.analysis.wording import change_span, counted
 from wtv.answers.answer import Outcome, Record
@@ -25,6 +26,7 @@ from wtv.intervals import paired, share
 from wtv.io.files import PathLike
 from wtv.io.guard import guarded
 from wtv.labels.joining import match_texts
+from wtv.problems.selection import Where
 from wtv.problems.variants import ORIGINAL, OTHER_METHOD
 
 if TYPE_CHECKING:
@@ -88,6 +90,7 @@ def brittleness(
     graded: Graded,
     *,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     out: PathLike | None = None,
     plot: PathLike | None = None,
     overwrite: bool = False,
@@ -98,7 +101,7 @@ def brittleness(
     Models after the first get their paired differences from it. `out` receives the places.
     """
     outputs = Outputs(plot, out, overwrite)
-    found = measure_brittleness(graded, column)
+    found = measure_brittleness(graded, column, where)
     if found.table.empty:
         if copies := [each for each in found.findings if "equal a problem of the set" in each]:
             raise WtvError(f"No variant is new. {copies[0]}")
@@ -111,10 +114,11 @@ def brittleness(
 
 
 def measure_brittleness(
-    graded: Graded, column: Sequence[str] | Mapping[str, str] = ()
+    graded: Graded, column: Sequence[str] | Mapping[str, str] = (), where: Where = ()
 ) -> Brittleness:
     """Like `brittleness`, but problems without any variant give an empty table and no error."""
-    parts = _by_model(read_runs(graded, column), given_roles(column))
+    parts = _by_model(read_runs(graded, column, where), given_roles(column))
+    parts = _selected(parts, where) if where else parts
     with Rules() as rules:
         models = [_measured(run, rows, rules) for run, rows in parts]
     records = [_record(model, kind, models[0]) for model in models for kind in model.kinds]
@@ -137,6 +141,23 @@ def _by_model(runs: list[Run], given: Mapping[str, str]) -> list[tuple[Run, pd.D
     merged = [_merged([runs[at] for at in own]) for own in groups.values()]
     tables = [pd.concat([rows[at] for at in own], ignore_index=True) for own in groups.values()]
     return list(zip(with_distinct_names(merged), tables, strict=True))
+
+
+def _selected(
+    parts: list[tuple[Run, pd.DataFrame]], where: Where
+) -> list[tuple[Run, pd.DataFrame]]:
+    """The rows that --where takes. Where those are all variants, the originals stay as well."""
+    runs = [run for run, _ in parts]
+    masks = selected_answers(runs, [[each.record for each in run.answers] for run in runs], where)
+    selected = []
+    for (run, rows), is_kept in zip(parts, masks, strict=True):
+        attempts = np.flatnonzero([answer.outcome.is_attempt for answer in run.answers])
+        originals = attempts[rows["kind"] == ORIGINAL]
+        if is_kept.any():
+            is_kept[originals] |= not is_kept[originals].any()
+            answers = list(compress(run.answers, is_kept))
+            selected.append((replace(run, answers=answers), rows[is_kept[attempts]]))
+    return selected
 
 
 def _owners(runs: list[Run], rows: list[pd.DataFrame]) -> list[object]:

@@ -17,12 +17,13 @@ from wtv.answers.answer import Answer
 from wtv.answers.grades import grade_by_rules
 from wtv.answers.read import AnswerFile, read_answers
 from wtv.answers.records import as_columns
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.labels.families import is_link, joint_families
 from wtv.problems.derive import unpacked
 from wtv.problems.hints import likely_verdicts, option
 from wtv.problems.names import role_of, same
+from wtv.problems.selection import Where, selected_records
 from wtv.problems.table import KIND, Problems
 from wtv.store.origin import Origin
 
@@ -61,14 +62,25 @@ class Run:
         return Origin(f"the answers of {self.name}", self.model or self.name, weights)
 
 
-def read_runs(graded: Graded, column: Sequence[str] | Mapping[str, str]) -> list[Run]:
+def read_runs(
+    graded: Graded, column: Sequence[str] | Mapping[str, str], where: Where | None = None
+) -> list[Run]:
     """The runs of every file. A file without verdicts is graded by the rules."""
     runs = []
     for name, source in _sources(graded):
-        runs += _runs_in(_with_verdicts(read_answers(source, column)), name)
+        runs += _runs_in(_with_verdicts(read_answers(source, column, where)), name)
     if not runs:
         raise WtvError("Give at least one graded file.")
     return runs
+
+
+def selected_answers(
+    runs: Sequence[Run], records: Sequence[Sequence[Mapping[str, Any]]], where: Where
+) -> list[np.ndarray]:
+    """For each run, (answers,) bool: which of its `records` --where takes."""
+    source = listing(dict.fromkeys(run.source for run in runs), 2)
+    is_kept = selected_records([record for own in records for record in own], where, source)
+    return np.split(is_kept, np.cumsum(list(map(len, records)))[:-1])
 
 
 def _sources(graded: Any) -> list[tuple[str | None, Source]]:

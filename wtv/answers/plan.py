@@ -1,6 +1,6 @@
 """Which rows of a run of `wtv solve` count, and which answers it still lacks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, repeat
@@ -82,6 +82,17 @@ def missing_answers(answers: Sequence[Answer], guess_plan: bool) -> list[Answer]
             f"columns {columns.PLANNED_PROBLEMS} and {columns.PLANNED_SAMPLES}."
         )
     return missing
+
+
+def as_whole_run(answers: Sequence[Answer]) -> list[Answer]:
+    """Some of a run's answers, under a plan of their problems alone, so that none seems to lack."""
+    problems = Counter(model for model, _ in {(answer.model, answer.key) for answer in answers})
+    return [
+        replace(answer, record={**answer.record, columns.PLANNED_PROBLEMS: problems[answer.model]})
+        if columns.PROBLEM_INDEX in answer.record
+        else answer
+        for answer in answers
+    ]
 
 
 def _lacking(answers: list[Answer], guess_plan: bool) -> Iterator[Answer]:

@@ -4,17 +4,18 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 from wtv.answers import columns
 from wtv.answers.answer import Answer, Record
 from wtv.answers.layouts import Rearranged, in_own_spelling, one_response_a_row, rearrange
-from wtv.answers.plan import current, missing_answers
+from wtv.answers.plan import as_whole_run, current, missing_answers
 from wtv.answers.records import as_records, step_aside, with_fields
 from wtv.answers.stored import stored_verdicts
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
-from wtv.io.raw import RawTable
+from wtv.io.raw import DamagedRow, RawTable
 from wtv.options import as_list
 from wtv.problems import hints
 from wtv.problems.derive import Choice, unwrapped
@@ -23,6 +24,13 @@ from wtv.problems.keys import assign_keys
 from wtv.problems.loading import read_raw
 from wtv.problems.names import ROLES, key, role_of
 from wtv.problems.roles import assign_roles, given_column, is_a_run
+from wtv.problems.selection import (
+    LEFT_OUT_LINES,
+    Where,
+    parse_where,
+    selected_records,
+    with_way_around,
+)
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +49,18 @@ class AnswerFile:
     tool: str | None = None  # whose layout it has
     advice: str = ""  # the options that would name what it lacks for grading
 
+    def selected(self, where: Where) -> "AnswerFile":
+        """The answers that `where` takes, as if no other problem had been planned."""
+        everything = [*self.answers, *self.missing]
+        is_kept = selected_records([answer.record for answer in everything], where, self.source)
+        if is_kept.all():
+            return self
+        kept = as_whole_run(list(compress(everything, is_kept)))
+        answers = [answer for answer in kept if not answer.is_missing]
+        if not answers:
+            raise WtvError(f"{self.source} has no answer yet to the problems of --where.")
+        return replace(self, answers=answers, missing=kept[len(answers) :])
+
     def require_gradable(self) -> None:
         if not self.has_generations and self.tool:
             raise WtvError(
@@ -56,10 +76,18 @@ class AnswerFile:
             )
 
 
-def read_answers(source: Source, column: Sequence[str] | Mapping[str, str] = ()) -> AnswerFile:
-    """Read a file of `wtv solve` or `wtv grade`, another tool's, or any table."""
-    given = given_roles(column)
-    raw = read_raw(source, given.values())
+def read_answers(
+    source: Source, column: Sequence[str] | Mapping[str, str] = (), where: Where | None = None
+) -> AnswerFile:
+    """Read a file of `wtv solve` or `wtv grade`, another tool's, or any table.
+
+    Of `where`, only the lines to leave out apply here, since labels may bring further columns.
+    """
+    given, skipped = given_roles(column), parse_where(where or ()).get(LEFT_OUT_LINES, [])
+    try:
+        raw = read_raw(source, given.values(), skipped=skipped)
+    except DamagedRow as error:
+        raise error if where is None else with_way_around(error) from None
     return answers_in(raw, given, is_file=isinstance(source, str | os.PathLike))
 
 

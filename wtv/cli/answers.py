@@ -13,6 +13,7 @@ from wtv.cli.common import (
     template_args_option,
 )
 from wtv.cli.running import POSITIVE, SECONDS, generation_options, gpus_option, resumable
+from wtv.cli.selection import where_option
 
 _column_option = click.option(
     "--column",
@@ -26,6 +27,7 @@ _column_option = click.option(
 @click.argument("answers")
 @click.option("--out", required=True, metavar="GRADED.jsonl", help="JSONL, CSV or Parquet.")
 @_column_option
+@where_option
 @click.option("--time-limit", type=SECONDS, default=5, help="CPU seconds for one answer.")
 @click.option("--workers", type=POSITIVE, help="Processes for the rules.  [default: one a core]")
 @click.option("--judge", metavar="NAME", help="A model that decides what the rules leave open.")

@@ -17,6 +17,7 @@ from wtv.cli.common import (
     worker_options,
 )
 from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
+from wtv.cli.selection import where_option
 
 
 @command()
@@ -35,6 +36,7 @@ from wtv.cli.running import POSITIVE, endpoint_options, resumable, same_command
 @prompt_options
 @template_args_option
 @input_options
+@where_option
 @shuffle_option
 @click.option("--window", type=POSITIVE, help="Cut a text corpus into windows of N tokens.")
 @click.option("--max-tokens", type=POSITIVE, help="Cut longer problems, and flag them.")

@@ -6,6 +6,7 @@ import click
 
 import wtv
 from wtv.cli.common import command, emit, json_option, overwrite_option
+from wtv.cli.selection import where_option
 
 
 @command("import")
@@ -25,6 +26,7 @@ from wtv.cli.common import command, emit, json_option, overwrite_option
 )
 @click.option("--model", help="The model's name, for the record.  [default: the file's]")
 @click.option("--column", multiple=True, metavar="ROLE=NAME", help="Give a column its role.")
+@where_option
 @overwrite_option
 @json_option
 def import_command(as_json: bool, **choices: Any) -> None:

@@ -28,6 +28,7 @@ from wtv.jobs.judge import Judge
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
+from wtv.problems.selection import Where
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def grade(
     *,
     out: PathLike,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     time_limit: float = TIME_LIMIT,
     workers: int | None = None,
     judge: "ModelLike | ModelHandle | None" = None,
@@ -73,7 +75,7 @@ def grade(
             "judge's. Name it with --judge."
         )
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
-    file = read_answers(answers, column)
+    file = read_answers(answers, column, where).selected(where)
     _check_judging(file, has_judge=judge is not None, judge_all=judge_all)
     opened = None
     if judge is not None:  # a missing key is refused before the work

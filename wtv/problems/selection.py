@@ -8,6 +8,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+import pandas as pd
+
 from wtv.errors import WtvError, listing
 from wtv.io.export import plain
 from wtv.io.raw import DamagedRow
@@ -70,6 +73,16 @@ def selected_rows(problems: Problems, conditions: Conditions) -> list[int]:
         raise WtvError(f"No row of {source} meets all that --where asks for.")
     log.info(f"{source}: --where keeps {len(kept):,} of {len(problems):,} rows.")
     return sorted(kept)
+
+
+def selected_records(records: Sequence[Mapping[str, Any]], where: Where, source: str) -> np.ndarray:
+    """(records,) bool: the rows of answers that `where` takes. Their reader has left out lines."""
+    conditions = parse_where(where)
+    conditions.pop(LEFT_OUT_LINES, None)
+    if not conditions:
+        return np.ones(len(records), bool)
+    rows = selected_rows(Problems(pd.DataFrame(records, dtype=object), {}, source), conditions)
+    return np.isin(np.arange(len(records)), rows)
 
 
 def with_way_around(error: DamagedRow) -> WtvError:

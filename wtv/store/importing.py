@@ -17,6 +17,7 @@ from wtv.io.formats import Source
 from wtv.io.guard import guarded
 from wtv.options import as_list
 from wtv.problems.read import read_problems
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store.schema import to_float32
@@ -51,15 +52,17 @@ def import_vectors(
     pool: str = "mean",
     model: str | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     overwrite: bool = False,
 ) -> Path:
     """Make a dump of vectors from elsewhere, as `wtv import` does, and return its path.
 
-    Row i of the vectors belongs to problem i. Values keep their type and every bit.
+    Row i of the vectors belongs to problem i of those that `where` takes. Values keep their type
+    and every bit.
     """
     path, out = Path(vectors), check_writable(out, overwrite)
     keys = tuple(as_list(key))
-    problems = read_problems(problems, column=column)
+    problems = read_problems(problems, column=column, where=where)
     if pool not in POOLS:
         raise WtvError(f"Vectors cannot be imported as the pool {pool}. Choose {listing(POOLS)}.")
     extras: dict[str, Any] = {}

@@ -17,7 +17,15 @@ from wtv.analysis.benchmarks import (
     with_model_names,
 )
 from wtv.analysis.result import Outputs
-from wtv.analysis.runs import Graded, Run, families_of, problems_of, read_runs, with_distinct_names
+from wtv.analysis.runs import (
+    Graded,
+    Run,
+    families_of,
+    problems_of,
+    read_runs,
+    selected_answers,
+    with_distinct_names,
+)
 from wtv.analysis.samples import sample_scores
 from wtv.analysis.tally import (
     MUCH_OPEN,
@@ -44,8 +52,8 @@ from wtv.labels.verdicts import read_labels
 from wtv.options import as_list
 from wtv.problems.keys import text_key
 from wtv.problems.names import TEXT_ROLES, key, role_of, same
-from wtv.problems.selection import Where, parse_where, selected_rows
-from wtv.problems.table import KIND, ORIGINAL, Problems, kinds_of
+from wtv.problems.selection import Where
+from wtv.problems.table import KIND, ORIGINAL, kinds_of
 from wtv.store.origin import Origin
 
 if TYPE_CHECKING:
@@ -127,7 +135,7 @@ def accuracy(
     """
     outputs = Outputs(plot, out, overwrite)
     request = Request(by, depth, bands, leak, column, where)
-    result = _measure(read_runs(graded, column), labels, request)
+    result = _measure(read_runs(graded, column, where), labels, request)
     outputs.save(result.table, result.figure)
     return AccuracyFrame.of(result)
 
@@ -194,12 +202,7 @@ def _no_column(fault: str, runs: list[_Numbered]) -> WtvError:
 
 
 def _selected(runs: list[_Numbered], where: Where) -> list[_Numbered]:
-    if not where:
-        return runs
-    rows = pd.DataFrame([row for run in runs for row in run.rows], dtype=object)
-    problems = Problems(rows, {}, listing(dict.fromkeys(run.run.source for run in runs), 2))
-    is_kept = np.isin(np.arange(len(rows)), selected_rows(problems, parse_where(where)))
-    parts = np.split(is_kept, np.cumsum([len(run.rows) for run in runs])[:-1])
+    parts = selected_answers([run.run for run in runs], [run.rows for run in runs], where)
     return [
         run.take(np.flatnonzero(own)) for run, own in zip(runs, parts, strict=True) if own.any()
     ]

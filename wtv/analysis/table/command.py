@@ -66,7 +66,7 @@ def table(
     if not isinstance(rename, Mapping):
         rename = dict(item.rpartition("=")[::2] for item in as_list(rename))
     sources = [results] if isinstance(results, str | os.PathLike | pd.DataFrame) else results
-    found = [part for source in sources for part in _read(source, column)]
+    found = [part for source in sources for part in _read(source, column, where)]
     if not found:
         raise WtvError("Give at least one result.")
     records = _records(found, rename, Request(by="overall", column=column, where=where))
@@ -83,7 +83,9 @@ def _as_typed(where: Where) -> list[str]:
     return [f"{k}={v}" for k, v in where.items()] if isinstance(where, Mapping) else as_list(where)
 
 
-def _read(source: Any, column: Sequence[str] | Mapping[str, str]) -> Iterator[Run | _Evidence]:
+def _read(
+    source: Any, column: Sequence[str] | Mapping[str, str], where: Where
+) -> Iterator[Run | _Evidence]:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path and path.name in ("audit.json", "study.json", "scores.jsonl"):
         path = path.parent
@@ -98,7 +100,7 @@ def _read(source: Any, column: Sequence[str] | Mapping[str, str]) -> Iterator[Ru
     ):
         yield _Evidence(str(path or "overlap"), _with_texts(source))
     else:
-        yield from read_runs([source], column)
+        yield from read_runs([source], column, where)
 
 
 def _audit(folder: Path, **figures: int) -> _Evidence:

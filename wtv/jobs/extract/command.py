@@ -18,6 +18,7 @@ from wtv.jobs.extract.options import Request, choose_pools
 from wtv.layers import LayerSpec, split_spec
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
 from wtv.problems.read import read_problems
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
 
@@ -35,6 +36,7 @@ def extract(
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     window: int | None = None,
@@ -76,9 +78,9 @@ def extract(
         )
     out = check_writable(out, overwrite=True).resolve()  # an existing dump is resumed
     if window:  # --limit then counts windows
-        problems = read_problems(input, column=column)
+        problems = read_problems(input, column=column, where=where)
     else:
-        problems = read_responses(input, column=column, limit=limit, shuffle=shuffle)
+        problems = read_responses(input, column=column, where=where, limit=limit, shuffle=shuffle)
 
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     if endpoint:

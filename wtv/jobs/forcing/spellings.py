@@ -104,7 +104,7 @@ def _right_answers(problems: Problems, references: list[str | None]) -> list[tup
         values = {_value(_tidy(text)) for text in (reference, final.text)}
         if None in values or len(values) == 1:  # two different numbers need no grader
             pairs.add((reference, final.text))
-    if not pairs or find_spec("math_verify") is None:  # grading is an extra
+    if not pairs or find_spec("sympy") is None:  # grading is an extra
         return []
     ordered = sorted(pairs)
     with Rules() as rules:
