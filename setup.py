@@ -6,7 +6,7 @@ EXTRAS = {
     # A CUDA build of torch brings the version of Triton that it needs.
     "cuda12": ["cupy-cuda12x>=14", "triton"],
     "cuda13": ["cupy-cuda13x>=14", "triton"],
-    "grading": ["math-verify>=0.9", "latex2sympy2_extended>=1.11", "sympy>=1.13", "openai>=2"],
+    "grading": ["sympy>=1.13", "openai>=2"],
     "geometry": ["umap-learn>=0.5.7", "ripser>=0.6", "openTSNE>=1.0.4"],
     "files": ["openpyxl>=3.1", "datasets>=5"],
     "adapters": ["peft>=0.22"],
@@ -27,6 +27,7 @@ EXTRAS["dev"] = [
     "pillow",
     "mistral-common>=1.13",
     "gguf",
+    "math-verify>=0.9",
     "scikit-dimension>=0.3",
     "ruff>=0.17,<0.18",
     "mypy>=2.5,<2.6",

@@ -84,9 +84,9 @@ def read_pick(text: str, options: Sequence[str] = ()) -> Pick | None:
     Without `options`, a text that may as well be a formula, such as `b` or `A - 1`, has none.
     """
     if found := _LETTER_FIRST.fullmatch(re.sub(r"^.*= ?(?=\([A-J]\))", "", text)):
-        pick = Pick(found[0].lstrip("([ ")[0].upper(), found["text"])
-        if pick.index < len(options) and squeeze(options[pick.index]) == squeeze(pick.text):
-            return pick  # beside its own option's text, whatever that is, and after any working
+        last = Pick(found[0].lstrip("([ ")[0].upper(), found["text"])
+        if last.index < len(options) and squeeze(options[last.index]) == squeeze(last.text):
+            return last  # beside its own option's text, whatever that is, and after any working
     text, count = _NAMED.sub("", text), len(options)
     if re.fullmatch(r"(?:\\\{|\[)[A-Z, ]+(?:\\\}|\])", text) and "," in text:
         text = text.strip("\\{}[] ")
