@@ -12,9 +12,9 @@ from wtv.analysis.cluster import Clustering, ClusterOptions, cluster_states
 from wtv.analysis.dim import Dimensions, dim
 from wtv.analysis.isotropy import Cloud, Isotropy, Measures
 from wtv.analysis.map import Dots, LayerMap, MapOptions, MapQuality, aligned
-from wtv.analysis.probe.reading import read_layer
-from wtv.analysis.probe.result import Probes, probe_result
-from wtv.analysis.probe.setup import ProbeOptions, Source, prepare
+from wtv.analysis.probe.layers import evaluate_layer
+from wtv.analysis.probe.result import ProbeResult, probe_result
+from wtv.analysis.probe.setup import Probed, ProbeOptions, prepare
 from wtv.analysis.states import over_layers, some_of
 from wtv.geometry.cka import signature
 from wtv.geometry.sampling import TooLittleData, attempt
@@ -48,7 +48,7 @@ class Survey:
     isotropy: Isotropy
     similarity: compare.Similarity | TooLittleData | None  # None for one layer
     clusters: Clustering | TooLittleData
-    probes: dict[str, Probes | TooLittleData]
+    probes: dict[str, ProbeResult | TooLittleData]
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _Surveyor:
         [self.compared] = compare.compared_rows([dump], compare.SAMPLE, seed)
         self.cluster_options = ClusterOptions(k=options.k, seed=seed, backend=backend)
         self.probe_options = ProbeOptions(seed=seed, backend=backend)
-        source = Source(dump.path.stem, dump, labels, options.pool, options.layers)
+        source = Probed(dump.path.stem, dump, labels, options.pool, options.layers)
         self.curves = {
             target: attempt(prepare, [source], target, self.probe_options)
             for target in options.targets
@@ -93,7 +93,7 @@ class _Surveyor:
                 cluster_states, layer, states, everyone, self.labels, self.cluster_options
             )
         ready = [own[0] for own in self.curves.values() if isinstance(own, list)]
-        read_layer(ready, layer, states)
+        evaluate_layer(ready, layer, states)
         return _Measured(drawn, isotropy, signed, clusters)
 
     def similarity(self, found: list[_Measured]) -> compare.Similarity | TooLittleData | None:

@@ -58,11 +58,11 @@ def sample_states(model: Model, layers: list[str]) -> dict[str, SampleStates]:
     found = {}
 
     def keep(layer: str, states: Tensor) -> None:
-        own = states.cpu()[is_text].double().numpy()
-        lengths = np.linalg.norm(own, axis=1)
+        rows = states.cpu()[is_text].double().numpy()
+        lengths = np.linalg.norm(rows, axis=1)
         longest = SINK_FACTOR * float(np.median(lengths))
-        own = own[lengths <= longest]
-        found[layer] = SampleStates(own.mean(axis=0), own - own.mean(axis=0), longest)
+        rows = rows[lengths <= longest]
+        found[layer] = SampleStates(rows.mean(axis=0), rows - rows.mean(axis=0), longest)
 
     with torch.no_grad(), quiet(), fast_products(model), plain_attention(model):
         model.anatomy.run({"input_ids": ids[None]}, layers, keep)

@@ -51,8 +51,8 @@ def ablated(
         return states - ((states - mean) @ rows.T).masked_fill(is_sink, 0) @ rows
 
     changes = {
-        layer: (partial(to_mean, own.longest), np.vstack([own.mean, basis], dtype=np.float32))
-        for layer, own in sample.items()
+        layer: (partial(to_mean, each.longest), np.vstack([each.mean, basis], dtype=np.float32))
+        for layer, each in sample.items()
     }
     return _changed(model, changes, head)
 

@@ -97,7 +97,7 @@ def test_a_signal_behind_large_components_is_found():
     loud = random.normal(size=(COUNT, 12)) @ random.normal(size=(12, 200))
     quiet = 0.1 * np.outer(truth, random.normal(size=200)) + 0.1 * random.normal(size=loud.shape)
     probe = Probe(truth, np.arange(COUNT), "auroc")
-    assert probe.reading(iterated(Standardised(loud + quiet), probe.design())).score.value > 0.99
+    assert probe.scored(iterated(Standardised(loud + quiet), probe.design())).score.value > 0.99
 
 
 def test_rough_solutions_save_steps_and_choose_the_same_penalties(monkeypatch):

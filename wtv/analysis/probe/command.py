@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from wtv.analysis.pairing import dump_names
-from wtv.analysis.probe.reading import read_layer
+from wtv.analysis.probe.layers import evaluate_layer
 from wtv.analysis.probe.result import Point, ProbeResult, best_point, probe_result
-from wtv.analysis.probe.setup import Curve, ProbeOptions, Source, prepare
+from wtv.analysis.probe.setup import Curve, Probed, ProbeOptions, prepare
 from wtv.analysis.probe.target import is_correctness
 from wtv.analysis.result import Outputs
 from wtv.analysis.states import DumpLike, all_opened, one_or_several, over_layers, states_at
@@ -85,7 +85,7 @@ def probe(
             sources = [trained]
         curves = prepare(sources, target, options, tested)
         for curve in curves:
-            _read_layers(curve)
+            _evaluate_layers(curve)
         result = probe_result(curves, options)
         save = None
         if out:
@@ -114,18 +114,17 @@ def _labels_of_each(
 
 def _compared(
     dumps: list[Dump], files: list[list[LabelSource]], pool: str, layers: LayerSpec
-) -> list[Source]:
+) -> list[Probed]:
+    labels = map(load_labels, dumps, files)
     return [
-        Source(
-            name, dump, load_labels(dump, own), chosen_pool(dump, pool), dump.select_layers(layers)
-        )
-        for name, dump, own in zip(dump_names(dumps), dumps, files, strict=True)
+        Probed(name, dump, loaded, chosen_pool(dump, pool), dump.select_layers(layers))
+        for name, dump, loaded in zip(dump_names(dumps), dumps, labels, strict=True)
     ]
 
 
 def _trained_and_tested(
     dumps: list[Dump], files: list[list[LabelSource]], pool: str, layers: LayerSpec
-) -> tuple[Source, Source]:
+) -> tuple[Probed, Probed]:
     """Each source gets the layers that both dumps hold, and the labels of its problems."""
     first, test = dumps
     chosen_pool(test, pool)
@@ -143,24 +142,25 @@ def _trained_and_tested(
                 f"has {theirs:,}. To compare such models, name both dumps, without --test."
             )
     is_shared = [id(each) for each in files[0]] == [id(each) for each in files[1]]
+    others = (test, first) if is_shared else (None, None)
     trained, tested = (
-        Source(
-            dump.path.name, dump, load_labels(dump, own, other if is_shared else None), pool, shared
-        )
-        for dump, own, other in zip(dumps, files, (test, first), strict=True)
+        Probed(dump.path.name, dump, load_labels(dump, given, other), pool, shared)
+        for dump, given, other in zip(dumps, files, others, strict=True)
     )
     return trained, tested
 
 
-def _read_layers(curve: Curve) -> None:
+def _evaluate_layers(curve: Curve) -> None:
     source, last = curve.source, curve.setups[-1]
     rows = len(np.unique(np.concatenate([setup.state_rows for setup in curve.setups])))
     rows += len(last.test.state_rows) if last.test else 0
     log.info(f"Probing {last.target.name} in {source.name}.")
-    over_layers(partial(read_layer, [curve]), source.dump, source.layers, rows, last.probe.backend)
+    over_layers(
+        partial(evaluate_layer, [curve]), source.dump, source.layers, rows, last.probe.backend
+    )
 
 
-def _directions(source: Source, point: Point) -> Directions:
+def _directions(source: Probed, point: Point) -> Directions:
     """Make one direction for a number or two classes, and else one for each class.
 
     A probe's weights also cancel noise, so they need not point where the target moves the
@@ -175,8 +175,8 @@ def _directions(source: Source, point: Point) -> Directions:
     probes, centred = unit(weights), states - states.mean(axis=0)
     outputs = probes @ centred.T  # (directions, rows)
     steps = [
-        own[target.truth == at].mean() - own[target.truth != at].mean()
-        for at, own in zip(classes, outputs, strict=False)
+        output[target.truth == at].mean() - output[target.truth != at].mean()
+        for at, output in zip(classes, outputs, strict=False)
     ] or [outputs.std()]
     vectors = (outputs @ centred) * (np.array(steps) / (outputs**2).sum(axis=1))[:, None]
     names = [f"{target.name}={target.classes[at]} probe" for at in classes]

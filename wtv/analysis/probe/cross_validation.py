@@ -44,7 +44,7 @@ class Score:
         return float(max(self.value - down, self.least)), float(min(self.value + up, self.most))
 
     def __sub__(self, other: "Score") -> "Score":
-        """The paired difference: both were scored on the same resamples."""
+        """The difference is paired: both were scored on the same resamples."""
         gains, span = self.resampled - other.resampled, self.most - self.least
         return replace(
             self, value=self.value - other.value, resampled=gains, least=-span, most=span
@@ -155,15 +155,13 @@ class Probe:
             replace(score, shuffled=float(np.mean(shuffled))), outputs[:, 0], estimates
         )
 
-    reading = scored
-
     def scored_others(self, predictions: np.ndarray, rows: OtherRows) -> Prediction:
         """Score the design's other rows. One with a relative here meets only the probe that held
         its family out. The rest meet the mean of the folds' probes, which is what `fit` gives.
         """
         plain = self._of_others(predictions)
-        own = predictions[: len(self.folds)] @ self._axes.T
-        shifts, sizes = (each[:, :1] for each in self._pooling(own))
+        trained = predictions[: len(self.folds)] @ self._axes.T
+        shifts, sizes = (each[:, :1] for each in self._pooling(trained))
         # Where only the order counts: another dump's mean state shifts each fold's probe otherwise.
         centred = plain - plain.mean(axis=1, keepdims=True) * (self.metric in _BY_ORDER)
 

@@ -59,14 +59,16 @@ class Features(ABC):
 class Standardised(Features):
     """Columns in units of the training rows' deviation. Constant columns become zero."""
 
-    def __init__(self, values: np.ndarray, backend: Backend = CPU, own: int | None = None) -> None:
-        """Only the first `own` rows ever train. The others may lie far from them."""
-        self.values, self.backend, self._own = values, backend, own
+    def __init__(
+        self, values: np.ndarray, backend: Backend = CPU, trainable: int | None = None
+    ) -> None:
+        """Only the first `trainable` rows ever train. The others may lie far from them."""
+        self.values, self.backend, self._trainable = values, backend, trainable
         self.shape = values.shape
 
     @cached_property
     def _offset(self) -> np.ndarray:
-        return self.values[: self._own].mean(axis=0)
+        return self.values[: self._trainable].mean(axis=0)
 
     @cached_property
     def matrix(self) -> Array:
@@ -203,8 +205,8 @@ def column_features(variable: Variable) -> list[np.ndarray | Features]:
         return [by_rank, (values[:, None] == np.unique(values)).astype(float)]
     names = list(variable.counts)
     if not 0 < len(names) <= MOST_CLASSES:
-        return [tf_idf([" ".join(own) for own in variable.classes])]
-    return [np.array([[name in own for name in names] for own in variable.classes], float)]
+        return [tf_idf([" ".join(classes) for classes in variable.classes])]
+    return [np.array([[name in classes for name in names] for classes in variable.classes], float)]
 
 
 def _spelled(dump: Dump, tokens: slice, is_kept: np.ndarray) -> str:

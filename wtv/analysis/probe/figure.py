@@ -97,11 +97,11 @@ def _along_response(curve: Any, lead: Any, rows: pd.DataFrame, metric: str) -> d
     best = rows.loc[rows["score"].idxmax()]
     if best["lead_low"] <= 0 < rows["lead_low"].max():
         best = rows.loc[rows["lead"].idxmax()]
-    own = rows[rows["layer"] == best["layer"]]
-    legend = _beside_baselines(curve, own["share"], own)
+    at_best = rows[rows["layer"] == best["layer"]]
+    legend = _beside_baselines(curve, at_best["share"], at_best)
     curve.set(title=f" at layer {best['layer']}", xlabel="share of the response")
     if rows["layer"].nunique() == 1:
-        _draw_lead(lead, own["share"], own, metric)
+        _draw_lead(lead, at_best["share"], at_best, metric)
         lead.set_xlabel("share of the response")
         return legend
     scores, lows = (
@@ -125,13 +125,16 @@ def _dumps(scores: Any, changes: Any, rows: pd.DataFrame, metric: str) -> dict[s
         layers = [first.loc[first["score"].idxmax(), "layer"]]
         scores.set_title(f" at layer {layers[0]}")
     legend = {}
-    for index, (name, own) in enumerate(rows.groupby("dump", sort=False)):
-        own = own[own["layer"].isin(layers)]
-        x = own["share"] if _is_curve(rows) else own["layer"].map(layers.index).astype(float)
-        legend[short(name)] = _line(scores, x, own, "score", index)
-        if index and "change" in own:
-            low, high = own["change"] - own["change_margin"], own["change"] + own["change_margin"]
-            _line(changes, x, own.assign(change_low=low, change_high=high), "change", index)
+    for index, (name, curve) in enumerate(rows.groupby("dump", sort=False)):
+        curve = curve[curve["layer"].isin(layers)]
+        x = curve["share"] if _is_curve(rows) else curve["layer"].map(layers.index).astype(float)
+        legend[short(name)] = _line(scores, x, curve, "score", index)
+        if index and "change" in curve:
+            low, high = (
+                curve["change"] - curve["change_margin"],
+                curve["change"] + curve["change_margin"],
+            )
+            _line(changes, x, curve.assign(change_low=low, change_high=high), "change", index)
     changes.axhline(0, color=GREY)
     changes.set_title("Different from the first dump where\nthe 95% band leaves out 0")
     changes.set_ylabel(f"{metric} minus that of {short(first['dump'].iloc[0], 20)}")

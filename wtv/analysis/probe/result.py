@@ -10,7 +10,7 @@ import pandas as pd
 from wtv.analysis.pairing import matching_layer
 from wtv.analysis.probe.cross_validation import UNRELATED, Prediction, Score, joint_margin
 from wtv.analysis.probe.figure import WITH_INTERVALS, interval_names, probe_figure
-from wtv.analysis.probe.setup import COMBINED, Curve, Evaluation, ProbeOptions, Setup, Source
+from wtv.analysis.probe.setup import COMBINED, Curve, Evaluation, Probed, ProbeOptions, Setup
 from wtv.analysis.probe.target import Target
 from wtv.analysis.result import Result
 from wtv.errors import listing
@@ -66,9 +66,6 @@ class ProbeResult(Result):
         return probe_figure(self.table, self.target)
 
 
-Probes = ProbeResult
-
-
 @dataclass(frozen=True)
 class Point:
     """One row of the table: one setup's evaluation of one layer."""
@@ -93,7 +90,7 @@ class Point:
 
     @property
     def test_baselines(self) -> dict[str, Score]:
-        return {name: own.test.score for name, own in self.setup.baselines.items() if own.test}
+        return {name: each.test.score for name, each in self.setup.baselines.items() if each.test}
 
     @property
     def lead(self) -> Score:
@@ -149,8 +146,8 @@ def probe_result(curves: Sequence[Curve], options: ProbeOptions) -> ProbeResult:
     if others:
         findings = [_comparison(curve, first) for curve in others]
         for curve in curves:
-            own = [_headline(curve), *_within(best_point(curve))]
-            findings += [f"{curve.source.name}: {each}" for each in own]
+            sentences = [_headline(curve), *_within(best_point(curve))]
+            findings += [f"{curve.source.name}: {each}" for each in sentences]
     else:
         table, best = table.drop(columns="dump"), best_point(first)
         findings = [_headline(first), *_tested(best, first.source), *_extent(points_of(first))]
@@ -192,7 +189,9 @@ def _pairs(curve: Curve, first: Curve) -> list[Pair]:
         return [(point, None) for point in points_of(curve)]
     theirs = {(point.layer, point.setup.share): point for point in points_of(first)}
     ours, other = curve.source, first.source
-    layers = {own: matching_layer(ours.dump, own, other.dump, other.layers) for own in ours.layers}
+    layers = {
+        layer: matching_layer(ours.dump, layer, other.dump, other.layers) for layer in ours.layers
+    }
     return [(p, theirs.get((layers[p.layer] or "", p.setup.share))) for p in points_of(curve)]
 
 
@@ -212,15 +211,15 @@ def _records(curve: Curve, first: Curve) -> Iterator[dict[str, Any]]:
 def _predictions(curve: Curve) -> Iterator[pd.DataFrame]:
     for point in points_of(curve):
         setup, probe, test = point.setup, point.setup.probe, point.setup.test
-        own = _predicted(point, curve.source, setup.target, point.evaluation.held_out)
-        yield own.assign(family=probe.groups, fold=probe.folds, test=False)
+        held_out = _predicted(point, curve.source, setup.target, point.evaluation.held_out)
+        yield held_out.assign(family=probe.groups, fold=probe.folds, test=False)
         if test and point.evaluation.test:
             other = _predicted(point, test.source, test.target, point.evaluation.test)
             yield other.assign(family=test.rows.groups, fold=test.rows.folds, test=True)
 
 
 def _predicted(
-    point: Point, source: Source, target: Target, prediction: Prediction
+    point: Point, source: Probed, target: Target, prediction: Prediction
 ) -> pd.DataFrame:
     problems, outputs = source.labels.problems, prediction.outputs
     table: dict[str, Any] = {"dump": source.name, **point.key}
@@ -292,7 +291,7 @@ def _controls(best: Point) -> str:
     )
 
 
-def _tested(best: Point, trained: Source) -> Iterator[str]:
+def _tested(best: Point, trained: Probed) -> Iterator[str]:
     test, prediction = best.setup.test, best.evaluation.test
     if not test or not prediction:
         return

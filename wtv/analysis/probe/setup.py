@@ -54,8 +54,8 @@ class ProbeOptions:
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where a probe's states and labels come from."""
+class Probed:
+    """A dump that is probed, with its labels and the states to read."""
 
     name: str
     dump: Dump
@@ -77,7 +77,7 @@ class Evaluation:
 class Transfer:
     """The rows of the dump that a probe is tested on."""
 
-    source: Source
+    source: Probed
     target: Target
     rows: OtherRows
     state_rows: np.ndarray  # (target's rows,) of the pool's states
@@ -104,24 +104,24 @@ class Setup:
 
     def evaluate_baseline(self, features: np.ndarray | Features) -> Evaluation:
         """`features` has this setup's rows, and then the test's, if its dump has the column."""
-        own, backend = len(self.state_rows), self.probe.backend
+        training_rows, backend = len(self.state_rows), self.probe.backend
         if isinstance(features, np.ndarray):
-            features = Standardised(features, backend, own)
-        design = self.probe.design(others=np.arange(own, features.shape[0]))
+            features = Standardised(features, backend, training_rows)
+        design = self.probe.design(others=np.arange(training_rows, features.shape[0]))
         return self.evaluate(held_out_predictions(features, [design], backend)[0])
 
 
 @dataclass(frozen=True)
 class Curve:
-    """The scores of one target over the layers of one dump. `read_layer` fills them in."""
+    """The scores of one target over the layers of one dump. `evaluate_layer` fills them in."""
 
-    source: Source
+    source: Probed
     setups: list[Setup]
     evaluations: dict[str, list[Evaluation]] = field(default_factory=dict)  # by layer and setup
 
 
 def prepare(
-    sources: Sequence[Source], column: str, options: ProbeOptions, test: Source | None = None
+    sources: Sequence[Probed], column: str, options: ProbeOptions, test: Probed | None = None
 ) -> list[Curve]:
     """Make a curve for each source. Several sources share their problems, folds and resamples."""
     kind = options.kind
@@ -150,12 +150,12 @@ def prepare(
     return curves
 
 
-def _has_states(source: Source) -> np.ndarray:
+def _has_states(source: Probed) -> np.ndarray:
     return np.diff(source.dump.row_offsets(source.pool)) > 0
 
 
 def _links(
-    sources: Sequence[Source], variables: Sequence[Variable], options: ProbeOptions
+    sources: Sequence[Probed], variables: Sequence[Variable], options: ProbeOptions
 ) -> list[np.ndarray]:
     """For each source, each row's problem in the first dump, or UNSHARED to leave it out."""
     if len(sources) == 1:
@@ -176,7 +176,7 @@ def _links(
 
 
 def _target(
-    source: Source, variable: Variable, offered: np.ndarray, options: ProbeOptions
+    source: Probed, variable: Variable, offered: np.ndarray, options: ProbeOptions
 ) -> Target:
     target = target_of(variable, offered, options.folds, options.sample, options.seed)
     if missing := np.count_nonzero(~_has_states(source)):
@@ -185,7 +185,7 @@ def _target(
     return target
 
 
-def _families(sources: Sequence[Source], options: ProbeOptions, wordings: bool) -> list[np.ndarray]:
+def _families(sources: Sequence[Probed], options: ProbeOptions, wordings: bool) -> list[np.ndarray]:
     """Each source's families, by all that any of the sources says."""
     everyone = [source.labels for source in sources]
     starts = np.cumsum([0, *(len(labels.table) for labels in everyone)]).tolist()
@@ -195,11 +195,13 @@ def _families(sources: Sequence[Source], options: ProbeOptions, wordings: bool) 
         having = [at for at, labels in enumerate(everyone) if labels.has(name)] or [0]
         for at in having:
             classes = everyone[at].variable(name, "category").classes or []
-            also += [(row, (name, c)) for row, own in enumerate(classes, starts[at]) for c in own]
+            also += [
+                (row, (name, c)) for row, names in enumerate(classes, starts[at]) for c in names
+            ]
     return joint_families([labels.as_problems for labels in everyone], wordings, also)
 
 
-def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) -> list[np.ndarray]:
+def _groups(sources: Sequence[Probed], rows: np.ndarray, options: ProbeOptions) -> list[np.ndarray]:
     """Find the families. Too few wordings in the first source's `rows` are refused."""
     groups = _families(sources, options, not options.split_wordings)
     count, needed = len(np.unique(groups[0][rows])), 2 * options.folds
@@ -214,11 +216,7 @@ def _groups(sources: Sequence[Source], rows: np.ndarray, options: ProbeOptions) 
 
 
 def _transfer(
-    source: Source,
-    groups: np.ndarray,
-    trained: Target,
-    probe: Probe,
-    options: ProbeOptions,
+    source: Probed, groups: np.ndarray, trained: Target, probe: Probe, options: ProbeOptions
 ) -> Transfer:
     """The test dump's rows that have a number, or one of the classes that the probe knows."""
     if not source.labels.has(trained.name):
@@ -228,7 +226,7 @@ def _transfer(
     if truth is None:
         number = {_as_digit(name).casefold(): at for at, name in enumerate(trained.classes)}
         number |= {name: at for at, name in enumerate(trained.classes)}
-        names = [own[0] if len(own) == 1 else "" for own in variable.classes or []]
+        names = [classes[0] if len(classes) == 1 else "" for classes in variable.classes or []]
         truth = np.array(
             [number.get(n, number.get(_as_digit(n).casefold(), np.nan)) for n in names]
         )
@@ -263,13 +261,13 @@ class _Positions:
     counts: dict[str, np.ndarray]  # of tokens, by the name of their baseline
 
 
-def _shares(source: Source) -> list[float | None]:
+def _shares(source: Probed) -> list[float | None]:
     if not source.dump.is_marked(source.pool):
         return [None]
     return [1.0] if source.pool == "answer" else SHARES.tolist()
 
 
-def _positions(source: Source, problems: np.ndarray) -> _Positions:
+def _positions(source: Probed, problems: np.ndarray) -> _Positions:
     """In a marked pool, each response's latest row at each share."""
     dump, pool = source.dump, source.pool
     if not dump.is_marked(pool):
@@ -290,11 +288,11 @@ def _positions(source: Source, problems: np.ndarray) -> _Positions:
 
 
 def _curve(
-    source: Source, target: Target, probe: Probe, test: Transfer | None, columns: Sequence[str]
+    source: Probed, target: Target, probe: Probe, test: Transfer | None, columns: Sequence[str]
 ) -> Curve:
     """Make a setup at each position that has new states for half of the rows."""
     sides = [(source, target), *([(test.source, test.target)] if test else [])]
-    positions = [_positions(side, own.rows) for side, own in sides]
+    positions = [_positions(side, kept.rows) for side, kept in sides]
     words = words_so_far(
         [[*chain(*step)] for step in zip(*(p.pieces for p in positions), strict=True)]
     )
@@ -314,7 +312,9 @@ def _curve(
         for name, variable in variables.items():
             encodings = column_features(variable.take(present[present < len(variable)]))
             tried = [(setup.evaluate_baseline(each), each) for each in encodings]
-            scores[name], baselines[name] = max(tried, key=lambda own: own[0].held_out.score.value)
+            scores[name], baselines[name] = max(
+                tried, key=lambda pair: pair[0].held_out.score.value
+            )
         asked = [baselines[name] for name in _baseline_names(source.labels, columns)]
         if len(dense := [each for each in asked if isinstance(each, np.ndarray)]) > 1:
             combined = np.hstack([each[: min(map(len, dense))] for each in dense])
@@ -326,7 +326,7 @@ def _curve(
 
 
 def _setup(
-    source: Source,
+    source: Probed,
     target: Target,
     probe: Probe,
     test: Transfer | None,
@@ -335,20 +335,20 @@ def _setup(
 ) -> Setup | None:
     """Set up the rows that have a state at one position, if those are enough."""
     present = np.flatnonzero(state_rows[0] >= 0)
-    own = target.where(present)
+    kept = target.where(present)
     if len(present) < len(target.rows):
         has_all_folds = set(probe.folds[present]) == set(probe.folds)
-        has_all_classes = not own.classes or len(set(own.truth)) == len(own.classes)
+        has_all_classes = not kept.classes or len(set(kept.truth)) == len(kept.classes)
         if 2 * len(present) < len(target.rows) or not (has_all_folds and has_all_classes):
             return None
     if share is not None:
-        probe = probe.paired(own.truth, present)
+        probe = probe.paired(kept.truth, present)
     if test:
         there = np.flatnonzero(state_rows[1] >= 0)
         rows = test.rows.take(there)
         test = Transfer(test.source, test.target.where(there), rows, state_rows[1][there])
         test = test if len(set(rows.truth)) > 1 else None
-    return Setup(own, probe, state_rows[0][present], _mixed(source.labels, own), share, test)
+    return Setup(kept, probe, state_rows[0][present], _mixed(source.labels, kept), share, test)
 
 
 def _prompt_lengths(dump: Dump) -> np.ndarray:
@@ -366,7 +366,7 @@ def _baseline_names(labels: Labels, columns: Sequence[str]) -> dict[str, str]:
 
 
 def _baseline_columns(
-    sides: Sequence[tuple[Source, Target]], columns: Sequence[str]
+    sides: Sequence[tuple[Probed, Target]], columns: Sequence[str]
 ) -> dict[str, Variable]:
     """A baseline has the training rows, and then the test's, if that dump has values for it."""
     labels, target = sides[0][0].labels, sides[0][1]
@@ -385,9 +385,9 @@ def _baseline_columns(
 
     def cells(column: str) -> list[object]:
         found = [
-            side.labels.table[side.labels.column(column)].iloc[own.rows]
-            for side, own in sides
-            if side.labels.has(column) and has_value(side.labels.variable(column))[own.rows].any()
+            side.labels.table[side.labels.column(column)].iloc[kept.rows]
+            for side, kept in sides
+            if side.labels.has(column) and has_value(side.labels.variable(column))[kept.rows].any()
         ]
         return list(map(_as_digit, chain(*found)))
 

@@ -138,12 +138,12 @@ class Parent:
             raise _misfit(self.child.name, parent.name, f"only one has {listing(missing, 3)}")
         for name, (_, their_table, their_key) in theirs.items():
             module, table, key = ours[name]
-            own, other = table[key], their_table[their_key]
+            tensor, other = table[key], their_table[their_key]
             # Fine-tuning may have added rows to the vocabulary, which lies outside the blocks.
-            if own.shape != other.shape and module in self._places:
+            if tensor.shape != other.shape and module in self._places:
                 raise _misfit(self.child.name, parent.name, f"{name} has two shapes")
-            if not torch.equal(own, other.to(own)):
-                yield Difference(table, key, own, other, *self._places.get(module, (None, None)))
+            if not torch.equal(tensor, other.to(tensor)):
+                yield Difference(table, key, tensor, other, *self._places.get(module, (None, None)))
 
     def within(self, swap: Swap) -> frozenset[Difference]:
         blocks = range(swap.first, swap.last + 1)
@@ -160,9 +160,11 @@ class Parent:
             stack.callback(restore, differences)
             self._put_in(by_block.pop(None, []))
             for number, block in enumerate(self.blocks):
-                if own := by_block.get(number):
-                    stack.enter_context(block.register_forward_pre_hook(partial(self._put_in, own)))
-                    stack.enter_context(block.register_forward_hook(partial(restore, own)))
+                if local := by_block.get(number):
+                    stack.enter_context(
+                        block.register_forward_pre_hook(partial(self._put_in, local))
+                    )
+                    stack.enter_context(block.register_forward_hook(partial(restore, local)))
             yield
 
     def _put_in(self, differences: Iterable[Difference], *_: object) -> None:

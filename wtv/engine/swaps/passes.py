@@ -56,8 +56,8 @@ def score_swaps(
         if not np.isfinite(means).all():
             raise not_finite()
         return [
-            (row, Scores(own[0], own[1], *np.split(own[2:], [len(swaps)])))
-            for row, own in zip(rows.tolist(), means, strict=True)
+            (row, Scores(mean[0], mean[1], *np.split(mean[2:], [len(swaps)])))
+            for row, mean in zip(rows.tolist(), means, strict=True)
         ]
 
     try:

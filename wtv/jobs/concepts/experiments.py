@@ -120,8 +120,8 @@ class ConceptStudy:
         """Those of random pairs of tokens, and the leave-one-out ones of the concept's pairs."""
         scores = self.token_scores["causal"][name].to_numpy()
         one, other = np.random.default_rng(self.seed).choice(scores, (2, RANDOM_PAIRS))
-        own = geometry.leave_one_out(self.differences[name], self.ids[name], self.space)
-        return other - one, own
+        left_out = geometry.leave_one_out(self.differences[name], self.ids[name], self.space)
+        return other - one, left_out
 
     def direction_table(self) -> pd.DataFrame:
         """One row a concept, those with too few pairs included."""
@@ -130,8 +130,8 @@ class ConceptStudy:
             left_out = len(self.given[name]) - len(pairs)
             record: dict[str, Any] = {"concept": name, "pairs": len(pairs), "left_out": left_out}
             if name in self.names:
-                random, own = self.projections(name)
-                record |= {"loo_positive": (own > 0).mean(), "loo_auroc": auroc(random, own)}
+                random, loo = self.projections(name)
+                record |= {"loo_positive": (loo > 0).mean(), "loo_auroc": auroc(random, loo)}
                 for metric, table in self.cosines.items():
                     record[f"mean_abs_cosine_{metric}"] = table[name].drop(name).abs().mean()
             records.append(record)

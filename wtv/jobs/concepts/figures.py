@@ -44,9 +44,9 @@ def direction_figure(projections: Mapping[str, tuple[np.ndarray, np.ndarray]]) -
     rows = math.ceil(len(projections) / columns)
     size = (max(1.75, 4 / columns), 1.2 if rows > 1 else 2.2)
     figure, panels = new_figure(rows, columns, size=size)
-    for axes, (name, (random, own)) in zip(panels, projections.items(), strict=False):
-        _histograms(axes, {"random pairs": random, "left-out pairs": own}, (GREY, colour(0)))
-        axes.set_title(f"{short(name, 22)} ({len(own)})", fontsize=7)
+    for axes, (name, (random, pairs)) in zip(panels, projections.items(), strict=False):
+        _histograms(axes, {"random pairs": random, "left-out pairs": pairs}, (GREY, colour(0)))
+        axes.set_title(f"{short(name, 22)} ({len(pairs)})", fontsize=7)
     for axes in panels[len(projections) :]:
         axes.set_axis_off()
     _legend(figure, panels[0])

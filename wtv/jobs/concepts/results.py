@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 EXPERIMENTS = ("direction", "orthogonality", "measurement", "independence")
 MOST_PANELS = 60
 SHOWN_PAIRS = 10
-READINGS = {
+EXPLANATIONS = {
     "direction": "A concept has a direction if each pair, left out in turn, lies further along "
     "the mean of the other pairs than random pairs of tokens do. loo_auroc is the chance of that.",
     "orthogonality": "Concepts that can vary apart should be orthogonal under the causal inner "
@@ -152,4 +152,4 @@ def _section(result: ConceptResult) -> Section:
         table = table.loc[table[CLOSENESS[name]].abs().nlargest(SHOWN_PAIRS).index]
         note = f"The table has the {SHOWN_PAIRS} closest pairs of concepts."
     figure = result.figure()
-    return Section(name.capitalize(), READINGS[name], table, figure, note, result.findings)
+    return Section(name.capitalize(), EXPLANATIONS[name], table, figure, note, result.findings)

@@ -110,7 +110,7 @@ class _Job:
         pair = self.child.identity.with_settings(parent=self.parent.identity.weights)
         identity = pair.with_settings(swaps=self.plan and asdict(self.plan))
         work = partial(score_texts, self.child, self.parent, self.plan)
-        texts = chain.from_iterable(own.values() for own in self.texts.values())
+        texts = chain.from_iterable(by_row.values() for by_row in self.texts.values())
         folder = self.folder
         with (
             folder.writing(SUMMARY, JOURNAL),
@@ -121,11 +121,11 @@ class _Job:
             scores = [
                 TextScores.of(
                     name,
-                    {row: records[text] for row, text in own.items()},
+                    {row: records[text] for row, text in by_row.items()},
                     self.groups,
                     self.families,
                 )
-                for name, own in self.texts.items()
+                for name, by_row in self.texts.items()
             ]
             result = diff_result(self.problems, scores, self.groups, self.families)
             self._write(result, owner)

@@ -7,9 +7,7 @@ import pandas as pd
 
 from wtv.figures.colours import BLACK, BLUE, GREY, RED
 from wtv.figures.style import layer_curves, new_figure, styled
-from wtv.jobs.diff.tables import (
-    PREFIXES,
-)
+from wtv.jobs.diff.tables import PREFIXES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,9 +20,9 @@ def loss_figure(texts: pd.DataFrame, problems: pd.DataFrame, groups: pd.Series |
     for axes, text in zip(panels, texts["text"], strict=True):
         change = problems[f"{PREFIXES[text]}loss_change"].dropna()
         edges = np.histogram_bin_edges(change, min(30, 2 * int(len(change) ** 0.5) + 1))
-        for name, own in change.groupby(names):
+        for name, changes in change.groupby(names):
             ink = RED if name == texts.get("learnt", [None])[0] else BLUE
-            axes.hist(own, edges, color=ink, alpha=0.55, label=f" {name!s:.24}")
+            axes.hist(changes, edges, color=ink, alpha=0.55, label=f" {name!s:.24}")
         axes.axvline(0, color=BLACK, linewidth=0.8)
         axes.set(xlabel=f"change in the {text}'s loss (nats a token)", ylabel="problems")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)

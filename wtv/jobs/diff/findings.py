@@ -63,7 +63,7 @@ def where_it_lies(swaps: pd.DataFrame) -> list[str]:
         )
         ranges = rows[~is_whole & ~rows["damage"] & (rows["removed_low"] > 0)]
         best = ranges.nlargest(1, "removed").to_dict("records")
-        answers += [f"Of the ranges, {_blocks(own)} gave the most, {_share(own)}." for own in best]
+        answers += [f"Of the ranges, {_blocks(top)} gave the most, {_share(top)}." for top in best]
         figures += [
             f"Swapping the {PART_NAMES[swap['part']]} of {_blocks(swap)} removes "
             f"{_stated(swap, 'removed', '.0%', f' of the gap in the {text}s')}, and changes the "
@@ -111,7 +111,7 @@ def which_problems(
         halved = problems[f"{PREFIXES[text]}loss_ratio"].dropna() < 0.5
         parts = [("all", halved)] if groups is None else halved.groupby(groups)
         counts = [
-            f"{own.sum():,} of {counted(len(own), 'problem')} ({name})" for name, own in parts
+            f"{flags.sum():,} of {counted(len(flags), 'problem')} ({name})" for name, flags in parts
         ]
         findings.append(f"The {text}'s loss is under half of the parent's in {in_prose(counts)}.")
     return findings

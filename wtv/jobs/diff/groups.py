@@ -35,9 +35,9 @@ def read_groups(
             f"--by compares two groups, and {by} holds {listing(variable.counts, 30) or 'none'}. "
             "Name two of its values with --classes."
         )
-    own = [names.intersection(each) for each in variable.classes or []]
+    matches = [names.intersection(each) for each in variable.classes or []]
     groups = pd.Series(
-        [each.pop() if len(each) == 1 else None for each in own], name=by, dtype=object
+        [each.pop() if len(each) == 1 else None for each in matches], name=by, dtype=object
     )
     if not _are_enough(groups, families):
         raise WtvError(f"Each group of --by {by} needs {FEWEST} unrelated problems or more.")
@@ -90,9 +90,11 @@ class Groups:
     def auroc(self, values: pd.Series) -> Interval:
         """How often a learnt problem has the lower value, with whole families resampled."""
         rows = (values.notna() & self.names.notna()).to_numpy()
-        truth, own = (self.names == self.learnt).to_numpy(int)[rows], values.to_numpy()[rows]
+        truth, kept = (self.names == self.learnt).to_numpy(int)[rows], values.to_numpy()[rows]
         count = len(set(self.families[rows]))
-        draws = np.vstack([np.ones(len(own)), bootstrap_weights(self.families[rows], RESAMPLES, 0)])
-        areas = weighted_score("auroc", truth, np.c_[own, np.zeros(len(own))], draws)
+        draws = np.vstack(
+            [np.ones(len(kept)), bootstrap_weights(self.families[rows], RESAMPLES, 0)]
+        )
+        areas = weighted_score("auroc", truth, np.c_[kept, np.zeros(len(kept))], draws)
         score = Score(areas[0], areas[1:], np.nan, count, least=0.0, widening=1.0)
         return Interval(float(score.value), *score.interval, count)

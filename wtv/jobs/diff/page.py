@@ -7,15 +7,13 @@ import pandas as pd
 
 from wtv.jobs.diff.figures import layer_figure, loss_figure, swap_figure
 from wtv.jobs.diff.result import LEARNT, LIMITS, PROBLEMS, STATES, WHERE, Diff
-from wtv.jobs.diff.tables import (
-    PREFIXES,
-)
+from wtv.jobs.diff.tables import PREFIXES
 from wtv.problems.table import Problems
 from wtv.report.page import write_page
 from wtv.report.section import Section, Summary, titled
 
 MOST_PROBLEMS = 2000
-READINGS = {
+EXPLANATIONS = {
     LEARNT: "The loss is the model's mean surprise at a token, in nats. A question is read as "
     "plain text, and a solution as the model's reply. The gap is how much further one group's "
     "loss fell. An AUROC of 0.5 is chance, and 1 tells the groups apart without error.",
@@ -46,7 +44,9 @@ def write_diff_page(path: Path, diff: Diff, problems: Problems, facts: Mapping[s
         evidence[WHERE] = titled(diff.swaps, "Every swap"), swap_figure(diff.swaps)
     # The short answers stand on the first screen alone.
     sections = [
-        Section(title, READINGS[title], *evidence[title], findings=findings[title != PROBLEMS :])
+        Section(
+            title, EXPLANATIONS[title], *evidence[title], findings=findings[title != PROBLEMS :]
+        )
         for title, findings in diff.answers.items()
         if title in evidence
     ]

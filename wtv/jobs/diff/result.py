@@ -9,13 +9,7 @@ import pandas as pd
 from wtv.analysis.result import Result
 from wtv.jobs.diff import findings
 from wtv.jobs.diff.figures import loss_figure, swap_figure
-from wtv.jobs.diff.tables import (
-    TextScores,
-    layer_table,
-    problem_table,
-    swap_table,
-    text_table,
-)
+from wtv.jobs.diff.tables import TextScores, layer_table, problem_table, swap_table, text_table
 from wtv.problems.table import Problems
 
 if TYPE_CHECKING:
@@ -65,6 +59,6 @@ def diff_result(
     if not any(text.change.any() for text in texts):
         same = "Training changed nothing here: both checkpoints give every problem the same loss."
         answers = {LEARNT: [same], STATES: answers[STATES]}
-    answers = {question: own for question, own in answers.items() if own}
-    said = [finding for own in answers.values() for finding in own]
+    answers = {question: sentences for question, sentences in answers.items() if sentences}
+    said = [finding for sentences in answers.values() for finding in sentences]
     return Diff(table, said, rows, layers, swaps, groups, answers)

@@ -86,7 +86,7 @@ class SwapPlan:
         first, last = min(changed, default=0), max(changed, default=count - 1)
         pieces = np.array_split(np.arange(first, last + 1), count if self.each else RANGES)
         pieces = [np.arange(first), *pieces, np.arange(last + 1, count)]
-        ranges = self.ranges or [(int(own[0]), int(own[-1])) for own in pieces if len(own)]
+        ranges = self.ranges or [(int(piece[0]), int(piece[-1])) for piece in pieces if len(piece)]
         parts = [part for part in PARTS if part in ("both", *parent.parts)]
         wanted = [*product([(first, last)], parts)]
         wanted += product(ranges, parts if self.by_part else ["both"])
@@ -104,12 +104,12 @@ def score_texts(
     swaps, layers = plan.swaps(weights) if plan else [], weights.child.anatomy.layers
     first_scored = np.array([text.first_scored for text in texts])
     for batch in score_swaps(weights, tokens, first_scored, swaps):
-        for row, own in batch:
+        for row, scores in batch:
             record = {
                 "tokens": len(texts[row].ids) - texts[row].first_scored,
-                "child": own.child,
-                "parent": own.parent,
-                "swaps": [[*swap, loss] for swap, loss in zip(swaps, own.swapped, strict=True)],
-                "changes": dict(zip(layers, own.changes, strict=True)),
+                "child": scores.child,
+                "parent": scores.parent,
+                "swaps": [[*swap, loss] for swap, loss in zip(swaps, scores.swapped, strict=True)],
+                "changes": dict(zip(layers, scores.changes, strict=True)),
             }
             yield texts[row], record

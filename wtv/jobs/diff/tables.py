@@ -37,16 +37,13 @@ class TextScores:
             return pd.DataFrame(cells, index=list(records)).reindex(range(len(families)))
 
         losses = table(list(records.values()))[["tokens", "child", "parent"]]
-        swapped = table([{tuple(s[:3]): s[3] for s in own["swaps"]} for own in records.values()])
-        changes = table([own["changes"] for own in records.values()])
-        change = losses["child"] - losses["parent"]
-        return cls(
-            name,
-            losses,
-            swapped,
-            changes,
-            None if groups is None else Groups.of(change, groups, families),
+        swapped = table(
+            [{tuple(s[:3]): s[3] for s in record["swaps"]} for record in records.values()]
         )
+        changes = table([record["changes"] for record in records.values()])
+        change = losses["child"] - losses["parent"]
+        compared = None if groups is None else Groups.of(change, groups, families)
+        return cls(name, losses, swapped, changes, compared)
 
     @property
     def change(self) -> pd.Series:
@@ -97,7 +94,8 @@ def layer_table(
     """A problem's change is the mean over the scored tokens of its question and its solution."""
     tokens = [text.losses["tokens"].fillna(0) for text in texts]
     sums = [
-        text.changes.fillna(0).mul(own, axis=0) for text, own in zip(texts, tokens, strict=True)
+        text.changes.fillna(0).mul(counts, axis=0)
+        for text, counts in zip(texts, tokens, strict=True)
     ]
     records = []
     for layer, changes in pd.DataFrame(sum(sums)).div(sum(tokens), axis=0).items():

@@ -39,7 +39,7 @@ class AblatedAnswers(Result):
     def summary(self) -> pd.DataFrame:
         log_p, is_first, family = _by_run(self.table)
         runs = self.table[:: len(family)].reset_index()
-        changes = [average(own - log_p[0], family)[:3] for own in log_p]
+        changes = [average(run - log_p[0], family)[:3] for run in log_p]
         summary = runs[["direction", "harm"]].assign(ranked_first=is_first.mean(axis=1))
         return summary.join(pd.DataFrame(changes, columns=["logp_change", "low", "high"]))
 

@@ -117,17 +117,17 @@ def _findings(
         table = table[table["alpha"] == alpha]
         setting, control = f"At alpha {alpha:g} and layer {layer}, {name}", "a random direction"
     means = table.groupby("direction", sort=False).mean(numeric_only=True)
-    own, random = means.iloc[0], means.iloc[-1] if len(means) < 3 else means.iloc[1:].mean()
+    given, random = means.iloc[0], means.iloc[-1] if len(means) < 3 else means.iloc[1:].mean()
     averaged = f", on average over {len(means) - 1}" if len(means) > 2 else ""
     findings = []
     for column, (base, word) in pairs.items():
-        moved, by_chance = (side[column] - plain_log_odds[column] for side in (own, random))
+        moved, by_chance = (side[column] - plain_log_odds[column] for side in (given, random))
         findings.append(
             f"{setting} moves the log-odds of {word!r} over {base!r} by {moved:+.2f}, "
             f"and {control} by {by_chance:+.2f}{averaged}."
         )
     findings.append(
-        f"{setting} moves the next token's distribution by a KL divergence of {own['kl']:.3g}, "
+        f"{setting} moves the next token's distribution by a KL divergence of {given['kl']:.3g}, "
         f"and {control} by {random['kl']:.3g}{averaged}."
     )
     return findings
