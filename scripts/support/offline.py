@@ -10,8 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from wtv.engine.model.checkpoint import Checkpoint
 from wtv.engine.model.loading import Model, caps_attention
 
+# The start token opens each exchange and not the whole chat, so raw text gets none.
 CHAT = (
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>"
+    "{% if m.role == 'assistant' and not loop.last %}{{ bos_token }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 SMALL = {

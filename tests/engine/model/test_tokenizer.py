@@ -7,7 +7,10 @@ import tiny
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from wtv.engine.model.source import open_model
+from wtv.engine.text.encoding import encode
+from wtv.engine.text.prompts import PromptStyle
 from wtv.options import ModelOptions
+from wtv.problems.tokens import PROBLEM, TEMPLATE
 
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m", "gpt2", "bert-base-uncased"]
 
@@ -75,3 +78,22 @@ def test_markers_behind_a_normalizer_that_the_class_does_not_have(normalized, tm
     core.add_special_tokens([AddedToken(text, normalized=normalized) for text in symbols[:3]])
     checkpoint = saved_as("LlamaTokenizer", core, tmp_path)
     assert_same_ids(checkpoint, ["<s>Add 2.", "Add 2. </s>", " 1  2"])
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+@pytest.mark.parametrize(
+    ("template", "asks_for_start"),
+    [
+        ("{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}", True),  # Gemma 4
+        ("{% for m in messages %}<s>{{ m.content }}{% endfor %}", False),  # SmolLM2
+        ("{% for m in messages %}[{{ m.content }}]{% endfor %}", False),
+        ("{{ raise_exception('One turn only.') }}", False),
+    ],
+)
+def test_raw_text_starts_as_a_whole_chat_does(template, asks_for_start, adds_start, tmp_path):
+    folder = tiny.save_model(tmp_path, "llama", chat=template, adds_start=adds_start)
+    tokenizer = checkpoint_of(folder).tokenizer
+    tokens = encode(tokenizer, PromptStyle("raw").render(tokenizer, ["1+1"]))
+    start = ["<s>"] if asks_for_start or adds_start else []
+    assert tokenizer.convert_ids_to_tokens(tokens[0].tolist()) == [*start, "1", "+", "1"]
+    assert tokens.role.tolist() == [TEMPLATE] * len(start) + [PROBLEM] * 3

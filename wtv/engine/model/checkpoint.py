@@ -134,9 +134,25 @@ def read_checkpoint(files: ModelFiles, trust_remote_code: bool) -> Checkpoint:
 
 
 def mend_tokenizer(tokenizer: Any) -> None:
-    """Switch off what only training needs."""
-    if tokenizer.is_fast and getattr(tokenizer.backend_tokenizer.model, "dropout", None):
+    """Switch off BPE dropout, and give raw text the start token that the model expects."""
+    if not tokenizer.is_fast:
+        return
+    if getattr(tokenizer.backend_tokenizer.model, "dropout", None):
         tokenizer.backend_tokenizer.model.dropout = None
+    if _chats_start_with_bos(tokenizer) and tokenizer.encode("a")[:1] != [tokenizer.bos_token_id]:
+        tokenizer.add_bos_token = True
+
+
+def _chats_start_with_bos(tokenizer: Any) -> bool:
+    """Whether the start token opens a whole chat. SmolLM2's opens each turn, and does not count."""
+    if not (tokenizer.bos_token and tokenizer.chat_template):
+        return False
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    try:
+        chat = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    except Exception:  # a template can fail in any way, and a chat prompt will then say so
+        return False
+    return chat.startswith(tokenizer.bos_token) and chat.count(tokenizer.bos_token) == 1
 
 
 def _read_tokenizer(home: Repository, config: Any, trust_remote_code: bool) -> Any:
