@@ -50,6 +50,8 @@ class Brittleness(Result):
     """`table` has one row a model and kind of change, and first all kinds together."""
 
     places: pd.DataFrame  # one row a model and original
+    # The id and the final answer of each variant that was given its original's answer.
+    repeated: frozenset[tuple[str, str | None]] = frozenset()
 
     @property
     def differences(self) -> pd.DataFrame:
@@ -126,7 +128,11 @@ def measure_brittleness(
     if len(models) > 1 or models[0].run.model:
         places = [model.places.assign(model=model.run.name) for model in models]
     findings = _findings(models, records)
-    return Brittleness(pd.DataFrame(records), findings, pd.concat(places, ignore_index=True))
+    repeating = pd.concat(model.pairs.variants.query("repeats == 1") for model in models)
+    finals = (answer.final_text for answer in repeating["answer"])
+    repeated = frozenset(zip(map(str, repeating["id"]), finals, strict=True))
+    table = pd.concat(places, ignore_index=True)
+    return Brittleness(pd.DataFrame(records), findings, table, repeated)
 
 
 def _by_model(runs: list[Run], given: Mapping[str, str]) -> list[tuple[Run, pd.DataFrame]]:
@@ -285,12 +291,13 @@ def _recall_finding(places: pd.DataFrame, families: np.ndarray) -> Iterator[str]
     tested, recalled = places["recalled"].count(), (places["place"] == p.RECALLED).sum()
     if tested:
         _, low, high, _ = share(places["recalled"].to_numpy(float), families)
-        method = (places["place"] == p.CHANGED).sum()
+        solved = (places["recalled"].notna() & (places["changed_accuracy"] > 0.5)).sum()
+        method = f"It finds the new answer for {solved:,}, which is the sign of a method."
         yield (
             f"Of {counted(tested, 'solved problem')} with a variant whose answer is another, the "
             f"model repeats the original's answer for {recalled:,} ({recalled / tested:.0%}, 95% "
-            f"interval {low:.0%} to {high:.0%}), which is the sign of recall. For {method:,} it "
-            "finds the new answer, which shows a method."
+            f"interval {low:.0%} to {high:.0%}){', which is the sign of recall' * bool(recalled)}. "
+            + (method if solved else "It finds the new answer for none, so no method is shown.")
         )
     elif (places["place"] == p.UNSOLVED).all():
         yield (

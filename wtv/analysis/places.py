@@ -30,16 +30,16 @@ CHANGED = "survives a changed answer"
 MEANINGS = {
     UNSOLVED: "The model's answer is wrong or has no verdict, so there is nothing to explain.",
     UNTESTED: "Right, but it has no safe variant, or too many of their answers lack a verdict.",
-    RECALLED: "Right, and the model still gives the original's answer to most variants whose "
-    "answer is another. This is the evidence of recall.",
+    RECALLED: "Right, and the model gives this answer where it no longer follows: to most variants "
+    "whose answer is another or, in a study, to a cut problem. This is the evidence of recall.",
     BRITTLE: "Right, but wrong on at least half of its surface edits. Recall does that, and so "
     "does a lucky guess.",
     FAILS_CHANGED: "Right, but wrong on at least half of the variants with another answer, and "
     "not seen to repeat the original's. That shows neither recall nor a method.",
-    SURFACE: "Still right with other names, letters, spacing or an irrelevant sentence, and no "
-    "changed answer has a verdict. A recalled answer would still fit, so this shows no method.",
-    CHANGED: "Still right when other numbers give another answer. Only this is evidence of a "
-    "method.",
+    SURFACE: "Right, and also right on most of its surface edits, but no changed answer has a "
+    "verdict. A recalled answer would still fit, so this shows no method.",
+    CHANGED: "Right, and also right on most variants whose other numbers give another answer. "
+    "Only this is evidence of a method.",
 }
 PLACES = tuple(MEANINGS)
 FAILING = (RECALLED, BRITTLE, FAILS_CHANGED)

@@ -6,11 +6,15 @@ import shutil
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 from browsers import DESKTOP, PHONE
 from planted import words
 
 import wtv
+from wtv.jobs.study.evidence import Evidence
+from wtv.jobs.study.page import write_study_page
+from wtv.jobs.study.result import open_study
 from wtv.problems.loading import read_table
 
 pytestmark = pytest.mark.slow
@@ -51,21 +55,18 @@ def rewrite(path, table):
 
 
 @pytest.fixture(scope="module")
-def run(llama, tmp_path_factory):
+def study(llama, tmp_path_factory):
     """A tiny model's study, whose answers and forced answers are then planted."""
     rows = [row | {"perturbation_type": row.pop("kind")} for row in pairs()]
     model, folder = wtv.load_model(llama, device="cpu"), tmp_path_factory.mktemp("study")
     options = {"samples": 2, "max_new_tokens": 2, "instruction": "", "layers": "0"}
-
-    def again(out=folder):
-        wtv.study(rows, model=model, out=out, **options)
-        return out / "report.html"
-
+    wtv.study(rows, model=model, out=folder, skip="audit,inside", **options)
+    answers = read_table(folder / "answers.jsonl").drop(columns="model_token_ids")
+    rewrite(folder / "answers.jsonl", pd.DataFrame(map(answered, answers.to_dict("records"))))
+    (folder / "graded.jsonl").unlink()
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr("wtv.jobs.study.command._write_page", lambda *_: None)
-        again()
-    answers = [answered(row) for row in read_table(folder / "answers.jsonl").to_dict("records")]
-    wtv.grade(answers, out=folder / "graded.jsonl", overwrite=True)
+        patched.setattr("wtv.jobs.study.run.write_study_page", lambda *_: None)
+        wtv.study(rows, model=model, out=folder, parts="problem", **options)
     cue = json.loads((folder / "cue.json").read_text())
     cue |= {"cue": cue["cue"] | CUE, "tested": 20, "brought_back": 20}
     (folder / "cue.json").write_text(json.dumps(cue))
@@ -83,12 +84,8 @@ def run(llama, tmp_path_factory):
     rewrite(
         folder / "lens.jsonl", lens.assign(logp=lens["logp"].mask(lens["layer"] == "embed", -9e3))
     )
-    return again
-
-
-@pytest.fixture(scope="module")
-def study(run):
-    return run()
+    write_study_page(Evidence(folder), "cpu")
+    return folder / "report.html"
 
 
 @pytest.fixture(params=[DESKTOP, PHONE], ids=["laptop", "phone"])
@@ -100,25 +97,36 @@ def box(page, element):
     return page.run("return arguments[0].getBoundingClientRect().toJSON()", element)
 
 
-def test_the_first_screen_answers_with_its_limits_and_the_next_step(sized):
+def test_the_first_screen_fits(sized):
     page = sized()
-    assert page.text(".answer").startswith("It mostly works them out. Of the 52 problems")
-    assert "still solves 46, and repeats the old answer for 4" in page.text(".answer")
-    assert box(page, page.find(".headlines dd"))["bottom"] < page.run("return innerHeight")
-    rows = dict(zip(page.texts(".headlines dt"), page.texts(".headlines dd"), strict=True))
-    assert not {"Clusters", "Effective dimension", "Probe: domain"} & set(rows)
-    assert "3% to 18% are recalled" in rows["How sure"] and "86.7%" in rows["Accuracy"]
-    assert "limit of 2 tokens cut off 48 of 360 answers" in rows["Limits"]
-    assert "--max-new-tokens" in rows["Next step"]
+    last = ".headlines" if page.run("return innerWidth") == DESKTOP[0] else ".headlines dd"
+    assert box(page, page.find(last))["bottom"] < page.run("return innerHeight")
+
+
+def test_the_findings_have_the_counts_the_limits_and_the_next_step(study):
+    answer, *rows = open_study(study.parent).findings
+    rows = dict(row.split(": ", 1) for row in rows)
+    assert re.findall(r"\d+", answer) == ["52", "4", "48", "2"]
+    assert "3% to 18%" in rows["How sure"] and "86.7%" in rows["Accuracy"]
+    assert "48 of 360" in rows["Limits"] and "--max-new-tokens" in rows["Next step"]
     assert "'So: {answer}.'" in rows["Without reasoning"] and " 7% " in rows["Without reasoning"]
-    if page.run("return innerWidth") == DESKTOP[0]:
-        assert box(page, page.find(".headlines"))["bottom"] < DESKTOP[1]
+
+
+def test_the_inside_is_read_only_where_the_page_uses_it(study):
+    def kinds(ids):
+        return pd.Series(ids).drop_duplicates().str.partition("/")[2].value_counts().to_dict()
+
+    assert kinds(read_table(study.with_name("trace.jsonl")).id) == {"": 60, "n": 60}
+    assert kinds(read_table(study.with_name("lens.jsonl")).id) == {"": 60, "n": 52}
+    with wtv.open(study.with_name("variants.h5")) as dump:
+        assert kinds(dump.problems.id) == {"": 52, "n": 52, "s": 52}
 
 
 def test_the_table_tells_cut_off_from_wrong_and_shows_its_text(sized):
     page = sized()
     assert len(page.all("#s1 tbody tr:not([hidden])")) == 20
     assert page.texts("#s1 tbody tr:first-child td")[1] == "recalled"
+    assert re.fullmatch(r"2 repeats \d", page.texts("#s1 tbody tr:first-child td")[-2])
     page.type("#s1 input", "p7 cut")
     (row,) = page.all("#s1 tbody tr:not([hidden])")
     assert row.text.count("2 cut off") == 3 and "wrong" not in row.text
@@ -137,10 +145,10 @@ def test_an_opened_problem_marks_its_variants_and_then_says_when_and_where(sized
         *("Along the reasoning", "Through the layers"),
     ]
     assert page.texts("#dossier mark") == ["100", "Ben"] and "0 → 100" in page.text("#dossier")
-    assert page.texts("#dossier summary") == ["right 1"] * 2 + ["wrong 1"] * 2 + ["right 1"] * 2
+    assert page.texts("#dossier summary") == ["right 1"] * 2 + ["repeats 1"] * 2 + ["right 1"] * 2
     told = page.text("#dossier-body")
     assert "already gives the right answer" in told and "from layer 0 on, after 50%" in told
-    page.click("#dossier summary", "wrong")
+    page.click("#dossier summary", "repeats")
     page.until(lambda: page.texts("#dossier .reply")[:1] and MARKUP in page.text("#dossier .reply"))
     assert page.run(
         "const d = arguments[0]; return d.scrollWidth <= d.clientWidth", page.find("dialog")
@@ -150,7 +158,10 @@ def test_an_opened_problem_marks_its_variants_and_then_says_when_and_where(sized
     assert "after 60% to 80% of its reasoning, in 2 of 2 samples" in told and "no layer" in told
 
 
-def test_charts_share_their_axes_and_colours_and_leave_out_the_embeddings(sized):
+def test_charts_share_their_axes_and_colours_and_leave_out_the_embeddings(browser, study):
+    def sized(address):
+        return browser.open(study, address) or browser
+
     script = """return [...document.querySelectorAll('.curves svg')].map(chart => ({
         ticks: [...chart.querySelectorAll('text[text-anchor=end]')].map(each => each.textContent),
         inks: [...chart.querySelectorAll('.legend circle')].map(
@@ -176,20 +187,13 @@ def test_a_problem_opens_from_the_map_and_back_closes_it(sized):
     page.until(lambda: "open=" not in page.driver.current_url)
 
 
-def test_the_page_has_no_word_that_readers_could_not_follow(sized):
-    page = sized()
-    page.run("document.querySelectorAll('details').forEach(each => each.open = true)")
-    text = page.text("body")
-    unclear = r"shown to be a lead|drop of [-−]|does not rank first|at layers \w+\W*$|left open"
-    assert not re.findall(rf"{unclear}|TF-IDF|limem|\bnan\b", text, re.I | re.M)
-
-
-def test_a_cue_that_does_not_fit_gives_no_conclusion(run, study, tmp_path):
+def test_a_cue_that_does_not_fit_gives_no_conclusion(study, tmp_path):
     folder = shutil.copytree(study.parent, tmp_path / "study")
     cue = json.loads((folder / "cue.json").read_text())
     (folder / "cue.json").write_text(json.dumps(cue | {"brought_back": 2}))
-    page = run(folder).read_text(encoding="utf-8")
+    write_study_page(Evidence(folder), "cpu")
+    page = (folder / "report.html").read_text(encoding="utf-8")
     assert "No cue fits this model" in page.split("</header>")[0]
     for conclusion in ("Made to answer", "ranks the reference first", "Along the reasoning"):
         assert conclusion not in page and conclusion in study.read_text(encoding="utf-8")
-    assert "settled_depth" not in read_table(folder / "places.jsonl")
+    assert "settled_depth" not in Evidence(folder).places

@@ -1,9 +1,9 @@
 """`wtv study`: every step that tells recall from method, into one folder that resumes."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,21 +11,20 @@ import pandas as pd
 from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import Cue
 from wtv.engine.text.prompts import PromptStyle
-from wtv.errors import WtvError
+from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
+from wtv.io.folder import OutputFolder
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.io.lock import Lock
-from wtv.jobs.audit.scores import read_unseen
+from wtv.jobs.audit.scores import chosen_parts, read_unseen
+from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
-from wtv.jobs.references import stated_answers
+from wtv.jobs.references import require_references
 from wtv.jobs.solve.command import check_sampling, instructed
-from wtv.jobs.study import folder as files
-from wtv.jobs.study.evidence import Evidence
-from wtv.jobs.study.folder import StudyFolder
-from wtv.jobs.study.page import SHOWN_COLUMNS, study_sections
-from wtv.jobs.study.stages import Plan, run_stages
-from wtv.jobs.study.summary import summary
+from wtv.jobs.study.folder import FILES
+from wtv.jobs.study.plan import AuditOptions, Plan
+from wtv.jobs.study.run import run_study
+from wtv.jobs.workers import run_job
 from wtv.layers import LayerSpec
 from wtv.options import (
     CONCURRENCY,
@@ -36,14 +35,15 @@ from wtv.options import (
     Sampling,
     as_list,
 )
+from wtv.problems.names import as_names
 from wtv.problems.read import read_problems
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 from wtv.problems.variants import KINDS, make_variants
-from wtv.report.build import write_report
-from wtv.report.page import write_page
-from wtv.report.section import Summary
 
 log = logging.getLogger(__name__)
+
+INSIDE = frozenset({"trace", "lens", "states"})
 
 
 @guarded
@@ -52,14 +52,17 @@ def study(
     *,
     model: ModelLike,
     out: PathLike,
+    skip: str | Sequence[str] = (),
     kinds: Sequence[str] = KINDS,
     variants: int = 1,
     template_files: Sequence[PathLike] = (),
     samples: int = 1,
     temperature: float | None = None,
+    top_p: float | None = None,
     top_k: int | None = None,
     max_new_tokens: int | None = None,
     stop: Sequence[str] = (),
+    reasoning_effort: str | None = None,
     prompt: str = "auto",
     system: str | None = None,
     template: PathLike | None = None,
@@ -69,9 +72,11 @@ def study(
     judge: "ModelLike | None" = None,
     unseen: Source | Problems | None = None,
     reference_model: "ModelLike | None" = None,
+    parts: str | Sequence[str] = "problem,answer,chat,solution",
     cue: str | None = None,
     completion_tokens: int = 0,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     base_url: str | None = None,
@@ -85,81 +90,69 @@ def study(
     dtype: str = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
+    batch_size: int | None = None,
+    gpus: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Run or resume every stage, and return each problem's place with its evidence.
 
     The keywords are the options of `wtv study`. At a server, the stages that need the model's
-    states are left out.
+    states are left out. `wtv.open_study` reads all of the folder's results.
     """
-    stops = as_list(stop)
-    sampling = Sampling(max_new_tokens, temperature, top_k=top_k, stop=stops)
+    sampling = Sampling(max_new_tokens, temperature, top_p, top_k, as_list(stop), reasoning_effort)
     check_sampling(samples, sampling)
     Cue.from_option(cue)  # refuses a bad one
+    skipped, audited = _skipped(skip), sorted(chosen_parts(parts))
     style = PromptStyle.from_options(prompt, system, template, template_args)
-    problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
+    given = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
     made = make_variants(
-        problems, kinds=kinds, variants=variants, seed=seed, template_files=template_files
+        given, kinds=kinds, variants=variants, seed=seed, template_files=template_files
     )
-    if not any(stated_answers(made.originals)):
-        raise WtvError("A study needs reference answers. Name them with --column answer=NAME.")
-    folder = StudyFolder.at(out, [input, template, unseen, *template_files])
+    require_references(made.originals, "A study")
+    folder = OutputFolder(out, FILES, [input, template, unseen, *template_files])
     for finding in made.findings:
         log.info(finding)
 
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
+    handle = open_handle(model, options, endpoint, tokenizer, batch_size=batch_size)
+    judging, reference = (
+        None if other is None else open_handle(other, replace(options, revision=None))
+        for other in (judge, reference_model)
+    )
+    control = None if unseen is None else read_unseen(unseen, column)
     plan = Plan(
+        given=given,
         made=made,
-        model=open_handle(model, options, endpoint, tokenizer),
-        options=options,
+        model=handle,
         style=instructed(style, template, instruction),
-        layers=layers,
         sampling=sampling,
         samples=samples,
         seed=seed,
-        judge=judge,
-        unseen=None if unseen is None else read_unseen(unseen, column),
-        reference_model=reference_model,
+        judge=judging,
+        audit=AuditOptions(control, reference, audited, completion_tokens),
         cue=cue,
-        completion_tokens=completion_tokens,
+        layers=layers,
+        skipped=skipped | _impossible(handle),
+        device=device,
     )
-    with Lock(folder / files.SETTINGS):
-        identity = plan.identity()
-        plan.require_room()
-        if overwrite:
-            plan.require_start()
-            folder.clear()
-        else:
-            folder.require_same(identity)
-        folder.write(files.SETTINGS, json.dumps(identity.parts, indent=1))
-        evidence = run_stages(plan, folder)
-        first_screen = summary(evidence)
-        _write_page(plan, folder, evidence, first_screen)
-    log.info(f"\n{first_screen.question} {first_screen.answer}")
-    for heading, text in first_screen.rows.items():
-        log.info(f"{heading}: {text}")
-    return evidence.places
+    handles = [own for own in (handle, judging, reference) if own]
+    return run_job(partial(run_study, plan, folder, overwrite), handles, gpus)
 
 
-def _write_page(plan: Plan, folder: StudyFolder, evidence: Evidence, first_screen: Summary) -> None:
-    page, sections = folder.stage(files.REPORT), study_sections(evidence)
-    if evidence.inside is None:
-        data = Path(plan.made.originals.name).name or "a table"
-        title = f"{plan.model.name} on {data}"
-        write_page(page, title, sections, summary=first_screen, overwrite=True)
-        return
-    shown = evidence.places.filter(SHOWN_COLUMNS)
-    write_report(
-        folder / files.PROBLEM_STATES,
-        page,
-        labels=shown.assign(problem=evidence.places["problem"]),
-        colour="place",
-        show=list(shown),
-        before=sections,
-        summary=first_screen,
-        seed=plan.seed,
-        device=plan.options.device,
-        overwrite=True,
+def _skipped(skip: str | Sequence[str]) -> frozenset[str]:
+    names, known = (
+        frozenset(as_names(",".join(as_list(skip)))),
+        ["audit", *sorted(INSIDE), "inside"],
     )
+    if unknown := names - set(known):
+        raise WtvError(f"--skip has no {listing(sorted(unknown))}. It takes {listing(known)}.")
+    return names | INSIDE if "inside" in names else names
+
+
+def _impossible(model: ModelHandle) -> frozenset[str]:
+    """A server gives no states, and a chat API no probabilities either."""
+    if model.source:
+        return frozenset()
+    return INSIDE if model.cannot_score else INSIDE - {"trace"}

@@ -1,44 +1,60 @@
-"""All that a study has measured, as its page reads it."""
+"""All that a study has measured, read from its folder when it is first needed."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
+from wtv.analysis.accuracy.command import measure_accuracy
 from wtv.analysis.accuracy.result import Accuracy
-from wtv.analysis.brittleness import Brittleness
-from wtv.analysis.recall import Recall
+from wtv.analysis.brittleness import Brittleness, measure_brittleness
+from wtv.analysis.places import MECHANISMS, RECALLED, UNSOLVED
+from wtv.analysis.recall import MECHANISM, Recall, recall
 from wtv.answers.answer import Answer, Record
+from wtv.answers.read import read_answers
+from wtv.geometry.sampling import TooLittleData
 from wtv.jobs.audit.result import Audit
 from wtv.jobs.forcing.cues import CheckedCue
-from wtv.problems.variants import Variants
+from wtv.jobs.lens import Lens
+from wtv.jobs.study import folder as files
+from wtv.labels.joining import match_texts
+from wtv.problems.loading import read_table
+from wtv.problems.names import role_of
+from wtv.problems.table import KIND, ORIGINAL
 
-LEFT_OUT = (
-    "A server gives no hidden states, so this study leaves out the lens, the map and the probes."
-)
-
-
-@dataclass(frozen=True)
-class Inside:
-    """What takes the model's states."""
-
-    lens: pd.DataFrame  # by original or variant, and layer
-    depths: pd.DataFrame  # by original or variant
-    recall: Recall | str  # or why there is none
+# The audit's columns for a problem without a number that its answer needs: cut off, or blanked.
+CUT_FORMS = ("cut", "blanked")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    made: Variants
-    answers: list[Answer]
-    accuracy: Accuracy
-    brittleness: Brittleness
-    audit: Audit
-    places: pd.DataFrame  # one row an original, with its exposure and its settling depth
-    cue: CheckedCue
-    trace: pd.DataFrame
-    inside: Inside | None  # None at a server
+    """The result of a stage that was left out is None."""
+
+    folder: Path
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return files.stored_settings(self.folder)
+
+    @cached_property
+    def variants(self) -> pd.DataFrame:
+        return read_table(self.folder / files.VARIANTS)
+
+    @cached_property
+    def versions(self) -> dict[str, list[Record]]:
+        """By an original's id, its own row and then those of its variants."""
+        found: dict[str, list[Record]] = defaultdict(list)
+        for row in self.variants.to_dict("records"):
+            found[str(row["original_id"])].append({str(name): row[name] for name in row})
+        return found
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        return read_answers(self.folder / files.GRADED).answers
 
     @cached_property
     def answers_by_id(self) -> dict[str, list[Answer]]:
@@ -48,9 +64,109 @@ class Evidence:
         return found
 
     @cached_property
-    def versions(self) -> dict[str, list[Record]]:
-        """By an original's id, its own row and then those of its variants."""
-        found: dict[str, list[Record]] = defaultdict(list)
-        for row in self.made.table.to_dict("records"):
-            found[str(row["original_id"])].append({str(name): row[name] for name in row})
-        return found
+    def solved(self) -> list[str]:
+        """The ids of the originals that are right in at least half of their samples."""
+        verdicts = {key: [own.verdict for own in self.answers_by_id[key]] for key in self.versions}
+        return [key for key, own in verdicts.items() if 2 * own.count(True) >= len(own)]
+
+    @cached_property
+    def accuracy(self) -> Accuracy:
+        return measure_accuracy(self.folder / files.GRADED, by="overall")
+
+    @cached_property
+    def brittleness(self) -> Brittleness:
+        return measure_brittleness(self.folder / files.GRADED)
+
+    @cached_property
+    def audit(self) -> Audit | None:
+        if not (self.folder / files.SCORES).exists():
+            return None
+        folder = self.folder / files.AUDIT
+        stored = json.loads((folder / "audit.json").read_bytes())
+        control = read_table(path) if (path := folder / "control.jsonl").exists() else None
+        tests = pd.DataFrame(stored["tests"])
+        return Audit(
+            tests, stored["findings"], stored["verdict"], read_table(folder / files.SCORES), control
+        )
+
+    @cached_property
+    def cut_tests(self) -> pd.DataFrame:
+        """The audit's rows on whether cut problems get their answers more often than by chance."""
+        tests = self.audit.table if self.audit else pd.DataFrame()
+        tests = tests.reindex(columns=["score", "n", "value", "p_value", "passed"])
+        return tests[tests["score"].isin([f"{form}_recalled" for form in CUT_FORMS])]
+
+    @cached_property
+    def cue(self) -> CheckedCue | None:
+        path = self.folder / files.CUE
+        return CheckedCue.from_record(json.loads(path.read_bytes())) if path.exists() else None
+
+    @cached_property
+    def trace(self) -> pd.DataFrame | None:
+        return self._table(files.TRACE)
+
+    @cached_property
+    def lens_by_layer(self) -> pd.DataFrame | None:
+        """Of the originals and of twins."""
+        return self._table(files.LENS)
+
+    @cached_property
+    def lens(self) -> Lens | None:
+        """Of the originals."""
+        if self.lens_by_layer is None:
+            return None
+        table, depths = (
+            rows[rows["id"].astype(str).isin(self.versions)]
+            for rows in (self.lens_by_layer, read_table(self.folder / files.DEPTHS))
+        )
+        return Lens.of(table, depths, self.cue)
+
+    def _table(self, name: str) -> pd.DataFrame | None:
+        return read_table(self.folder / name) if (self.folder / name).exists() else None
+
+    @cached_property
+    def places(self) -> pd.DataFrame:
+        """One row an original, with the audit's scores, its settling depth and its own columns."""
+        places = self.brittleness.places
+        if self.audit:
+            places = with_cut_problems(_with_columns(places, self.audit.problems), self.cut_tests)
+        if self.lens and self.cue and self.cue.fits is not False:
+            places = _with_columns(places, self.lens.problems.drop(columns=["cue", "cue_fits"]))
+        originals = self.variants[self.variants[KIND] == ORIGINAL]
+        own = [name for name in originals if not role_of(name) and name != KIND]
+        own = [name for name in own if not str(name).startswith("original_")]
+        return _with_columns(places, originals[["problem", *own]])
+
+    def recall(self, device: str) -> Recall | str:
+        """Recall against method or, with too few, brittle against robust. Else, why neither."""
+        dump, labels = self.folder / files.VARIANT_STATES, self.places.drop(columns="id")
+        seed, reasons = self.settings["seed"], []
+        for target in (MECHANISM, "brittle") if dump.exists() else ():
+            try:
+                return recall(dump, labels=labels, target=target, seed=seed, device=device)
+            except TooLittleData as error:
+                reasons.append(str(error))
+        return reasons[0] if reasons else "The model solved none."
+
+
+def with_cut_problems(places: pd.DataFrame, tests: pd.DataFrame) -> pd.DataFrame:
+    """A solved problem is also recalled if its cut problem gets its answer.
+
+    One such answer may be a guess, so it counts only where the set as a whole has passed its test.
+    """
+    places, is_solved = places.copy(), places["place"] != UNSOLVED
+    for column, has_passed in zip(tests["score"], tests["passed"].eq(True), strict=True):
+        is_asked = is_solved & places[column].notna()
+        places.loc[is_asked & places["recalled"].isna(), "recalled"] = False
+        is_recalled = is_solved & places[column].eq(True) & has_passed
+        places.loc[is_recalled, ["place", "recalled"]] = RECALLED, True
+        places.loc[is_recalled, MECHANISM] = MECHANISMS[RECALLED]
+    return places
+
+
+def _with_columns(places: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    """Add the new columns of each problem's row in `other`. They stay empty if it has none."""
+    matches = match_texts(places["problem"], other["problem"])
+    new = other.drop(columns=list(places), errors="ignore").reset_index(drop=True)
+    rows = new.reindex([own[0] if own else -1 for own in matches])
+    return pd.concat([places, rows.reset_index(drop=True)], axis=1)

@@ -1,15 +1,17 @@
-"""The folder of `wtv study`: its files, and whether a run may go on with them."""
+"""The files of `wtv study`, and which of them a changed setting puts out of date."""
 
+import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from wtv.io.files import PathLike, replacing
-from wtv.io.guard import output_folder
-from wtv.io.identity import Identity, stored_parts
-from wtv.jobs.audit import command as audit
+from wtv.errors import WtvError, listing
+from wtv.io.files import replacing
+from wtv.io.folder import OutputFolder
+from wtv.io.identity import OPTIONAL
+from wtv.io.journal import Journal
+from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
 
@@ -29,56 +31,70 @@ TRACE = "trace.jsonl"
 PLACES = "places.jsonl"
 REPORT = "report.html"
 
+STATES = (PROBLEM_STATES, VARIANT_STATES)
 FORCED = (CUE, LENS, DEPTHS, TRACE)  # the cue is chosen from the answers
-RESULTS = (PROBLEM_STATES, VARIANT_STATES, ANSWERS, GRADED, SCORES, *FORCED)
-OF_THE_AUDIT = [f"{AUDIT}/{name}" for name in (audit.SUMMARY, *audit.RESULTS)]
-FILES = (SETTINGS, PROMPT, VARIANTS, *RESULTS, *OF_THE_AUDIT, PLACES, REPORT)
-SAMPLING_SETTINGS = ("samples", "seed", "temperature", "top_k", "max_new_tokens", "stop")
-# The results that depend on each part of a study's identity. On any other part, all do.
+FROM_ANSWERS = (GRADED, SCORES, *FORCED)
+DERIVED = (*STATES, *FROM_ANSWERS)  # all of these can be made again without a new answer
+CONCLUSIONS = (PLACES, REPORT)  # every run writes these again
+FILES = (SETTINGS, PROMPT, VARIANTS, ANSWERS, *DERIVED, *CONCLUSIONS)
+
+# The results that depend on each setting. On any other setting, all of DERIVED do.
 DEPENDENTS = {
-    **dict.fromkeys(SAMPLING_SETTINGS, (ANSWERS, GRADED, *FORCED)),
-    **dict.fromkeys(("unseen", "reference_model", "completion_tokens"), (SCORES,)),
-    "judge": (GRADED,),
-    "cue": FORCED,
-    "layers": (PROBLEM_STATES, VARIANT_STATES),
+    **dict.fromkeys(("samples", "seed", "max_new_tokens", "stop"), FROM_ANSWERS),
+    **dict.fromkeys(("temperature", "top_p", "top_k"), FROM_ANSWERS),
+    **dict.fromkeys(("unseen", "reference_model", "completion_tokens", "parts"), (SCORES,)),
+    "columns": (GRADED, *STATES),
+    "judge": (GRADED, SCORES),
+    "solved": (VARIANT_STATES, LENS, DEPTHS),
+    "cue": (*FORCED, SCORES),
+    "layers": STATES,
+    "data": (),
 }
+UNRECORDED = (*OPTIONAL, "solved")  # a study.json without one of these does not differ in it
 
 
-@dataclass(frozen=True)
-class StudyFolder:
-    path: Path
+def stored_settings(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
-    @classmethod
-    def at(cls, out: PathLike, inputs: Sequence[Any]) -> "StudyFolder":
-        """Refuse a folder in which the study would write over one of its own `inputs`."""
-        return cls(output_folder(out, FILES, inputs))
 
-    def __truediv__(self, name: str) -> Path:
-        return self.path / name
+def record_settings(folder: OutputFolder, settings: Mapping[str, Any]) -> None:
+    """Remove the results that other settings have made, and then store these."""
+    stored = stored_settings(folder.path)
+    changed = [name for name in {**stored, **settings} if stored.get(name) != settings.get(name)]
+    changed = [name for name in changed if name in stored or name not in UNRECORDED]
+    outdated = {file for name in changed for file in DEPENDENTS.get(name, DERIVED)}
+    if present := [file for file in DERIVED if file in outdated and (folder / file).exists()]:
+        log.info(f"A setting has changed, which puts {listing(present, 9)} out of date.")
+        folder.remove(present)
+    write_text(folder / SETTINGS, json.dumps(settings, indent=1))
 
-    def require_same(self, identity: Identity) -> None:
-        """Refuse the files of another study. A setting may change until a result depends on it."""
-        present = [name for name in FILES if (self / name).exists()]
-        if not present:
-            return
-        stored = stored_parts(self / SETTINGS, present, "study")
-        own = identity.parts
-        for part in {*stored, *own}:
-            if not set(DEPENDENTS.get(part, RESULTS)) & set(present):
-                stored[part] = own.get(part)
-        identity.require_same(stored, self.path)
 
-    def clear(self) -> None:
-        for name in (f"{AUDIT}/{audit.JOURNAL}", *reversed(FILES)):
-            # The settings go last: no result may outlive them.
-            (self / name).unlink(missing_ok=True)
+def write_text(path: Path, text: str) -> None:
+    with replacing(path, overwrite=True) as draft:
+        draft.write_text(text, encoding="utf-8")
 
-    def write(self, name: str, text: str) -> Path:
-        with replacing(self / name, overwrite=True) as draft:
-            draft.write_text(text, encoding="utf-8")
-        return self / name
 
-    def stage(self, name: str) -> Path:
-        """Announce the file that is made next."""
-        log.info(f"\n== {self / name}")
-        return self / name
+def renumber_answers(path: Path, problems: Problems) -> None:
+    """Give each stored answer its problem's present position, which more variants may have moved.
+
+    `wtv solve` finds answers by position, and so then generates only the new ones.
+    """
+    positions = {key: at for at, key in enumerate(zip(problems.keys, problems.texts, strict=True))}
+    journal = Journal(path)
+    rows = [
+        (
+            offset,
+            row.get("problem_index"),
+            positions.get((str(row.get("id")), row.get("problem", ""))),
+        )
+        for offset, row in journal.read()
+    ]
+    if lost := sum(now is None for _, _, now in rows):
+        raise WtvError(
+            f"{path} holds {lost:,} answers to problems or variants that this run lacks. A study "
+            "can grow, but not shrink. Choose another --out, or replace it with --overwrite."
+        )
+    if any(then != now for _, then, now in rows):
+        stored = zip(journal.at([offset for offset, _, _ in rows]), rows, strict=True)
+        journal.rewrite(row | {"problem_index": now} for row, (_, _, now) in stored)

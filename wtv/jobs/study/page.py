@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from wtv.analysis.brittleness import ALL
-from wtv.analysis.places import MEANINGS, PLACES, UNTESTED
+from wtv.analysis.places import MEANINGS, PLACES, RECALLED, UNTESTED
 from wtv.analysis.recall import Recall
-from wtv.answers.answer import Outcome, Record
+from wtv.analysis.wording import counted
+from wtv.answers.answer import Record
 from wtv.errors import listing
 from wtv.figures.colours import BLACK
 from wtv.figures.colours import MEANINGS as PLACE_COLOURS
@@ -19,9 +21,14 @@ from wtv.figures.style import new_figure, styled
 from wtv.jobs.audit.page import verdict_section
 from wtv.jobs.forcing.curves import Trace
 from wtv.jobs.lens import Lens
-from wtv.jobs.study.evidence import LEFT_OUT, Evidence, Inside
-from wtv.jobs.study.problems import dossiers
+from wtv.jobs.study import folder as files
+from wtv.jobs.study.evidence import Evidence
+from wtv.jobs.study.problems import dossiers, outcome
+from wtv.jobs.study.summary import summary
+from wtv.problems.table import KIND, ORIGINAL
 from wtv.problems.variants import same_answer
+from wtv.report.build import write_report
+from wtv.report.page import write_page
 from wtv.report.section import Section, titled
 
 if TYPE_CHECKING:
@@ -38,26 +45,49 @@ PANELS = {"text_exposure": "has it seen the text?", "answer_exposure": "does it 
 MOST_VECTOR_DOTS = 2000
 
 
-def study_sections(evidence: Evidence) -> list[Section]:
-    audit = evidence.audit
-    sections = [
-        _verdict(evidence),
-        _problems(evidence),
-        _changes(evidence),
-        replace(verdict_section(audit), title="Seen in training?", findings=audit.findings),
-        _exposure(evidence.places),
-        _trace(evidence),
-    ]
-    if inside := evidence.inside:
-        sections += [_lens(evidence, inside), _recall(inside.recall)]
+def write_study_page(evidence: Evidence, device: str) -> None:
+    """With the problems' states, the report of that dump follows the study's own sections."""
+    page, dump = evidence.folder / files.REPORT, evidence.folder / files.PROBLEM_STATES
+    sections, first_screen = _sections(evidence), summary(evidence)
+    title = f"{PurePath(evidence.answers[0].model or '').name} on {evidence.settings['data']}"
+    if not dump.exists():
+        write_page(page, title, sections, summary=first_screen, overwrite=True)
+        return
+    shown = evidence.places.filter(SHOWN_COLUMNS)
+    write_report(
+        dump,
+        page,
+        labels=shown.assign(problem=evidence.places["problem"]),
+        colour="place",
+        show=list(shown),
+        title=title,
+        before=[*sections, _recall(evidence.recall(device))],
+        summary=first_screen,
+        seed=evidence.settings["seed"],
+        device=device,
+        overwrite=True,
+    )
+
+
+def _sections(evidence: Evidence) -> list[Section]:
+    sections = [_verdict(evidence), _problems(evidence), _changes(evidence)]
+    if audit := evidence.audit:
+        seen = replace(verdict_section(audit), title="Seen in training?", findings=audit.findings)
+        sections.append(seen)
+    if evidence.places.columns.isin(list(PANELS)).any():
+        sections.append(_exposure(evidence.places))
+    if evidence.trace is not None:
+        sections.append(_trace(Trace.of(evidence.trace, evidence.cue)))
+    if evidence.lens:
+        sections.append(_lens(evidence.lens))
     return sections
 
 
 def place_counts(places: pd.DataFrame) -> pd.DataFrame:
-    """One row a place. `places` has the columns `place` and `exposure`."""
+    """One row a place, with the median of the column `exposure` where there is one."""
     rows = []
     for name in PLACES:
-        part = places[places["place"] == name]
+        part = places[places["place"] == name].reindex(columns=["exposure"])
         if len(part) or name != UNTESTED:
             median = part["exposure"].astype(float).dropna().median()
             rows.append({"place": name, "problems": len(part), "median_exposure": median})
@@ -66,13 +96,15 @@ def place_counts(places: pd.DataFrame) -> pd.DataFrame:
 
 def _verdict(evidence: Evidence) -> Section:
     counts = place_counts(evidence.places)[["place", "problems"]]
+    moved = (evidence.places["place"] != evidence.brittleness.places["place"]).sum()
+    note = f"The table also has {counted(moved, 'problem')} that only a cut showed to be recalled."
     return Section(
         "Recall or method?",
         "The model answered each problem, and variants of it that need the same method. "
         "Each problem has one of these places.",
         counts.assign(meaning=counts["place"].map(MEANINGS)),
-        note="" if evidence.inside else LEFT_OUT,
-        findings=[*evidence.brittleness.findings, *evidence.made.findings],
+        note=note if moved else "",
+        findings=evidence.brittleness.findings,
     )
 
 
@@ -81,9 +113,11 @@ def _problems(evidence: Evidence) -> Section:
     # Recall first, then what may be recall, then the methods, and the unsolved last.
     order = {name: at for at, name in enumerate([*PLACES[2:], *PLACES[1::-1]])}
     ranked = places.assign(order=places["place"].map(order))
-    ranked = ranked.sort_values(["order", "exposure"], ascending=[True, False])
+    if "exposure" in ranked:
+        ranked = ranked.sort_values("exposure", ascending=False)
+    ranked = ranked.sort_values("order", kind="stable")
 
-    table = ranked.filter(["id", "place", "exposure", "q_value"])
+    table = ranked.filter(["id", "place", "exposure", "q_value", "cut_recalled"])
     versions = [evidence.versions[str(key)] for key in table["id"]]
     table["original"] = [_outcomes(evidence, rows[:1]) for rows in versions]
     for name, keeps_answer in (("surface edits", True), ("changed answers", False)):
@@ -106,17 +140,20 @@ def _keeps(variant: Record) -> bool:
 
 
 def _outcomes(evidence: Evidence, rows: Sequence[Record]) -> str | None:
-    """As in "right", or "2 right, 1 cut off"."""
-    counts = Counter(each.outcome for row in rows for each in evidence.answers_by_id[row["id"]])
+    """As in "right", "repeats 300" or "2 right, 1 cut off"."""
+    replies = (outcome(own, evidence) for row in rows for own in evidence.answers_by_id[row["id"]])
+    counts = Counter(f"{word} {final}" if word == "repeats" else word for word, final in replies)
     if counts.total() == 1:
-        return str(next(iter(counts)))
-    return ", ".join(f"{counts[each]:,} {each}" for each in Outcome if counts[each]) or None
+        return next(iter(counts))
+    return ", ".join(f"{count:,} {words}" for words, count in counts.most_common()) or None
 
 
 def _changes(evidence: Evidence) -> Section:
-    found, counts = evidence.brittleness, evidence.made.counts
+    found, kinds = evidence.brittleness, evidence.variants.drop_duplicates([KIND, "original_id"])
     table = found.summary().rename(columns={"variant_accuracy": "on variants"})
-    skipped = ", ".join(f"{row.kind} {row.skipped:,}" for row in counts.itertuples() if row.skipped)
+    reached = Counter(kinds[KIND])
+    lacking = {kind: reached[ORIGINAL] - count for kind, count in reached.items()}
+    skipped = ", ".join(f"{kind} {count:,}" for kind, count in lacking.items() if count)
     note = f"Problems skipped because a change was not possible or not safe: {skipped}."
     return Section(
         "What each change costs",
@@ -144,32 +181,55 @@ def _exposure(places: pd.DataFrame) -> Section:
         "Exposure by place",
         "Text exposure is high where a problem's words and numbers do not surprise the model. "
         "Answer exposure is high where it expects the answer without any reasoning. A dot is a "
-        "problem, and a line the median.",
+        "problem, and a line the median. Training on replies alone leaves a question no likelier, "
+        "and recited steps leave an answer no likelier without them. So a recalled problem need "
+        "not lie to the right.",
         figure=exposure_figure(places, PLACES),
-        findings=["If recall comes from training, the recalled problems lie furthest right."],
+        findings=[where_recalled_lie(places, column) for column in PANELS if column in places],
     )
 
 
-def _trace(evidence: Evidence) -> Section:
-    found = Trace.of(evidence.trace, evidence.cue)
+def where_recalled_lie(places: pd.DataFrame, column: str) -> str:
+    from scipy.stats import mannwhitneyu  # it is slow to import
+
+    values, name = places[column].astype(float).dropna(), column.replace("_", " ")
+    is_recalled = places["place"][values.index] == RECALLED
+    if is_recalled.all() or not is_recalled.any():
+        return f"There are no recalled problems and others to compare in {name}."
+    test = mannwhitneyu(values[is_recalled], values[~is_recalled])
+    higher = test.statistic / is_recalled.sum() / (~is_recalled).sum()
+    side = "further right than" if higher > 0.5 else "further left than"
+    return (
+        f"In {name}, the recalled problems lie {side if test.pvalue < 0.05 else 'among'} the "
+        f"others: a recalled one is the higher in {higher:.0%} of pairs (p = {test.pvalue:.2g})."
+    )
+
+
+def _trace(found: Trace) -> Section:
+    """Reasoning is cut between sentences, so one sentence has no cut between none and all."""
+    table, note = found.table, ""
+    cuts = table.groupby(["id", "sample"])["kept_tokens"].nunique()
+    if cuts.median() <= 2:
+        found = replace(found, table=table[table["kept"].isin([0, 1])])
+        note = (
+            f"In {(cuts <= 2).sum():,} of {counted(len(cuts), 'response')}, the reasoning is one "
+            "sentence or none. So only the cuts before and after it are drawn."
+        )
     return Section(
         "When does it have the answer?",
         "Each response's reasoning is cut at rising shares, and a cue makes the model state an "
         "answer there. An answer that ranks first is the one that it would write. A twin is a "
         "variant with another answer. A model that has a problem's answer at 0%, and not its "
-        "twins', did not need its reasoning.",
+        "twins', did not need its reasoning. One that recites its steps needs them as much as one "
+        "that works them out.",
         titled(found.summary(), "Each cut"),
         found.figure(),
+        note,
         findings=found.findings,
     )
 
 
-def _lens(evidence: Evidence, inside: Inside) -> Section:
-    table, depths = (
-        rows[rows["id"].astype(str).isin(evidence.versions)]
-        for rows in (inside.lens, inside.depths)
-    )
-    found = Lens.of(table, depths, evidence.cue)
+def _lens(found: Lens) -> Section:
     return Section(
         "Where does the answer appear?",
         "The model is forced to answer at once, and each layer is read through the model's own "

@@ -8,7 +8,7 @@ import pandas as pd
 from wtv.analysis.places import MEANINGS, UNSOLVED
 from wtv.answers.answer import Answer, Outcome, Record
 from wtv.engine.text.reasoning import split
-from wtv.jobs.study.evidence import Evidence
+from wtv.jobs.study.evidence import CUT_FORMS, Evidence
 from wtv.problems.fields import answer_text
 from wtv.problems.variants import KIND
 from wtv.report.changes import changes
@@ -23,20 +23,21 @@ Lines = dict[str, list[float]]
 def dossiers(evidence: Evidence) -> list[Dossier]:
     """One for each original."""
     charts = _Charts(evidence)
-    cuts = dict(list(evidence.trace.groupby(evidence.trace["id"].astype(str))))
+    trace, cue = evidence.trace, evidence.cue
+    cuts = {} if trace is None else dict(list(trace.groupby(trace["id"].astype(str))))
     found = []
     for record in evidence.places.to_dict("records"):
         key = str(record["id"])
         rows = evidence.versions[key]
-        told = [evidence.cue.finding]
-        curves = []
-        if evidence.cue.fits is not False:
+        told, curves = [cue.finding] if cue else [], []
+        if cue and cue.fits is not False:
             told = [*_when(cuts.get(key)), *_where(record)]
             curves = charts.of(key, [row["id"] for row in rows[1:]])
+        passages = [_passage(row, rows[0], evidence) for row in rows]
         found.append(
             Dossier(
                 id=key,
-                passages=[_passage(row, rows[0], evidence) for row in rows],
+                passages=[*passages, *_cut_passages(record, passages[0].reference)],
                 curves=curves,
                 facts={name.replace("_", " "): record.get(name) for name in FACTS},
                 lead=_lead(record["place"], evidence.answers_by_id[key]),
@@ -54,14 +55,31 @@ def _lead(place: str, answers: Sequence[Answer]) -> str:
 
 def _passage(row: Record, original: Record, evidence: Evidence) -> Passage:
     marks, told = changes(original["problem"], row["problem"])
-    replies = [_reply(answer) for answer in evidence.answers_by_id[row["id"]]]
+    replies = [_reply(answer, evidence) for answer in evidence.answers_by_id[row["id"]]]
     reference = answer_text(row["answer"]) or ""
     return Passage(row[KIND], row["problem"], marks, {"changed": told}, reference, replies)
 
 
-def _reply(answer: Answer) -> Reply:
-    parts, final = split(answer.generation or "", answer.prompt), answer.final
-    return Reply(parts.final, answer.outcome.value, final.text if final else "", parts.reasoning)
+def _cut_passages(record: dict[Any, Any], reference: str) -> Iterator[Passage]:
+    """Those of the audit's cut and blanked problems that the model has answered."""
+    for form in CUT_FORMS:
+        if isinstance(text := record.get(f"{form}_reply"), str):
+            word = "repeats" if record.get(f"{form}_recalled") is True else "answers"
+            reply = Reply(text, word, answer_text(record.get(f"{form}_answer")) or "")
+            facts = {"the whole problem's answer": reference}
+            yield Passage(form, record[form], facts=facts, replies=[reply])
+
+
+def outcome(answer: Answer, evidence: Evidence) -> tuple[str, str]:
+    """The outcome in a word, which is "repeats" for the original's answer, and the final answer."""
+    final = answer.final_text or ""
+    repeats = (str(answer.record["id"]), final) in evidence.brittleness.repeated
+    return "repeats" if repeats else answer.outcome.value, final
+
+
+def _reply(answer: Answer, evidence: Evidence) -> Reply:
+    parts = split(answer.generation or "", answer.prompt)
+    return Reply(parts.final, *outcome(answer, evidence), parts.reasoning)
 
 
 def _when(cuts: pd.DataFrame | None) -> Iterator[str]:
@@ -99,12 +117,16 @@ class _Charts:
     """The two tables as one line for each problem or variant. Samples are averaged."""
 
     def __init__(self, evidence: Evidence) -> None:
-        trace, lens = evidence.trace, pd.DataFrame({"layer": []})
-        if evidence.inside:  # the head reads nothing from the embeddings, but they set the scale
-            lens = evidence.inside.lens[evidence.inside.lens["layer"] != "embed"]
-        self._cue = f"The cue is '{evidence.cue.text}'."
+        trace = pd.DataFrame(columns=["id", "sample", "kept", "kept_tokens"])
+        lens = pd.DataFrame({"layer": []})
+        if evidence.trace is not None:
+            trace = evidence.trace
+        if (by_layer := evidence.lens_by_layer) is not None:
+            lens = by_layer[by_layer["layer"] != "embed"]  # which would only set the scale
+        self._cue = f"The cue is '{evidence.cue.text}'." if evidence.cue else ""
         self._layers = [str(layer) for layer in lens["layer"].unique()]
         self._cuts = [f"{kept:.0%}" for kept in trace["kept"].unique()]
+        trace = at_true_shares(trace)
         self._lens = _lines(lens, "layer", "logp")
         self._reference = _lines(trace, "kept", "logp_reference")
         self._own = _lines(trace, "kept", "logp_own")
@@ -115,7 +137,7 @@ class _Charts:
         """A line has the same name in both charts, and so the same colour."""
         reference = "original: the right answer"
         along, through = {reference: self._reference.get(key)}, {reference: self._lens.get(key)}
-        if self._own.get(key) != along[reference]:
+        if str(self._own.get(key)) != str(along[reference]):  # as lists, NaN would differ
             along["original: the model's own answer"] = self._own.get(key)
         twins = [variant for variant in variants if variant in self._twins]
         for name, twin in zip(TWINS, twins, strict=False):
@@ -142,6 +164,19 @@ class _Charts:
             ),
         ]
         return [chart for chart in charts if chart.lines]
+
+
+def at_true_shares(trace: pd.DataFrame) -> pd.DataFrame:
+    """The trace with each distinct cut's scores once, in the row nearest to the share it keeps.
+
+    A cut ends with a whole sentence, so several shares may have the same one.
+    """
+    response = [trace["id"], trace["sample"]]
+    whole = trace["kept_tokens"].groupby(response).transform("max").clip(lower=1)
+    distance = (trace["kept"] - trace["kept_tokens"] / whole).abs().astype(float)
+    is_nearest = distance.groupby([*response, trace["kept_tokens"]]).rank(method="first") == 1
+    scores = trace.filter(like="logp_")
+    return trace.assign(**{str(name): own.where(is_nearest) for name, own in scores.items()})
 
 
 def _lines(table: pd.DataFrame, x: str, y: str) -> Lines:

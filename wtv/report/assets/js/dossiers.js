@@ -13,8 +13,7 @@ function drawLine({ values, ink }, isFirst, x, y) {
   let path = "";
   values.forEach((value, index) => {
     if (value === null) return;
-    const continues = index > 0 && values[index - 1] !== null;
-    path += `${continues ? "L" : "M"}${x(index)},${y(value)}`;
+    path += `${path ? "L" : "M"}${x(index)},${y(value)}`;
     group.append(svgElement("circle", { cx: x(index), cy: y(value), r: 0.9 + width / 2 }));
   });
   group.append(svgElement("path", { d: path, fill: "none", stroke: ink, "stroke-width": width }));
