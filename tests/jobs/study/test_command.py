@@ -102,6 +102,10 @@ def test_a_changed_option_makes_again_only_what_depends_on_it(tmp_path, llama, m
     assert len(asked) == len(set(asked)) == len(graded) > 9
     assert graded.leaked.tolist() == (graded.original_answer == 3).tolist()
     assert read_table(folder / "places.jsonl").leaked.tolist() == [True, False, False]
+    remade(kinds="clause,names", variants=2, skip="audit,inside", max_new_tokens=4)
+    longer = read_table(folder / "graded.jsonl").model_token_ids
+    assert [ids[:2] for ids in longer] == graded.model_token_ids.tolist()
+    assert len(asked) == len(set(asked)) and max(map(len, longer)) == 4
     with pytest.raises(wtv.WtvError, match="that this run lacks"):
         remade(where="leaked=true")
     assert len(read_table(folder / "graded.jsonl")) == len(graded)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from wtv.jobs.study.page import write_study_page
 from wtv.jobs.study.plan import Plan
 from wtv.jobs.study.stages import Stages
 from wtv.jobs.study.summary import QUESTION, summary, verdict_of
+from wtv.progress import followed_by
 from wtv.store.reader import Dump
 
 log = logging.getLogger(__name__)
@@ -102,12 +104,15 @@ class _Schedule:
                 continue
             rest = [own for own in self._stages[at:] if not _is_done(self._folder / own.file)]
             work, line = self._work(stage), f"Stage {at + 1} of {len(self._stages)}"
+            later = sum(map(self._work, rest)) - work
             if self._done:
-                left = self._seconds / self._done * sum(map(self._work, rest))
+                left = self._seconds / self._done * (work + later)
                 line += f", about {timedelta(seconds=round(left))} left in all"
             log.info(f"\n== {line}: {self._folder / stage.file}")
             is_resumed, start = (self._folder / stage.file).exists(), time.monotonic()
-            stage.run()
+            # Until a stage has ended, only the answers' own bar knows the pace.
+            with followed_by(later / work) if stage.file == files.ANSWERS else nullcontext():
+                stage.run()
             if work and not is_resumed:
                 self._seconds += time.monotonic() - start
                 self._done += work

@@ -16,7 +16,7 @@ from wtv.jobs.extract.command import extract
 from wtv.jobs.forcing.cues import CheckedCue, choose_cue
 from wtv.jobs.grade import grade
 from wtv.jobs.lens import lens
-from wtv.jobs.references import origins
+from wtv.jobs.references import originals_of
 from wtv.jobs.solve.options import Selection, SolveOptions
 from wtv.jobs.solve.run import answer_problems
 from wtv.jobs.study import folder as files
@@ -50,7 +50,7 @@ class Stages:
         if not path.exists():
             self.folder.remove(files.FROM_ANSWERS)
         files.renumber_answers(path, plan.rows)
-        selection = Selection.read(plan.rows, (), None, None)
+        selection = Selection.read(plan.rows, column=(), where=(), limit=None, shuffle=None)
         options = SolveOptions(
             selection, plan.style, plan.samples, plan.sampling, plan.seed, path, overwrite=False
         )
@@ -120,7 +120,7 @@ class Stages:
         answers, wanted = read_responses(self.folder / files.ANSWERS), set(keys)
         rows = [
             row
-            for row, origin in enumerate(origins(answers))
+            for row, origin in enumerate(originals_of(answers))
             if origin is None or (origin.has_other_answer and str(origin.id) in wanted)
         ]
         return answers.take(rows)
