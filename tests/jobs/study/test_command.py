@@ -12,7 +12,7 @@ import wtv
 from wtv.engine.model import loading
 from wtv.jobs.handle.local import LocalHandle
 from wtv.jobs.study import stages
-from wtv.jobs.study.result import open_study
+from wtv.jobs.study.result import Study
 from wtv.problems.loading import read_table
 
 PROBLEMS = "problem,answer\nTom has 7 hats. How many?,7\nWhat is 1 + 1?,2\nFind $x$ if $x+1=3$.,2\n"
@@ -115,7 +115,7 @@ def test_a_changed_option_makes_again_only_what_depends_on_it(tmp_path, llama, m
 def test_a_released_study_opens_whole_and_resumes_with_its_answers(tmp_path):
     released = Path(__file__).parents[2] / "released"
     folder = shutil.copytree(released / "v3" / "study", tmp_path / "study")
-    found, stored = open_study(folder), read_table(folder / "places.jsonl")
+    found, stored = Study.open(folder), read_table(folder / "places.jsonl")
     assert set(stored) <= set(found.table) and found.table.place.tolist() == stored.place.tolist()
     assert found.table.exposure.tolist() == stored.exposure.tolist()
     assert found.audit.verdict == "cannot tell" and len(found.lens.problems) == len(stored)
@@ -126,7 +126,7 @@ def test_a_released_study_opens_whole_and_resumes_with_its_answers(tmp_path):
     graded = read_table(folder / "graded.jsonl")
     assert graded.query("id == original_id").model_generation.tolist() == before
     with pytest.raises(wtv.WtvError, match="no finished study"):
-        open_study(tmp_path)
+        Study.open(tmp_path)
 
 
 def test_a_study_spares_other_files(cli, command, tmp_path):

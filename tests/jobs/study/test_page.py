@@ -14,7 +14,7 @@ from planted import words
 import wtv
 from wtv.jobs.study.evidence import Evidence
 from wtv.jobs.study.page import write_study_page
-from wtv.jobs.study.result import open_study
+from wtv.jobs.study.result import Study
 from wtv.problems.loading import read_table
 
 pytestmark = pytest.mark.slow
@@ -104,7 +104,7 @@ def test_the_first_screen_fits(sized):
 
 
 def test_the_findings_have_the_counts_the_limits_and_the_next_step(study):
-    answer, *rows = open_study(study.parent).findings
+    answer, *rows = Study.open(study.parent).findings
     rows = dict(row.split(": ", 1) for row in rows)
     assert re.findall(r"\d+", answer) == ["52", "4", "48", "2"]
     assert "3% to 18%" in rows["How sure"] and "86.7%" in rows["Accuracy"]

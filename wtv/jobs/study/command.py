@@ -98,7 +98,7 @@ def study(
     """Run or resume every stage, and return each problem's place with its evidence.
 
     The keywords are the options of `wtv study`. At a server, the stages that need the model's
-    states are left out. `wtv.open_study` reads all of the folder's results.
+    states are left out. `wtv.Study.open` reads all of the folder's results.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k, as_list(stop), reasoning_effort)
     check_sampling(samples, sampling)

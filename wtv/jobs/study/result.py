@@ -34,26 +34,26 @@ class Study(Result):
     trace: Trace | None
     lens: Lens | None
 
+    @classmethod
+    def open(cls, folder: PathLike) -> "Study":
+        """Read the folder that `wtv study` wrote. No model is loaded, and no file is changed."""
+        path = Path(folder)
+        if not all((path / name).exists() for name in (files.SETTINGS, files.PLACES)):
+            raise WtvError(f"{path} holds no finished study. `wtv study` writes or resumes one.")
+        evidence = Evidence(path)
+        first_screen = summary(evidence)
+        rows = [f"{heading}: {text}" for heading, text in first_screen.rows.items()]
+        return cls(
+            table=evidence.places,
+            findings=[first_screen.answer, *rows],
+            brittleness=evidence.brittleness,
+            audit=evidence.audit,
+            trace=None if evidence.trace is None else Trace.of(evidence.trace, evidence.cue),
+            lens=evidence.lens,
+        )
+
     def summary(self) -> pd.DataFrame:
         return place_counts(self.table)
 
     def figure(self) -> "Figure":
         return self.brittleness.figure()
-
-
-def open_study(folder: PathLike) -> Study:
-    """Read the folder that `wtv study` has written. No model is loaded, and no file is changed."""
-    path = Path(folder)
-    if not all((path / name).exists() for name in (files.SETTINGS, files.PLACES)):
-        raise WtvError(f"{path} holds no finished study. `wtv study` writes one, or resumes it.")
-    evidence = Evidence(path)
-    first_screen = summary(evidence)
-    rows = [f"{heading}: {text}" for heading, text in first_screen.rows.items()]
-    return Study(
-        table=evidence.places,
-        findings=[first_screen.answer, *rows],
-        brittleness=evidence.brittleness,
-        audit=evidence.audit,
-        trace=None if evidence.trace is None else Trace.of(evidence.trace, evidence.cue),
-        lens=evidence.lens,
-    )
