@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from wtv.errors import WtvError, listing
+from wtv.errors import WtvError
 from wtv.geometry.concepts import CausalSpace, unit
 from wtv.io.files import PathLike
 from wtv.problems.concepts import find_concept
@@ -103,9 +103,10 @@ class Ablation:
         names = directions.names if concept is None else [find_concept(concept, directions.names)]
         # The logits read a concept through its probe, which is not parallel to its vector.
         vectors = directions.vectors if directions.covariance is None else directions.probes
-        given = cls(directions, listing(names), vectors[list(map(directions.names.index, names))])
+        name = names[0] if len(names) == 1 else f"all {len(names)} directions"
+        given = cls(directions, name, vectors[list(map(directions.names.index, names))])
         if not len(given.basis):
-            raise WtvError(f"The direction {given.name} is zero, so there is nothing to ablate.")
+            raise WtvError("The direction is zero, so there is nothing to ablate.")
         return given if seed is None else replace(given, name=RANDOM, seed=seed)
 
     @property
@@ -144,7 +145,9 @@ class Ablation:
 
     @property
     def description(self) -> str:
-        what = f"'{self.name}'" if self.seed is None else f"random directions (seed {self.seed})"
+        what = f"'{self.name}'" if len(self.vectors) == 1 else self.name
+        if self.seed is not None:
+            what = f"random directions (seed {self.seed})"
         return f"{what} set to the mean from layer {self.directions.layer} on"
 
     @property

@@ -65,7 +65,7 @@ def test_a_probe_finds_the_direction_and_its_ablation_removes_the_behaviour(mode
     found = wtv.steer(rows, model=model, ablate=saved, cue=CUE, plot=tmp_path / "p.png")
     plain, ablated, *random = found.summary()["ranked_first"]
     assert plain == 1 and ablated < 0.7 and len(random) == 5 and min(random) > 0.9
-    assert "So the answer depends on this direction" in found.findings[3]
+    assert "The answer depends" in found.findings[0]
     # The lens takes the same direction.
     lens = wtv.lens(rows, model=model, ablate=saved, cue=found.cue)
     wanted = found.table["logp"][found.table["direction"] == "early probe"]
@@ -83,7 +83,7 @@ def test_a_direction_that_the_model_does_not_use_is_not_accused(model, tmp_path)
     other -= other @ PLANTED * PLANTED
     saved = directions_file(model, tmp_path / "other.npz", "1", other[None])
     found = wtv.steer(problems(1, 40), model=model, ablate=saved, cue=CUE, random_directions=2)
-    assert "no evidence" in found.findings[3]
+    assert "no evidence" in found.findings[0]
 
 
 def test_a_large_constant_component_is_kept(tmp_path):

@@ -102,6 +102,9 @@ def score_texts(
     require_same_tokens(child, parent, tokens.ids)
     weights = Parent(child.load(), mapped)
     swaps, layers = plan.swaps(weights) if plan else [], weights.child.anatomy.layers
+    log.info(
+        f"Scoring {len(tokens.ids):,} tokens under the model, its parent and {len(swaps)} swaps."
+    )
     first_scored = np.array([text.first_scored for text in texts])
     for batch in score_swaps(weights, tokens, first_scored, swaps):
         for row, scores in batch:

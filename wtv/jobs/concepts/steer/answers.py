@@ -94,23 +94,23 @@ def _answer_findings(table: pd.DataFrame, controlled: Controlled) -> list[str]:
     moved = paired(is_first[1] - is_first[0], family)
     beyond = average(changes[1] - changes[2:].mean(axis=0), family)
     spread = " to ".join(dict.fromkeys(f"{end(shares[2:]):.0%}" for end in (min, max)))
-    verdict = "That is no evidence that the answer depends on this direction in particular."
+    verdict = "There is no evidence that the ablation does more than general harm to the answer."
     if beyond.high < 0 and _is_lowest(changes[1].mean(), changes[2:].mean(axis=1)):
-        verdict = "So the answer depends on this direction more than general harm explains."
+        verdict = "The answer depends on what was ablated, more than general harm explains."
         if not controlled.is_matched:
-            verdict = "No control does as much harm, so general harm may explain the difference."
+            verdict = "The answer suffers, perhaps from general harm, which no control matches."
     return [
-        f"Forced to answer at once, the model ranks the reference first for {shares[0]:.0%} of "
-        f"{counted(len(family), 'problem')}. With {ablation.description}, it does so for "
-        f"{shares[1]:.0%}, a change of {100 * moved.value:+.0f} points (95% interval "
-        f"{100 * moved.low:+.0f} to {100 * moved.high:+.0f}). The "
+        f"{verdict} Forced to answer at once, the model ranks the reference first for "
+        f"{shares[0]:.0%} of {counted(len(family), 'problem')}. "
+        f"With {ablation.description}, it does so for "
+        f"{shares[1]:.0%}, a change of {100 * moved.value:+z.0f} points (95% interval "
+        f"{100 * moved.low:+z.0f} to {100 * moved.high:+z.0f}). The "
         f"{counted(len(controls), 'control leaves', 'controls leave')} {spread}.",
-        f"The reference's log-probability changes by {changes[1].mean():+.2f} nats, and by "
-        f"{changes[2:].mean():+.2f} for the average control. The difference is {_nats(beyond)}. "
+        f"The reference's log-probability changes by {changes[1].mean():+z.2f} nats, and by "
+        f"{changes[2:].mean():+z.2f} for the average control. The difference is {_nats(beyond)}. "
         f"A control ablates {counted(controls[0].size or 0, 'random direction')}. That changes the "
         f"loss of ordinary text by {np.mean(harms[1:]):+z.2f} nats a token, and the given "
         f"ablation by {harms[0]:+z.2f}.",
-        verdict,
     ]
 
 
@@ -124,5 +124,5 @@ def _is_lowest(value: float, controls: np.ndarray) -> bool:
 
 
 def _nats(mean: Interval) -> str:
-    interval = f" (95% interval {mean.low:+.2f} to {mean.high:+.2f})" if mean.families > 1 else ""
-    return f"{mean.value:+.2f} nats{interval}"
+    interval = f" (95% interval {mean.low:+z.2f} to {mean.high:+z.2f})" if mean.families > 1 else ""
+    return f"{mean.value:+z.2f} nats{interval}"

@@ -111,7 +111,7 @@ def _findings(
 ) -> list[str]:
     """The effects at the largest strength. `pairs` has the words behind each column of log-odds."""
     name, layer = table["direction"].iloc[0], table["layer"].iloc[0]
-    setting, control = f"Ablating '{name}' from layer {layer} on", "ablating random directions"
+    setting, control = f"Ablating {name} from layer {layer} on", "ablating random directions"
     if "alpha" in table:
         alpha = max(table["alpha"], key=abs)
         table = table[table["alpha"] == alpha]
