@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 import wtv
-from wtv.cli.main import main
+from wtv.cli.build import FUNCTIONS
+from wtv.cli.main import QUESTIONS, main
 from wtv.problems.names import ROLES
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
-RENAMED = {"import": "import_vectors", "problems": "make_problems", "report": "write_report"}
 HEAD = """# Reference
 
 This page is written from the code by `python -m scripts.reference`, and a test keeps it current.
@@ -21,14 +21,15 @@ Each command is also [a function](python.md), whose keywords are the command's o
 
 
 def page() -> str:
-    commands = dict(sorted(main.commands.items()))
-    contents = [
-        f"| [`wtv {name}`](#wtv-{name}) | {_text(command.get_short_help_str(200))} |"
-        for name, command in commands.items()
-    ]
-    sections = [_section(name, command) for name, command in commands.items()]
-    table = ["| Command | What it does |", "|---|---|", *contents, ""]
-    return "\n".join([HEAD, *table, *sections, _column_names()])
+    contents = []
+    for question, commands in QUESTIONS.items():
+        rows = [
+            f"| [`wtv {each.name}`](#wtv-{each.name}) | {_text(each.get_short_help_str(200))} |"
+            for each in commands
+        ]
+        contents += [f"| {question}? | |", "|---|---|", *rows, ""]
+    sections = [_section(name, command) for name, command in sorted(main.commands.items())]
+    return "\n".join([HEAD, *contents, *sections, _column_names()])
 
 
 def _column_names() -> str:
@@ -41,7 +42,7 @@ def _column_names() -> str:
 
 def _section(name: str, command: click.Command) -> str:
     context = click.Context(command, info_name=f"wtv {name}", **command.context_settings)
-    function = getattr(wtv, RENAMED.get(name, name))
+    function = getattr(wtv, FUNCTIONS.get(name, name))
     usage = " ".join(["wtv", name, *command.collect_usage_pieces(context)])
     paragraphs = inspect.cleandoc(command.help or "").split("\n\n")
     options = [each for each in command.params if isinstance(each, click.Option)]

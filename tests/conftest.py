@@ -9,6 +9,7 @@ from fake_api import write_rows
 
 import wtv
 from wtv.cli.main import main
+from wtv.messages import FLAGS_VARIABLE
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -85,6 +86,12 @@ def extract(out):
         return wtv.extract(problems, model=model, out=out, **defaults | options)[0]
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def flags_in_messages(monkeypatch):
+    """Tests read a message as the source spells it. test_interface.py reads them as Python does."""
+    monkeypatch.setenv(FLAGS_VARIABLE, "1")
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import pytest
 PROGRAM = """
 import atexit, os, triton
 atexit.register(os.write, 2, b"a late error")
-from wtv.cli.common import command
-command()(lambda: None)([])
+from wtv.cli.common import Command
+Command("nothing", callback=lambda: None)([])
 """
 
 

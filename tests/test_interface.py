@@ -1,17 +1,21 @@
 """Every command is a public function with the same options and defaults."""
 
-import ast
+import builtins
 import inspect
+import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import click
 import pytest
 
 import wtv
-from scripts.reference import RENAMED
+from wtv.cli.build import FUNCTIONS
 from wtv.cli.main import main
+from wtv.keywords import choices_of, parts_of
+from wtv.messages import FLAGS_VARIABLE, log
 
 ONLY_PRINTING = {"as_json"}
 ONLY_IN_PYTHON = {"report": {"before", "after", "summary"}}
@@ -29,7 +33,7 @@ def comparable(default):
 
 @pytest.mark.parametrize("name", sorted(main.commands))
 def test_a_command_and_its_function_have_the_same_options(name):
-    command, function = main.commands[name], getattr(wtv, RENAMED.get(name, name))
+    command, function = main.commands[name], getattr(wtv, FUNCTIONS.get(name, name))
     parameters = inspect.signature(function).parameters
     defaults = command_defaults(command)
     assert set(parameters) - ONLY_IN_PYTHON.get(name, set()) == set(defaults)
@@ -55,13 +59,88 @@ def test_a_key_without_an_address_is_refused(name, tmp_path):
         getattr(wtv, name)(rows, **options)
 
 
-def test_editors_and_dir_see_the_same_names():
-    tree = ast.parse(Path(wtv.__file__).read_text(encoding="utf-8"))
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    typed = {name.asname: node.module for node in imports for name in node.names if name.asname}
-    assert set(typed) == set(wtv.__all__) <= set(dir(wtv))
-    for name, module in typed.items():
-        assert getattr(wtv, name).__module__ == module
+FUNCTIONS_OF_WTV = [name for name in wtv.HOMES if name.islower()]
+NOT_YET = {"audit", "memorization", "study", "overlap", "diff", "steer"}
+
+
+@pytest.mark.parametrize("name", sorted(set(FUNCTIONS_OF_WTV) - NOT_YET))
+def test_a_function_has_hints_and_help_for_everything(name):
+    function = getattr(wtv, name)
+    hints, parameters = typing.get_type_hints(function), inspect.signature(function).parameters
+    assert set(hints) == {*parameters, "return"}
+    explained = re.findall(r"^    (\w+): \S", inspect.getdoc(function), re.M)
+    assert explained[: len(parameters)] == list(parameters)
+    for result in parts_of(hints["return"]):
+        if getattr(result, "__module__", "").startswith("wtv"):
+            assert getattr(wtv, result.__name__) is result
+
+
+@pytest.mark.parametrize("name", sorted(set(main.commands) - NOT_YET))
+def test_a_command_offers_the_choices_of_its_function(name):
+    parameters = inspect.signature(getattr(wtv, FUNCTIONS.get(name, name))).parameters
+    for option in main.commands[name].params:
+        if option.name in parameters:
+            offered = list(getattr(option.type, "choices", []))
+            assert offered == choices_of(parameters[option.name]), option.name
+
+
+def test_an_editor_can_check_a_users_script(tmp_path):
+    """The choices of `dtype` are a Literal, in a package that says it is typed."""
+    assert Path(wtv.__file__).with_name("py.typed").exists()
+    for function in (wtv.load_model, wtv.solve, wtv.extract):
+        hint = typing.get_type_hints(function)["dtype"]
+        assert hint == typing.Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "named"),
+    [
+        ({"dtype": "flaot32"}, "`dtype`"),
+        ({"limit": 0}, "`limit`"),
+        ({"top_p": 0}, "`top_p`"),
+        ({"temperature": float("nan")}, "`temperature`"),
+        ({"api_key_env": "KEY"}, "`base_url`"),
+    ],
+)
+def test_a_python_caller_is_told_about_keywords(keywords, named, tmp_path, monkeypatch):
+    monkeypatch.delenv(FLAGS_VARIABLE)
+    with pytest.raises(wtv.WtvError, match=named) as refusal:
+        wtv.solve(["1 + 1?"], model="never opened", out=tmp_path / "a.jsonl", **keywords)
+    assert "--" not in str(refusal.value)
+
+
+def test_the_command_line_is_told_about_flags(cli, tmp_path, monkeypatch):
+    monkeypatch.delenv(FLAGS_VARIABLE)
+    out = tmp_path / "problems.jsonl"
+    cli("problems", "-n", 1, "--out", out)
+    assert "--overwrite" in cli("problems", "--out", out, fails=True).stderr
+    with pytest.raises(wtv.WtvError, match="`overwrite=True`"):
+        wtv.make_problems(out=out)
+
+
+@pytest.mark.parametrize(
+    ("source", "told"),
+    [
+        ("Use --pool tokens, or -k.", 'Use `pool="tokens"`, or `k`.'),
+        ("Add --column response=NAME.", 'Add `column="response=NAME"`.'),
+        ("A sample (--sample, --seed 0).", "A sample (`sample`, `seed=0`)."),
+        ("Give --limit --labels FILE too.", "Give `limit` `labels=FILE` too."),
+        ("Run `wtv perturb --kinds numbers`.", None),
+        ("The server wants --max-model-len 9.", None),
+        ("hub/models--seed--k is missing.", None),
+    ],
+)
+def test_errors_notes_and_findings_are_respelled(source, told, caplog, monkeypatch):
+    monkeypatch.delenv(FLAGS_VARIABLE)
+    assert wtv.dim
+    log.warning(source)
+    finding = wtv.Result(None, [source]).findings[0]
+    assert str(wtv.WtvError(source)) == caplog.messages[0] == finding == (told or source)
+
+
+def test_a_star_import_hides_no_builtin():
+    assert not set(wtv.__all__) & set(dir(builtins))
+    assert {"open", "map", *wtv.__all__} <= set(dir(wtv))
 
 
 def test_importing_wtv_loads_no_library():

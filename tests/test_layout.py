@@ -63,7 +63,7 @@ def test_only_public_functions_have_over_ten_parameters():
                 continue
             if "triton.jit" in map(ast.unparse, node.decorator_list):
                 continue  # a GPU kernel takes flat pointers and constants
-            is_public = wtv._HOMES.get(node.name) == module_name(path)
+            is_public = wtv.HOMES.get(node.name) == module_name(path)
             names = {arg.arg for arg in (*node.args.args, *node.args.kwonlyargs)} - {"self", "cls"}
             if len(names) > 10 and not is_public:
                 crowded.append(f"{module_name(path)}.{node.name}")
@@ -75,8 +75,9 @@ def loaded_by(code):
     return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
-def test_help_imports_nothing_heavy():
-    modules = loaded_by("from wtv.cli.main import main; main(['--help'], standalone_mode=False)")
+@pytest.mark.parametrize("words", [["--help"], ["lens", "--help"]])
+def test_help_imports_nothing_heavy(words):
+    modules = loaded_by(f"from wtv.cli.main import main; main({words}, standalone_mode=False)")
     assert not modules & {"torch", "transformers", "numpy", "pandas", "h5py"}
 
 

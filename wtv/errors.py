@@ -4,9 +4,14 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from wtv.messages import for_caller
+
 
 class WtvError(ValueError):
     """A fault that the user can mend. The message names the cause, the place and the way out."""
+
+    def __str__(self) -> str:
+        return for_caller(super().__str__())
 
 
 class WorkerLost(WtvError):
@@ -14,7 +19,9 @@ class WorkerLost(WtvError):
 
     def __str__(self) -> str:
         """Its argument, if any, is that advice."""
-        return " ".join(["Another worker has failed; its own log says why.", *self.args])
+        return for_caller(
+            " ".join(["Another worker has failed; its own log says why.", *self.args])
+        )
 
 
 def require(module: str, extra: str, needed_by: str = "This") -> ModuleType:

@@ -1,19 +1,49 @@
-"""The options that several jobs share, as small frozen types.
+"""The types of the options that several functions share.
 
-Public functions take flat keywords, and gather them into these before anything is passed on. The
-prompt's options are `wtv.engine.text.prompts.PromptStyle`.
+Public functions take flat keywords, and gather them into the classes here before anything is
+passed on. The prompt's options are `wtv.engine.text.prompts.PromptStyle`.
 """
 
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from wtv.errors import WtvError, listing
 
-DEVICES = ("auto", "cpu", "cuda")
+
+class Range(NamedTuple):
+    """The numbers that a keyword takes. With `above`, `low` itself is not among them."""
+
+    low: float
+    high: float | None = None
+    above: bool = False
+
+    def holds(self, number: Any) -> bool:
+        is_high_enough = number > self.low if self.above else number >= self.low
+        return is_high_enough and (self.high is None or number <= self.high)
+
+    def in_words(self) -> str:
+        lower = f"above {self.low}" if self.above else f"{self.low} or more"
+        return lower if self.high is None else f"{lower} and at most {self.high:,.0f}"
+
+
+Positive: TypeAlias = Annotated[int, Range(1)]
+Device: TypeAlias = Literal["auto", "cpu", "cuda"]
+Dtype: TypeAlias = Literal["auto", "float32", "bfloat16", "float16"]
+Prompt: TypeAlias = Literal["auto", "raw", "chat"]
+Distance: TypeAlias = Literal["euclidean", "cosine", "whitened", "geodesic"]
+MapMethod: TypeAlias = Literal["pca", "umap", "tsne", "isomap"]
+SvdMethod: TypeAlias = Literal["auto", "exact", "randomized"]
+Pool: TypeAlias = (
+    Literal["last", "mean", "problem_last", "response_last", "response_mean"]
+    | Literal["steps", "answer", "marked", "tokens"]
+)
+
 PRECISIONS = ("float32", "bfloat16", "float16")
+DEFAULT_ROLES = "problem,response"
+DEFAULT_KINDS = "numbers,names,variables,spacing,clause,options"
 CONCURRENCY: int | None = None  # None leaves it to the kind of server
 RETRIES = 5
 TIMEOUT: float | None = None
@@ -38,7 +68,7 @@ class ModelOptions:
     tensor_parallel: int = 1  # the workers that share the model; `Workers.place` sets it
 
     def __post_init__(self) -> None:
-        if self.device not in DEVICES and not re.fullmatch(r"cuda:\d+(,\d+)*", self.device):
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", self.device):
             raise WtvError(f"--device is auto, cpu or cuda, not {self.device!r}.")
         if self.dtype not in ("auto", *PRECISIONS):
             raise WtvError(f"--dtype is auto or one of {listing(PRECISIONS)}, not {self.dtype!r}.")

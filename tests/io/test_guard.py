@@ -9,12 +9,12 @@ import re
 import pytest
 
 import wtv
-from scripts.reference import RENAMED
+from wtv.cli import build
 from wtv.cli.main import main
 from wtv.engine.model.source import ModelLike
 from wtv.io.guard import OUTPUTS, guarded
 
-FUNCTIONS = {name: getattr(wtv, RENAMED.get(name, name)) for name in sorted(main.commands)}
+FUNCTIONS = {name: getattr(wtv, build.FUNCTIONS.get(name, name)) for name in sorted(main.commands)}
 NAMES_A_FILE = re.compile("PathLike|Source|Graded|DumpLike|ModelLike")
 SUFFIXES = (".jsonl", ".csv", ".h5", ".npz", ".html", ".png")
 

@@ -24,7 +24,7 @@ from wtv.figures.style import PAPER_WIDTH, new_figure, styled
 from wtv.grading.rules import Rules
 from wtv.intervals import paired, share
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
+from wtv.keywords import public
 from wtv.labels.joining import match_texts
 from wtv.problems.selection import Where
 from wtv.problems.variants import ORIGINAL, OTHER_METHOD
@@ -87,7 +87,7 @@ class _Model:
         return self.pairs.original_tally.scores() - self.pairs.scores(self.kinds[kind])
 
 
-@guarded
+@public
 def brittleness(
     graded: Graded,
     *,
@@ -97,10 +97,12 @@ def brittleness(
     plot: PathLike | None = None,
     overwrite: bool = False,
 ) -> Brittleness:
-    """Measure the accuracy that each kind of variant costs, and give each problem its place.
+    """Measure the accuracy that each kind of variant costs.
 
-    `graded` is a file or a DataFrame, a list of those, or a mapping from a model's name to each.
-    Models after the first get their paired differences from it. `out` receives the places.
+    The answers are to originals and to their variants. Models after the first are compared with it.
+
+    Args:
+        out (PLACES.jsonl): Also write each problem's place.
     """
     outputs = Outputs(plot, out, overwrite)
     found = measure_brittleness(graded, column, where)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -20,13 +20,13 @@ from wtv.geometry.clusters import NOISE, Clusters
 from wtv.geometry.sampling import require_spread, sample_rows
 from wtv.geometry.spaces import distance_matrix, principal_axes, transformed
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
 from wtv.kernels.backend import CPU, Backend
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
+from wtv.keywords import public
 from wtv.labels.families import families
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.labels.variables import Variable, as_variable
-from wtv.options import as_list
+from wtv.options import Device, Distance, Pool, Positive, Range, as_list
 from wtv.problems.keys import text_key
 from wtv.store.pooled import problem_pool, problem_states
 
@@ -60,12 +60,6 @@ class ClusterOptions:
     backend: Backend = CPU
 
     def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise WtvError(
-                f"The method must be kmeans, hdbscan or hierarchical, not {self.method!r}."
-            )
-        if self.k is not None and self.k < 2:
-            raise WtvError(f"The number of clusters must be 2 or more, not {self.k}.")
         if self.method == "kmeans" and self.distance == "geodesic":
             raise WtvError("k-means has no geodesic form. Use --method hierarchical or hdbscan.")
         if self.method == "hdbscan" and self.k:
@@ -99,29 +93,38 @@ class Clustering(Result):
         return cluster_figure(places, self.found, classes, self.layer)
 
 
-@guarded
+@public
 def cluster(
     dump: DumpLike,
     *,
     layer: str | int | None = None,
-    pool: str | None = None,
-    method: str = "kmeans",
-    k: int | None = None,
-    min_size: int | None = None,
-    distance: str = "euclidean",
+    pool: Pool | None = None,
+    method: Literal["kmeans", "hdbscan", "hierarchical"] = "kmeans",
+    k: Annotated[int, Range(2)] | None = None,
+    min_size: Annotated[int, Range(2)] | None = None,
+    distance: Distance = "euclidean",
     sample: int = 3000,
     labels: LabelSource | Sequence[LabelSource] = (),
     against: str | Sequence[str] = (),
-    typical: int = 3,
+    typical: Positive = 3,
     plot: PathLike | None = None,
     out: PathLike | None = None,
     seed: int = 0,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> Clustering:
-    """Cluster the problems at one layer, and compare the clusters with labels.
+    """Cluster the problems, and compare the clusters with labels.
 
-    k-means clusters every problem. HDBSCAN and the tree, being quadratic, cluster a sample.
+    k-means clusters every problem. HDBSCAN and the tree, being quadratic, cluster a sample, and
+    HDBSCAN's noise is cluster -1. Agreement with a label is 0 by chance and 1 at most.
+
+    Args:
+        method: The clustering method.
+        min_size: HDBSCAN's smallest cluster. Default: 1% of the problems, at least 5.
+        sample: The most problems for HDBSCAN, the tree and silhouettes.
+        against (COLUMN): Compare the clusters with this column, besides domain and difficulty.
+        typical: The number of problems to show of each cluster.
+        out (FILE): Save each problem's cluster. The file serves as `labels`.
     """
     outputs = Outputs(plot, out, overwrite)
     options = ClusterOptions(

@@ -17,10 +17,11 @@ from wtv.figures.sites import in_site_order
 from wtv.figures.style import heat_map, new_figure, styled
 from wtv.geometry.cka import cka, signature
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
+from wtv.keywords import public
 from wtv.layers import LayerSpec, is_part
+from wtv.options import Device, Pool
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
 
@@ -81,22 +82,30 @@ class Similarity(Result):
         return cka_figure(self.matrix)
 
 
-@guarded
+@public
 def compare(
     dump: DumpLike,
     other: DumpLike | None = None,
     *,
     layers: LayerSpec = "all",
     other_layers: LayerSpec | None = None,
-    pool: str | None = None,
-    other_pool: str | None = None,
-    sample: int = SAMPLE,
+    pool: Pool | None = None,
+    other_pool: Pool | None = None,
+    sample: int = 2000,
     plot: PathLike | None = None,
     seed: int = 0,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> Similarity:
-    """Compare layers by debiased CKA, in one dump or between two that are joined by problem."""
+    """Compare layers, in one dump or between two, by debiased CKA.
+
+    1 means the same arrangement of the problems, and 0 an unrelated one.
+
+    Args:
+        other: A second dump. The two are joined by the problems' text, in any order.
+        other_layers: The second dump's layers. Default: as `layers`.
+        other_pool (POOL): The second dump's pool. Default: as `pool`.
+    """
     outputs, backend = Outputs(plot, overwrite=overwrite), select_backend(device)
     with opened(dump) as first, nullcontext(first) if other is None else opened(other) as second:
         first_pool = problem_pool(first, pool)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.matrices import DEFAULT_ROLES, Matrices, open_matrices
+from wtv.analysis.matrices import Matrices, open_matrices
 from wtv.analysis.pairing import dump_names, matching_layer, paired_rows, shared_problems
 from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, one_or_several
@@ -20,16 +20,17 @@ from wtv.figures.colours import SEQUENTIAL, class_colours, colour
 from wtv.figures.sites import by_site, titled
 from wtv.figures.style import layer_ticks, marker, new_figure, short, styled
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
 from wtv.kernels.rows import Rows
 from wtv.kernels.spectrum import Spectrum, check_eps, influence_of_rows, measure
+from wtv.keywords import public
 from wtv.labels.equal_groups import equal_groups, members
 from wtv.labels.families import joint_families
 from wtv.labels.load import LabelSource, load_labels
 from wtv.labels.variables import Variable
 from wtv.layers import LayerSpec
+from wtv.options import DEFAULT_ROLES, Device, Pool, Range, SvdMethod
 from wtv.progress import progress
 
 if TYPE_CHECKING:
@@ -173,7 +174,7 @@ class _Measured:
         return self.without_sinks or self.whole
 
 
-@guarded
+@public
 def dim(
     dump: DumpLike | Sequence[DumpLike],
     *,
@@ -181,19 +182,28 @@ def dim(
     layers: LayerSpec = "all",
     by: str | None = None,
     labels: LabelSource | Sequence[LabelSource] = (),
-    group_rows: int | None = None,
+    group_rows: Annotated[int, Range(2)] | None = None,
     plot: PathLike | None = None,
-    pool: str | None = None,
+    pool: Pool | None = None,
     roles: str | Sequence[str] = DEFAULT_ROLES,
-    method: str = "auto",
+    method: SvdMethod = "auto",
     seed: int = 0,
-    device: Device = "auto",
+    device: Device | Backend = "auto",
     overwrite: bool = False,
 ) -> Dimensions:
-    """The least number of principal components that hold the share `eps` of each layer's variance.
+    """Measure the effective dimension of each layer.
 
-    `dump` may also be a .npy matrix. With a list of dumps, each is compared with the first, on
-    equally many rows of the problems that all share.
+    d(eps) is the least number of principal components that hold the share eps of the variance.
+    Beside it stand the first component's share and the participation ratio.
+
+    Args:
+        dump: A dump or a .npy matrix. Of several dumps, each is compared with the first, on equally
+            many rows of the problems that all share.
+        eps (SHARES): Shares of the variance, such as 0.8,0.95.
+        by (COLUMN): Compare the groups of this column, at equal size.
+        group_rows: The rows of each group. Default: those of the smallest that has 20 problems.
+        pool (POOL): The states to take. Default: tokens where the dump has them, else mean.
+        method: How to decompose the matrix. auto chooses by cost.
     """
     outputs, backend = Outputs(plot, overwrite=overwrite), select_backend(device)
     shares = list(dict.fromkeys(check_eps(np.atleast_1d(eps).tolist())))
@@ -201,10 +211,10 @@ def dim(
     if by is None and (has_labels or group_rows):
         raise WtvError("--labels and --group-rows serve --by. Name a column with --by COLUMN.")
     with ExitStack() as stack:
-        sources = []
+        sources: list[Matrices] = []
         for each in one_or_several(dump):
-            sources.append(stack.enter_context(open_matrices(each, pool, roles)))
-            pool = sources[0].pool
+            chosen = sources[0].pool if sources else pool
+            sources.append(stack.enter_context(open_matrices(each, chosen, roles)))
         log.info(f"Using {sources[0].describe()}.")
         known = load_labels(sources[0].dump, labels) if by else None
         variable, notes = (known.variable(by), known.notes) if known and by else (None, [])

@@ -8,6 +8,7 @@ import pandas as pd
 
 from wtv.analysis.result import Result
 from wtv.io.files import PathLike
+from wtv.keywords import public
 from wtv.layers import describe
 from wtv.store.reader import Dump
 
@@ -21,10 +22,13 @@ class Info(Result):
         return pd.DataFrame(facts.items(), columns=["property", "value"])
 
 
+@public
 def info(dump: PathLike | Dump, *, verify: bool = False) -> Info:
-    """What a dump holds and how far it has got, as `wtv info` shows it.
+    """Show what a dump holds, and how far it has got.
 
-    With `verify`, everything is read and checked, and a damaged or unfinished dump is an error.
+    Args:
+        verify: Read everything and check it against its checksums. A damaged or unfinished dump is
+            then an error.
     """
     with nullcontext(dump) if isinstance(dump, Dump) else Dump(dump, partial=True) as opened:
         if verify:

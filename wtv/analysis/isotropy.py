@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -29,11 +29,11 @@ from wtv.geometry.intrinsic import intrinsic_dimension
 from wtv.geometry.sampling import TooLittleData, sample_rows
 from wtv.geometry.spaces import principal_axes
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
 from wtv.kernels.backend import CPU, Backend
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
+from wtv.keywords import public
 from wtv.layers import LayerSpec
-from wtv.options import as_list
+from wtv.options import Device, Pool, Range, as_list
 from wtv.problems.tokens import TEMPLATE
 from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
@@ -179,25 +179,38 @@ class Isotropy(Result):
         return isotropy_figure(self.table)
 
 
-@guarded
+@public
 def isotropy(
     dump: DumpLike,
     *,
     layers: LayerSpec = "all",
-    pool: str | None = None,
-    rows: int = 100_000,
+    pool: Pool | None = None,
+    rows: Annotated[int, Range(10)] = 100_000,
     sample: int = 2000,
-    neighbours: int = 100,
+    neighbours: Annotated[int, Range(3, 1000)] = 100,
     keep_sinks: bool = False,
     keep_template: bool = False,
     plot: PathLike | None = None,
     view: PathLike | None = None,
-    colour: str | Sequence[str] = (),
+    colour: Literal["cluster", "position", "frequency"] | Sequence[str] = (),
     seed: int = 0,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> Isotropy:
-    """Measure cones, clusters and intrinsic dimension by layer. Sinks are counted apart."""
+    """Measure cones, clusters and intrinsic dimension by layer.
+
+    The measures are those of Cai et al. 2021, with TwoNN beside them. Sinks are counted apart.
+
+    Args:
+        pool (POOL): The states to take. Default: tokens where the dump has them, else mean.
+        rows: The most points to read of a layer.
+        sample: The number of points at which silhouettes and dimensions are taken.
+        neighbours: The neighbours of a point that its intrinsic dimension is estimated from.
+        keep_sinks: Measure sinks with the other tokens.
+        keep_template: Measure the template's tokens too.
+        view (FILE): Save a 3-D view of the last of the layers.
+        colour: Colour the view by this. Default: a panel for each.
+    """
     outputs, views = Outputs(plot, overwrite=overwrite), Outputs(view, overwrite=overwrite)
     if colour and not view:
         raise WtvError("--colour is for the 3-D view. Name its file with --view FILE.")

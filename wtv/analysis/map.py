@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,6 @@ from wtv.analysis.states import (
     sample_problems,
     states_at,
 )
-from wtv.errors import WtvError
 from wtv.figures.colours import GREY
 from wtv.figures.scatter import scatter
 from wtv.figures.sites import by_site
@@ -27,11 +26,12 @@ from wtv.geometry.concepts import unit
 from wtv.geometry.maps import METHODS, Map, is_quadratic, make_map
 from wtv.geometry.scores import rank_correlation
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
+from wtv.keywords import public
 from wtv.labels.load import Labels, LabelSource, as_sources, load_labels
 from wtv.labels.variables import Variable
+from wtv.options import Device, Distance, MapMethod, Pool, Range
 from wtv.problems.tokens import ranges
 from wtv.store.directions import load_directions
 from wtv.store.pooled import chosen_pool
@@ -298,17 +298,17 @@ class MapQuality(Result):
         return quality_figure(self.table)
 
 
-@guarded
+@public
 def map(
     dump: DumpLike,
     *,
     layer: str | int | None = None,
-    pool: str | None = None,
-    method: str = "pca",
-    distance: str = "euclidean",
+    pool: Pool | None = None,
+    method: MapMethod = "pca",
+    distance: Distance | Literal["causal"] = "euclidean",
     directions: PathLike | None = None,
-    dimensions: int = 2,
-    neighbours: int = 15,
+    dimensions: Annotated[int, Range(2, 3)] = 2,
+    neighbours: Annotated[int, Range(2, 1000)] = 15,
     sample: int | None = None,
     labels: LabelSource | Sequence[LabelSource] = (),
     colour: str | None = None,
@@ -319,10 +319,22 @@ def map(
     device: Device = "auto",
     overwrite: bool = False,
 ) -> MapResult:
-    """Place the problems in two or three dimensions. With a marked pool, a solution is a path."""
+    """Place the problems in two or three dimensions.
+
+    Each map says how well it keeps neighbours, and how much each axis follows length. With the pool
+    steps, a solution is a path.
+
+    Args:
+        method: How to place the dots.
+        directions (FILE.npz): A file from `wtv concepts`. It gives the causal distance at the final
+            layer, and a column for each concept.
+        dimensions: The number of axes.
+        neighbours: The neighbours for UMAP, Isomap and geodesics. t-SNE's perplexity is twice this.
+        sample: The most problems to show. Default: all; 3000 for Isomap and geodesics.
+        out (FILE): Save the coordinates as .csv, .parquet or .jsonl.
+        quality: Give the map's quality in place of its coordinates.
+    """
     outputs, backend = Outputs(plot, out, overwrite), select_backend(device)
-    if dimensions not in (2, 3):
-        raise WtvError(f"A map has 2 or 3 dimensions, not {dimensions}.")
     options = MapOptions(method, distance, dimensions, neighbours, sample, seed)
     sources = as_sources(labels)
     if distance == "causal" and layer is None:

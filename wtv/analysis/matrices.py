@@ -15,10 +15,10 @@ from wtv.kernels.backend import CPU
 from wtv.kernels.products import decode
 from wtv.kernels.rows import Rows, as_rows, check_shape, float_type
 from wtv.layers import LayerSpec, split_spec
+from wtv.options import DEFAULT_ROLES
 from wtv.problems.tokens import RESPONSE, ROLE_NAMES
 from wtv.store.reader import Dump
 
-DEFAULT_ROLES = "problem,response"
 ROLES = (*ROLE_NAMES, "reasoning", "final")  # the last two are the parts of a response
 MOST_COMPARED = 100_000  # rows that are searched for copies by their values
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pandas as pd
 
-from wtv.analysis.matrices import DEFAULT_ROLES, Matrices, open_matrices
+from wtv.analysis.matrices import Matrices, open_matrices
 from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, one_layer
 from wtv.errors import WtvError
@@ -18,10 +18,10 @@ from wtv.figures.colours import colour
 from wtv.figures.style import new_figure, styled
 from wtv.io.export import SUFFIXES
 from wtv.io.files import PathLike, check_writable, replacing
-from wtv.io.guard import guarded
 from wtv.kernels import svd
-from wtv.kernels.device import Device
 from wtv.kernels.rows import Rows
+from wtv.keywords import public
+from wtv.options import DEFAULT_ROLES, Device, Pool, Positive, Range, SvdMethod
 from wtv.store.reader import Dump
 
 if TYPE_CHECKING:
@@ -43,26 +43,34 @@ class Components(Result):
         return components_figure(self.table)
 
 
-@guarded
+@public
 def pca(
     dump: DumpLike,
     *,
-    k: int,
+    k: Positive,
     out: PathLike | None = None,
     layer: str | int | None = None,
     keep_sinks: bool = False,
-    steps: int = 4,
+    steps: Annotated[int, Range(1, 100)] = 4,
     plot: PathLike | None = None,
-    pool: str | None = None,
+    pool: Pool | None = None,
     roles: str | Sequence[str] = DEFAULT_ROLES,
-    method: str = "auto",
+    method: SvdMethod = "auto",
     seed: int = 0,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> Components:
-    """The `k` leading principal components of one layer of a dump, or of a .npy matrix.
+    """Find the principal components of a layer.
 
-    `out` is a .npz file for all arrays, or a table for the scores alone.
+    Args:
+        dump: A dump or a .npy matrix.
+        k: The number of components.
+        out (FILE): A .npz file gets components, variances, shares, mean and scores, and each
+            score's row and problem. A .csv, .parquet or .jsonl file gets the scores.
+        keep_sinks: Keep sink tokens, which dominate the variance.
+        steps: The power iterations of the randomized method.
+        pool (POOL): The states to take. Default: tokens where the dump has them, else mean.
+        method: How to decompose the matrix. auto chooses by cost.
     """
     archive = _archive(out, overwrite)
     outputs = Outputs(plot, None if archive else out, overwrite)

@@ -10,9 +10,10 @@ from wtv.analysis.states import DumpLike, opened
 from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import CausalSpace, unit
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
+from wtv.keywords import public
 from wtv.labels.projections import check_dump, pool_for, project_states
 from wtv.labels.variables import Variable
+from wtv.options import Pool
 from wtv.problems.concepts import Pair
 from wtv.store.directions import Directions, load_directions
 from wtv.store.origin import Origin
@@ -25,20 +26,27 @@ FEWEST_PROBLEMS = 5  # on each side of a difference of means
 ORDERED_CLASSES = (["false", "true"], ["0", "1"], ["easy", "hard"])
 
 
-@guarded
+@public
 def project(
     dump: DumpLike,
     *,
     directions: PathLike,
     layer: str | int | None = None,
-    pool: str | None = None,
+    pool: Pool | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Result:
-    """Each problem's projection on the directions that `concepts`, `probe` or `steer` saved.
+    """Project each problem's state on saved directions.
 
-    The pool is by default the one that gave the directions. The table has the column `id`, and
-    one for each direction. `out` has the problems' texts too, so that it serves as labels.
+    The table has the column id, and one for each direction. Any analysis that gets the .npz file as
+    its labels has the same columns, for the default pool.
+
+    Args:
+        directions (FILE.npz): A file from `wtv concepts`, `wtv probe` or `wtv steer`.
+        layer: The layer, which must be that of the directions.
+        pool (POOL): The vector that stands for a problem. Default: that of the directions, or mean.
+        out (FILE): Save the table as .csv, .parquet or .jsonl, with the problems' texts, so that it
+            serves as labels.
     """
     outputs = Outputs(out=out, overwrite=overwrite)
     saved = load_directions(directions)

@@ -16,14 +16,15 @@ from wtv.figures.colours import GREY, RED
 from wtv.figures.style import layer_curves, layer_ticks, new_figure, styled
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import select_backend
 from wtv.kernels.neighbours import distances
+from wtv.keywords import public
 from wtv.labels.families import families
 from wtv.labels.joining import match_texts
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, is_part
+from wtv.options import Device, Pool
 from wtv.problems.table import ORIGINAL, kinds_of
 from wtv.progress import progress
 from wtv.store.pooled import problem_pool, problem_states
@@ -71,25 +72,33 @@ class Recall(Result):
         return recall_figure(self.table, list(SIGNALS))
 
 
-@guarded
+@public
 def recall(
     dump: DumpLike,
     *,
     labels: LabelSource | Sequence[LabelSource] = (),
-    target: str = MECHANISM,
-    classes: Sequence[str] | None = None,
+    target: str = "mechanism",
+    classes: tuple[str, str] | None = None,
     layers: LayerSpec = "all",
-    pool: str = "last",
+    pool: Pool = "last",
     sample: int = 3000,
     seed: int = 0,
-    device: str = "auto",
+    device: Device = "auto",
     plot: PathLike | None = None,
     overwrite: bool = False,
 ) -> Recall:
-    """Score signals of the states by their AUROC for two classes of problems, on held-out ones.
+    """Test whether the states tell recall from method.
 
-    The classes are recall and method, or any two values of `target`. The keywords are the options
-    of `wtv recall`.
+    Each signal is scored by its AUROC for two classes of problems, on held-out ones. The summary
+    has each signal at its best layer, and the full table at every layer.
+
+    Args:
+        dump: A dump of the output of `wtv perturb`.
+        labels (FILE): The places from `wtv brittleness`, the scores from `wtv memorization`, or
+            other columns.
+        target (COLUMN): The column of the classes.
+        classes (A B): Two values of that column. Default: recall and method, or the only two.
+        pool (POOL): The vector that stands for a problem.
     """
     outputs = Outputs(plot, overwrite=overwrite)
     with opened(dump) as states:

@@ -12,6 +12,7 @@ from wtv.errors import WtvError
 from wtv.figures.style import check_figure_path, render
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike, replacing
+from wtv.messages import for_caller
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,6 +26,9 @@ class Result:
 
     table: pd.DataFrame  # the records that the command prints with --json
     findings: list[str]  # conclusions and limits as full sentences, the main one first
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "findings", [for_caller(each) for each in self.findings])
 
     def figure(self) -> "Figure":
         """The figure that the command's --plot saves."""

@@ -1,7 +1,7 @@
 """`wtv topology`: components and loops of the problems' cloud, by layer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -22,9 +22,10 @@ from wtv.figures.style import layer_curves, new_figure, styled
 from wtv.geometry.sampling import TooLittleData, attempt, first_of_each
 from wtv.geometry.topology import CLEARLY_LONGER, Homology, persistence
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
+from wtv.keywords import public
 from wtv.layers import LayerSpec
+from wtv.options import Device, Distance, Pool, Positive, Range
 from wtv.store.pooled import problem_pool, problem_states
 
 if TYPE_CHECKING:
@@ -45,21 +46,29 @@ class Topology(Result):
         return topology_figure(self.table, self.bars)
 
 
-@guarded
+@public
 def topology(
     dump: DumpLike,
     *,
     layers: LayerSpec | None = None,
-    pool: str | None = None,
-    distance: str = "euclidean",
-    nulls: int = 19,
-    sample: int = 400,
+    pool: Pool | None = None,
+    distance: Distance = "euclidean",
+    nulls: Positive = 19,
+    sample: Annotated[int, Range(10, 5000)] = 400,
     plot: PathLike | None = None,
     seed: int = 0,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> Topology:
-    """Look for gaps and loops that Gaussian clouds of the same covariance lack."""
+    """Look for gaps and loops that a Gaussian cloud lacks.
+
+    This is persistent homology in dimensions 0 (components) and 1 (loops). A bar is long if it is
+    1.5 times the longest in any of the Gaussian clouds, which have the problems' covariance.
+
+    Args:
+        layers: The layers to take: all, or a list such as 0,5-8,final. Default: the middle one.
+        nulls: The number of Gaussian clouds to compare with.
+    """
     outputs, backend = Outputs(plot, overwrite=overwrite), select_backend(device)
     with opened(dump) as source:
         names = source.select_layers(middle_layer(source.layers) if layers is None else layers)

@@ -8,15 +8,18 @@ import gc
 import json
 import logging
 import os
+import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import click
 from rich.cells import cell_len
 
-from wtv.errors import WtvError
+from wtv.errors import WorkerLost, WtvError
+from wtv.messages import FLAGS_VARIABLE, log
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,13 +51,16 @@ def _leave_without_collecting() -> None:
 
 
 class Command(click.Command):
-    """Sends the `wtv` loggers to stderr, and turns a user's error into a short message."""
+    """Sends wtv's log to stderr, and turns a user's error into a short message."""
+
+    def __init__(self, name: str | None, **settings: Any) -> None:
+        context = {"help_option_names": ["-h", "--help"], "show_default": True}
+        super().__init__(name, context, **settings)
 
     def invoke(self, ctx: click.Context) -> Any:
-        log, handler = logging.getLogger("wtv"), _Stderr()
-        # Under torchrun, every worker would say the same.
-        is_first = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
-        log.setLevel(logging.INFO if is_first else logging.WARNING)
+        handler, before = _Stderr(), os.environ.get(FLAGS_VARIABLE, "")
+        os.environ[FLAGS_VARIABLE] = "1"
+        log.setLevel(logging.INFO if _is_first_worker() else logging.WARNING)
         log.addHandler(handler)
         _avoid_full_collections()
         try:
@@ -65,12 +71,42 @@ class Command(click.Command):
             raise click.ClickException(str(error)) from error
         finally:
             log.removeHandler(handler)
+            os.environ[FLAGS_VARIABLE] = before
+
+
+def _is_first_worker() -> bool:
+    """Under torchrun, every worker would say the same, so only the first speaks."""
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
+def same_command(overwrite: bool) -> str:
+    """The command that resumes a run."""
+    return "the same command without --overwrite" if overwrite else "the same command"
+
+
+@contextmanager
+def resumable(advice: str) -> Iterator[None]:
+    """A scheduler's SIGTERM ends a run as Ctrl-C does, with its finished work stored.
+
+    Under torchrun, every worker but the first ends with the block, so a result is printed once.
+    """
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo(f"Stopped. {advice}", err=True)
+        raise SystemExit(130) from None
+    except WorkerLost as error:
+        raise WorkerLost(advice) from error
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if not _is_first_worker():
+        raise SystemExit(0)
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Any]], Command]:
     """Declare a subcommand of `wtv`."""
-    settings = {"help_option_names": ["-h", "--help"], "show_default": True}
-    return click.command(name, cls=Command, context_settings=settings)
+    return click.command(name, cls=Command)
 
 
 def options(*decorators: Decorator) -> Decorator:

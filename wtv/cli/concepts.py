@@ -35,39 +35,6 @@ _common = options(
 )
 
 
-@command()
-@click.argument("pairs")
-@click.option(
-    "--experiment",
-    type=shared.choice("direction", "orthogonality", "measurement", "independence"),
-    default="direction",
-    help="Whose table to print and whose figure to --plot.",
-)
-@click.option("--report", metavar="FILE.html", help="Write all four experiments as one page.")
-@click.option(
-    "--contexts",
-    multiple=True,
-    metavar="FILE",
-    help="Paired contexts, for measurement.  [default: the .jsonl files in PAIRS]",
-)
-@click.option("--sample", type=click.IntRange(2), default=200, help="Most contexts a side.")
-@click.option(
-    "--between",
-    nargs=2,
-    multiple=True,
-    metavar="CONCEPT CONCEPT",
-    help="Two concepts for the figure of independence.  [default: the least and most correlated]",
-)
-@_common
-def concepts(as_json: bool, **given: Any) -> None:
-    """Find and test concept directions from word pairs.
-
-    PAIRS is a file with two words a line, a folder of such files, or one of the bundled sets:
-    language, math or bundled (both).
-    """
-    show(wtv.concepts(**given), as_json)
-
-
 def _numbers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[float]:
     """Both `--alpha 0 --alpha 1` and `--alpha 0,1`."""
     try:
@@ -127,25 +94,3 @@ def steer(as_json: bool, **given: Any) -> None:
     give a --text.
     """
     show(wtv.steer(**given), as_json)
-
-
-@command()
-@click.argument("dump")
-@click.option("--directions", required=True, metavar="FILE.npz", help="From concepts or steer.")
-@click.option("--layer", help="It must be the directions' own.")
-@click.option(
-    "--pool",
-    callback=shared.lower,
-    help="Which vector stands for a problem.  [default: the directions' own, or else mean]",
-)
-@click.option("--out", metavar="FILE", help="Save the table, for --labels: .csv, .parquet, .jsonl.")
-@overwrite_option
-@json_option
-def project(as_json: bool, **given: Any) -> None:
-    """Each problem's projection on saved directions.
-
-    `--labels FILE.npz` gives any other command the same columns, for the default pool.
-    """
-    result = wtv.project(**given)
-    if as_json or not given["out"]:
-        show(result, as_json)

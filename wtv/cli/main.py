@@ -1,22 +1,76 @@
-"""The `wtv` command: every `Command` that a module of this package defines."""
-
-import pkgutil
-from importlib import import_module
+"""The `wtv` command, with its subcommands grouped by the user's question."""
 
 import click
 
-import wtv.cli
-from wtv.cli.common import Command
+from wtv.cli import printers
+from wtv.cli.audit import audit
+from wtv.cli.build import build
+from wtv.cli.concepts import steer
+from wtv.cli.diff import diff
+from wtv.cli.extract import extract
+from wtv.cli.memorization import memorization
+from wtv.cli.overlap import overlap
+from wtv.cli.study import study
+
+QUESTIONS = {
+    "Has the benchmark leaked": [audit, overlap, diff, memorization],
+    "Does the model recall, or work it out": [
+        study,
+        build("perturb", printers.perturb),
+        build("brittleness"),
+        build("problems", printers.problems),
+    ],
+    "How well does it score": [
+        build("solve", printers.solve, saved="The answers so far"),
+        build("grade", printers.grade, saved="A judge's reports so far"),
+        build("accuracy", printers.accuracy),
+        build("table"),
+    ],
+    "What do its hidden states hold": [
+        extract,
+        build("report", printers.nothing),
+        build("probe"),
+        build("recall"),
+        build("compare"),
+        build("info"),
+        build("import", printers.imported),
+    ],
+    "What shape do the states have": [
+        build("map", printers.map),
+        build("cluster", printers.cluster),
+        *map(build, ("dim", "pca", "isotropy", "topology")),
+    ],
+    "Where does an answer come from": [
+        build("trace", saved="The scores so far"),
+        build("lens", saved="With --out, the scores so far"),
+        build("patch", saved="With --out, the scores so far"),
+        build("concepts"),
+        steer,
+        build("project", printers.project),
+    ],
+    "Does it work on this machine": [build("doctor")],
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Grouped(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for question, commands in QUESTIONS.items():
+            formatter.write(f"\n{question}?\n")
+            rows = [(f"{each.name:{width}}", each.get_short_help_str(200)) for each in commands]
+            with formatter.indentation():
+                formatter.write_dl(rows)
+
+
+@click.group(
+    cls=_Grouped,
+    commands=[command for commands in QUESTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="wtv")
 def main() -> None:
-    """Does a language model recall a math problem, or work it out?"""
+    """Audit language models for benchmark contamination, and study their hidden states.
 
-
-for _module in pkgutil.iter_modules(wtv.cli.__path__):
-    if _module.name != "main":
-        for _value in vars(import_module(f"wtv.cli.{_module.name}")).values():
-            if isinstance(_value, Command):
-                main.add_command(_value)
+    The first command under each question is the one to start with. `wtv COMMAND --help` lists a
+    command's options.
+    """

@@ -1,14 +1,10 @@
 """What the long-running commands share: options for answers and endpoints, and an orderly stop."""
 
-import os
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import click
 
-from wtv.cli.common import json_object, model_options, options
-from wtv.errors import WorkerLost
+from wtv.cli.common import options
+from wtv.cli.common import resumable as resumable
+from wtv.cli.common import same_command as same_command
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT
 
 POSITIVE = click.IntRange(1)
@@ -66,41 +62,3 @@ answering_options = options(
         help="Follows the problem; '' for none.  [default: asks for a box, unless --template]",
     ),
 )
-
-
-generation_options = options(
-    endpoint_options,
-    click.option(
-        "--reasoning-effort",
-        metavar="LEVEL",
-        help="For a reasoning model, local or at an endpoint.",
-    ),
-    click.option("--extra-body", metavar="JSON", callback=json_object, help="More request fields."),
-    model_options,
-    click.option("--batch-size", type=POSITIVE, help="Rows a local batch.  [default: from memory]"),
-)
-
-
-def same_command(overwrite: bool) -> str:
-    """The command that resumes a run."""
-    return "the same command without --overwrite" if overwrite else "the same command"
-
-
-@contextmanager
-def resumable(advice: str) -> Iterator[None]:
-    """A scheduler's SIGTERM ends a run as Ctrl-C does, with its finished work stored.
-
-    Under torchrun, every worker but the first ends with the block, so a result is printed once.
-    """
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except KeyboardInterrupt:
-        click.echo(f"Stopped. {advice}", err=True)
-        raise SystemExit(130) from None
-    except WorkerLost as error:
-        raise WorkerLost(advice) from error
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    if os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0":
-        raise SystemExit(0)

@@ -17,7 +17,7 @@ R = TypeVar("R")
 # The keywords that name what a command writes.
 OUTPUTS = ("out", "plot", "states", "write_batch", "coordinates", "view", "report", "clean")
 # A keyword may name a file if its name or its annotation says so. Any other text is no path.
-NAMES_A_MODEL = re.compile("ModelLike|^tokenizer ")
+NAMES_A_MODEL = re.compile("ModelLike|ModelSource|^tokenizer ")
 NAMES_A_FILE = re.compile(f"PathLike|Source|Graded|DumpLike|^input |{NAMES_A_MODEL.pattern}")
 READ_IN_MODELS = {".json", ".txt", ".jinja", ".safetensors"}
 READ_IN_DATA = {".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow"}

@@ -18,6 +18,7 @@ from wtv.analysis.result import Result
 from wtv.errors import listing
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import DRIVER, probe_cuda
+from wtv.keywords import public
 
 CORE = ("wtv", "torch", "transformers", "accelerate", "numpy", "h5py")
 EXTRAS = ("grading", "geometry", "files")
@@ -33,8 +34,9 @@ class Check(NamedTuple):
     detail: str
 
 
+@public
 def doctor() -> Result:
-    """The versions, the extras, and whether a GPU works, as rows of `check`, `ok` and `detail`."""
+    """Show the versions, the extras, and whether a GPU works."""
     checks = [*_machine(), *_packages(), _peft(), _driver(), *_torch()]
     checks += [_triton(), _compiler(), _cupy(), _kernels()]
     works = {check.check for check in checks if check.ok}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 
@@ -17,32 +17,42 @@ from wtv.answers.stored import report_verdict
 from wtv.engine.model.source import ModelLike
 from wtv.errors import WtvError
 from wtv.grading.judge import Case
-from wtv.grading.pool import TIME_LIMIT
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.judge import Judge
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
-from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions, Sampling
+from wtv.keywords import public
+from wtv.options import (
+    CONCURRENCY,
+    RETRIES,
+    TIMEOUT,
+    Device,
+    Dtype,
+    EndpointOptions,
+    ModelOptions,
+    Positive,
+    Range,
+    Sampling,
+)
 from wtv.problems.selection import Where
 
 log = logging.getLogger(__name__)
 
 
-@guarded
+@public
 def grade(
     answers: Source,
     *,
     out: PathLike,
     column: Sequence[str] | Mapping[str, str] = (),
     where: Where = (),
-    time_limit: float = TIME_LIMIT,
-    workers: int | None = None,
-    judge: "ModelLike | ModelHandle | None" = None,
+    time_limit: Annotated[float, Range(0, 10**6, above=True)] = 5,
+    workers: Positive | None = None,
+    judge: ModelLike | ModelHandle | None = None,
     judge_all: bool = False,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
@@ -55,18 +65,31 @@ def grade(
     reasoning_effort: str | None = None,
     extra_body: Mapping[str, Any] | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     batch_size: int | None = None,
     gpus: int | None = None,
     overwrite: bool = False,
 ) -> dict[str, int]:
-    """Grade a file or a table of answers into `out`. The keywords are the command's options.
+    """Mark each answer true, false or undecided.
 
-    `judge` is a model's name or folder, or a loaded model. Returns the counts `n`, `correct`,
-    `wrong`, `undecided`, `cut_off`, `failed`, `no_reference` and `missing`, and a judge's own.
+    Args:
+        answers: An answers file of wtv or of another tool. In Python, also a DataFrame.
+        out (GRADED.jsonl): The graded file to write, as .jsonl, .csv or .parquet.
+        column (ROLE=NAME): Give a column its role: answer, response, model_answer, problem, domain
+            or difficulty. In Python, also a dict.
+        time_limit (SECONDS): The CPU time for one answer.
+        workers: The number of processes for the rules. Default: one a core.
+        judge (NAME): A model that decides what the rules leave open.
+        judge_all: Let the judge decide every row.
+        max_new_tokens: The judge's longest report. Default: 1024, or the endpoint's own.
+        temperature: The judge's temperature. Default: 0, or the endpoint's own.
+
+    Returns:
+        The counts `n`, `correct`, `wrong`, `undecided`, `cut_off`, `failed`, `no_reference` and
+        `missing`, and those of a judge.
     """
     out = check_table_path(out, overwrite)
     if judge is None and (base_url or reasoning_effort or extra_body or template_args or gpus):

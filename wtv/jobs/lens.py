@@ -23,7 +23,6 @@ from wtv.figures.style import new_figure, styled
 from wtv.intervals import share
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.io.identity import digest
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, cue_for, given_cue
@@ -36,9 +35,10 @@ from wtv.jobs.intervention import Ablation, Intervention, load_ablation
 from wtv.jobs.references import originals_of, require_references
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import on_every_worker, run_job
+from wtv.keywords import public
 from wtv.labels.families import families
 from wtv.layers import LayerSpec, select_layers
-from wtv.options import ModelOptions
+from wtv.options import Device, Dtype, ModelOptions, Prompt
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
@@ -114,17 +114,17 @@ def _known(problems: pd.DataFrame, noun: str) -> str:
     return f"{known.sum():,} of {counted(len(known), noun)} ({percent(interval)})"
 
 
-@guarded
+@public
 def lens(
     input: Source | Problems,
     *,
-    model: "ModelLike | ModelHandle",
+    model: ModelLike | ModelHandle,
     layers: LayerSpec = "all",
     cue: CueLike = None,
     ablate: PathLike | None = None,
     concept: str | None = None,
     random_direction: int | None = None,
-    prompt: str = "auto",
+    prompt: Prompt = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -133,8 +133,8 @@ def lens(
     limit: int | None = None,
     shuffle: int | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     gpus: int | None = None,
@@ -143,10 +143,15 @@ def lens(
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Lens:
-    """Force each problem's reference answer, and read it out of every layer.
+    """Read the forced answer out of every layer.
 
-    `out` saves the result's `problems`, which serves as labels. `cue` may be another result's
-    `.cue`. The keywords are the options of `wtv lens`. With `out`, a stopped run resumes.
+    Each layer's states go through the model's final norm and head. The summary has the medians of
+    each layer, and the full table a row for each problem and layer. If `input` holds answers, their
+    prompts are used, and the cue is checked on them.
+
+    Args:
+        out (FILE): Save each problem's settling depth, which serves as labels. With it, a stopped
+            run resumes.
     """
     job = _LensJob(
         outputs=Outputs(plot, out, overwrite),

@@ -21,7 +21,6 @@ from wtv.figures.style import new_figure, styled
 from wtv.intervals import Interval, average
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue, CueLike, Given, cue_for, given_cue
 from wtv.jobs.forcing.pairs import (
@@ -41,8 +40,9 @@ from wtv.jobs.intervention import Intervention
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.sequences import answered
 from wtv.jobs.workers import run_job
+from wtv.keywords import public
 from wtv.layers import LayerSpec, select_layers, split_spec
-from wtv.options import ModelOptions, as_list
+from wtv.options import Device, Dtype, ModelOptions, Prompt, as_list
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
@@ -179,15 +179,15 @@ def _site_finding(where: str, means: pd.DataFrame, rows: pd.DataFrame) -> str:
     )
 
 
-@guarded
+@public
 def patch(
     variants: Source | Problems,
     *,
-    model: "ModelLike | ModelHandle",
+    model: ModelLike | ModelHandle,
     layers: LayerSpec = "all",
     where: Where = (),
     cue: CueLike = None,
-    prompt: str = "auto",
+    prompt: Prompt = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -195,8 +195,8 @@ def patch(
     limit: int | None = None,
     shuffle: int | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     gpus: int | None = None,
@@ -205,10 +205,16 @@ def patch(
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Patching:
-    """Measure how far the original's states bring its answer back into a variant's run.
+    """Find which states carry the original's answer.
 
-    Only variants with another answer count, and `limit` counts those. The keywords are the
-    options of `wtv patch`. With `out`, a stopped run resumes.
+    Each variant that has another answer is run with its original's states put in, to measure how
+    far the original's answer returns. `limit` counts those variants.
+
+    Args:
+        variants: The output of `wtv perturb`, or published pairs.
+        where: The tokens to patch, each in a run of its own: changed, rest, last or all. As
+            COLUMN=VALUE, the rows to take. Default: changed,rest,last.
+        out (FILE): Save a row for each variant, layer and place. With it, a stopped run resumes.
     """
     outputs = Outputs(plot, out, overwrite)
     sites, rows = _sites_and_rows(where)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,6 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.io.identity import Identity, digest
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import (
@@ -41,8 +40,19 @@ from wtv.jobs.references import originals_of
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.sequences import problem_sequences
 from wtv.jobs.workers import run_job
+from wtv.keywords import public
 from wtv.labels.families import families
-from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
+from wtv.options import (
+    CONCURRENCY,
+    RETRIES,
+    TIMEOUT,
+    Device,
+    Dtype,
+    EndpointOptions,
+    ModelOptions,
+    Prompt,
+    Range,
+)
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
@@ -55,15 +65,15 @@ TOKENS_PER_PART = 1 << 24
 Scores = list[dict[str, tuple[float, int]]]
 
 
-@guarded
+@public
 def trace(
     answers: Source | Problems,
     *,
-    model: "ModelLike | ModelHandle",
+    model: ModelLike | ModelHandle,
     out: PathLike,
-    cuts: int = 11,
+    cuts: Annotated[int, Range(2, 101)] = 11,
     cue: CueLike = None,
-    prompt: str = "auto",
+    prompt: Prompt = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -72,8 +82,8 @@ def trace(
     limit: int | None = None,
     shuffle: int | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     gpus: int | None = None,
@@ -87,14 +97,18 @@ def trace(
     plot: PathLike | None = None,
     overwrite: bool = False,
 ) -> Trace:
-    """Score forced answers at `cuts` places of each response, and write the table to `out`.
+    """Find when in its response a model has the answer.
 
-    A stopped run resumes. `cue` may be another result's `.cue`. The keywords are the options of
-    `wtv trace`.
+    The reasoning of each response is cut at rising shares, and an answer is forced there. The
+    reference is scored, the model's own final answer and, for a variant, the original's. A stopped
+    run resumes.
+
+    Args:
+        answers: An answers file. In Python, also a DataFrame.
+        out (TRACE.jsonl): The table to write.
+        cuts: The number of cuts, spread evenly from 0% to 100% of the reasoning.
     """
     outputs = Outputs(plot, out, overwrite)
-    if not 2 <= cuts <= 101:
-        raise WtvError(f"--cuts must lie between 2 and 101, not at {cuts}.")
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     given = given_cue(cue)
     style = PromptStyle.from_options(prompt, system, template, template_args)

@@ -14,8 +14,6 @@ log = logging.getLogger(__name__)
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 NO_DRIVER = f"there is no NVIDIA driver ({DRIVER} does not load)"
 
-Device = str | Backend
-
 
 @cache
 def probe_cuda() -> Backend | str:
@@ -32,7 +30,7 @@ def probe_cuda() -> Backend | str:
     return backend
 
 
-def select_backend(device: Device = "auto") -> Backend:
+def select_backend(device: str | Backend = "auto") -> Backend:
     """The back end for "auto", "cpu" or "cuda". A Backend passes as it is."""
     if isinstance(device, Backend):
         return device

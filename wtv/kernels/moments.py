@@ -13,7 +13,7 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.kernels.backend import Backend
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
 from wtv.kernels.parallel import Advance, footprint, for_each, ignore, threads_for
 from wtv.kernels.products import Products, decode
 from wtv.kernels.rows import Array, Rows, as_rows
@@ -171,7 +171,7 @@ def need_two_rows(rows: Rows) -> None:
 
 
 def covariance(
-    matrix: Any, device: Device = "auto", precise: bool = False
+    matrix: Any, device: str | Backend = "auto", precise: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean (width,) and the covariance (width, width) of the rows, in float64, over n - 1."""
     rows, backend = as_rows(matrix), select_backend(device)

@@ -12,12 +12,14 @@ from wtv.errors import WtvError
 from wtv.kernels import gram
 from wtv.kernels.backend import Backend
 from wtv.kernels.cost import EIGEN, check_method, sketch_is_cheaper
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
 from wtv.kernels.moments import Moments, moments, need_two_rows
 from wtv.kernels.parallel import Advance, footprint, for_each, ignore, threads_for
 from wtv.kernels.products import decode
 from wtv.kernels.randomized import OVERSAMPLE, Operator, leading, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows
+from wtv.keywords import public
+from wtv.options import Device, SvdMethod
 
 log = logging.getLogger(__name__)
 
@@ -193,14 +195,18 @@ def _sketched(rows: Rows, backend: Backend, eps: float, seed: int) -> Spectrum:
     return _exact(rows, backend, None, ignore)[0]
 
 
+@public
 def effective_dimension(
-    X: Any, eps: Any = 0.8, *, method: str = "auto", seed: int = 0, device: Device = "auto"
+    X: Any, eps: Any = 0.8, *, method: SvdMethod = "auto", seed: int = 0, device: Device = "auto"
 ) -> Any:
     """The least k for which the k largest eigenvalues of the covariance hold the share `eps`.
 
-    X is a NumPy, CuPy or torch matrix, a memory map or `dump.array(layer, pool)`, with one vector
-    a row. The result is an int, or a list for a sequence of eps. Constant data gives 0. Whenever
-    a sketch is used (`method="randomized"`, or over 16,384 rows and columns) a warning is logged.
+    Args:
+        X: A NumPy, CuPy or torch matrix, a memory map or `dump.array(layer, pool)`, with one vector
+            a row. Constant data gives 0.
+        eps: A share of the variance, which gives an int, or a sequence, which gives a list.
+        method: randomized uses a sketch and logs a warning, as auto does over 16,384 rows and
+            columns.
     """
     single = np.ndim(eps) == 0
     wanted = check_eps(np.atleast_1d(eps).tolist())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from wtv.errors import WtvError
 from wtv.kernels import gram
 from wtv.kernels.backend import Backend
 from wtv.kernels.cost import check_method, sketch_is_cheaper
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
 from wtv.kernels.moments import Moments, moments, need_two_rows
 from wtv.kernels.randomized import OVERSAMPLE, STEPS, Operator, leading, orthonormal, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows
+from wtv.keywords import public
+from wtv.options import Device, Positive, Range, SvdMethod
 
 RESOLVED = 1e-4  # of its columns' variance: float32 products give a smaller eigenvalue few digits
 NEGLIGIBLE = 1e-6  # of the largest singular value
@@ -55,7 +57,7 @@ def decompose(
     oversample: int = OVERSAMPLE,
     steps: int = STEPS,
     seed: int = 0,
-    device: Device = "auto",
+    device: str | Backend = "auto",
 ) -> Decomposition:
     """The k leading singular triplets. Arrays are NumPy's, or CuPy's if `matrix` is on the GPU."""
     rows, backend = replace(as_rows(matrix), sinks=None), select_backend(device)
@@ -146,15 +148,37 @@ def pca(matrix: Any, k: int, **options: Any) -> Decomposition:
     return decompose(matrix, k, centre=True, **options)
 
 
-def randomized_svd(X: Any, k: int, *, return_residual: bool = False, **options: Any) -> tuple:
-    """U (rows, k), S (k,) and Vt (k, width) of X as given, not centred.
+@public
+def randomized_svd(
+    X: Any,
+    k: Positive,
+    *,
+    method: SvdMethod = "auto",
+    oversample: int = OVERSAMPLE,
+    steps: int = STEPS,
+    seed: Annotated[int, Range(0)] = 0,
+    device: Device = "auto",
+    return_residual: bool = False,
+) -> tuple[Any, ...]:
+    """Return U (rows, k), S (k,) and Vt (k, width) of X as given, not centred.
 
-    X is a NumPy, CuPy or torch matrix, a memory map or `dump.array(layer, pool)`. The method is
-    that of Halko, Martinsson and Tropp (2011), unless the exact answer costs less.
-
-    Options: `method` ("auto", "exact" or "randomized"), `oversample`, `steps`, `seed` and `device`
-    ("auto", "cpu" or "cuda"). `return_residual` adds the largest |X'u - s v| / s.
+    Args:
+        X: A NumPy, CuPy or torch matrix, a memory map or `dump.array(layer, pool)`.
+        k: The number of singular values.
+        method: auto is that of Halko, Martinsson and Tropp (2011), unless the exact one costs less.
+        oversample: The columns of the sketch beyond k.
+        steps: The power iterations.
+        return_residual: Also return the largest |X'u - s v| / s.
     """
-    found = decompose(X, k, centre=False, **options)
+    found = decompose(
+        X,
+        k,
+        centre=False,
+        method=method,
+        oversample=oversample,
+        steps=steps,
+        seed=seed,
+        device=device,
+    )
     factors = (found.U, found.S, found.Vt)
     return (*factors, found.residual) if return_residual else factors

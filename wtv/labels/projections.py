@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from wtv.errors import WtvError
+from wtv.options import Pool
 from wtv.store.directions import Directions
 from wtv.store.origin import Origin
 from wtv.store.pooled import problem_pool, problem_states
@@ -32,7 +33,7 @@ def project_states(directions: Directions, dump: Dump, pool: str) -> dict[str, l
     return dict(zip(directions.names, projections.tolist(), strict=True))
 
 
-def pool_for(directions: Directions, dump: Dump, pool: str | None = None) -> str:
+def pool_for(directions: Directions, dump: Dump, pool: str | None = None) -> Pool:
     """The pool that was asked for, or else that of the states which gave the directions."""
     chosen = problem_pool(dump, pool or directions.pool)
     if not (pool or directions.pool) and directions.covariance is None:

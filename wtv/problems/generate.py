@@ -6,14 +6,15 @@ import traceback
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 
 from wtv.errors import WtvError, listing
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
+from wtv.keywords import public
+from wtv.options import Range
 from wtv.problems.names import as_names, same
 from wtv.problems.templates import algebra, counting, geometry, number_theory
 from wtv.problems.templates.base import LEVELS, Draw, Problem, Template, latex
@@ -86,22 +87,26 @@ def worked_solution(problem: Problem) -> str | None:
     return f"{problem.solution} {ending}" if problem.solution else None
 
 
-@guarded
+@public
 def make_problems(
     *,
-    count: int = 200,
+    count: Annotated[int, Range(1, 10**7)] = 200,
     out: PathLike | None = None,
     only: str | Sequence[str] = (),
-    level: int | Sequence[int] = (),
+    level: Annotated[int | Sequence[int], Range(1, 3)] = (),
     template_files: Sequence[PathLike] = (),
     list_only: bool = False,
     seed: int = 0,
     overwrite: bool = False,
 ) -> pd.DataFrame:
-    """Generate fresh problems with checked answers, as `wtv problems` does.
+    """Generate fresh problems with checked answers.
 
-    Returns the problems, and writes them to `out` if it is given. With `list_only`, returns the
-    templates instead, each with an example.
+    Args:
+        count: The number of problems.
+        out (FILE): Write the problems as .jsonl, .csv or .parquet.
+        only (LIST): Use only these templates or domains.
+        level: The size of the numbers. Default: all in turn.
+        list_only: List the templates instead, each with an example.
     """
     names = as_names(only)
     if list_only:
@@ -110,8 +115,6 @@ def make_problems(
             for t in select(load_templates(template_files), names)
         )
     levels = [level] if isinstance(level, int) else list(level or LEVELS)
-    if count < 1 or not set(levels) <= set(LEVELS):
-        raise WtvError(f"Ask for 1 problem or more, at the levels {listing(LEVELS)}.")
     if out is not None:
         check_table_path(out, overwrite)
     table = generate(count, seed=seed, only=names, levels=levels, template_files=template_files)

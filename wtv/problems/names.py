@@ -52,5 +52,5 @@ def role_of(name: object) -> str | None:
 
 def as_names(names: str | Sequence[str]) -> list[str]:
     """The distinct names in a list, or in a text with commas, in lower case."""
-    items = names.split(",") if isinstance(names, str) else names
+    items = (names if isinstance(names, str) else ",".join(names)).split(",")
     return list(dict.fromkeys(item.strip().lower() for item in items if item.strip()))

@@ -15,7 +15,8 @@ from wtv.errors import WtvError, listing
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
+from wtv.keywords import public
+from wtv.options import DEFAULT_KINDS
 from wtv.problems.cut import cut
 from wtv.problems.fields import answer_text
 from wtv.problems.generate import load_templates, with_new_numbers
@@ -70,12 +71,12 @@ class Variants:
         return "\n".join([*self.findings, "", self.counts.to_string(index=False)])
 
 
-@guarded
+@public
 def perturb(
     input: Source | Problems,
     *,
     out: PathLike | None = None,
-    kinds: str | Sequence[str] = KINDS,
+    kinds: str | Sequence[str] = DEFAULT_KINDS,
     variants: int = 1,
     template_files: Sequence[PathLike] = (),
     column: Sequence[str] | Mapping[str, str] = (),
@@ -85,10 +86,10 @@ def perturb(
     seed: int = 0,
     overwrite: bool = False,
 ) -> Variants:
-    """Make variants of problems that need the same method, as `wtv perturb` does.
+    """Make variants of problems that need the same method.
 
-    The result's `table` holds the originals and their variants, and is written to `out` if that is
-    given. Its `counts` are what the command prints.
+    Args:
+        out (FILE): Write the originals and their variants.
     """
     if out is not None:
         check_table_path(out, overwrite)

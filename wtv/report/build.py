@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
 from wtv.analysis.map import MapOptions
 from wtv.analysis.states import DumpLike, middle_layer, opened
@@ -14,11 +15,11 @@ from wtv.geometry.maps import is_quadratic
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike, check_writable
-from wtv.io.guard import guarded
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
+from wtv.keywords import public
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, describe
-from wtv.options import as_list
+from wtv.options import Device, Distance, MapMethod, Pool, Range, as_list
 from wtv.report.columns import published_columns, variables_and_texts, withheld_columns
 from wtv.report.explorer import Atlas
 from wtv.report.origin import Origin
@@ -34,7 +35,7 @@ MOST_DOTS = 50_000
 USUAL_TARGETS = ("domain", "difficulty", "correct")
 
 
-@guarded
+@public
 def write_report(
     dump: DumpLike,
     out: PathLike,
@@ -42,11 +43,11 @@ def write_report(
     labels: LabelSource | Sequence[LabelSource] = (),
     layers: LayerSpec = "all",
     layer: str | int | None = None,
-    pool: str | None = None,
-    method: str = "pca",
-    distance: str = "euclidean",
+    pool: Pool | None = None,
+    method: MapMethod = "pca",
+    distance: Distance = "euclidean",
     colour: str | None = None,
-    k: int | None = None,
+    k: Annotated[int, Range(2)] | None = None,
     targets: str | Sequence[str] = (),
     show: str | Sequence[str] = (),
     sample: int | None = None,
@@ -59,10 +60,22 @@ def write_report(
     device: Device = "auto",
     overwrite: bool = False,
 ) -> None:
-    """Write the report of a dump. The options are those of `wtv report`.
+    """Write one offline web page with a map and every measure.
 
-    A label source is a file or a DataFrame. A caller's own sections go `before` the map, or
-    `after` the measures. A `summary` takes the first screen.
+    With a graded file as `labels`, it gains accuracy and colour by correctness.
+
+    Args:
+        out (REPORT.html): The page to write.
+        layer: The layer to cluster and to show first. Default: the middle one.
+        method: How to place the map's dots.
+        targets (COLUMN): A column to probe. Default: domain, difficulty and correct.
+        show (COLUMN): Also publish this column, or all. Default: those with a role.
+        sample: The most dots. Default: 50000; 3000 for Isomap and geodesics.
+        coordinates (FILE): Also save the maps, with labels, as .parquet or .csv.
+        title: The page's title. Default: the model and the data.
+        before: Your own sections, to stand before the map.
+        after: Your own sections, to stand after the measures.
+        summary: Your own first screen.
     """
     _check_outputs(out, coordinates, overwrite)
     if sample is None and not is_quadratic(method, distance):

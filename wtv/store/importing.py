@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import h5py
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, check_writable
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
-from wtv.options import as_list
+from wtv.keywords import public
+from wtv.options import Range, as_list
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -25,7 +25,6 @@ from wtv.store.whole import write_dump
 
 log = logging.getLogger(__name__)
 
-POOLS = ("mean", "last", "problem_last", "response_mean", "response_last")
 SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -41,30 +40,41 @@ class _Layer:
         return np.ascontiguousarray(self.array[(*self.before, rows, *self.after)], self.dtype)
 
 
-@guarded
+@public
 def import_vectors(
     vectors: PathLike,
     *,
     problems: Source | Problems,
     out: PathLike,
     key: str | Sequence[str] = (),
-    layer_axis: int | None = None,
-    pool: str = "mean",
+    layer_axis: Annotated[int, Range(0, 1)] | None = None,
+    pool: Literal["mean", "last", "problem_last", "response_mean", "response_last"] = "mean",
     model: str | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
     where: Where = (),
     overwrite: bool = False,
 ) -> Path:
-    """Make a dump of vectors from elsewhere, as `wtv import` does, and return its path.
+    """Make a dump of vectors from elsewhere.
 
-    Row i of the vectors belongs to problem i of those that `where` takes. Values keep their type
-    and every bit.
+    Values keep their type and every bit.
+
+    Args:
+        vectors: A .npy, .npz, .safetensors or HDF5 file. It holds an array (problems, width) for
+            each layer, or one array with an axis of layers, or, as ELMo writes it, an array of
+            tokens for each problem.
+        problems (INPUT): The problems. Those that `where` takes are in the order of the vectors.
+        out (DUMP.h5): The dump to write.
+        key: The array to take, if the file has several.
+        layer_axis: The axis of the layers in a 3-D array, if that is unclear.
+        pool: What the vectors are.
+        model: The model's name, for the record. Default: the file's.
+
+    Returns:
+        The dump's path.
     """
     path, out = Path(vectors), check_writable(out, overwrite)
     keys = tuple(as_list(key))
     problems = read_problems(problems, column=column, where=where)
-    if pool not in POOLS:
-        raise WtvError(f"Vectors cannot be imported as the pool {pool}. Choose {listing(POOLS)}.")
     extras: dict[str, Any] = {}
     with ExitStack() as stack:
         arrays = _chosen(_float_arrays(path, stack), keys, path)

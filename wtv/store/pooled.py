@@ -1,27 +1,30 @@
 """One vector for each problem: which pool gives it, and its states."""
 
+from typing import cast
+
 import numpy as np
 
 from wtv.errors import WtvError
+from wtv.options import Pool
 from wtv.problems.tokens import PROBLEM, RESPONSE
 from wtv.store.reader import Dump
 
 
-def chosen_pool(dump: Dump, pool: str | None = None) -> str:
+def chosen_pool(dump: Dump, pool: str | None = None) -> Pool:
     """The pool asked for, else `mean`, else the dump's first. It may be a marked one."""
     if pool is None:
         if {"mean", "tokens"} & set(dump.pools):
             return "mean"
-        return min(dump.pools, key=dump.is_marked)
+        return cast(Pool, min(dump.pools, key=dump.is_marked))
     pool = pool.lower()
     if pool == "tokens":
         raise WtvError("This needs one vector a problem. Choose --pool mean or --pool last.")
     if pool != "mean" or "tokens" not in dump.pools:
         dump.array(dump.layers[0], pool)  # refuses a pool that is not there
-    return pool
+    return cast(Pool, pool)
 
 
-def problem_pool(dump: Dump, pool: str | None = None) -> str:
+def problem_pool(dump: Dump, pool: str | None = None) -> Pool:
     """`chosen_pool`, where it has one vector a problem."""
     pool = chosen_pool(dump, pool)
     if dump.is_marked(pool):

@@ -13,6 +13,7 @@ import numpy as np
 
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
+from wtv.keywords import public
 from wtv.layers import LayerSpec, select_layers
 from wtv.problems.table import Problems
 from wtv.problems.tokens import MARKS, RESPONSE, ROLE_NAMES, ranges
@@ -384,6 +385,12 @@ def released(path: Path) -> Iterator[None]:
             dump.file = _read_only(path)
 
 
+@public
 def open(path: PathLike, *, partial: bool = False) -> Dump:
-    """Open a dump for reading. An unfinished one is refused unless `partial` is true."""
+    """Open a dump for reading.
+
+    Args:
+        path: The dump's file.
+        partial: Open it even if it is unfinished.
+    """
     return Dump(path, partial=partial)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import isnan
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,20 +45,17 @@ from wtv.answers.read import given_roles
 from wtv.errors import WtvError, listing
 from wtv.figures.intervals import MOST_GROUPS
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
+from wtv.keywords import public
 from wtv.labels.groups import GRID, Groups, groups_by, number_groups
 from wtv.labels.joining import match_texts
+from wtv.labels.load import LabelSource
 from wtv.labels.verdicts import read_labels
-from wtv.options import as_list
+from wtv.options import Positive, as_list
 from wtv.problems.keys import text_key
 from wtv.problems.names import TEXT_ROLES, key, role_of, same
 from wtv.problems.selection import Where
 from wtv.problems.table import KIND, ORIGINAL, kinds_of
 from wtv.store.origin import Origin
-
-if TYPE_CHECKING:
-    from wtv.labels.load import LabelSource
-
 
 OVERALL, VARIANTS = "overall", "variants"
 STANDARD = (VARIANTS, "domain", "difficulty", "tokens", "samples")
@@ -109,14 +106,14 @@ class Request:
     where: Where = ()
 
 
-@guarded
+@public
 def accuracy(
     graded: Graded,
     *,
     by: str | Sequence[str] = (),
-    labels: "LabelSource | Sequence[LabelSource]" = (),
+    labels: LabelSource | Sequence[LabelSource] = (),
     leak: str | None = None,
-    depth: int = 1,
+    depth: Positive = 1,
     bands: str | int = "auto",
     column: Sequence[str] | Mapping[str, str] = (),
     where: Where = (),
@@ -124,14 +121,23 @@ def accuracy(
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> AccuracyFrame:
-    """Return a DataFrame with a row for each model and group, and `.findings` and `.figure()`.
+    """Break accuracy down by domain, difficulty, length or any column.
 
-    `graded` is a file or a DataFrame, a list of those, or a mapping from a name to each. On each
-    benchmark, models after the first get their paired differences from it. `by` takes domain,
-    difficulty, domain_difficulty, tokens, samples, variants or any column, also of `labels`; by
-    default all that the files allow, but for domain_difficulty. "all" stands for those and that
-    one too. Where a column such as `flagged`, or the one named by `leak`, marks problems as seen,
-    the first finding says what they are worth.
+    With several models or checkpoints, each is compared with the first, problem by problem. With
+    the labels of an audit or an overlap, the first finding says what the leak is worth.
+
+    Args:
+        by (NAME): domain, difficulty, domain_difficulty, tokens, samples, variants, any column, or
+            all. Default: what the files allow.
+        leak (COLUMN): The column that marks problems as seen. Default: flagged, overlap, leaked or
+            the like.
+        depth: The steps of a domain's path to keep.
+        bands: The bands of difficulty or of a score: omni, values, a number of quantiles, or edges
+            as in 1,4,10.
+        out (FILE): Write the table as .csv, .jsonl or .parquet.
+
+    Returns:
+        A DataFrame with a row for each model and group, which has `.findings` and `.figure()`.
     """
     outputs = Outputs(plot, out, overwrite)
     request = Request(by, depth, bands, leak, column, where)
@@ -169,8 +175,6 @@ def compare_runs(
     given_runs: list[Run], labels: "Sequence[Sequence[LabelSource]]", request: Request
 ) -> tuple[list[Record], list[str]]:
     """The records and the findings of the runs on one benchmark. Each run has its own `labels`."""
-    if request.depth < 1:
-        raise WtvError("--depth must be 1 or more.")
     given = given_roles(request.column)
     whole = _numbered(given_runs, given)
     added, notes = _join_labels(whole, labels, given)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Annotated, Literal
 
 import numpy as np
 
@@ -17,11 +18,11 @@ from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import unit
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.files import PathLike
-from wtv.io.guard import guarded
-from wtv.kernels.device import Device, select_backend
+from wtv.kernels.device import select_backend
+from wtv.keywords import public
 from wtv.labels.load import LabelSource, as_sources, load_labels
 from wtv.layers import LayerSpec
-from wtv.options import as_list
+from wtv.options import Device, Pool, Range, as_list
 from wtv.store.directions import Directions, check_directions_path
 from wtv.store.origin import Origin
 from wtv.store.pooled import chosen_pool
@@ -30,21 +31,21 @@ from wtv.store.reader import Dump
 log = logging.getLogger(__name__)
 
 
-@guarded
+@public
 def probe(
     dump: DumpLike | Sequence[DumpLike],
     *,
     target: str,
-    kind: str = "auto",
-    metric: str | None = None,
+    kind: Literal["auto", "category", "number"] = "auto",
+    metric: Literal["accuracy", "balanced", "auroc", "spearman"] | None = None,
     layers: LayerSpec = "all",
-    pool: str | None = None,
+    pool: Pool | None = None,
     labels: LabelSource | Sequence[LabelSource] = (),
     baseline: str | Sequence[str] = (),
     test: DumpLike | None = None,
     group: str | Sequence[str] = (),
     split_wordings: bool = False,
-    folds: int = 5,
+    folds: Annotated[int, Range(2, 100)] = 5,
     sample: int = 5000,
     out: PathLike | None = None,
     plot: PathLike | None = None,
@@ -52,15 +53,27 @@ def probe(
     device: Device = "auto",
     overwrite: bool = False,
 ) -> ProbeResult:
-    """Predict the column `target` from each layer, on held-out problems, beside its baselines.
+    """Predict a column from each layer, beside its baselines.
 
-    `kind` is the command's --as. With a list of dumps, each is compared with the first on the
-    problems that all share. `baseline` names columns to beat as well, `test` is another dump to
-    score the probe on, and `out` saves the best layer's probe as a direction.
+    The probes are linear and cross-validated, with 95% intervals. Their baselines are the text's
+    words, its length and shuffled labels. Copies and variants of one problem stay in one fold. With
+    the pool steps, the score is a curve along the response.
+
+    Args:
+        dump: A dump. Of several, each is compared with the first on the problems that all share.
+        target (COLUMN): The column to predict.
+        kind: What the column holds. With auto, numbers are numbers unless they take two values.
+        metric: The score. Default: auroc for two classes, accuracy for more, spearman for a number.
+        baseline (COLUMN): A column that the states must beat as well, such as loss.
+        test (DUMP): Score the probe on this dump too: other problems, or a checkpoint of the same
+            width.
+        group (COLUMN): Keep equal values of this column in one fold too.
+        split_wordings: Let one wording lie in several folds. The score is then for new numbers
+            alone.
+        folds: The folds of the cross-validation.
+        out (FILE.npz): Save the best layer's probe as a direction.
     """
     outputs, given = Outputs(plot, overwrite=overwrite), one_or_several(dump)
-    if folds < 2:
-        raise WtvError(f"A probe needs 2 folds or more, not {folds}.")
     if len(given) > 1 and (out or test is not None):
         raise WtvError("--out and --test take one probe. Name one dump to train it on.")
     if out:

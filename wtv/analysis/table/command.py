@@ -23,7 +23,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.export import SUFFIXES, write_table
 from wtv.io.files import PathLike, check_writable, replacing
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
+from wtv.keywords import public
 from wtv.options import as_list
 from wtv.problems.keys import text_key
 from wtv.problems.loading import read_raw, read_table
@@ -45,7 +45,7 @@ class _Evidence:
     benchmark: str | None = None
 
 
-@guarded
+@public
 def table(
     results: Source | Sequence[Source],
     *,
@@ -55,11 +55,14 @@ def table(
     where: Where = (),
     overwrite: bool = False,
 ) -> Table:
-    """Gather results into a table of models by benchmarks, and write it to `out` if that is given.
+    """Gather results into a table of models by benchmarks.
 
-    `results` are graded files, the folders of audits and studies, and the labels of overlaps.
-    Each model is compared with the first. `rename` maps names of models or benchmarks to those to
-    print, and `where` selects the answers that count. `out` ends in .tex, .md or .csv.
+    Each model is compared with the first.
+
+    Args:
+        results: Graded files, the folders of audits and studies, and the labels of overlaps.
+        out (TABLE): Write the table as .tex, .md or .csv.
+        rename (OLD=NEW): Print a model or a benchmark under another name. In Python, also a dict.
     """
     if out and check_writable(out, overwrite).suffix.lower() not in (*TYPESET, *SUFFIXES):
         raise WtvError(f"Cannot write a table to {out}. End the name in .tex, .md or .csv.")

@@ -9,24 +9,30 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+import wtv
 from wtv.background import in_thread
 from wtv.engine.model.files import ModelFiles
 from wtv.errors import WtvError, require
 from wtv.io.files import PathLike
 from wtv.io.identity import Identity
-from wtv.options import ModelOptions
+from wtv.keywords import public
+from wtv.options import Device, Dtype, ModelOptions
 
 if TYPE_CHECKING:
     from wtv.engine.model.checkpoint import Checkpoint
     from wtv.engine.model.loading import Model
-
-ModelLike: TypeAlias = "PathLike | Model | ModelSource"
 
 
 class Module(Protocol):
     """A transformers model, named without importing torch."""
 
     def state_dict(self) -> dict[str, Any]: ...
+
+
+class LoadedModel(Protocol):
+    """The result of `load_model`, named without importing torch."""
+
+    def notice_changes(self) -> None: ...
 
 
 class ModelSource:
@@ -110,6 +116,9 @@ class _Loaded(ModelSource):
         """The caller still holds the weights."""
 
 
+ModelLike: TypeAlias = PathLike | LoadedModel | ModelSource
+
+
 def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True) -> ModelSource:
     """The source of a hub name, a folder or a loaded model. Call it early: it starts the reading.
 
@@ -134,22 +143,26 @@ def open_model(model: ModelLike, options: ModelOptions, head: bool | None = True
     return _Loaded(replace(loaded, plain=True) if options.plain else loaded, options)
 
 
+@public
 def load_model(
     model: PathLike | Module,
     *,
     tokenizer: Any = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     head: bool | None = None,
-) -> "Model":
-    """Load a hub name or a folder once, to give it to several functions as `model`.
+) -> "wtv.Model":
+    """Load a model once, to give it to several functions as `model`.
 
-    `head=False` leaves out the unembedding, which extraction does not need. `model` may also be a
-    transformers model in memory, with its `tokenizer`. wtv runs that on its own device and in its
-    own type, and leaves it as it was. Each call sees the weights of that moment.
+    Args:
+        model: A hub name, a folder, or a transformers model in memory. wtv runs that on its own
+            device and in its own type, and leaves it as it was. Each call sees the weights of that
+            moment.
+        tokenizer: The tokenizer of a model in memory.
+        head: False leaves out the unembedding, which extraction does not need.
     """
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     if isinstance(model, str | os.PathLike):

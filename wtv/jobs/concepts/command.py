@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Annotated, Literal
 
 import numpy as np
 
@@ -12,55 +13,57 @@ from wtv.analysis.result import Outputs
 from wtv.engine.model.loading import Model
 from wtv.engine.model.source import ModelLike, open_model
 from wtv.engine.unembedding import final_states, unembedding, word_tokens
-from wtv.errors import WtvError, listing
 from wtv.geometry.concepts import Measurement
 from wtv.geometry.sampling import sample_rows
 from wtv.io.files import PathLike, check_writable
-from wtv.io.guard import guarded
 from wtv.jobs.concepts.experiments import FEWEST_PAIRS, ConceptStudy
 from wtv.jobs.concepts.results import EXPERIMENTS, ConceptResult, concept_result, write_concept_page
 from wtv.kernels.device import select_backend
 from wtv.kernels.rows import as_rows
-from wtv.options import ModelOptions
+from wtv.keywords import public
+from wtv.options import Device, Dtype, ModelOptions, Range
 from wtv.problems.concepts import ConceptSet, Contexts, Pair, find_concept, read_concepts
 from wtv.store.directions import Directions, check_directions_path
 
 log = logging.getLogger(__name__)
 
-CONTEXTS = 200  # for each side
 CONTEXT_TOKENS = 128
 
 
-@guarded
+@public
 def concepts(
     pairs: PathLike,
     *,
     model: ModelLike,
-    experiment: str = "direction",
+    experiment: Literal["direction", "orthogonality", "measurement", "independence"] = "direction",
     report: PathLike | None = None,
     contexts: PathLike | Sequence[PathLike] = (),
-    sample: int = CONTEXTS,
+    sample: Annotated[int, Range(2)] = 200,
     between: Sequence[Pair] = (),
-    min_pairs: int = FEWEST_PAIRS,
+    min_pairs: int = 5,
     out: PathLike | None = None,
     plot: PathLike | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     seed: int = 0,
     overwrite: bool = False,
 ) -> ConceptResult:
-    """Find concept directions from word pairs, and test them by one experiment.
+    """Find and test concept directions from word pairs.
 
-    `pairs` is a file, a folder or the name of a bundled set. `out` saves the directions, and
-    `report` a page with every experiment. `between` holds pairs of concepts to draw.
+    Args:
+        pairs: A file with two words a line, a folder of such files, or one of the bundled sets:
+            language, math or bundled (both).
+        experiment: The experiment whose table and figure to give.
+        report (FILE.html): Write all four experiments as one page.
+        contexts (FILE): Paired contexts, for measurement. Default: the .jsonl files in `pairs`.
+        sample: The most contexts of each side.
+        between (CONCEPT CONCEPT): Two concepts for the figure of independence. Default: the least
+            and the most correlated.
+        out (FILE.npz): Save the directions.
     """
-    if experiment not in EXPERIMENTS:
-        raise WtvError(f"--experiment is one of {listing(EXPERIMENTS)}, not {experiment!r}.")
-    if min(sample, min_pairs) < 2:
-        raise WtvError("--sample and --min-pairs must be 2 or more.")
     outputs = Outputs(plot=plot, overwrite=overwrite)
     if out:
         check_directions_path(out, overwrite)
@@ -92,7 +95,7 @@ class ConceptRun:
     model: Model
     concepts: ConceptSet
     min_pairs: int = FEWEST_PAIRS
-    sample: int = CONTEXTS
+    sample: int = 200
     seed: int = 0
 
     @cached_property

@@ -13,16 +13,26 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.jobs.extract.options import Request, choose_pools
+from wtv.keywords import public
 from wtv.layers import LayerSpec, split_spec
-from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
+from wtv.options import (
+    CONCURRENCY,
+    RETRIES,
+    TIMEOUT,
+    Device,
+    Dtype,
+    EndpointOptions,
+    ModelOptions,
+    Positive,
+    Prompt,
+)
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
 
-@guarded
+@public
 def extract(
     input: Source | Problems,
     *,
@@ -31,7 +41,7 @@ def extract(
     layers: LayerSpec = "all",
     pool: str | Sequence[str] | None = None,
     at: str | None = None,
-    prompt: str = "auto",
+    prompt: Prompt = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -39,14 +49,14 @@ def extract(
     where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
-    window: int | None = None,
+    window: Positive | None = None,
     max_tokens: int | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
-    batch_tokens: int | None = None,
+    batch_tokens: Positive | None = None,
     pack: bool = True,
     compile: bool = False,
     gpus: int | None = None,
@@ -56,19 +66,30 @@ def extract(
     concurrency: int | None = CONCURRENCY,
     retries: int = RETRIES,
     timeout: float | None = TIMEOUT,
-    max_characters: int | None = None,
+    max_characters: Positive | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
-    """Run problems through a model and store the hidden states in `out`, or resume doing so.
+    """Run problems through a model and store its hidden states.
 
-    `input` is a file, a DataFrame or a list; `model` a hub name, a folder or a loaded
-    model. The keywords are the options of `wtv-extract`.
+    A stopped run resumes. With `base_url`, an embeddings endpoint gives one layer.
 
-    Returns one record for each copy of the model, with `problems`, `tokens`, `seconds`, `path`
-    and `blocks`. Of several workers under torchrun, only the first gets the records.
+    Args:
+        out (DUMP.h5): The dump to write or resume.
+        layers: all, or a list such as embed,0,5-8,-1,7.mlp,all.router.
+        pool (LIST): Some of last, mean, problem_last, response_last, response_mean, steps, answer
+            and tokens. Default: last,mean; for an answers file also response_last,response_mean.
+        at (REGEX): Store the state of each match's last token, as the pool marked.
+        window: Cut a text corpus into windows of N tokens.
+        max_tokens: Cut longer problems, and flag them.
+        batch_tokens: The tokens in a batch. Default: from free memory.
+        pack: Pack batches where that is exact.
+        compile: Run the blocks through torch.compile, in place of the fused kernels.
+        max_characters: Cut longer texts for an endpoint.
+
+    Returns:
+        One record for each copy of the model, with `problems`, `tokens`, `seconds`, `path` and
+        `blocks`. Of several workers under torchrun, only the first gets the records.
     """
-    _require_positive(limit=limit, window=window, max_tokens=max_tokens, gpus=gpus)
-    _require_positive(batch_tokens=batch_tokens, max_characters=max_characters)
     loading = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     style = PromptStyle.from_options(prompt, system, template, template_args)
     if window and (system or template or template_args or max_tokens or prompt == "chat"):
@@ -120,9 +141,3 @@ def extract(
     from wtv.jobs.extract.worker import run
 
     return on_workers(gpus, device, model, partial(run, request, source), tensor_parallel)
-
-
-def _require_positive(**sizes: int | None) -> None:
-    for name, size in sizes.items():
-        if size is not None and size < 1:
-            raise WtvError(f"{name} must be 1 or more, not {size}.")

@@ -15,7 +15,7 @@ from wtv.engine.model.source import ModelLike
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.io.files import PathLike, check_writable
-from wtv.io.guard import guarded
+from wtv.io.formats import Source
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.intervention import load_intervention
@@ -23,28 +23,33 @@ from wtv.jobs.solve.batch import solve_by_batch
 from wtv.jobs.solve.options import Selection, SolveOptions
 from wtv.jobs.solve.run import answer_problems
 from wtv.jobs.workers import run_job
+from wtv.keywords import public
 from wtv.options import (
     CONCURRENCY,
     GENERATE_AT_A_SERVER,
     RETRIES,
     TIMEOUT,
+    Device,
+    Dtype,
     EndpointOptions,
     ModelOptions,
+    Prompt,
     Sampling,
     as_list,
 )
 from wtv.problems.selection import Where
+from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
 
 INSTRUCTION = r"Solve the problem step by step, and end with the final answer in \boxed{}."
 
 
-@guarded
+@public
 def solve(
-    input: Any,
+    input: Source | Problems,
     *,
-    model: "ModelLike | ModelHandle",
+    model: ModelLike | ModelHandle,
     out: PathLike,
     states: PathLike | None = None,
     samples: int = 1,
@@ -54,7 +59,7 @@ def solve(
     top_p: float | None = None,
     top_k: int | None = None,
     stop: Sequence[str] = (),
-    prompt: str = "auto",
+    prompt: Prompt = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -74,8 +79,8 @@ def solve(
     write_batch: PathLike | None = None,
     read_batch: PathLike | Sequence[PathLike] = (),
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     batch_size: int | None = None,
@@ -88,10 +93,22 @@ def solve(
     random_direction: int | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Answer each problem into `out`, or resume doing so. The keywords are the command's options.
+    """Let a local model or an endpoint answer each problem.
 
-    `model` is a hub name, a folder, a model from `wtv.load_model`, or a name at an endpoint.
-    Returns the counts `problems`, `answers`, `failed` and `cut_off`, and the tokens used.
+    A stopped run resumes, and asks only for what is missing or has failed.
+
+    Args:
+        model (NAME): A hub name, a folder or a name at the endpoint. In Python, also the result of
+            `wtv.load_model`.
+        out (ANSWERS.jsonl): The file to write or resume.
+        states (DUMP.h5): Also extract the states behind the answers.
+        write_batch (FILE): Write Batch API requests for the answers that `out` lacks.
+        read_batch (FILE): Read the Batch API's output or errors.
+        steer (FILE.npz): Add a saved direction to the model's states.
+        alpha: The strength of `steer`.
+
+    Returns:
+        The counts `problems`, `answers`, `failed` and `cut_off`, and the tokens used.
     """
     outputs = [read_batch] if isinstance(read_batch, str | os.PathLike) else list(read_batch)
     if tensor_parallel > 1:
