@@ -150,7 +150,7 @@ def test_pca_scores_as_a_table(cli, data, tmp_path):
     ("options", "message"),
     [
         (["--eps", "80"], "above 0 and at most 1"),
-        (["--eps", "most"], "--eps takes shares"),
+        (["--eps", "most"], "Give numbers"),
         (["--pool", "problem_last"], "no pool 'problem_last'"),
         (["--layers", "9"], "no layer '9'"),
         (["--roles", "response"], "no rows"),

@@ -164,7 +164,7 @@ def test_names_the_row_that_is_not_finite(backend, method, shape, value):
         (np.eye(3) * 1e200, {}, "overflow"),
         (np.ma.masked_equal(np.eye(3), 1), {}, "masked"),
         *((np.eye(3), {"eps": eps}, "eps is a share") for eps in (0, 80, np.nan, "0.8", [], None)),
-        (np.eye(3), {"method": "fast"}, "auto, exact or randomized"),
+        (np.eye(3), {"method": "fast"}, "auto, exact, randomized"),
         (np.eye(3), {"device": "tpu"}, "auto, cpu or cuda"),
     ],
 )

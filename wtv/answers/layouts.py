@@ -85,8 +85,8 @@ def _out_of_envelope(raw: RawTable) -> RawTable:
     if is_batch and not any(isinstance(cell, str) for cell in table["response"]):
         raise WtvError(
             f"{raw.source} is Batch API output, which holds no problems or reference answers. "
-            f"Join it to them first: wtv solve INPUT --model M --read-batch {raw.source} "
-            "--out ANSWERS.jsonl"
+            f"Join it to them first: `wtv solve INPUT --model M --read-batch {raw.source} "
+            "--out ANSWERS.jsonl`"
         )
     if not _is_enveloped(table):
         return raw

@@ -15,7 +15,7 @@ from wtv.kernels.moments import Moments, moments, need_two_rows
 from wtv.kernels.randomized import OVERSAMPLE, STEPS, Operator, leading, orthonormal, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows
 from wtv.keywords import public
-from wtv.options import Device, Positive, Range, SvdMethod
+from wtv.options import Device, Range, SvdMethod
 
 RESOLVED = 1e-4  # of its columns' variance: float32 products give a smaller eigenvalue few digits
 NEGLIGIBLE = 1e-6  # of the largest singular value
@@ -151,7 +151,7 @@ def pca(matrix: Any, k: int, **options: Any) -> Decomposition:
 @public
 def randomized_svd(
     X: Any,
-    k: Positive,
+    k: int,
     *,
     method: SvdMethod = "auto",
     oversample: int = OVERSAMPLE,

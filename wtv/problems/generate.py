@@ -60,7 +60,7 @@ def select(templates: dict[str, Template], only: Sequence[str]) -> list[Template
 
     for name in only:
         if not any(matches(template, name) for template in templates.values()):
-            raise WtvError(f"No template or domain is called {name}. See wtv problems --list.")
+            raise WtvError(f"No template or domain is called {name}. See `wtv problems --list`.")
     return [t for t in templates.values() if not only or any(matches(t, name) for name in only)]
 
 

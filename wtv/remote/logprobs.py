@@ -55,8 +55,8 @@ def read(engine: str, sent: Body, reply: Any) -> Logprobs:
     is_whole_text = not sent.get("logprob_start_len")
     if not len(log_p) or not np.all((log_p > FLOOR) & (log_p < ROUNDING)):
         raise BadReply(
-            "its log-probabilities are missing, infinite or above 0. The server may need --dtype "
-            "bfloat16, and the default --logprobs-mode"
+            "its log-probabilities are missing, infinite or above 0. The server may need "
+            "`--dtype bfloat16`, and the default --logprobs-mode"
         )
     if not log_p.any() and len(log_p) > (1 if is_whole_text else LONGEST_CERTAINTY):
         raise BadReply("its log-probabilities are all 0")
