@@ -22,6 +22,7 @@ from wtv.jobs.forcing.cues import CheckedCue
 from wtv.jobs.lens import Lens
 from wtv.jobs.study import folder as files
 from wtv.labels.joining import match_texts
+from wtv.options import Device
 from wtv.problems.loading import read_table
 from wtv.problems.names import role_of
 from wtv.problems.table import KIND, ORIGINAL
@@ -137,7 +138,7 @@ class Evidence:
         own = [name for name in own if not str(name).startswith("original_")]
         return _with_columns(places, originals[["problem", *own]])
 
-    def recall(self, device: str) -> Recall | str:
+    def recall(self, device: Device) -> Recall | str:
         """Recall against method or, with too few, brittle against robust. Else, why neither."""
         dump, labels = self.folder / files.VARIANT_STATES, self.places.drop(columns="id")
         seed, reasons = self.settings["seed"], []

@@ -25,6 +25,7 @@ from wtv.jobs.study import folder as files
 from wtv.jobs.study.evidence import Evidence
 from wtv.jobs.study.problems import dossiers, outcome
 from wtv.jobs.study.summary import summary
+from wtv.options import Device
 from wtv.problems.table import KIND, ORIGINAL
 from wtv.problems.variants import same_answer
 from wtv.report.build import write_report
@@ -45,7 +46,7 @@ PANELS = {"text_exposure": "has it seen the text?", "answer_exposure": "does it 
 MOST_VECTOR_DOTS = 2000
 
 
-def write_study_page(evidence: Evidence, device: str) -> None:
+def write_study_page(evidence: Evidence, device: Device) -> None:
     """With the problems' states, the report of that dump follows the study's own sections."""
     page, dump = evidence.folder / files.REPORT, evidence.folder / files.PROBLEM_STATES
     sections, first_screen = _sections(evidence), summary(evidence)

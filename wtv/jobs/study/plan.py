@@ -14,7 +14,7 @@ from wtv.jobs.forcing.cues import require_room
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.sequences import Sequences, problem_sequences
 from wtv.layers import LayerSpec, select_layers
-from wtv.options import Sampling
+from wtv.options import Device, Sampling
 from wtv.problems.names import role_of
 from wtv.problems.table import Problems
 from wtv.problems.variants import Variants
@@ -45,7 +45,7 @@ class Plan:
     cue: str | None
     layers: LayerSpec
     skipped: frozenset[str]  # stages
-    device: str
+    device: Device
 
     @property
     def wording(self) -> str:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from wtv.answers.layouts import read_responses
 from wtv.engine.model.head import NoHead
@@ -24,6 +25,7 @@ from wtv.jobs.study.evidence import Evidence
 from wtv.jobs.study.plan import Plan
 from wtv.jobs.trace import trace
 from wtv.jobs.workers import on_every_worker
+from wtv.options import Prompt
 from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
@@ -153,7 +155,7 @@ class Stages:
             model=self.plan.model.require_local("Extraction"),
             out=self.folder / name,
             layers=self.plan.layers,
-            prompt=style.mode,
+            prompt=cast(Prompt, style.mode),
             system=style.system,
             template=self.folder / files.PROMPT,
             template_args=style.template_args,
