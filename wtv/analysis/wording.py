@@ -24,9 +24,9 @@ def counted(count: int, one: str, several: str = "") -> str:
     return f"{count:,} {one if count == 1 else several or one + 's'}"
 
 
-def in_prose(items: Sequence[str]) -> str:
+def in_prose(items: Sequence[str], last: str = "and") -> str:
     """As in "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def change_span(low: float, high: float, up: str = "a rise", down: str = "a fall") -> str:

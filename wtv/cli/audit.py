@@ -18,14 +18,14 @@ from wtv.cli.running import resumable, same_command
 @click.option(
     "--answers", metavar="GRADED", help="The model's answers, to show what exposure is worth."
 )
-@parts_option("problem,answer,chat")
+@parts_option("problem,answer,chat,reply,confidence,cut")
 @scoring_options
 def audit(input: str, as_json: bool, **settings: Any) -> None:
     """Was the model trained on these problems?
 
-    The verdict is seen, no evidence or cannot tell. With --unseen, the problems are compared with
-    that control, and each gets a p-value. Without it, each is compared with a twin that has new
-    numbers. A stopped run resumes.
+    The verdict is seen, no evidence or cannot tell. On any benchmark, it looks for questions,
+    solutions and answers that the model knows by heart. With --unseen, it also finds fainter
+    leaks, and flags single problems. A stopped run resumes.
     """
     from wtv.jobs.audit.command import audit as run
 

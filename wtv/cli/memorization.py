@@ -19,6 +19,7 @@ from wtv.cli.common import (
 from wtv.cli.forcing import cue_option, model_option
 from wtv.cli.intervention import ablate_options
 from wtv.cli.running import resumable, same_command, server_options
+from wtv.cli.selection import where_option
 
 SHOWN_ROWS = 10
 SHOWN_COLUMNS = (
@@ -28,7 +29,11 @@ SHOWN_COLUMNS = (
 
 exposure_options = options(
     click.option("--unseen", metavar="INPUT", help="A control: like problems that it never saw."),
-    click.option("--reference-model", metavar="NAME", help="A model that saw none of the input."),
+    click.option(
+        "--reference-model",
+        metavar="NAME",
+        help="A model that saw none of the input, at best the checkpoint that training began from.",
+    ),
     click.option(
         "--completion-tokens",
         type=click.IntRange(0),
@@ -39,9 +44,15 @@ exposure_options = options(
 )
 scoring_options = options(
     click.option(
+        "--max-new-tokens",
+        type=click.IntRange(1),
+        help="The limit on a reply to a cut problem. The default is 256, or 1,024 if it thinks.",
+    ),
+    click.option(
         "--max-tokens", type=click.IntRange(2), help="Score only the first N tokens of a row."
     ),
     input_options,
+    where_option,
     shuffle_option,
     server_options,
     model_options,
@@ -56,7 +67,8 @@ def parts_option(default: str) -> Decorator:
         "--parts",
         default=default,
         metavar="LIST",
-        help="What to score: the problem, and any of answer, solution and chat (the chat form).",
+        help="What to measure: the problem, and any of answer, solution, chat (the chat form), "
+        "reply (the solution's start as a reply), confidence (in its own reply) and cut.",
     )
 
 
@@ -72,8 +84,8 @@ def parts_option(default: str) -> Decorator:
 def memorization(input: str, as_json: bool, **settings: Any) -> None:
     """Score how likely each problem was seen in training.
 
-    Prints the ten highest, or with --json every row, and the conclusion of `wtv audit`. A stopped
-    run resumes.
+    These are the scores of `wtv audit` without its verdict. It prints the ten highest, or with
+    --json every row. A stopped run resumes.
     """
     from wtv.jobs.audit.memorization import memorization as run
 

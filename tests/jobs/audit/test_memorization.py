@@ -1,7 +1,6 @@
 """Exposure against a plain float64 computation."""
 
 import json
-import random
 
 import numpy as np
 import pandas as pd
@@ -12,12 +11,12 @@ import transformers
 from fake_engines import engine
 
 import wtv
+from wtv.analysis.audit.exposure import calibrate
 from wtv.engine import score as scoring
 from wtv.engine.ablation_sample import sample_states
 from wtv.errors import WtvError
 from wtv.jobs.audit import scores as run
 from wtv.jobs.audit import texts
-from wtv.jobs.audit.exposure import calibrate, overlap
 from wtv.jobs.audit.memorization import memorization
 from wtv.jobs.handle.base import CHECKPOINT_INTERVAL
 from wtv.jobs.handle.opening import open_handle
@@ -107,6 +106,20 @@ def test_the_chat_form_matches_float64(llama, tmp_path):
         assert got[name] == pytest.approx(by_definition(plain, ids, text)[0], abs=1e-4)
 
 
+def test_the_likeliest_form_of_a_reply_matches_float64(llama, tmp_path):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float64)
+    model = wtv.load_model(llama, device="cpu")
+    turn = [{"role": "user", "content": "Six by"}]
+    prompt = model.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+    row = {"problem": "Six by", "solution": "So 6*7=<<6*7=42>>42.\n#### 42"}
+    got = memorization([row], model=model, out=tmp_path / "s.jsonl", parts="reply").iloc[0]
+    losses = [
+        by_definition(plain, model.tokenizer(prompt + t, add_special_tokens=False).input_ids, t)[0]
+        for t in ("So 6*7=42.", "So 6*7=<<6*7=42>>42.")
+    ]
+    assert got.reply_loss == pytest.approx(min(losses), abs=1e-4)
+
+
 def test_ablation_matches_a_plain_hook(llama, tmp_path):
     plain = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float64)
     model = wtv.load_model(llama, device="cpu")
@@ -171,18 +184,6 @@ def test_completion_is_whole_for_the_models_own_continuation(llama):
     assert [(r["completion"], r["completion_exact"]) for r in rows] == [(1, True), (0.5, False)]
 
 
-def test_overlap_is_the_longest_common_subsequence():
-    rng = random.Random(0)
-    for _ in range(200):
-        a, b = (rng.choices(range(4), k=rng.randint(1, 12)) for _ in range(2))
-        table = np.zeros((len(a) + 1, len(b) + 1))
-        for i, j in np.ndindex(len(a), len(b)):
-            table[i + 1, j + 1] = max(
-                table[i, j] + (a[i] == b[j]), table[i, j + 1], table[i + 1, j]
-            )
-        assert overlap(a, b) == pytest.approx(table[-1, -1] / len(b))
-
-
 def statistics(count, rng):
     names = ["loss", "number_loss", "answer_loss"]
     return pd.DataFrame(rng.normal(3, [0.5, 1.5, 0.5], (count, 3)), columns=names)
@@ -239,7 +240,7 @@ def test_the_command_calibrates_and_stores(cli, llama, tmp_path):
     with wtv.open(dump) as opened:
         assert opened.scores.exposure.tolist() == [row["exposure"] for row in rows]
     assert "--overwrite" in cli(*command, fails=True).stderr
-    assert "Cannot tell" in cli(*command, "--overwrite").stderr
+    cli(*command, "--overwrite")
 
 
 def test_long_rows(tmp_path):
@@ -258,11 +259,11 @@ def test_a_stopped_run_resumes(llama, tmp_path, monkeypatch):
     options = {"model": wtv.load_model(llama, device="cpu"), "completion_tokens": 2}
     whole = memorization(problems, out=tmp_path / "whole.jsonl", **options)
 
-    def stop_once(*arguments):
+    def stop_once(*arguments, **settings):
         calls.append(len(arguments[1]))
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(*arguments, **settings)
 
     monkeypatch.setattr(run, "measure", stop_once)
     with pytest.raises(KeyboardInterrupt):

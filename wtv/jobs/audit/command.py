@@ -3,52 +3,59 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from wtv.analysis.audit import evidence
+from wtv.analysis.audit.conclusion import (
+    FOR_THE_PAGE,
+    Conclusion,
+    Measured,
+    Scored,
+    conclude,
+    original_rows,
+    score_table,
+)
+from wtv.analysis.audit.twins import twin_rows
+from wtv.analysis.audit.verdict import ANSWERS
+from wtv.analysis.audit.worth import accuracies, read_run, worth
 from wtv.analysis.runs import Run
 from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import Cue
 from wtv.figures.style import save_figure
-from wtv.io.export import plain as as_plain
 from wtv.io.export import write_table
 from wtv.io.files import PathLike, replacing
+from wtv.io.folder import OutputFolder
 from wtv.io.formats import Source
-from wtv.io.guard import guarded, output_folder
-from wtv.io.identity import Identity, digest, stored_parts
-from wtv.jobs.audit.conclusion import Scored, conclude, original_rows, score_table
-from wtv.jobs.audit.page import write_audit_page
-from wtv.jobs.audit.result import Audit
-from wtv.jobs.audit.scores import (
-    Models,
-    apart_from,
-    chosen_parts,
-    open_models,
-    read_unseen,
-    texts_of,
-)
+from wtv.io.guard import guarded
+from wtv.io.identity import stored_parts
+from wtv.jobs.audit.measuring import measure_all
+from wtv.jobs.audit.page import FACTS, SIGNS, write_audit_page
+from wtv.jobs.audit.plan import make_plan
+from wtv.jobs.audit.result import CONTROL, SCORES, SUMMARY, Audit
+from wtv.jobs.audit.scores import Models, apart_from, chosen_parts, open_models, read_unseen
 from wtv.jobs.audit.texts import Scoring
-from wtv.jobs.audit.twins import twin_rows
-from wtv.jobs.audit.worth import read_run, worth
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
 from wtv.problems.read import read_problems
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 from wtv.problems.variants import NUMBERS, make_variants
-from wtv.store.origin import Origin
 
 log = logging.getLogger(__name__)
 
-SUMMARY, JOURNAL = "audit.json", "journal.jsonl"
-SCORES, CONTROL, TWINS = "scores.jsonl", "control.jsonl", "twins.jsonl"
-FIGURE, REPORT = "audit.png", "report.html"
+JOURNAL, TWINS, FIGURE, REPORT = "journal.jsonl", "twins.jsonl", "audit.png", "report.html"
 RESULTS = (SCORES, CONTROL, TWINS, FIGURE, REPORT)
+# These parts of a stored identity may change: the journal keeps each result under its settings.
+SETTINGS = ("input", "unseen", "parts", "reference_model", *Scoring.__annotations__)
+# An input that comes from an earlier audit must not pass its results off as this one's.
+RESERVED = (*SIGNS, *FACTS, "exposure")
 
 
 @guarded
@@ -60,11 +67,13 @@ def audit(
     unseen: Source | Problems | None = None,
     reference_model: "ModelLike | ModelHandle | None" = None,
     answers: Source | None = None,
-    parts: str | Sequence[str] = "problem,answer,chat",
+    parts: str | Sequence[str] = "problem,answer,chat,reply,confidence,cut",
     cue: str | None = None,
     completion_tokens: int = 0,
+    max_new_tokens: int | None = None,
     max_tokens: int | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     base_url: str | None = None,
@@ -87,132 +96,153 @@ def audit(
     The keywords are the options of `wtv audit`. The folder `out` keeps every score, so a stopped
     run resumes.
     """
-    given = read_problems(input, column=column, limit=limit, shuffle=shuffle)
+    given = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     models = Models(
         handles=open_models(model, reference_model, options, endpoint, tokenizer),
         scoring=Scoring(Cue.from_option(cue), max_tokens, completion_tokens),
         parts=chosen_parts(parts),
+        max_new_tokens=max_new_tokens,
+        tensor_parallel=tensor_parallel,
     )
-    models.check(tensor_parallel)
     problems = given.take(original_rows(given))
     if variants := len(given) - len(problems):
         log.info(f"{variants:,} rows are variants of others. Their originals are audited.")
     job = _Job(
+        given=given,
         problems=problems,
-        control=None if unseen is None else apart_from(given, read_unseen(unseen, column)),
-        twins=_twins(given, problems) if unseen is None or answers is not None else given.take([]),
+        unseen=None if unseen is None else apart_from(given, read_unseen(unseen, column)),
         answers=None if answers is None else read_run(answers, problems),
         models=models,
-        folder=output_folder(out, (SUMMARY, JOURNAL, *RESULTS), [input, unseen, answers]),
+        folder=OutputFolder(out, (SUMMARY, JOURNAL, *RESULTS), [input, unseen, answers]),
         overwrite=overwrite,
     )
     return run_job(job.run, models.handles, gpus, tensor_parallel)
 
 
-def _twins(given: Problems, problems: Problems) -> Problems:
-    """Those that the input holds, or else new ones."""
-    made = make_variants(given, kinds=[NUMBERS]).problems
-    return made.take(twin_rows(made, problems)[0])
-
-
 @dataclass(frozen=True)
 class _Job:
+    given: Problems  # with any variants
     problems: Problems
-    control: Problems | None
-    twins: Problems
+    unseen: Problems | None
     answers: Run | None
     models: Models
-    folder: Path
+    folder: OutputFolder
     overwrite: bool
 
     def run(self) -> Audit:
-        parts = self.models.parts
-        sets = [(self.problems, texts_of(self.problems, parts))]
-        if self.control is not None:
-            sets.append((self.control, texts_of(self.control, parts)))
-        else:
-            sets.append((self.twins, texts_of(self.twins, frozenset())))
-        with ResumableMap(self.folder / JOURNAL, self.overwrite) as stored:
-            origin = self.models.origin
-            identity = self.models.identity.with_settings(
-                input=digest(sets[0][1]), unseen=self.control and digest(sets[1][1])[:12]
-            )
+        models, folder = self.models, self.folder
+        with ResumableMap(folder / JOURNAL, self.overwrite) as stored, folder.writing(JOURNAL):
             if self.overwrite:  # no result outlives the scores, and a stopped run can resume
-                for name in (*RESULTS, SUMMARY):
-                    (self.folder / name).unlink(missing_ok=True)
-            self._require_same(identity)
-            own, other = self.models.score(sets, stored)
-            result = self._conclude(own, other, origin)
-            self._write(result, other, identity, origin)
+                folder.remove([*RESULTS, SUMMARY], overwrite=True)
+            self._require_same_model()
+            models.check_lengths(self.problems, self.unseen)
+            plan = make_plan(models, self.problems, self.unseen)
+            if not plan.has_control:  # a model is sure of easy problems too
+                plan = replace(plan, parts=plan.parts - {"confidence"})
+            scores_twins = not plan.has_control and not models.own.cannot_score
+            twins = self._twins() if scores_twins or self.answers else self.given.take([])
+            pairs = twins.table.reindex(columns=["problem", "original_question"])
+            right = accuracies(self.answers, self.problems, pairs) if self.answers else None
+            further = [evidence.NUMBERS] * (scores_twins and len(twins) >= evidence.FEWEST_SHARED)
+            if right and np.isfinite(right[1]).any():
+                further.append(evidence.RECALLED_ANSWERS)
+            plan.announce(further)
+
+            measured = measure_all(models, plan, stored, twins if scores_twins else None)
+            measured = replace(measured, accuracies=right)
+            found = conclude(measured, plan.reasons)
+            result = self._result(measured, found, pairs)
+            self._write(result, measured, found.notes + self._about_the_cue(result))
         return result
 
-    def _require_same(self, identity: Identity) -> None:
-        """Refuse to replace the results of another audit, or files that are not an audit's."""
-        present = [name for name in (SUMMARY, *RESULTS) if (self.folder / name).exists()]
-        if present:
-            stored = stored_parts(self.folder / SUMMARY, present, "audit", "identity")
-            identity.require_same(stored, self.folder)
+    def _twins(self) -> Problems:
+        """Those that the input holds, or else new ones."""
+        made = make_variants(self.given, kinds=[NUMBERS]).problems
+        return made.take(twin_rows(made, self.problems)[0])
 
-    def _conclude(self, own: Scored, other: Scored, origin: Origin) -> Audit:
-        control = None if self.control is None else other
-        found = conclude(own, control, other)
-        problems, gain = score_table(own, control, found.columns, origin), None
+    def _require_same_model(self) -> None:
+        """Refuse to replace the audit of another model."""
+        if (self.folder / SUMMARY).exists():
+            stored = stored_parts(self.folder / SUMMARY, [SUMMARY], "audit", "identity")
+            of_model = {name: part for name, part in stored.items() if name not in SETTINGS}
+            self.models.own.identity.require_same(of_model, self.folder.path)
+
+    def _result(self, measured: Measured, found: Conclusion, twins: pd.DataFrame) -> Audit:
+        origin, decision, unseen = self.models.origin, found.decision, measured.unseen
+        problems, gain = score_table(measured.own, unseen, found.columns, origin), None
         if self.answers:
             flagged = np.asarray(problems.get("flagged", np.zeros(len(problems))) == 1)
-            twins = self.twins.table[["problem", "original_question"]]
-            gain = worth(self.answers, origin, self.problems, flagged, self.control, twins)
-            problems.insert(problems.shape[1] - 1, "accuracy", gain.accuracy)
+            gain = worth(self.answers, origin, self.problems, flagged, self.unseen, twins)
+        control = None
+        if unseen is not None:
+            # It is on the problems' scale. A rate of the control against itself would mean nothing.
+            control = score_table(unseen, unseen, pd.DataFrame(), origin)
+            control = control.drop(columns=list(control.filter(regex="false_positive|^cut|^blank")))
+        screen = decision.screen(found.which)
+        why, *others = screen.values()
+        findings = [f"{ANSWERS[decision.verdict]} {why}", *others, *found.notes]
         return Audit(
-            table=found.table,
-            findings=found.findings + (gain.findings if gain else []),
-            verdict=found.verdict,
-            problems=problems,
-            control=None if control is None else _control_table(control, origin),
-            score=found.score,
-            least_share=found.least_share,
-            smallest_found=found.smallest_found,
+            table=decision.table,
+            findings=findings + (gain.findings if gain else []),
+            verdict=decision.verdict,
+            problems=_with_input_columns(problems, self.problems),
+            control=control,
+            score=decision.best.signal.score if decision.best else "exposure",
+            least_share=decision.least_share,
+            smallest_found=decision.smallest_found,
             worth=gain,
+            screen=screen,
         )
 
-    def _write(self, result: Audit, other: Scored, identity: Identity, origin: Origin) -> None:
+    def _about_the_cue(self, result: Audit) -> list[str]:
+        if result.control is None or "answer_loss" not in result.control:
+            return []
+        return [f"A question's score includes its answer, behind `{self.models.scoring.cue.text}`."]
+
+    def _write(self, result: Audit, measured: Measured, notes: list[str]) -> None:
         """No file outlives the summary that names its run."""
-        for name in RESULTS:
-            (self.folder / name).unlink(missing_ok=True)
-        with replacing(self.folder / SUMMARY, overwrite=True) as draft:
-            draft.write_text(json.dumps(_summary(result, identity), indent=1), encoding="utf-8")
-        write_table(result.problems, self.folder / SCORES)
-        facts = {"Model": origin.model or "", "Problems": _described(self.problems)}
-        if result.control is not None:
-            write_table(result.control, self.folder / CONTROL)
-            facts["Control"] = _described(other.problems)
-        elif len(self.twins):
-            twins = pd.concat([self.twins.table, other.statistics], axis=1)
-            write_table(twins, self.folder / TWINS)
-        save_figure(result.figure(), self.folder / FIGURE, overwrite=False)
-        write_audit_page(result, self.folder / REPORT, facts)
-        log.info(f"Wrote {self.folder / REPORT}.")
+        folder, models = self.folder, self.models
+        facts = {"Model": models.own.name, "Problems": _described(self.problems)}
+        if self.unseen is not None:
+            facts["Control"] = _described(self.unseen)
+        if len(models.handles) > 1:
+            facts["Reference model"] = models.handles[1].name
+        folder.remove(RESULTS)
+        with folder.writing(SUMMARY, *RESULTS):
+            with replacing(folder / SUMMARY, overwrite=True) as draft:
+                draft.write_text(json.dumps(self._summary(result), indent=1), encoding="utf-8")
+            write_table(result.problems, folder / SCORES)
+            if result.control is not None:
+                write_table(result.control, folder / CONTROL)
+            if measured.variants is not None and len(measured.variants.problems):
+                write_table(_twin_table(measured.variants), folder / TWINS)
+            if len(result.table) or result.drawn_score:
+                save_figure(result.figure(), folder / FIGURE, overwrite=False)
+            write_audit_page(result, measured.own, notes, folder / REPORT, facts)
+        log.info(f"Wrote {folder / REPORT}.")
+
+    def _summary(self, result: Audit) -> dict[str, Any]:
+        models = self.models
+        identity = models.own.identity.with_settings(
+            **asdict(models.scoring),
+            parts=sorted(models.parts),
+            reference_model=next((other.name for other in models.handles[1:]), None),
+        )
+        named = {"model": models.own.name, "benchmark": Path(self.problems.name).stem or None}
+        return result.record() | named | {"identity": identity.parts}
 
 
-def _control_table(control: Scored, origin: Origin) -> pd.DataFrame:
-    """On the problems' scale. A rate of the control against itself would mean nothing."""
-    table = score_table(control, control, pd.DataFrame(), origin)
-    return table.drop(columns=list(table.filter(like="false_positive_rate")))
+def _with_input_columns(scores: pd.DataFrame, problems: Problems) -> pd.DataFrame:
+    """Such as a label of the user's. A score's name is never given to an input column."""
+    taken = {*scores, *RESERVED, problems.roles["problem"], problems.roles.get("id")}
+    return scores.join(problems.table[[name for name in problems.table if name not in taken]])
 
 
-def _summary(result: Audit, identity: Identity) -> dict[str, Any]:
-    return as_plain(
-        {
-            "verdict": result.verdict,
-            "findings": result.findings,
-            "least_share": result.least_share,
-            "smallest_found": result.smallest_found,
-            "tests": result.table.to_dict("records"),
-            "worth": result.worth and result.worth.table.to_dict("records"),
-            "identity": identity.parts,
-        }
-    )
+def _twin_table(twins: Scored) -> pd.DataFrame:
+    statistics = twins.statistics.drop(columns=FOR_THE_PAGE, errors="ignore")
+    return pd.concat([twins.problems.table, statistics.dropna(axis=1, how="all")], axis=1)
 
 
 def _described(problems: Problems) -> str:

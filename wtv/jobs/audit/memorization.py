@@ -1,12 +1,12 @@
 """`wtv memorization`: has the model seen this text, and does it know the answer?"""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
+from wtv.analysis.audit.conclusion import Scored, conclude, original_rows, score_table
 from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import Cue
 from wtv.errors import WtvError
@@ -14,15 +14,9 @@ from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.io.guard import guarded
-from wtv.jobs.audit.conclusion import conclude, original_rows, score_table
-from wtv.jobs.audit.scores import (
-    Models,
-    apart_from,
-    chosen_parts,
-    open_models,
-    read_unseen,
-    texts_of,
-)
+from wtv.jobs.audit.measuring import measure_all
+from wtv.jobs.audit.plan import make_plan
+from wtv.jobs.audit.scores import Models, apart_from, chosen_parts, open_models, read_unseen
 from wtv.jobs.audit.texts import Scoring
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.intervention import load_ablation
@@ -30,11 +24,10 @@ from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
 from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
 from wtv.problems.read import read_problems
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 from wtv.store.reader import Dump
 from wtv.store.whole import check_scores_fit, store_scores
-
-log = logging.getLogger(__name__)
 
 
 @guarded
@@ -49,11 +42,13 @@ def memorization(
     parts: str | Sequence[str] = "problem,answer,solution",
     cue: str | None = None,
     completion_tokens: int = 0,
+    max_new_tokens: int | None = None,
     max_tokens: int | None = None,
     ablate: PathLike | None = None,
     concept: str | None = None,
     random_direction: int | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     base_url: str | None = None,
@@ -75,7 +70,7 @@ def memorization(
 
     The keywords are the options of `wtv memorization`.
     """
-    problems = read_problems(input, column=column, limit=limit, shuffle=shuffle)
+    problems = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)
     options = ModelOptions(revision, device, dtype, trust_remote_code, plain)
     models = Models(
@@ -83,8 +78,10 @@ def memorization(
         scoring=Scoring(Cue.from_option(cue), max_tokens, completion_tokens),
         parts=chosen_parts(parts),
         ablation=load_ablation(ablate, concept, random_direction),
+        max_new_tokens=max_new_tokens,
+        tensor_parallel=tensor_parallel,
     )
-    models.check(tensor_parallel)
+    models.own.require_scores()
     models.own.require_local_for(ablate=ablate, dump=dump)
     if ablate and dump:
         raise WtvError("A dump keeps the scores of the model as it is. Leave out --dump.")
@@ -105,22 +102,26 @@ class _MemorizationJob:
     overwrite: bool
 
     def run(self) -> pd.DataFrame:
-        sets = [self.problems] if self.control is None else [self.problems, self.control]
+        models, rows = self.models, original_rows(self.problems)
         with ResumableMap.until_written([self.out], self.overwrite) as stored:
-            origin = self.models.origin
             if self.dump:
-                _check_dump(self.dump, self.problems, self.models.own, self.overwrite)
-            texts = [(own, texts_of(own, self.models.parts)) for own in sets]
-            scored = self.models.score(texts, stored)
-            own, control = scored[0], None if self.control is None else scored[1]
-            found = conclude(own.take(original_rows(self.problems)), control, own)
-            scores = score_table(own, control, found.columns, origin)
+                _check_dump(self.dump, self.problems, models.own, self.overwrite)
+            models.check_lengths(self.problems, self.control)
+            # Variants are scored like the others, but only their originals are compared.
+            plan = make_plan(models, self.problems.take(rows), self.control)
+            others = sorted(set(range(len(self.problems))) - set(rows))
+            measured = measure_all(models, plan, stored, self.problems.take(others), plan.parts)
+            assert measured.variants is not None
+            both = pd.concat([measured.own.statistics, measured.variants.statistics])
+            every = Scored(self.problems, both.set_axis(rows + others).sort_index())
+            columns = conclude(measured, {}).columns.set_axis(rows)
+            scores = score_table(every, measured.unseen, columns, models.origin)
+            if models.ablation:
+                scores.insert(scores.shape[1] - 1, "ablation", models.ablation.description)
             if self.dump:  # first, so that after a failure the same command is not refused
                 numbers = scores.drop(columns=["model", "weights", "problem"])
                 store_scores(self.dump, numbers, self.overwrite)
             write_table(scores, self.out, self.overwrite)
-        for finding in found.findings:
-            log.info(finding)
         return scores
 
 

@@ -1,27 +1,27 @@
 """The scoring behind `wtv memorization` and `wtv audit`. Each text is scored once, and kept."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from wtv.analysis.audit.exposure import too_few_unseen
+from wtv.analysis.audit.ranks import FEWEST
+from wtv.analysis.audit.recitation import replies_of
 from wtv.engine.model.source import ModelLike
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
-from wtv.io.identity import Identity
-from wtv.jobs.audit.conclusion import Scored
-from wtv.jobs.audit.exposure import too_few_unseen
-from wtv.jobs.audit.texts import Scoring, Statistics, Texts, measure, text_tokens
-from wtv.jobs.audit.verdict import FEWEST
+from wtv.jobs.audit.texts import Scoring, Texts, measure, text_tokens
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.intervention import Ablation
 from wtv.jobs.references import stated_answers
-from wtv.jobs.resumable import ResumableMap
+from wtv.jobs.resumable import Item, ResumableMap
 from wtv.labels.joining import match_texts
 from wtv.options import GENERATE_AT_A_SERVER, EndpointOptions, ModelOptions
 from wtv.problems.names import as_names
@@ -32,7 +32,8 @@ from wtv.store.origin import Origin
 
 log = logging.getLogger(__name__)
 
-PARTS = ("problem", "answer", "solution", "chat")
+PARTS = ("problem", "answer", "solution", "chat", "reply", "confidence", "cut")
+GENERATED = frozenset({"confidence", "cut"})
 
 
 def chosen_parts(parts: str | Sequence[str]) -> frozenset[str]:
@@ -67,13 +68,20 @@ def apart_from(problems: Problems, unseen: Problems) -> Problems:
     return unseen.take(kept)
 
 
-def texts_of(problems: Problems, parts: frozenset[str]) -> list[Texts]:
-    blank = [None] * len(problems)
-    solutions = problems.cells("solution") if "solution" in parts else blank
-    answers = stated_answers(problems) if "answer" in parts else blank
+def solutions_of(problems: Problems) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in problems.cells("solution")]
+
+
+def texts_of(problems: Problems, parts: frozenset[str] = frozenset()) -> list[Texts]:
+    rows = zip(problems.texts, solutions_of(problems), stated_answers(problems), strict=True)
     return [
-        Texts(problem, "" if solution is None else str(solution), answer or "")
-        for problem, solution, answer in zip(problems.texts, solutions, answers, strict=True)
+        Texts(
+            problem,
+            solution if "solution" in parts else "",
+            answer or "" if "answer" in parts else "",
+            replies=replies_of(solution) if "reply" in parts else (),
+        )
+        for problem, solution, answer in rows
     ]
 
 
@@ -86,8 +94,8 @@ def open_models(
 ) -> list[ModelHandle]:
     """The model, and any reference model."""
     handles = [open_handle(model, options, endpoint, tokenizer)]
-    handles[0].require_scores()
     if reference_model is not None:
+        handles[0].require_scores()
         handles.append(open_handle(reference_model, replace(options, revision=None)))
     return handles
 
@@ -100,10 +108,14 @@ class Models:
     scoring: Scoring
     parts: frozenset[str]
     ablation: Ablation | None = None
+    max_new_tokens: int | None = None  # of a reply to a cut problem
+    tensor_parallel: int = 1
 
-    def check(self, tensor_parallel: int) -> None:
-        if tensor_parallel > 1 and self.scoring.completion_tokens:
-            raise WtvError(f"--completion-tokens generates. {GENERATE_AT_A_SERVER}")
+    def __post_init__(self) -> None:
+        if self.scoring.completion_tokens:
+            self.own.require_scores()
+            if self.tensor_parallel > 1:
+                raise WtvError(f"--completion-tokens generates. {GENERATE_AT_A_SERVER}")
 
     @property
     def own(self) -> ModelHandle:
@@ -114,77 +126,75 @@ class Models:
         weights = self.own.identity.weights
         return Origin("the scores", self.own.name, weights and weights[:16])
 
-    @property
-    def identity(self) -> Identity:
-        """Of both models and the settings."""
-        reference = [other.model_identity.key()[:12] for other in self.handles[1:]]
-        return self.own.identity.with_settings(
-            **asdict(self.scoring),
-            parts=sorted(self.parts),
-            reference_model=reference[0] if reference else None,
-        )
+    def check_lengths(self, problems: Problems, unseen: Problems | None) -> None:
+        for model in [] if self.own.cannot_score else self.handles:
+            for own, name in ((problems, ""), (unseen, " of --unseen")):
+                if own is not None:
+                    _check_lengths(model, texts_of(own, self.parts), self.scoring.max_tokens, name)
 
-    def score(
-        self, sets: Sequence[tuple[Problems, list[Texts]]], stored: ResumableMap
-    ) -> list[Scored]:
-        texts = [own for _, part in sets for own in part]
-        for model in self.handles:
-            _check_lengths(model, texts, self.scoring.max_tokens)
+    def map(
+        self,
+        work: Callable[[list[Item]], list[Any]],
+        items: Iterable[Item],
+        stored: ResumableMap,
+        unit: str,
+        **settings: Any,
+    ) -> dict[Item, Any]:
+        """The model's result for each item. A result of None is a failure, and is tried again."""
+        steering = self.ablation and self.ablation.identity
+        identity = self.own.identity.with_settings(**settings, steering=steering)
+        in_parts = partial(_in_parts, self.own, self.ablation, work)
+        return stored.map(in_parts, items, identity, unit, lambda result: result is not None)
+
+    def score(self, texts: list[Texts], stored: ResumableMap) -> pd.DataFrame:
+        """A row for each text. A chat model reads the replies in the chat form only."""
+        if self.own.cannot_score:
+            return pd.DataFrame(index=range(len(texts)))
         forms = {"": texts}
-        if "chat" in self.parts and self.own.is_chat:
+        if self.parts & {"chat", "reply"} and self.own.is_chat:
+            forms[""] = [own._replace(replies=()) for own in texts]
             forms["chat_"] = [own._replace(chat=True) for own in texts]
-        tables = _tables(self.own, forms, self.scoring, self.ablation, stored)
-        for reference in self.handles[1:]:
-            self.own.release()  # two models may not fit at once
-            plain = replace(self.scoring, completion_tokens=0)
-            tables += _tables(reference, {"reference_": texts}, plain, None, stored)
-            reference.release()
-        table, scored, start = pd.concat(tables, axis=1), [], 0
-        for problems, _ in sets:
-            part = table[start : start + len(problems)].reset_index(drop=True)
-            scored.append(Scored(problems, part))
-            start += len(problems)
-        return scored
+        table = self._table(forms, stored)
+        return table.rename(columns=lambda name: name.replace("chat_reply", "reply"))
+
+    def score_reference(self, texts: list[Texts], stored: ResumableMap) -> pd.DataFrame:
+        self.own.release()  # two models may not fit at once
+        reference = Models(self.handles[1:], replace(self.scoring, completion_tokens=0), self.parts)
+        table = reference._table({"reference_": [t._replace(replies=()) for t in texts]}, stored)
+        reference.own.release()
+        return table
+
+    def _table(self, forms: dict[str, list[Texts]], stored: ResumableMap) -> pd.DataFrame:
+        """Each form's columns have its name in front."""
+        log.info(f"Scoring with {self.own.name}.")
+        # In this order a twin runs beside its original, and shares the pass over their start.
+        ordered = sorted(chain(*forms.values()), key=lambda own: (own.chat, own))
+        work = partial(measure, self.own, scoring=self.scoring)
+        found = self.map(work, ordered, stored, "texts", **asdict(self.scoring))
+        tables = [
+            pd.DataFrame([found[own] for own in texts]).add_prefix(prefix)
+            for prefix, texts in forms.items()
+        ]
+        table = pd.concat(tables, axis=1)
+        # Min-K%++ needs each token's whole distribution, which a server does not give.
+        return table if self.own.source else table.drop(columns=list(table.filter(like="min_k")))
 
 
-def _tables(
+def _in_parts(
     model: ModelHandle,
-    forms: dict[str, list[Texts]],
-    scoring: Scoring,
     ablation: Ablation | None,
-    stored: ResumableMap,
-) -> list[pd.DataFrame]:
-    """A table for each form, with its name in front of the columns."""
-    steering = ablation and ablation.identity
-    identity = model.identity.with_settings(**asdict(scoring), steering=steering)
-    log.info(f"Scoring with {model.name}.")
-    # In this order a twin runs beside its original, and shares the pass over their start.
-    ordered = sorted(chain(*forms.values()), key=lambda own: (own.chat, own))
-    found = stored.map(
-        partial(_measure_in_parts, model, scoring, ablation), ordered, identity, "texts"
-    )
-    tables = [
-        pd.DataFrame([found[own] for own in texts]).add_prefix(prefix)
-        for prefix, texts in forms.items()
-    ]
-    if model.source:
-        return tables
-    log.info("Min-K%++ is left out: it needs each token's whole distribution.")
-    return [table.drop(columns=list(table.filter(like="min_k"))) for table in tables]
-
-
-def _measure_in_parts(
-    model: ModelHandle, scoring: Scoring, ablation: Ablation | None, texts: list[Texts]
-) -> Iterator[tuple[Texts, Statistics]]:
+    work: Callable[[list[Item]], list[Any]],
+    items: list[Item],
+) -> Iterator[tuple[Item, Any]]:
     step = model.checkpoint_interval
-    for start in range(0, len(texts), step):
-        part = texts[start : start + step]
+    for start in range(0, len(items), step):
+        part = items[start : start + step]
         with model.under(ablation):
-            found = measure(model, part, scoring)
+            found = work(part)
         yield from zip(part, found, strict=True)
 
 
-def _check_lengths(model: ModelHandle, texts: list[Texts], max_tokens: int | None) -> None:
+def _check_lengths(model: ModelHandle, texts: list[Texts], max_tokens: int | None, of: str) -> None:
     """A solution may be cut to fit the context; a problem only on request."""
     tokens = text_tokens(model.tokenizer, texts)
     limits = (max_tokens, model.context, int(tokens.lengths.max()))
@@ -193,8 +203,8 @@ def _check_lengths(model: ModelHandle, texts: list[Texts], max_tokens: int | Non
     cut = [row + 1 for row in long if tokens.role[tokens.offsets[row] + most] == PROBLEM]
     if cut and not max_tokens:
         raise WtvError(
-            f"The problem in row {listing(cut)} is longer than the {most:,} tokens that "
+            f"The problem in row {listing(cut)}{of} is longer than the {most:,} tokens that "
             f"{model.name} reads. --max-tokens {most} scores its beginning."
         )
     if len(long):
-        log.warning(f"Only the first {most:,} tokens are scored in row {listing(long + 1)}.")
+        log.warning(f"Only the first {most:,} tokens are scored in row {listing(long + 1)}{of}.")

@@ -5,21 +5,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import LCSseq
 
+from wtv.analysis.audit.exposure import text_statistics
 from wtv.answers import columns
 from wtv.engine.text import encoding
 from wtv.engine.text.cue import Cue, Question, forced_tokens
 from wtv.engine.text.prompts import Prompt, PromptStyle
-from wtv.engine.text.spelling import vocabulary
+from wtv.engine.text.spelling import spell, vocabulary
 from wtv.errors import WtvError
-from wtv.jobs.audit.exposure import overlap, text_statistics
-from wtv.jobs.handle.base import ModelHandle
+from wtv.jobs.handle.base import ModelHandle, TokenScores
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
 
 PREFIX_SHARE = 0.6
 PARTS = {"": PROBLEM, "solution_": RESPONSE}  # a column's prefix, and the role of its tokens
 # Some chat templates write the date. A score must not depend on the day of its run.
 CHAT = PromptStyle("chat", day="2025-01-01")
+AS_REPLY = Cue("", "")
 Statistics = dict[str, Any]  # of one problem, by column
 
 
@@ -30,6 +32,7 @@ class Texts(NamedTuple):
     solution: str = ""
     answer: str = ""
     chat: bool = False  # the problem is a user's turn, and the rest is the reply
+    replies: tuple[str, ...] = ()  # forms of the solution's start, of which the likeliest counts
 
 
 @dataclass(frozen=True)
@@ -72,54 +75,97 @@ def _roles(tokens: Tokens, row: int) -> np.ndarray:
 
 
 def measure(model: ModelHandle, texts: Sequence[Texts], scoring: Scoring) -> list[Statistics]:
-    """A text and its forced answer share one pass over the problem."""
+    """A text, its forced answer and its replies share one pass over the problem."""
     whole = text_tokens(model.tokenizer, texts)
     most = min(scoring.max_tokens or np.inf, model.context or np.inf, whole.lengths.max())
     rows, kept = range(len(whole)), slice(int(most))
     tokens = Tokens.join([whole[r][kept] for r in rows], [_roles(whole, r)[kept] for r in rows])
     uncut = [row for row in rows if PROBLEM not in _roles(whole, row)[kept.stop :]]
-    forced = _forced(model, {row: texts[row] for row in uncut if texts[row].answer}, scoring.cue)
+    answers = [(row, texts[row].answer) for row in uncut if texts[row].answer]
+    replies = [(row, reply) for row in uncut for reply in texts[row].replies]
+    forced = _forced(model, texts, answers, scoring.cue)
+    replied = _forced(model, texts, replies, AS_REPLY)
 
-    sequences = [*(tokens[row] for row in rows), *(ids for ids, _ in forced.values())]
     # A chat template's opening is the same for all, and needs no logits.
     starts = [max(1, int(np.argmax(_roles(tokens, row) == PROBLEM))) for row in rows]
-    first_scored = np.array(starts + [first for _, first in forced.values()])
-    scored = dict(model.score(Tokens.join(sequences), first_scored, z_scores=True))
+    sequences = Tokens.join([*(tokens[row] for row in rows), *(f.ids for f in forced + replied)])
+    first_scored = np.array(starts + [each.first for each in forced + replied])
+    scored = dict(model.score(sequences, first_scored, ranks=True, z_scores=True))
+    pieces = list(spell(model.tokenizer, sequences))
 
     spelled = vocabulary(model.tokenizer, tokens)
     digits = [token for token, text in spelled.items() if any(map(str.isdigit, text))]
     found: list[Statistics] = [{"truncated": bool(length > most)} for length in whole.lengths]
     for row, start in enumerate(starts):
-        log_p, *_, standard = scored[row] if row in scored else np.empty((2, 0))
+        log_p, rank, _, z = scored[row] if row in scored else np.empty((4, 0))
         roles, is_number = _roles(tokens, row), np.isin(tokens[row][start:], digits)
         for prefix, role in PARTS.items():
             if role in roles:
                 own = roles[start:] == role
-                statistics = text_statistics(log_p[own], standard[own], is_number[own])
+                statistics = text_statistics(log_p[own], z[own], is_number[own])
                 found[row] |= {prefix + name: value for name, value in statistics.items()}
-    for sequence, row in enumerate(forced, len(tokens)):
-        found[row]["answer_loss"] = -scored[sequence].log_p.mean()
+        is_known = np.r_[np.zeros(start, bool), rank == 1]
+        asked = np.flatnonzero(roles == PROBLEM)
+        found[row] |= _known(texts[row].problem, [pieces[row][at] for at in asked], is_known[asked])
+    for sequence, each in enumerate(forced, len(tokens)):
+        found[each.row]["answer_loss"] = -scored[sequence].log_p.mean()
+    for sequence, each in enumerate(replied, len(tokens) + len(forced)):
+        reply = _reply(scored[sequence], pieces[sequence][each.first :])
+        if reply["reply_loss"] < found[each.row].get("reply_loss", np.inf):
+            found[each.row] |= reply
     if scoring.completion_tokens:
         raw = [row for row in rows if not texts[row].chat]
         _complete(model, tokens, scoring.completion_tokens, {row: found[row] for row in raw})
     return found
 
 
+def _marks(pieces: list[str], is_known: np.ndarray, start: int = 0) -> list[list[int]]:
+    """The ranges of characters of each run of known tokens."""
+    offsets = np.cumsum([start, *map(len, pieces)]).clip(0)
+    edges = np.flatnonzero(np.diff(is_known, prepend=False, append=False))
+    return offsets[edges].reshape(-1, 2).tolist()
+
+
+def _known(problem: str, pieces: list[str], is_known: np.ndarray) -> Statistics:
+    """Where in a problem the model's likeliest token was the right one."""
+    text = "".join(pieces)
+    # A template may trim the problem, and a tokenizer may put a space before it.
+    shift = (len(problem) - len(problem.lstrip())) - (len(text) - len(text.lstrip()))
+    marks, end = _marks(pieces, is_known, shift), shift + len(text.rstrip())
+    known_end = max((end - start for start, stop in marks if start < end <= stop), default=0)
+    return {"known_end": known_end, "marks": marks}
+
+
+def _reply(scores: TokenScores, pieces: list[str]) -> Statistics:
+    is_known = scores.rank == 1
+    return {
+        "reply_loss": -scores.log_p.mean(),
+        "reply_known": is_known.mean(),
+        "reply": "".join(pieces),
+        "reply_marks": _marks(pieces, is_known),
+    }
+
+
+class _Forced(NamedTuple):
+    row: int
+    ids: np.ndarray
+    first: int  # the first scored position
+
+
 def _forced(
-    model: ModelHandle, texts: dict[int, Texts], cue: Cue
-) -> dict[int, tuple[np.ndarray, int]]:
-    """By row, the problem followed by the cue and its answer, and the first scored position."""
-    if not texts:
-        return {}
-    prompts = _prompts(model.tokenizer, list(texts.values()))
+    model: ModelHandle, texts: Sequence[Texts], endings: list[tuple[int, str]], cue: Cue
+) -> list[_Forced]:
+    """Each row's problem, followed by the cue and an ending, if that fits the context."""
+    if not endings:
+        return []
+    prompts = _prompts(model.tokenizer, [texts[row] for row, _ in endings])
     heads = encoding.encode(model.tokenizer, prompts)
     questions = [
-        Question(heads[at], cue.lead(prompts[at]), own.answer)
-        for at, own in enumerate(texts.values())
+        Question(heads[at], cue.lead(prompts[at]), ending) for at, (_, ending) in enumerate(endings)
     ]
-    forced, first_scored = forced_tokens(model.tokenizer, cue, questions)
-    fits = forced.lengths <= (model.context or np.inf)
-    return {row: (forced[at], first_scored[at]) for at, row in enumerate(texts) if fits[at]}
+    forced, first = forced_tokens(model.tokenizer, cue, questions)
+    fits = (first < forced.lengths) & (forced.lengths <= (model.context or np.inf))
+    return [_Forced(row, forced[at], first[at]) for at, (row, _) in enumerate(endings) if fits[at]]
 
 
 def _complete(
@@ -143,5 +189,5 @@ def _complete(
             )
         made = reply[columns.TOKEN_IDS]
         row, prefix = parts[at]
-        found[row][f"{prefix}completion"] = overlap(made, rests[at])
+        found[row][f"{prefix}completion"] = LCSseq.similarity(made, rests[at]) / len(rests[at])
         found[row][f"{prefix}completion_exact"] = made == rests[at]

@@ -1,14 +1,12 @@
 """Statistics of a text's token scores, and the exposure that they add up to."""
 
-from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 import pandas as pd
 
+from wtv.analysis.audit.ranks import FEWEST, conformal_p
 from wtv.errors import WtvError
-from wtv.jobs.audit.ranks import conformal_p
-from wtv.jobs.audit.verdict import FEWEST
 
 LOWEST_SHARE = 0.2
 # A paraphrase keeps a problem's numbers, so their loss counts apart. It spreads about three times
@@ -17,7 +15,7 @@ NUMBER_WEIGHT = 1 / 3
 # A paraphrase is found mostly by its answer. But a released model that saw a problem may still not
 # expect its answer without reasoning. So `exposure` takes the text's loss by its logarithm, which
 # lets a clear trace stand out, and adds the answer's probability, which a hard answer cannot drag
-# far down. docs/results/audit.md says how this was chosen.
+# far down.
 ANSWER_WEIGHT = 0.75
 LEAST_LOSS = 1e-3
 FORM_PREFIXES = ("", "chat_")
@@ -37,19 +35,6 @@ def text_statistics(
         "number_loss": -log_p[is_number].mean() if is_number.any() else np.nan,
         "min_k_plus_plus": lowest.mean(),
     }
-
-
-def overlap(made: Sequence[int], wanted: Sequence[int]) -> float:
-    """The share of `wanted` that `made` holds in order: ROUGE-L recall over tokens."""
-    # Bit i of `row` is 0 where the table of longest common subsequences steps up at i.
-    positions: dict[int, int] = {}
-    for i, token in enumerate(wanted):
-        positions[token] = positions.get(token, 0) | 1 << i
-    row = every = (1 << len(wanted)) - 1
-    for token in made:
-        matched = row & positions.get(token, 0)
-        row = ((row + matched) | (row - matched)) & every
-    return 1 - row.bit_count() / len(wanted)
 
 
 def calibrate(table: pd.DataFrame, unseen: pd.DataFrame | None) -> pd.DataFrame:

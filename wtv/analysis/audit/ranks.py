@@ -13,10 +13,8 @@ from scipy import stats
 
 LEVEL = 0.05  # of a verdict, over all its tests
 POWER = 0.8
+FEWEST = 20  # unrelated problems; with fewer in a control, no p-value could fall below 5%
 TOP = 0.05  # a problem stands out if at most this share of the control scores as high
-# Two samples of one benchmark, such as its splits, may differ this much with no exposure. With
-# enough problems a test for any difference at all would accuse every model.
-USUAL_AUROC = 0.55
 
 
 @dataclass(frozen=True)
@@ -98,9 +96,9 @@ class Ranks:
         return float(stats.betabinom.cdf(below, alike, rank, len(self.control) + 1 - rank))
 
 
-def usual_excess(top: float = TOP) -> float:
-    """The excess of normal scores that are shifted to `USUAL_AUROC`."""
-    shift = np.sqrt(2) * stats.norm.ppf(USUAL_AUROC)
+def usual_excess(auroc: float, top: float = TOP) -> float:
+    """The excess of normal scores that are shifted to this AUROC."""
+    shift = np.sqrt(2) * stats.norm.ppf(auroc)
     return float(1 - stats.norm.cdf(stats.norm.isf(top) - shift) / (1 - top))
 
 

@@ -24,7 +24,6 @@ CONTROL, TWINS = "control", "twins"
 class Worth:
     table: pd.DataFrame  # a row for each group's accuracy, and then for each difference
     findings: list[str]
-    accuracy: np.ndarray  # (problems,), NaN where there is no answer
 
 
 def read_run(answers: Source, problems: Problems) -> Run:
@@ -38,6 +37,21 @@ def read_run(answers: Source, problems: Problems) -> Run:
     return run
 
 
+def accuracies(run: Run, problems: Problems, twins: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """(problems,) each: the share of right answers to a problem, and to its twins, or NaN.
+
+    `twins` has the columns `problem` and `original_question`. The answers may name more.
+    """
+    answers = [answer for answer in run.answers if answer.outcome.is_attempt]
+    right = np.array([answer.outcome is Outcome.RIGHT for answer in answers], float)
+    sources = _sources(pd.DataFrame([answer.record for answer in answers]), twins)
+    own, on_twins = (
+        np.array([right[at].mean() if at else np.nan for at in match_texts(problems.texts, texts)])
+        for texts in ([answer.problem for answer in answers], sources)
+    )
+    return own, on_twins
+
+
 def worth(
     run: Run,
     origin: Origin,
@@ -46,24 +60,17 @@ def worth(
     control: Problems | None,
     twins: pd.DataFrame,
 ) -> Worth:
-    """`twins` has the columns `problem` and `original_question`. The answers may name more."""
     answers = [answer for answer in run.answers if answer.outcome.is_attempt]
     records = pd.DataFrame([answer.record for answer in answers])
-    texts = [answer.problem for answer in answers]
-    right = np.array([answer.outcome is Outcome.RIGHT for answer in answers], float)
-
-    def accuracy(wanted: list[str], among: list = texts) -> np.ndarray:
-        return np.array([right[at].mean() if at else np.nan for at in match_texts(wanted, among)])
-
     sets = [problems] if control is None else [problems, control]
     families, *others = joint_families(sets)
-    own, on_twins = accuracy(problems.texts), accuracy(problems.texts, _sources(records, twins))
+    own, on_twins = accuracies(run, problems, twins)
     parts = {ALL: np.ones(len(own), bool)}
     if flagged.any() and not flagged.all():
         parts |= {FLAGGED: flagged, REST: ~flagged}
     groups = {name: share(own[rows], families[rows]) for name, rows in parts.items()}
     if control is not None:
-        groups[CONTROL] = share(accuracy(control.texts), others[0])
+        groups[CONTROL] = share(accuracies(run, control, twins)[0], others[0])
     groups[TWINS] = share(on_twins, families)
     groups = {name: found for name, found in groups.items() if found.families}
 
@@ -83,7 +90,7 @@ def worth(
     named = groups | {f"{a} less {b}": found for (a, b), found in gaps.items()}
     lines = [(name, found.families, *found[:3]) for name, found in named.items()]
     table = pd.DataFrame(lines, columns=["group", "n", "accuracy", "low", "high"])
-    return Worth(table, findings, own)
+    return Worth(table, findings)
 
 
 def _sources(records: pd.DataFrame, twins: pd.DataFrame) -> list:
