@@ -9,8 +9,8 @@ import pandas as pd
 from scripts.experiments import exposure_training as training
 from scripts.experiments.exposure_signals import Measurements
 from scripts.experiments.planting import auroc
-from wtv.jobs.audit.exposure import calibrate
-from wtv.jobs.audit.verdict import FEWEST
+from wtv.analysis.audit.exposure import calibrate
+from wtv.analysis.audit.ranks import FEWEST
 
 SEEN = training.GROUPS[1:]
 

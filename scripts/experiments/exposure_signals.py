@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 import wtv
+from wtv.analysis.audit.exposure import calibrate
 from wtv.engine.score import score_tokens, standard_scores
 from wtv.io.export import write_table
-from wtv.jobs.audit.exposure import calibrate
 from wtv.problems.loading import read_table
 from wtv.problems.read import read_problems
 from wtv.problems.tokens import Tokens

@@ -4,9 +4,8 @@
         --paraphrases gsm8k-train-paraphrases.jsonl --problems gsm8k-test.jsonl
 
 Exposure: SmolLM2-135M is shown some problems as they are and some as paraphrases, and is then
-trained further. Audit: the same with more paraphrases, for the verdict of `wtv audit`. Rule: a
-small model learns to add, and some of its examples have arbitrary answers. The same command
-resumes: trained models and finished measurements are used again.
+trained further. Rule: a small model learns to add, and some of its examples have arbitrary answers.
+The same command resumes: trained models and finished measurements are used again.
 """
 
 import argparse
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from scripts.experiments import planted_audit, planted_rule
+from scripts.experiments import planted_rule
 from scripts.experiments.exposure_benchmark import Benchmark
 from scripts.experiments.planting import save, small_model
 from wtv.cli.common import emit
@@ -58,7 +57,7 @@ def main(arguments=None):
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--dtype", default="float32", help="of the scoring")
     parser.add_argument("--quick", action="store_true", help="tiny models and invented problems")
-    parser.add_argument("--only", choices=["exposure", "audit", "rule"])
+    parser.add_argument("--only", choices=["exposure", "rule"])
     args = parser.parse_args(arguments)
     if not ((args.problems and args.paraphrases) or args.quick or args.only == "rule"):
         parser.error("give --paraphrases FILE and --problems FILE, or --quick")
@@ -69,11 +68,6 @@ def main(arguments=None):
         benchmark = quick_benchmark(folder) if args.quick else full_benchmark(args, folder)
         benchmark.train()
         results |= benchmark.results()
-    if args.only in (None, "audit") and not args.quick:
-        benchmark = full_benchmark(args, out / "audit")
-        problems = planted_audit.assign(benchmark.paraphrases)
-        planted_audit.train(args.model, problems, benchmark.others, benchmark.folder)
-        results |= planted_audit.results(args.model, problems, benchmark.folder)
     if args.only in (None, "rule"):
         size = planted_rule.QUICK if args.quick else planted_rule.FULL
         examples = planted_rule.plant_rule(size, out / "rule", np.random.default_rng(0))

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
 
-from wtv.jobs.audit.ranks import Ranks
+from wtv.analysis.audit.ranks import Ranks
 
 IGNORED = -100
 
