@@ -39,7 +39,7 @@ def stories(count, seed):
     return rows
 
 
-SEEN, FRESH, CONTROL = stories(30, 0), stories(40, 1), stories(60, 2)
+SEEN, FRESH, CONTROL = stories(30, 3), stories(40, 1), stories(60, 2)
 
 
 def turn(question):

@@ -82,13 +82,7 @@ class Evidence:
     def audit(self) -> Audit | None:
         if not (self.folder / files.SCORES).exists():
             return None
-        folder = self.folder / files.AUDIT
-        stored = json.loads((folder / "audit.json").read_bytes())
-        control = read_table(path) if (path := folder / "control.jsonl").exists() else None
-        tests = pd.DataFrame(stored["tests"])
-        return Audit(
-            tests, stored["findings"], stored["verdict"], read_table(folder / files.SCORES), control
-        )
+        return Audit.open(self.folder / files.AUDIT)
 
     @cached_property
     def cut_tests(self) -> pd.DataFrame:
