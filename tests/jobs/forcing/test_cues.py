@@ -271,6 +271,14 @@ def test_the_trace_names_problems_that_did_not_need_their_reasoning(tmp_path):
     assert type(found).of(found.table, unfit).findings == [unfit.finding]
 
 
+@pytest.mark.parametrize(("sentences", "drawn"), [(1, 2), (3, 11)])
+def test_one_sentence_of_reasoning_is_drawn_as_two_cuts(sentences, drawn, tmp_path):
+    model = Scripted({r"(\d+) \+ (\d+) =": lambda a, b: f" {a + b}\n"})
+    rows = answers(lambda a, b: " We add them up." * sentences + f" The answer is {a + b}.")
+    found = wtv.trace(rows, model=model, out=tmp_path / "t.jsonl")
+    assert {len(line.get_xdata()) for line in found.figure().axes[0].lines} == {drawn}
+
+
 @pytest.mark.slow
 def test_the_tutorials_model_needs_no_cue(tmp_path):
     model = wtv.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -14,6 +14,7 @@ from planted import words
 import wtv
 from wtv.jobs.study.evidence import Evidence
 from wtv.jobs.study.page import write_study_page
+from wtv.jobs.study.problems import dossiers
 from wtv.jobs.study.result import Study
 from wtv.problems.loading import read_table
 
@@ -47,7 +48,10 @@ def answered(row):
         answer = row["original_answer"]
     if (kind, row["perturbation_type"]) == ("brittle", "names"):
         answer = -1
-    return row | {"model_generation": rf"{MARKUP} So \boxed{{{answer}}}.", "finish_reason": "stop"}
+    text = rf"{MARKUP} So \boxed{{{answer}}}."
+    if row["id"] == "p59":  # a small model copies the empty box from its instruction
+        text = rf"59+1={answer}. The answer is \boxed{{}}."
+    return row | {"model_generation": text, "finish_reason": "stop"}
 
 
 def rewrite(path, table):
@@ -110,6 +114,11 @@ def test_the_findings_have_the_counts_the_limits_and_the_next_step(study):
     assert "3% to 18%" in rows["How sure"] and "86.7%" in rows["Accuracy"]
     assert "48 of 360" in rows["Limits"] and "--max-new-tokens" in rows["Next step"]
     assert "'So: {answer}.'" in rows["Without reasoning"] and " 7% " in rows["Without reasoning"]
+
+
+def test_an_empty_box_is_not_the_final_answer(study):
+    (dossier,) = (own for own in dossiers(Evidence(study.parent)) if own.id == "p59")
+    assert {(own.outcome, own.final) for own in dossier.passages[0].replies} == {("right", "60")}
 
 
 def test_the_inside_is_read_only_where_the_page_uses_it(study):

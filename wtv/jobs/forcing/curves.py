@@ -36,7 +36,14 @@ class Trace(Result):
         return curves(self.table)
 
     def figure(self) -> "Figure":
-        return trace_figure(self.summary(), self.cue)
+        is_drawn = self.table["kept"].isin([0, 1]) | (not _is_mostly_uncut(self.table))
+        return trace_figure(curves(self.table[is_drawn]), self.cue)
+
+
+def _is_mostly_uncut(table: pd.DataFrame) -> bool:
+    """Reasoning is cut between sentences, so one sentence has no cut between none and all."""
+    distinct = table.groupby([table["id"].astype(str), "sample"])["kept_tokens"].nunique()
+    return table["kept"].nunique() > 2 and distinct.median() <= 2
 
 
 def _split(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -77,6 +84,11 @@ def _ranked_first(cut: pd.DataFrame, answer: str) -> Interval:
 def trace_findings(table: pd.DataFrame, cue: CheckedCue | None = None) -> list[str]:
     main, start = _main_rows(table), table[table["kept"] == 0]
     findings = [*_reference_finding(main), *_twin_finding(start), *_own_finding(main)]
+    if table["kept_tokens"].any() and _is_mostly_uncut(table):
+        findings.append(
+            "In most responses the reasoning is one sentence or none. So every cut below 100% is "
+            "the cut at 0%, and the figure draws only these two."
+        )
     if without := int(start["logp_own"].isna().sum()):
         findings.append(
             f"Of {counted(len(start), 'response')}, {without:,} state no final answer. Their cuts "

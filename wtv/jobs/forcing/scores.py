@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -130,10 +129,6 @@ def steering_of(problems: Problems, model: ModelHandle) -> Intervention | None:
     if found:
         model.require_local("A replay of steered answers")
     return found
-
-
-def under(intervention: Intervention | None, model: ModelHandle) -> AbstractContextManager[None]:
-    return model.under(intervention)
 
 
 def forced_lengths(tokenizer: Any, answers: Sequence[Forced]) -> np.ndarray:

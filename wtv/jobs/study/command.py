@@ -40,7 +40,7 @@ from wtv.problems.names import as_names
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
-from wtv.problems.variants import KINDS, make_variants
+from wtv.problems.variants import CUT, KINDS, make_variants
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +107,7 @@ def study(
     skipped, audited = _skipped(skip), sorted(chosen_parts(parts))
     style = PromptStyle.from_options(prompt, system, template, template_args)
     given = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
+    kinds = [kind for kind in as_names(kinds) if kind != CUT]  # the audit asks cut problems
     made = make_variants(
         given, kinds=kinds, variants=variants, seed=seed, template_files=template_files
     )
@@ -143,10 +144,8 @@ def study(
 
 
 def _skipped(skip: str | Sequence[str]) -> frozenset[str]:
-    names, known = (
-        frozenset(as_names(",".join(as_list(skip)))),
-        ["audit", *sorted(INSIDE), "inside"],
-    )
+    names = frozenset(as_names(",".join(as_list(skip))))
+    known = ["audit", *sorted(INSIDE), "inside"]
     if unknown := names - set(known):
         raise WtvError(f"--skip has no {listing(sorted(unknown))}. It takes {listing(known)}.")
     return names | INSIDE if "inside" in names else names

@@ -207,15 +207,6 @@ def where_recalled_lie(places: pd.DataFrame, column: str) -> str:
 
 
 def _trace(found: Trace) -> Section:
-    """Reasoning is cut between sentences, so one sentence has no cut between none and all."""
-    table, note = found.table, ""
-    cuts = table.groupby(["id", "sample"])["kept_tokens"].nunique()
-    if cuts.median() <= 2:
-        found = replace(found, table=table[table["kept"].isin([0, 1])])
-        note = (
-            f"In {(cuts <= 2).sum():,} of {counted(len(cuts), 'response')}, the reasoning is one "
-            "sentence or none. So only the cuts before and after it are drawn."
-        )
     return Section(
         "When does it have the answer?",
         "Each response's reasoning is cut at rising shares, and a cue makes the model state an "
@@ -225,7 +216,6 @@ def _trace(found: Trace) -> Section:
         "that works them out.",
         titled(found.summary(), "Each cut"),
         found.figure(),
-        note,
         findings=found.findings,
     )
 
