@@ -1,6 +1,5 @@
 """Progress on stderr: a bar on a terminal, plain lines in a batch job's log."""
 
-import logging
 import sys
 import time
 from collections import deque
@@ -11,7 +10,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 SECONDS_BETWEEN_LINES = 15.0
 # The time left is shown once this share of the units is done, or this many.

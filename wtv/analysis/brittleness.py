@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from math import isnan
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,7 @@ from wtv.answers.read import given_roles
 from wtv.errors import WtvError, listing
 from wtv.figures.colours import GREY
 from wtv.figures.intervals import draw_intervals, interval_legend, rows_height
-from wtv.figures.style import PAPER_WIDTH, new_figure, styled
+from wtv.figures.style import PAPER_WIDTH, Figure, new_figure, styled
 from wtv.grading.rules import Rules
 from wtv.intervals import paired, share
 from wtv.io.files import PathLike
@@ -28,10 +27,6 @@ from wtv.keywords import public
 from wtv.labels.joining import match_texts
 from wtv.problems.selection import Where
 from wtv.problems.variants import ORIGINAL, OTHER_METHOD
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 ALL = "all with the same method"
 FEWEST_SOLVED = 20
@@ -72,7 +67,7 @@ class Brittleness(Result):
             unused += ["drop_at_least", "drop_at_most"]
         return self.table.drop(columns=unused, errors="ignore").rename(columns=PLAIN_NAMES)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return drop_figure(self.table)
 
 
@@ -374,7 +369,7 @@ def _limits(model: _Model) -> Iterator[str]:
 
 
 @styled
-def drop_figure(table: pd.DataFrame) -> "Figure":
+def drop_figure(table: pd.DataFrame) -> Figure:
     """Each kind of change with its drop in accuracy, the models side by side."""
     models = list(dict.fromkeys(table["model"]))
     height = 1.1 + rows_height(table["kind"].nunique(), len(models))

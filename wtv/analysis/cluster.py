@@ -1,9 +1,8 @@
 """`wtv cluster`: clusters of problems at one layer, what they hold and which labels they follow."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ from wtv.analysis.wording import in_prose
 from wtv.errors import WtvError
 from wtv.figures.colours import colour
 from wtv.figures.scatter import scatter
-from wtv.figures.style import heat_map, new_figure, short, styled
+from wtv.figures.style import Figure, heat_map, new_figure, short, styled
 from wtv.geometry import clusters
 from wtv.geometry.clusters import NOISE, Clusters
 from wtv.geometry.sampling import require_spread, sample_rows
@@ -26,15 +25,10 @@ from wtv.keywords import public
 from wtv.labels.families import families
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.labels.variables import Variable, as_variable
+from wtv.messages import log
 from wtv.options import Device, Distance, Pool, Positive, Range, as_list
 from wtv.problems.keys import text_key
 from wtv.store.pooled import problem_pool, problem_states
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-log = logging.getLogger(__name__)
 
 USUAL_COLUMNS = ("domain", "difficulty", "correct", "length")
 NO_GAPS = 0.25  # k-means reaches this silhouette by cutting one long cloud in half
@@ -87,7 +81,7 @@ class Clustering(Result):
     def summary(self) -> pd.DataFrame:
         return self.contents
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         places = principal_axes(self.points, 2).scores
         classes = next((each for each in self.compared if len(each.counts) > 1), None)
         return cluster_figure(places, self.found, classes, self.layer)
@@ -331,7 +325,7 @@ def _findings(
 @styled
 def cluster_figure(
     coordinates: np.ndarray, found: Clusters, classes: Variable | None, layer: str
-) -> "Figure":
+) -> Figure:
     """The clusters on two principal axes, the `classes` in each, and the tree if there is one."""
     count = 1 + sum(each is not None for each in (classes, found.tree))
     figure, _ = new_figure(size=(7, 0.8 + 3.2 * count))

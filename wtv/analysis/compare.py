@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ from wtv.analysis.pairing import paired_rows, shared_problems
 from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, opened, over_layers, sample_problems
 from wtv.figures.sites import in_site_order
-from wtv.figures.style import heat_map, new_figure, styled
+from wtv.figures.style import Figure, heat_map, new_figure, styled
 from wtv.geometry.cka import cka, signature
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Backend
@@ -24,10 +23,6 @@ from wtv.layers import LayerSpec, is_part
 from wtv.options import Device, Pool
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 SAMPLE = 2000
 ROUNDING = 1e-4  # states that differ by less than this share of their length are identical
@@ -78,7 +73,7 @@ class Similarity(Result):
     def summary(self) -> pd.DataFrame:
         return self.matrix.round(3).rename_axis(columns=None).reset_index(names="layer")
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return cka_figure(self.matrix)
 
 
@@ -203,7 +198,7 @@ def _between(table: pd.DataFrame, name: str, other_name: str) -> list[str]:
 
 
 @styled
-def cka_figure(matrix: pd.DataFrame) -> "Figure":
+def cka_figure(matrix: pd.DataFrame) -> Figure:
     """`matrix` has layers for its rows and columns, and the names of its two axes."""
     figure, (axes,) = new_figure(size=(6.4, 5.4))
     matrix = matrix.loc[in_site_order(matrix.index), in_site_order(matrix.columns)]

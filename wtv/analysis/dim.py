@@ -1,11 +1,10 @@
 """`wtv dim`: the effective dimension of each layer, with and without its sinks."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from wtv.analysis.wording import span_by_layer
 from wtv.errors import WtvError, listing
 from wtv.figures.colours import SEQUENTIAL, class_colours, colour
 from wtv.figures.sites import by_site, titled
-from wtv.figures.style import layer_ticks, marker, new_figure, short, styled
+from wtv.figures.style import Figure, layer_ticks, marker, new_figure, short, styled
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Backend
 from wtv.kernels.device import select_backend
@@ -30,12 +29,9 @@ from wtv.labels.families import joint_families
 from wtv.labels.load import LabelSource, load_labels
 from wtv.labels.variables import Variable
 from wtv.layers import LayerSpec
+from wtv.messages import log
 from wtv.options import DEFAULT_ROLES, Device, Pool, Range, SvdMethod
 from wtv.progress import progress
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 ROWS_PER_DIMENSION = 10  # with fewer, d(eps) is still rising with the number of rows
 HEADINGS = {
@@ -45,7 +41,6 @@ HEADINGS = {
     "participation_ratio_without_sinks": "part_no_sinks",
 }
 
-log = logging.getLogger(__name__)
 
 FLOOR = 1e-7  # of the variance; below it a spectrum shows only rounding
 
@@ -69,7 +64,7 @@ class Dimensions(Result):
         hidden = [name for name, idle in is_idle.items() if idle]
         return table.drop(columns=hidden).rename(columns=HEADINGS)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return dimension_figure(self.table, self.spectra, self.groups)
 
 
@@ -367,7 +362,7 @@ def _influence(found: _Measured, family: np.ndarray, backend: Backend, seed: int
 @styled
 def dimension_figure(
     table: pd.DataFrame, spectra: Sequence[np.ndarray], groups: Variable | None
-) -> "Figure":
+) -> Figure:
     """d(eps) by layer, where there are several, beside the `spectra` of the table's rows."""
     table = table.assign(spectrum=pd.Series(spectra, dtype=object))
     if "dump" in table:  # each dump is drawn at the first one's layers

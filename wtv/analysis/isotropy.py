@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from wtv.analysis.wording import span_by_layer
 from wtv.errors import WtvError
 from wtv.figures.scatter import view_figure
 from wtv.figures.sites import by_site
-from wtv.figures.style import layer_curves, new_figure, styled
+from wtv.figures.style import Figure, layer_curves, new_figure, styled
 from wtv.geometry.clusters import Clusters, k_means
 from wtv.geometry.cosines import cluster_cosines, type_cosines
 from wtv.geometry.intrinsic import intrinsic_dimension
@@ -37,10 +37,6 @@ from wtv.options import Device, Pool, Range, as_list
 from wtv.problems.tokens import TEMPLATE
 from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 DRAWN_POINTS, FITTED_POINTS = 8000, 20_000
 # As in the paper: up to 15 clusters are tried, and under this silhouette there is one.
@@ -175,7 +171,7 @@ class Isotropy(Result):
     def summary(self) -> pd.DataFrame:
         return self.table.drop(columns="pool").dropna(axis=1, how="all")
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return isotropy_figure(self.table)
 
 
@@ -259,7 +255,7 @@ def _view_columns(colour: str | Sequence[str], pool: str) -> list[str]:
     return wanted or usable
 
 
-def _view_figure(measures: Measures, layer: str, columns: list[str]) -> "Figure":
+def _view_figure(measures: Measures, layer: str, columns: list[str]) -> Figure:
     return view_figure(measures.view(layer), layer, columns)
 
 
@@ -304,7 +300,7 @@ def _findings(table: pd.DataFrame, measures: Measures) -> list[str]:
 
 
 @styled
-def isotropy_figure(table: pd.DataFrame) -> "Figure":
+def isotropy_figure(table: pd.DataFrame) -> Figure:
     """A panel for each kind of measure that the table holds, and each kind of layer."""
     from matplotlib.ticker import MaxNLocator
 

@@ -1,10 +1,9 @@
 """`wtv map`: the problems, or the steps of their solutions, in two or three dimensions."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -21,7 +20,7 @@ from wtv.analysis.states import (
 from wtv.figures.colours import GREY
 from wtv.figures.scatter import scatter
 from wtv.figures.sites import by_site
-from wtv.figures.style import layer_curves, new_figure, styled
+from wtv.figures.style import Figure, layer_curves, new_figure, styled
 from wtv.geometry.concepts import unit
 from wtv.geometry.maps import METHODS, Map, is_quadratic, make_map
 from wtv.geometry.scores import rank_correlation
@@ -36,12 +35,6 @@ from wtv.problems.tokens import ranges
 from wtv.store.directions import load_directions
 from wtv.store.pooled import chosen_pool
 from wtv.store.reader import Dump
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-log = logging.getLogger(__name__)
 
 AXES = ("x", "y", "z")
 QUADRATIC_SAMPLE = 3000
@@ -256,7 +249,7 @@ class MapResult(Result):
     def quality(self) -> pd.DataFrame:
         return pd.DataFrame([self.drawn.quality])
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         drawn = self.drawn
         return map_figure(
             drawn.map.coordinates,
@@ -294,7 +287,7 @@ class MapQuality(Result):
     def summary(self) -> pd.DataFrame:
         return self.table.drop(columns=["pool", "problems"])
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return quality_figure(self.table)
 
 
@@ -368,7 +361,7 @@ def map_figure(
     axis_labels: Sequence[str],
     rows: np.ndarray | None = None,
     paths: Sequence[np.ndarray] = (),
-) -> "Figure":
+) -> Figure:
     """`coordinates` (n, 2 or 3) as dots. `rows` (n,) says which of the variable's values each has.
 
     Each of `paths` lists coordinates to join by a line, in order, such as the steps of a solution.
@@ -397,7 +390,7 @@ def _draw_paths(axes: Any, coordinates: np.ndarray, paths: Sequence[np.ndarray])
 
 
 @styled
-def quality_figure(table: pd.DataFrame) -> "Figure":
+def quality_figure(table: pd.DataFrame) -> Figure:
     """How far each layer's map can be trusted."""
     sites = by_site(table.assign(x=table["length_x"].abs(), y=table["length_y"].abs()))
     figure, panels = new_figure(len(sites), 2, (5, 3.2))

@@ -1,6 +1,5 @@
 """Several dumps side by side: their names, the problems that they share, and matching layers."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +7,9 @@ import numpy as np
 from wtv.errors import WtvError, listing
 from wtv.labels.joining import match_texts
 from wtv.layers import block_of
+from wtv.messages import log
 from wtv.problems.tokens import ranges
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 UNSHARED = -1
 

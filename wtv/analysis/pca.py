@@ -1,11 +1,10 @@
 """`wtv pca`: the principal components of one layer, and the files that hold them."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -15,20 +14,15 @@ from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, one_layer
 from wtv.errors import WtvError
 from wtv.figures.colours import colour
-from wtv.figures.style import new_figure, styled
+from wtv.figures.style import Figure, new_figure, styled
 from wtv.io.export import SUFFIXES
 from wtv.io.files import PathLike, check_writable, replacing
 from wtv.kernels import svd
 from wtv.kernels.rows import Rows
 from wtv.keywords import public
+from wtv.messages import log
 from wtv.options import DEFAULT_ROLES, Device, Pool, Positive, Range, SvdMethod
 from wtv.store.reader import Dump
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -39,7 +33,7 @@ class Components(Result):
     mean: np.ndarray  # (width,)
     scores: pd.DataFrame  # one row a state: what it belongs to, then pc1, pc2 and so on
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return components_figure(self.table)
 
 
@@ -164,7 +158,7 @@ def _findings(found: svd.Decomposition, layer: str) -> list[str]:
 
 
 @styled
-def components_figure(table: pd.DataFrame) -> "Figure":
+def components_figure(table: pd.DataFrame) -> Figure:
     """Each component's share of the variance, and their running sum."""
     figure, (axes,) = new_figure()
     axes.bar(table["component"], table["share"], color=colour(0), label="each component")

@@ -1,7 +1,5 @@
 """`wtv project`, the metric of concepts, and directions as differences of means."""
 
-import logging
-
 import numpy as np
 import pandas as pd
 
@@ -13,14 +11,13 @@ from wtv.io.files import PathLike
 from wtv.keywords import public
 from wtv.labels.projections import check_dump, pool_for, project_states
 from wtv.labels.variables import Variable
+from wtv.messages import log
 from wtv.options import Pool
 from wtv.problems.concepts import Pair
 from wtv.store.directions import Directions, load_directions
 from wtv.store.origin import Origin
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 FEWEST_PROBLEMS = 5  # on each side of a difference of means
 ORDERED_CLASSES = (["false", "true"], ["0", "1"], ["easy", "hard"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from wtv.analysis.result import Outputs, Result
 from wtv.analysis.states import DumpLike, opened, sample_problems
 from wtv.errors import WtvError, listing
 from wtv.figures.colours import GREY, RED
-from wtv.figures.style import layer_curves, layer_ticks, new_figure, styled
+from wtv.figures.style import Figure, layer_curves, layer_ticks, new_figure, styled
 from wtv.geometry.sampling import TooLittleData
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Backend
@@ -29,10 +28,6 @@ from wtv.problems.table import ORIGINAL, kinds_of
 from wtv.progress import progress
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 FOLDS = 5
 FEWEST_OF_A_CLASS = 10
@@ -68,7 +63,7 @@ class Recall(Result):
         best = self.table.groupby("signal", sort=False)["auroc"].idxmax()
         return self.table.loc[best].reset_index(drop=True)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return recall_figure(self.table, list(SIGNALS))
 
 
@@ -389,7 +384,7 @@ def mean_direction(
 
 
 @styled
-def recall_figure(table: pd.DataFrame, signals: Sequence[str]) -> "Figure":
+def recall_figure(table: pd.DataFrame, signals: Sequence[str]) -> Figure:
     """A panel for each of six signals. The rows of `table` that have no layer are baselines."""
     inside = table["layer"].notna()
     baseline = table.loc[table["auroc"][~inside].idxmax()]

@@ -4,18 +4,14 @@ import html
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from wtv.errors import WtvError
-from wtv.figures.style import check_figure_path, render
+from wtv.figures.style import Figure, check_figure_path, render
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike, replacing
 from wtv.messages import for_caller
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 SHOWN_ROWS = 40
 
@@ -30,7 +26,7 @@ class Result:
     def __post_init__(self) -> None:
         object.__setattr__(self, "findings", [for_caller(each) for each in self.findings])
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         """The figure that the command's --plot saves."""
         raise WtvError("This result has no figure.")
 
@@ -67,7 +63,7 @@ class Outputs:
     def save(
         self,
         table: pd.DataFrame,
-        draw: Callable[[], "Figure"],
+        draw: Callable[[], Figure],
         also: Callable[[], object] | None = None,
     ) -> None:
         """Write those of the two files that were asked for. `also` writes a file of another kind.

@@ -1,7 +1,6 @@
 """Graded files as the runs in them: one for each model or checkpoint."""
 
 import json
-import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -20,14 +19,13 @@ from wtv.answers.records import as_columns
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.labels.families import is_link, joint_families
+from wtv.messages import log
 from wtv.problems.derive import unpacked
 from wtv.problems.hints import likely_verdicts, option
 from wtv.problems.names import role_of, same
 from wtv.problems.selection import Where, selected_records
 from wtv.problems.table import KIND, Problems
 from wtv.store.origin import Origin
-
-log = logging.getLogger(__name__)
 
 Graded: TypeAlias = Source | Sequence[Source] | Mapping[str, Source]
 # Answers under one model's name are of different checkpoints if they differ in any of these.

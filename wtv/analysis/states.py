@@ -1,6 +1,5 @@
 """The vectors that an analysis works on: which dump, pool, layer and rows."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,13 +13,12 @@ from wtv.geometry.sampling import sample_rows
 from wtv.io.files import PathLike
 from wtv.kernels.backend import Backend
 from wtv.kernels.parallel import Advance, for_each, threads_for
+from wtv.messages import log
 from wtv.problems.tokens import RESPONSE, ranges
 from wtv.progress import progress
 from wtv.store.pooled import problem_states
 from wtv.store.reader import Dump
 from wtv.store.whole import blocks_of
-
-log = logging.getLogger(__name__)
 
 DumpLike: TypeAlias = PathLike | Dump
 Found = TypeVar("Found")

@@ -1,6 +1,5 @@
 """All analyses of the report, with each layer read once and one pass for all its probes."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,11 +19,10 @@ from wtv.geometry.cka import signature
 from wtv.geometry.sampling import TooLittleData, attempt
 from wtv.kernels.backend import CPU, Backend
 from wtv.labels.load import Labels
+from wtv.messages import log
 from wtv.options import Pool
 from wtv.store.pooled import problem_states
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

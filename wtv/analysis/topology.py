@@ -1,7 +1,7 @@
 """`wtv topology`: components and loops of the problems' cloud, by layer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from wtv.analysis.states import (
 from wtv.errors import listing
 from wtv.figures.colours import GREY, colour
 from wtv.figures.sites import by_site, titled
-from wtv.figures.style import layer_curves, new_figure, styled
+from wtv.figures.style import Figure, layer_curves, new_figure, styled
 from wtv.geometry.sampling import TooLittleData, attempt, first_of_each
 from wtv.geometry.topology import CLEARLY_LONGER, Homology, persistence
 from wtv.io.files import PathLike
@@ -27,10 +27,6 @@ from wtv.keywords import public
 from wtv.layers import LayerSpec
 from wtv.options import Device, Distance, Pool, Positive, Range
 from wtv.store.pooled import problem_pool, problem_states
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 FEATURES = ("gap", "loop")  # of the dimensions 0 and 1
 HOMOLOGY_TITLES = ("Components (dimension 0)", "Loops (dimension 1)")
@@ -42,7 +38,7 @@ class Topology(Result):
 
     bars: dict[str, list[Homology]]
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return topology_figure(self.table, self.bars)
 
 
@@ -127,7 +123,7 @@ def _findings(table: pd.DataFrame, nulls: int) -> list[str]:
 
 
 @styled
-def topology_figure(table: pd.DataFrame, bars: dict[str, list[Homology]]) -> "Figure":
+def topology_figure(table: pd.DataFrame, bars: dict[str, list[Homology]]) -> Figure:
     """The bars of one layer, or the longest bar of each of several."""
     sites = by_site(table.assign(ratio=table["longest"] / table["null_longest"]))
     figure, panels = new_figure(len(sites), 2, (5, 3.6))

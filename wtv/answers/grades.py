@@ -1,6 +1,5 @@
 """The rows of GRADED: the rules' verdicts, a judge's, and where they disagree."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +12,7 @@ from wtv.answers.stored import report_verdict
 from wtv.errors import listing
 from wtv.grading import rules
 from wtv.grading.pool import TIME_LIMIT
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 NOTHING_TO_JUDGE = (rules.FAILED, rules.EMPTY, rules.NO_REFERENCE)
 SHOWN_DISAGREEMENTS = 10

@@ -1,6 +1,5 @@
 """Any tool's answers in wtv's own layout: one row a response, under wtv's column names."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,13 +12,12 @@ from wtv.answers.stored import SCORES, are_verdicts, as_verdict
 from wtv.errors import WtvError
 from wtv.io.formats import Source
 from wtv.io.raw import RawTable
+from wtv.messages import log
 from wtv.problems.derive import is_chat, nested_columns, unwrapped
 from wtv.problems.names import ROLES, role_of, same
 from wtv.problems.read import parse_columns, read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Any file of answers as `Answer`s."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from wtv.answers.stored import stored_verdicts
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.io.raw import DamagedRow, RawTable
+from wtv.messages import log
 from wtv.options import as_list
 from wtv.problems import hints
 from wtv.problems.derive import Choice, unwrapped
@@ -31,8 +31,6 @@ from wtv.problems.selection import (
     selected_records,
     with_way_around,
 )
-
-log = logging.getLogger(__name__)
 
 _OWN_ROLES = (columns.FINAL_ANSWER, columns.CORRECT)
 MOST_FAILED = 0.1  # of the rows, in a file that has no other sign of a run

@@ -1,7 +1,6 @@
 """The answers file of one run: which answers it has, which it lacks, and whether it is ours."""
 
 import json
-import logging
 import math
 import sys
 from collections.abc import Iterable, Mapping
@@ -15,8 +14,7 @@ from wtv.answers.plan import LIMIT, is_cut_short, settings_of
 from wtv.errors import WtvError
 from wtv.io.identity import Identity, digest
 from wtv.io.journal import Journal
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 # These make up nearly all of a file, and stay on the disk. Memory holds the generation's digest.
 _LONG = (columns.TOKEN_IDS, columns.PROMPT_TOKEN_IDS, columns.REASONING, columns.MESSAGES)

@@ -1,6 +1,5 @@
 """How much fits in memory, and the one reaction to running out of it."""
 
-import logging
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -12,8 +11,7 @@ from torch import nn
 from wtv.engine.model.loading import Model
 from wtv.engine.model.placement import free_unused_memory
 from wtv.errors import WtvError
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 Made = TypeVar("Made")
 Arguments = ParamSpec("Arguments")

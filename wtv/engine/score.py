@@ -1,6 +1,5 @@
 """How likely tokens are, given those before them, without ever holding a batch's logits."""
 
-import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 
@@ -14,9 +13,8 @@ from wtv.engine.forward.scheduler import schedule
 from wtv.engine.model.head import Head, NoHead, find_head, plain_logits
 from wtv.engine.model.loading import Model
 from wtv.errors import WtvError
+from wtv.messages import log
 from wtv.problems.tokens import Tokens, ranges
-
-log = logging.getLogger(__name__)
 
 # Logits made at once, and of those, reduced at once: on a CPU, as many as stay in the cache.
 SLICE = {"cpu": 1 << 24, "cuda": 1 << 27}

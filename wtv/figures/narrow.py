@@ -1,12 +1,8 @@
 """A figure laid out again for a phone's screen."""
 
 from copy import deepcopy
-from typing import TYPE_CHECKING
 
-from wtv.figures.style import styled
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from wtv.figures.style import Figure, styled
 
 PHONE_WIDTH = 4.2  # inches; a phone shows this at about nine tenths of its size
 PANEL_HEIGHT = 2.3  # inches, the least for a panel that had neighbours at its side
@@ -14,7 +10,7 @@ LEGEND_LINE = 0.17  # inches
 
 
 @styled
-def narrowed(figure: "Figure") -> "Figure":
+def narrowed(figure: Figure) -> Figure:
     """Return a copy that is `PHONE_WIDTH` wide, with the panels of a grid below each other."""
     figure = deepcopy(figure)
     height = figure.get_figheight()

@@ -1,16 +1,13 @@
 """Points in two or three dimensions, coloured by a number or by classes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from wtv.figures.colours import BLUE, NO_VALUE, class_colours, is_skewed
-from wtv.figures.style import new_figure, short, styled
+from wtv.figures.style import Figure, new_figure, short, styled
 from wtv.labels.variables import Variable, as_variable
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MOST_IN_LEGEND = 20
 MOST_AS_VECTORS = 1000  # more dots are stored as a picture, which keeps an SVG or PDF small
@@ -124,7 +121,7 @@ def token_space(axes: Any, view: pd.DataFrame, column: str) -> None:
 
 
 @styled
-def view_figure(view: pd.DataFrame, layer: str, columns: list[str]) -> "Figure":
+def view_figure(view: pd.DataFrame, layer: str, columns: list[str]) -> Figure:
     """A panel for each colouring, and one from further away that shows the sinks."""
     has_sinks = bool(view["sink"].any())
     count = len(columns) + 1 if has_sinks else len(columns)

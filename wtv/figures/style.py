@@ -22,6 +22,8 @@ from wtv.layers import block_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+else:  # for annotations, so that a command which draws nothing need not import matplotlib
+    Figure = Any
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -72,7 +74,7 @@ def styled(draw: Callable[P, R]) -> Callable[P, R]:
 @styled
 def new_figure(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.5, 3.4), **subplot: Any
-) -> tuple["Figure", list[Any]]:
+) -> tuple[Figure, list[Any]]:
     """A figure and a flat list of its axes. `size` is that of one panel, in inches.
 
     A figure wider than a paper's page is narrowed to it, so that its text prints at full size.
@@ -184,7 +186,7 @@ def check_figure_path(path: PathLike, overwrite: bool) -> Path:
 
 
 @styled
-def render(figure: "Figure", kind: str) -> bytes:
+def render(figure: Figure, kind: str) -> bytes:
     """A figure as the bytes of a PNG, SVG or PDF file."""
     from matplotlib.axes import Axes
     from matplotlib.text import Text
@@ -205,7 +207,7 @@ def render(figure: "Figure", kind: str) -> bytes:
     return buffer.getvalue()
 
 
-def save_figure(figure: "Figure", path: PathLike, overwrite: bool) -> None:
+def save_figure(figure: Figure, path: PathLike, overwrite: bool) -> None:
     """Write a figure as PNG, SVG or PDF, by the name's ending."""
     path = check_figure_path(path, overwrite)
     with replacing(path, overwrite) as draft:

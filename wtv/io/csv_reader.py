@@ -1,7 +1,6 @@
 """The CSV reader. Rows of cells become a table: the separator, the header and damaged rows."""
 
 import csv
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, zip_longest
@@ -11,8 +10,7 @@ from typing import Any, NamedTuple
 from wtv.errors import WtvError
 from wtv.io.export import without_formula_guard
 from wtv.io.raw import MAX_ROW_CHARACTERS, DamagedRow, Headings, RawTable, check_width
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 HEAD_ROWS = 30  # the header is among the first rows that are not blank
 LONGEST_NAME = 60

@@ -5,7 +5,6 @@ the answer `007` into 7 and `NA` into nothing.
 """
 
 import json
-import logging
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -16,8 +15,7 @@ import pyarrow as pa
 
 from wtv.errors import WtvError, listing, require
 from wtv.io.identity import digest
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 _NAME = re.compile(r"[\w][\w.-]*/[\w.-]+")
 

@@ -1,6 +1,5 @@
 """A table as its file holds it, before any column has a role, and the limits on its size."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +7,7 @@ from typing import Any
 
 from wtv.errors import WtvError, listing
 from wtv.io.export import SURROGATE, valid_unicode
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 MAX_FILE_BYTES = 16 * 2**30
 MAX_DOCUMENT_BYTES = 2**30  # a workbook or a JSON document, which is parsed in one piece

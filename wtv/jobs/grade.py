@@ -1,6 +1,5 @@
 """`wtv grade`: rules first, then a judge."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,10 +25,9 @@ from wtv.jobs.judge import Judge
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
 from wtv.keywords import public
+from wtv.messages import log
 from wtv.options import (
-    CONCURRENCY,
     RETRIES,
-    TIMEOUT,
     Device,
     Dtype,
     EndpointOptions,
@@ -39,8 +37,6 @@ from wtv.options import (
     Sampling,
 )
 from wtv.problems.selection import Where
-
-log = logging.getLogger(__name__)
 
 
 @public
@@ -59,9 +55,9 @@ def grade(
     template_args: Mapping[str, Any] | None = None,
     base_url: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int | None = CONCURRENCY,
+    concurrency: int | None = None,
     retries: int = RETRIES,
-    timeout: float | None = TIMEOUT,
+    timeout: float | None = None,
     reasoning_effort: str | None = None,
     extra_body: Mapping[str, Any] | None = None,
     revision: str | None = None,

@@ -1,7 +1,6 @@
 """What --steer adds to a model's states, and what --ablate sets to its mean in them."""
 
 import json
-import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ import pandas as pd
 from wtv.errors import WtvError
 from wtv.geometry.concepts import CausalSpace, unit
 from wtv.io.files import PathLike
+from wtv.messages import log
 from wtv.problems.concepts import find_concept
 from wtv.store.directions import Directions, load_directions
 from wtv.store.origin import Origin
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from wtv.engine.ablation_sample import SampleStates
     from wtv.engine.model.loading import Model
 
-log = logging.getLogger(__name__)
 
 RANDOM, MEAN = "random", "mean"
 DEPENDENT = 1e-6  # a direction with less than this outside the others' span adds nothing to it

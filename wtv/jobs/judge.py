@@ -1,6 +1,5 @@
 """A judge's reports, from an endpoint or a local model. None is asked for twice."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,9 +18,8 @@ from wtv.io.identity import Identity, digest
 from wtv.jobs import asking
 from wtv.jobs.handle.base import ModelHandle, Query
 from wtv.jobs.resumable import ResumableMap
+from wtv.messages import log
 from wtv.options import ModelOptions, Sampling
-
-log = logging.getLogger(__name__)
 
 REPORT_TOKENS = 1024
 END_OF_TURN = "<|eot_id|>"  # Omni-Judge ends on it, and its configuration does not say so

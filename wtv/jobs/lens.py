@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.figures.colours import BLUE, GREY
 from wtv.figures.depths import depth_of, depth_ticks
-from wtv.figures.style import new_figure, styled
+from wtv.figures.style import Figure, new_figure, styled
 from wtv.intervals import share
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
@@ -41,9 +41,6 @@ from wtv.layers import LayerSpec, select_layers
 from wtv.options import Device, Dtype, ModelOptions, Prompt
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -69,7 +66,7 @@ class Lens(Result):
         }
         return pd.DataFrame(summary).reset_index()
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return lens_figure(self.table, self.problems, self.cue)
 
 
@@ -304,7 +301,7 @@ def _by_problem(
 
 
 @styled
-def lens_figure(table: pd.DataFrame, problems: pd.DataFrame, cue: CheckedCue | None) -> "Figure":
+def lens_figure(table: pd.DataFrame, problems: pd.DataFrame, cue: CheckedCue | None) -> Figure:
     """`table` has the layers of each of `problems` in turn."""
     layers = table.drop_duplicates("layer")
     x = layers["depth"].to_numpy(float)

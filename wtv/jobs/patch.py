@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError, listing
 from wtv.figures.colours import BLUE, GREY
 from wtv.figures.depths import depth_of, depth_ticks
-from wtv.figures.style import new_figure, styled
+from wtv.figures.style import Figure, new_figure, styled
 from wtv.intervals import Interval, average
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
@@ -45,10 +45,6 @@ from wtv.layers import LayerSpec, select_layers, split_spec
 from wtv.options import Device, Dtype, ModelOptions, Prompt, as_list
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 WHERE = {
     "changed": "the changed tokens",
@@ -81,7 +77,7 @@ class Patching(Result):
             columns[f"{where}_control"] = rows["control"]
         return pd.DataFrame(columns).round(3).reset_index()
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return patch_figure(self.means, _can_tell(self.table), self.cue)
 
 
@@ -339,7 +335,7 @@ def _records(
 
 
 @styled
-def patch_figure(means: pd.DataFrame, can_tell: bool, cue: CheckedCue | None) -> "Figure":
+def patch_figure(means: pd.DataFrame, can_tell: bool, cue: CheckedCue | None) -> Figure:
     """`means` has a row for each site (`where`) and layer."""
     sites = means.groupby("where", sort=False)
     figure, panels = new_figure(1, sites.ngroups, size=(2.6, 2.8))

@@ -1,7 +1,6 @@
 """The prompts and responses of an answers file, as the model saw and wrote them."""
 
 import json
-import logging
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -19,10 +18,9 @@ from wtv.engine.text.spelling import inside_sentence, spell
 from wtv.engine.text.thinking import SWITCHES
 from wtv.errors import WtvError, listing
 from wtv.grading.final import find_final
+from wtv.messages import log
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
-
-log = logging.getLogger(__name__)
 
 # What is left of gpt-oss's channels once a harness has dropped the special tokens.
 _BARE_CHANNELS = re.compile(r"analysis(.*)assistantfinal(.*)", re.S)

@@ -1,6 +1,5 @@
 """The resumable map: work on many items, shared among the workers, with each result stored once."""
 
-import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,8 +10,7 @@ from wtv.io.identity import Identity
 from wtv.io.journal import KeyedJournal
 from wtv.io.lock import Lock
 from wtv.jobs.workers import on_every_worker, share_out
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 Item = TypeVar("Item", bound=Hashable)
 

@@ -1,6 +1,5 @@
 """From the problem table to the token sequences that an extraction runs."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +12,10 @@ from wtv.engine.text import encoding
 from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.errors import WtvError, listing
 from wtv.jobs.replay import recorded_prompts, recorded_responses
+from wtv.messages import log
 from wtv.problems.fields import is_missing
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -42,17 +42,7 @@ from wtv.jobs.sequences import problem_sequences
 from wtv.jobs.workers import run_job
 from wtv.keywords import public
 from wtv.labels.families import families
-from wtv.options import (
-    CONCURRENCY,
-    RETRIES,
-    TIMEOUT,
-    Device,
-    Dtype,
-    EndpointOptions,
-    ModelOptions,
-    Prompt,
-    Range,
-)
+from wtv.options import RETRIES, Device, Dtype, EndpointOptions, ModelOptions, Prompt, Range
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
@@ -91,9 +81,9 @@ def trace(
     base_url: str | None = None,
     tokenizer: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int | None = CONCURRENCY,
+    concurrency: int | None = None,
     retries: int = RETRIES,
-    timeout: float | None = TIMEOUT,
+    timeout: float | None = None,
     plot: PathLike | None = None,
     overwrite: bool = False,
 ) -> Trace:

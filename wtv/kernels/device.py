@@ -1,15 +1,13 @@
 """Choose the back end: the GPU's if it passes a small trial, or else the CPU's."""
 
 import ctypes
-import logging
 import sys
 from functools import cache
 
 from wtv.errors import WtvError, require_cupy
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.gpu import CudaBackend
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 NO_DRIVER = f"there is no NVIDIA driver ({DRIVER} does not load)"

@@ -1,6 +1,5 @@
 """The covariance's eigenvalues, and the effective dimension d(eps) that they give."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -19,9 +18,8 @@ from wtv.kernels.products import decode
 from wtv.kernels.randomized import OVERSAMPLE, Operator, leading, sketch_size
 from wtv.kernels.rows import Array, Rows, as_rows
 from wtv.keywords import public
+from wtv.messages import log
 from wtv.options import Device, SvdMethod
-
-log = logging.getLogger(__name__)
 
 TIE = 1e-12  # a share this near to eps has reached it, so that d(1) is the rank
 ALWAYS_EXACT = 16_384  # up to this many rows or columns; the matrix to factor is then 2 GiB

@@ -1,15 +1,12 @@
 """Groups of rows of one size: an effective dimension grows with the number of rows."""
 
-import logging
-
 import numpy as np
 import pandas as pd
 
 from wtv.errors import WtvError, listing
 from wtv.labels.variables import Variable
+from wtv.messages import log
 from wtv.problems.tokens import ranges
-
-log = logging.getLogger(__name__)
 
 MOST_VALUES = 10  # a number that takes more values is cut at its quartiles
 FEWEST_PROBLEMS = 20  # a smaller group would shrink all others to its size

@@ -1,6 +1,5 @@
 """The one join: which rows of another table belong to which problems."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import pandas as pd
 
 from wtv.errors import WtvError, listing
+from wtv.messages import log
 from wtv.problems.fields import is_missing
 from wtv.problems.keys import MARK, POSITION_COLUMNS, id_key, text_key
 from wtv.problems.names import ROLES, role_of, same
 from wtv.problems.table import ORIGINAL, Problems, kinds_of
-
-log = logging.getLogger(__name__)
 
 Matches = list[list[int]]  # for each problem, the positions of its rows
 

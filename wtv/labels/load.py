@@ -1,6 +1,5 @@
 """All that is known of each problem: its own columns, `--labels` files and derived columns."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from wtv.labels.joining import match_rows, without_others
 from wtv.labels.numbers import is_mostly_numbers, read_numbers
 from wtv.labels.projections import check_dump, pool_for, project_states
 from wtv.labels.variables import Variable, as_variable
+from wtv.messages import log
 from wtv.problems.fields import difficulty_value, domain_labels, is_missing
 from wtv.problems.keys import id_key, text_key
 from wtv.problems.names import ROLES, TEXT_ROLES, role_of, same
@@ -27,8 +27,6 @@ from wtv.problems.tokens import PROBLEM, RESPONSE
 from wtv.store.directions import is_directions, load_directions
 from wtv.store.origin import Origin
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 LabelSource: TypeAlias = PathLike | pd.DataFrame
 Columns = dict[str, list[Any]]

@@ -1,17 +1,14 @@
 """Saved directions as columns of labels: each problem's projection on each of them."""
 
-import logging
-
 import numpy as np
 
 from wtv.errors import WtvError
+from wtv.messages import log
 from wtv.options import Pool
 from wtv.store.directions import Directions
 from wtv.store.origin import Origin
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 
 def check_dump(directions: Directions, dump: Dump, layer: str | int | None = None) -> None:

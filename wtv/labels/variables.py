@@ -1,7 +1,6 @@
 """One column as a number or as categories, whichever way its cells were typed."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,12 +12,11 @@ import pandas as pd
 from wtv.errors import listing
 from wtv.io.export import plain
 from wtv.labels.numbers import is_mostly_numbers, read_numbers
+from wtv.messages import log
 from wtv.problems.derive import unwrapped
 from wtv.problems.fields import is_missing
 from wtv.problems.keys import id_key
 from wtv.problems.names import TEXT_ROLES, role_of
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +12,8 @@ from typing import Any
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 from wtv.io.formats import text_lines
+from wtv.messages import log
 from wtv.options import as_list
-
-log = logging.getLogger(__name__)
 
 BUNDLED = Path(__file__).parent / "data" / "concepts"
 BUNDLED_SETS = {"bundled": BUNDLED, "language": BUNDLED / "language", "math": BUNDLED / "math"}

@@ -1,6 +1,5 @@
 """A source as a table: its header is found by the roles' names, and its numbers are numbers."""
 
-import logging
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -9,9 +8,8 @@ import pandas as pd
 
 from wtv.io.formats import Source, load
 from wtv.io.raw import Headings, RawTable, Spoiled, squeezed
+from wtv.messages import log
 from wtv.problems.names import ROLES, TEXT_ROLES, key, role_of
-
-log = logging.getLogger(__name__)
 
 # Leading zeros and long runs of digits are codes, not quantities.
 _INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,14})", re.ASCII)

@@ -1,6 +1,5 @@
 """Multiple choice in a table: where its options are, and which one each answer names."""
 
-import logging
 import random
 import re
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 
 from wtv.errors import WtvError, listing
 from wtv.io.raw import RawTable, squeezed
+from wtv.messages import log
 from wtv.problems.derive import Choice, first_value
 from wtv.problems.fields import answer_text, is_missing
 from wtv.problems.keys import id_key, text_key
@@ -22,8 +22,6 @@ from wtv.problems.options import (
     read_options,
     shows_options,
 )
-
-log = logging.getLogger(__name__)
 
 Columns = Mapping[str, list[Any]]
 Reading = Callable[[Any, Options], str | None]  # an answer's cell to the letter that it names

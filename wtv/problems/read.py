@@ -1,6 +1,5 @@
 """Any input to `Problems`: load it, find the roles, check the rows and give them keys."""
 
-import logging
 import os
 import random
 import re
@@ -15,6 +14,7 @@ import pandas as pd
 from wtv.errors import WtvError, listing
 from wtv.io.formats import Source
 from wtv.io.raw import DamagedRow, RawTable, Spoiled
+from wtv.messages import log
 from wtv.options import as_list
 from wtv.problems.derive import Choice, final_answers
 from wtv.problems.fields import is_missing
@@ -30,8 +30,6 @@ from wtv.problems.selection import (
     with_way_around,
 )
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 _OF_TRAINING = ("response", "completion", "output", "assistant")  # how training sets name a reply
 _INVISIBLE = {

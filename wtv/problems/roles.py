@@ -1,19 +1,17 @@
 """Which column plays which role."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from wtv.errors import WtvError, listing
 from wtv.io.raw import RawTable
+from wtv.messages import log
 from wtv.problems import derive, multiple_choice
 from wtv.problems.derive import Choice
 from wtv.problems.fields import is_missing
 from wtv.problems.hints import likely_problem, option
 from wtv.problems.names import ROLES, key, role_of, same
-
-log = logging.getLogger(__name__)
 
 # Columns that make a problem only together: SVAMP and ASDiv, Alpaca.
 HALVES = [("body", "question"), ("context", "question"), ("instruction", "input")]

@@ -1,6 +1,5 @@
 """`--where`: which rows of a table a command takes."""
 
-import logging
 import re
 import shlex
 import unicodedata
@@ -14,14 +13,13 @@ import pandas as pd
 from wtv.errors import WtvError, listing
 from wtv.io.export import plain
 from wtv.io.raw import DamagedRow
+from wtv.messages import log
 from wtv.options import as_list
 from wtv.problems.fields import difficulty_value, domain_labels
 from wtv.problems.keys import id_key
 from wtv.problems.names import key, role_of
 from wtv.problems.roles import lookup
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 Where: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 Conditions: TypeAlias = dict[

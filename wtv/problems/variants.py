@@ -1,6 +1,5 @@
 """One table of problems and their variants, made here or published as pairs."""
 
-import logging
 import random
 import re
 from collections import Counter
@@ -16,6 +15,7 @@ from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
 from wtv.keywords import public
+from wtv.messages import log
 from wtv.options import DEFAULT_KINDS
 from wtv.problems.cut import cut
 from wtv.problems.fields import answer_text
@@ -29,8 +29,6 @@ from wtv.problems.selection import Where
 from wtv.problems.surface import EDITS
 from wtv.problems.table import KIND, ORIGINAL, Problems, kinds_of
 from wtv.problems.templates.base import Template, latex
-
-log = logging.getLogger(__name__)
 
 NUMBERS, OPTIONS, CUT = "numbers", "options", "cut"
 KINDS = (NUMBERS, *EDITS, OPTIONS)  # made by default; a cut problem has no right answer

@@ -1,7 +1,6 @@
 """One request to an OpenAI-compatible server. The `openai` client sends it, and retries it."""
 
 import json
-import logging
 import socket
 import threading
 import time
@@ -14,10 +13,9 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from wtv.errors import WtvError, require
+from wtv.messages import log
 from wtv.remote import address, faults
 from wtv.remote.faults import BadReply, Failed, NotServed, Refused, ServerError
-
-log = logging.getLogger(__name__)
 
 Body = dict[str, Any]
 Reply = TypeVar("Reply")

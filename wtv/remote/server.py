@@ -1,6 +1,5 @@
 """Many requests to an OpenAI-compatible server, as many at a time as suits it."""
 
-import logging
 import math
 import random
 import resource
@@ -12,13 +11,12 @@ from typing import Any, Generic, TypeVar
 
 from wtv.errors import WtvError
 from wtv.io.identity import Identity
+from wtv.messages import log
 from wtv.options import EndpointOptions
 from wtv.remote import address
 from wtv.remote.connection import Access, Body, Connection, Stopped
 from wtv.remote.engines import LLAMA_CPP, ModelCard, read_card
 from wtv.remote.faults import Failed, Refused
-
-log = logging.getLogger(__name__)
 
 Job = TypeVar("Job")
 Reply = TypeVar("Reply")

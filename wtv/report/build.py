@@ -1,6 +1,5 @@
 """`wtv report`: from a dump and its labels to the page."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -19,6 +18,7 @@ from wtv.kernels.device import select_backend
 from wtv.keywords import public
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, describe
+from wtv.messages import log
 from wtv.options import Device, Distance, MapMethod, Pool, Range, as_list
 from wtv.report.columns import published_columns, variables_and_texts, withheld_columns
 from wtv.report.explorer import Atlas
@@ -28,8 +28,6 @@ from wtv.report.section import Section, Summary
 from wtv.report.sections import accuracy_section, map_section, measure_sections
 from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 MOST_DOTS = 50_000
 USUAL_TARGETS = ("domain", "difficulty", "correct")

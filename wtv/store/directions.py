@@ -1,6 +1,5 @@
 """Directions in a model's states, and the .npz file that keeps them."""
 
-import logging
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +8,8 @@ import numpy as np
 
 from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, check_writable, replacing
+from wtv.messages import log
 from wtv.store.origin import Origin
-
-log = logging.getLogger(__name__)
 
 FORMAT = "wtv-directions-1"
 

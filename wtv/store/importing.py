@@ -1,6 +1,5 @@
 """Vectors made elsewhere become a dump."""
 
-import logging
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike, check_writable
 from wtv.io.formats import Source
 from wtv.keywords import public
+from wtv.messages import log
 from wtv.options import Range, as_list
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
@@ -22,8 +22,6 @@ from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
 from wtv.store.schema import to_float32
 from wtv.store.whole import write_dump
-
-log = logging.getLogger(__name__)
 
 SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 

@@ -1,12 +1,12 @@
 """The one check of origin: whose states, verdicts, scores or directions these are."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from wtv.errors import WtvError
+from wtv.messages import log
 from wtv.problems.derive import unpacked
 from wtv.problems.keys import id_key
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

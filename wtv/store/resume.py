@@ -1,6 +1,5 @@
 """Start a dump or take up an unfinished one, and merge the shards of other workers into it."""
 
-import logging
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -12,13 +11,12 @@ import numpy as np
 import pandas as pd
 
 from wtv.errors import WtvError
+from wtv.messages import log
 from wtv.problems.table import Problems
 from wtv.store.create import Layout, create
 from wtv.store.reader import Dump
 from wtv.store.whole import blocks_of
 from wtv.store.writer import Writer
-
-log = logging.getLogger(__name__)
 
 
 def earlier_attributes(path: Path) -> dict:

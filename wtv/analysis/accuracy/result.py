@@ -3,19 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import isnan
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from wtv.analysis.result import Result
 from wtv.answers.answer import Record
 from wtv.figures.intervals import MOST_GROUPS, draw_intervals, ending, interval_legend, rows_height
-from wtv.figures.style import PAPER_WIDTH, heat_map, short, styled
+from wtv.figures.style import PAPER_WIDTH, Figure, heat_map, short, styled
 from wtv.labels.groups import GRID
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 MOST_COLUMNS = 5  # of a heat map whose cells hold text
 
@@ -37,7 +33,7 @@ class Accuracy(Result):
         unused += [name for name in ("benchmark", "difference") if shown[name].isna().all()]
         return shown.drop(columns=unused).rename(columns={"range": "could still be"})
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return accuracy_figure(self.table)
 
 
@@ -63,7 +59,7 @@ class AccuracyFrame(pd.DataFrame):
         """The sentences that the command prints, the main one first."""
         return self.result.findings
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         """The figure that the command's --plot saves."""
         return self.result.figure()
 
@@ -105,7 +101,7 @@ def _points(record: Mapping[Any, Any]) -> str | None:
 
 
 @styled
-def accuracy_figure(table: pd.DataFrame) -> "Figure":
+def accuracy_figure(table: pd.DataFrame) -> Figure:
     """Each breakdown with the models side by side, then each model's heat map, if it is there."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter

@@ -1,6 +1,5 @@
 """`wtv probe`: a linear probe for each layer, beside what the words, the length and chance give."""
 
-import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Literal
@@ -22,13 +21,12 @@ from wtv.kernels.device import select_backend
 from wtv.keywords import public
 from wtv.labels.load import LabelSource, as_sources, load_labels
 from wtv.layers import LayerSpec
+from wtv.messages import log
 from wtv.options import Device, Pool, Range, as_list
 from wtv.store.directions import Directions, check_directions_path
 from wtv.store.origin import Origin
 from wtv.store.pooled import chosen_pool
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 
 @public

@@ -1,19 +1,15 @@
 """The figure of `wtv probe`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from wtv.figures.colours import GREY, colour
 from wtv.figures.sites import by_site, titled
-from wtv.figures.style import heat_map, layer_ticks, marker, new_figure, short, styled
+from wtv.figures.style import Figure, heat_map, layer_ticks, marker, new_figure, short, styled
 from wtv.geometry.scores import METRIC_NAMES
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 WITH_INTERVALS = ("score", "difference", "lead", "within", "change", "test")
 
@@ -23,7 +19,7 @@ def interval_names(name: str) -> tuple[str, str]:
 
 
 @styled
-def probe_figure(table: pd.DataFrame, target: str) -> "Figure":
+def probe_figure(table: pd.DataFrame, target: str) -> Figure:
     """Draw the scores, and beside them the difference on which the main finding rests."""
     sites = by_site(table)
     figure, panels = new_figure(len(sites), 2, (5, 3.6))

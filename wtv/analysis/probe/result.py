@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,12 +14,9 @@ from wtv.analysis.probe.setup import COMBINED, Curve, Evaluation, Probed, ProbeO
 from wtv.analysis.probe.target import Target
 from wtv.analysis.result import Result
 from wtv.errors import listing
+from wtv.figures.style import Figure
 from wtv.geometry.scores import METRIC_NAMES, ranks
 from wtv.store.origin import Origin
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 BASELINES = {
     "text": "the text's words",
@@ -62,7 +59,7 @@ class ProbeResult(Result):
         steady = [name for name in fixed if table[name].nunique() == 1]
         return table.drop(columns=[*table.filter(regex=ONLY_IN_FULL), *steady]).round(3)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return probe_figure(self.table, self.target)
 
 

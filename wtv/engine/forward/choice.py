@@ -26,9 +26,8 @@ from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.restoring import restored_after_interrupt
 from wtv.engine.tuning.swap import forwards
 from wtv.layers import block_of, is_router
+from wtv.messages import log
 from wtv.problems.tokens import Tokens
-
-log = logging.getLogger(__name__)
 
 WARM_UP_TOKENS = 4096
 # transformers' attention may hold a number for every pair of tokens. Past this length that is

@@ -1,6 +1,5 @@
 """A step as a CUDA graph, which spares the host a thousand launches for every token."""
 
-import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,8 +9,7 @@ import torch
 
 from wtv.engine.memory import out_of_memory
 from wtv.engine.tuning.fallback import reason
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 
 def graph_size(rows: int, most_rows: int) -> int:

@@ -1,7 +1,6 @@
 """Generation in fixed batches with the model's own cache, for models that cannot be paged."""
 
 import inspect
-import logging
 from collections import abc, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -25,10 +24,10 @@ from wtv.engine.model.loading import Model
 from wtv.engine.selfcheck import LOGITS, SelfCheck
 from wtv.engine.tuning import swap
 from wtv.engine.tuning.fallback import reason
+from wtv.messages import log
 
 SPARE_TOKENS = 128
 
-log = logging.getLogger(__name__)
 
 MOST_ROWS = {"cpu": 32, "cuda": 256}
 # A step costs about this many prompt tokens, so a batch may waste as many on pads for each step.

@@ -1,6 +1,5 @@
 """Continuous batching: run rows until each has ended, and replace every one that does."""
 
-import logging
 import math
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
@@ -18,8 +17,7 @@ from wtv.engine.generate.sequence import Ending, Sequence
 from wtv.engine.memory import Budget, Shrunk, free_bytes_on, token_budget
 from wtv.engine.model.loading import Model
 from wtv.engine.selfcheck import SelfCheck
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 MOST_ROWS = {"cpu": 128, "cuda": 1024}
 # Between two looks by the host. A finished row idles for at most this many steps.

@@ -1,6 +1,5 @@
 """A model short of its weights: the configuration and the tokenizer."""
 
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,7 @@ from tokenizers import Tokenizer
 
 from wtv.engine.model.files import ModelFiles, Repository, explaining
 from wtv.errors import WtvError
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 SPACED_TEXT = "Find the sum of 12 and 345"
 

@@ -1,6 +1,5 @@
 """Load a checkpoint's weights onto the right devices, in the right precision."""
 
-import logging
 import tempfile
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -21,9 +20,8 @@ from wtv.engine.model.checksum import weights_checksum
 from wtv.engine.model.files import ModelFiles, explaining
 from wtv.errors import WtvError, listing
 from wtv.io.identity import Identity, digest
+from wtv.messages import log
 from wtv.options import ModelOptions
-
-log = logging.getLogger(__name__)
 
 WITH_HEAD = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how such classes end
 

@@ -1,7 +1,6 @@
 """Where a checkpoint's weights go: how large they are in memory, and on which cards they fit."""
 
 import gc
-import logging
 from copy import deepcopy
 from typing import Any
 
@@ -12,8 +11,7 @@ import transformers
 from wtv.engine.model.checkpoint import Checkpoint
 from wtv.engine.model.files import ModelFiles
 from wtv.errors import WtvError
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 WEIGHT_SHARE = 0.88  # of free memory; the rest is for activations
 # Only a model on one card gets fused blocks and CUDA graphs, so it may fill this much of it.

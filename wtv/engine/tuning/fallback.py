@@ -1,10 +1,9 @@
 """Try a fast path, and go on without it, saying why, if it fails or gives other results."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 
 class Unfit(Exception):

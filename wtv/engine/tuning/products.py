@@ -3,7 +3,6 @@
 The library is chosen by rule and not by timing, so that a machine's bits never vary.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -20,8 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import processor, swap
 from wtv.engine.tuning.widening import float32_product
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`wtv concepts`: from word pairs and a model to directions and the paper's experiments."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,11 +20,10 @@ from wtv.jobs.concepts.results import EXPERIMENTS, ConceptResult, concept_result
 from wtv.kernels.device import select_backend
 from wtv.kernels.rows import as_rows
 from wtv.keywords import public
+from wtv.messages import log
 from wtv.options import Device, Dtype, ModelOptions, Range
 from wtv.problems.concepts import ConceptSet, Contexts, Pair, find_concept, read_concepts
 from wtv.store.directions import Directions, check_directions_path
-
-log = logging.getLogger(__name__)
 
 CONTEXT_TOKENS = 128
 

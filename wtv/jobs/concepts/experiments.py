@@ -1,6 +1,5 @@
 """The experiments of Park, Choe and Veitch 2024 on one unembedding, as tables."""
 
-import logging
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -15,10 +14,9 @@ from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.moments import covariance
 from wtv.kernels.products import decode
 from wtv.kernels.rows import Rows
+from wtv.messages import log
 from wtv.problems.concepts import Pair
 from wtv.store.directions import Directions
-
-log = logging.getLogger(__name__)
 
 FEWEST_PAIRS = 5
 RANDOM_PAIRS = 100_000

@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from wtv.figures.colours import GREY, colour
-from wtv.figures.style import layer_ticks, marker, new_figure, short, styled
+from wtv.figures.style import Figure, layer_ticks, marker, new_figure, short, styled
 from wtv.geometry.concepts import Measurement, auroc
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 METRICS = {"causal": "causal", "euclidean": "Euclidean", "random": "random"}
 MEASURES = {
@@ -33,12 +30,12 @@ def _histograms(axes: Any, series: Mapping[str, np.ndarray], inks: Sequence[str]
     axes.spines["left"].set_visible(False)
 
 
-def _legend(figure: "Figure", axes: Any) -> None:
+def _legend(figure: Figure, axes: Any) -> None:
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
 
 
 @styled
-def direction_figure(projections: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> "Figure":
+def direction_figure(projections: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
     """For each concept, the projections of random pairs and of its own, left out in turn."""
     columns = min(len(projections), 5 if len(projections) > 12 else 4)
     rows = math.ceil(len(projections) / columns)
@@ -55,7 +52,7 @@ def direction_figure(projections: Mapping[str, tuple[np.ndarray, np.ndarray]]) -
 
 
 @styled
-def orthogonality_figure(cosines: Mapping[str, pd.DataFrame]) -> "Figure":
+def orthogonality_figure(cosines: Mapping[str, pd.DataFrame]) -> Figure:
     """For each inner product, the cosines between all concepts."""
     concepts = cosines["causal"].index
     figure, panels = new_figure(1, len(cosines), size=(2.33, max(2.2, 0.1 * len(concepts) + 0.8)))
@@ -74,7 +71,7 @@ def orthogonality_figure(cosines: Mapping[str, pd.DataFrame]) -> "Figure":
 
 
 @styled
-def measurement_figure(concepts: list[str], measurements: Sequence[Measurement]) -> "Figure":
+def measurement_figure(concepts: list[str], measurements: Sequence[Measurement]) -> Figure:
     """Each set of contexts on its own concept's direction, and on an unrelated one."""
     figure, panels = new_figure(len(measurements), min(len(concepts), 2), size=(3.5, 2.0))
     shown = [
@@ -94,7 +91,7 @@ def measurement_figure(concepts: list[str], measurements: Sequence[Measurement])
 @styled
 def independence_figure(
     token_scores: Mapping[str, pd.DataFrame], between: Sequence[Sequence[str]]
-) -> "Figure":
+) -> Figure:
     """Every token on two concepts. For each inner product, the scores are (tokens, concepts)."""
     figure, panels = new_figure(len(between), 2, size=(3.5, 3.1))
     shown = [(pair, metric) for pair in between for metric in ("euclidean", "causal")]
@@ -107,7 +104,7 @@ def independence_figure(
 
 
 @styled
-def steering_figure(table: pd.DataFrame) -> "Figure":
+def steering_figure(table: pd.DataFrame) -> Figure:
     """Each measure against alpha: a thin line for each text, and their mean."""
     table = table.drop_duplicates(["text", "direction", "alpha"])
     measures = [name for name in MEASURES if name in table]
@@ -127,7 +124,7 @@ def steering_figure(table: pd.DataFrame) -> "Figure":
 
 
 @styled
-def ablation_figure(means: pd.DataFrame, measure: str) -> "Figure":
+def ablation_figure(means: pd.DataFrame, measure: str) -> Figure:
     """A line for each ablated `direction`, the given one first. `low` and `high` are optional."""
     figure, (axes,) = new_figure(size=(4.5, 0.9 + 0.25 * len(means)))
     y, inks = np.arange(len(means)), [colour(0), *[GREY] * (len(means) - 1)]

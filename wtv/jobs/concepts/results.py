@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Result
 from wtv.errors import WtvError, listing
+from wtv.figures.style import Figure
 from wtv.geometry.concepts import Measurement
 from wtv.io.files import PathLike
 from wtv.jobs.concepts import figures
@@ -16,10 +16,6 @@ from wtv.jobs.concepts.experiments import ConceptStudy
 from wtv.problems.concepts import Pair
 from wtv.report.page import write_page
 from wtv.report.section import Section
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 EXPERIMENTS = ("direction", "orthogonality", "measurement", "independence")
 MOST_PANELS = 60
@@ -44,7 +40,7 @@ class ConceptResult(Result):
     measurements: Sequence[Measurement]
     between: Sequence[Pair]  # the concepts that the figure of independence shows
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         study = self.study
         if self.experiment == "direction":
             shown = study.names[:MOST_PANELS]

@@ -1,7 +1,6 @@
 """`wtv diff`: what did training change, and where?"""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -31,12 +30,11 @@ from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
 from wtv.labels.families import families
+from wtv.messages import log
 from wtv.options import ModelOptions
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 SUMMARY, JOURNAL, FIGURE, REPORT = "diff.json", "journal.jsonl", "diff.png", "report.html"
 TABLES = ("texts.jsonl", "problems.jsonl", "layers.jsonl", "swaps.jsonl")

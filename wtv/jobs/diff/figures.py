@@ -1,20 +1,17 @@
 """The figures of a diff."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from wtv.figures.colours import BLACK, BLUE, GREY, RED
-from wtv.figures.style import layer_curves, new_figure, styled
+from wtv.figures.style import Figure, layer_curves, new_figure, styled
 from wtv.jobs.diff.tables import PREFIXES
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @styled
-def loss_figure(texts: pd.DataFrame, problems: pd.DataFrame, groups: pd.Series | None) -> "Figure":
+def loss_figure(texts: pd.DataFrame, problems: pd.DataFrame, groups: pd.Series | None) -> Figure:
     figure, panels = new_figure(1, len(texts), size=(3.4, 2.4))
     names = pd.Series("all problems", problems.index) if groups is None else groups
     for axes, text in zip(panels, texts["text"], strict=True):
@@ -30,7 +27,7 @@ def loss_figure(texts: pd.DataFrame, problems: pd.DataFrame, groups: pd.Series |
 
 
 @styled
-def swap_figure(swaps: pd.DataFrame) -> "Figure":
+def swap_figure(swaps: pd.DataFrame) -> Figure:
     by_text = swaps.groupby("text", sort=False)
     size = (2.1, 1 + 0.18 * by_text.size().max())
     figure, panels = new_figure(by_text.ngroups, 2, size=size)
@@ -54,7 +51,7 @@ def _draw_swaps(axes: Any, rows: pd.DataFrame, column: str, scale: float, label:
 
 
 @styled
-def layer_figure(texts: pd.DataFrame, layers: pd.DataFrame) -> "Figure":
+def layer_figure(texts: pd.DataFrame, layers: pd.DataFrame) -> Figure:
     figure, (axes,) = new_figure(size=(5, 2.8))
     curves = {"change": "all problems"}
     if "difference" in layers:

@@ -1,19 +1,16 @@
 """The result of a diff."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from wtv.analysis.result import Result
+from wtv.figures.style import Figure
 from wtv.jobs.diff import findings
 from wtv.jobs.diff.figures import loss_figure, swap_figure
 from wtv.jobs.diff.tables import TextScores, layer_table, problem_table, swap_table, text_table
 from wtv.problems.table import Problems
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 LEARNT, WHERE = "What did it learn?", "Where is that stored?"
 STATES, PROBLEMS, LIMITS = "Where do the states differ?", "Which problems?", "Limits"
@@ -35,7 +32,7 @@ class Diff(Result):
             return self.swaps.loc[:, "text":"harm"].assign(damage=self.swaps["damage"]).round(3)
         return self.table.filter(regex="^(text|problems|loss_change.*|gap.*|p_value)$").round(3)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         """The swaps, if there is a gap for them to remove, and else the changes in loss."""
         if self.table["found"].any():
             return swap_figure(self.swaps)

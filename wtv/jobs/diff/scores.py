@@ -1,6 +1,5 @@
 """Score each question and solution under the child, its parent and every swap."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +14,9 @@ from wtv.engine.swaps.passes import score_swaps
 from wtv.engine.text import encoding
 from wtv.engine.text.prompts import Prompt, PromptStyle
 from wtv.errors import WtvError
+from wtv.messages import log
 from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM, RESPONSE, Tokens
-
-log = logging.getLogger(__name__)
 
 QUESTION, SOLUTION = "question", "solution"
 RANGES = 4  # into which the changed blocks are split by default

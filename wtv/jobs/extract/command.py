@@ -16,17 +16,7 @@ from wtv.io.formats import Source
 from wtv.jobs.extract.options import Request, choose_pools
 from wtv.keywords import public
 from wtv.layers import LayerSpec, split_spec
-from wtv.options import (
-    CONCURRENCY,
-    RETRIES,
-    TIMEOUT,
-    Device,
-    Dtype,
-    EndpointOptions,
-    ModelOptions,
-    Positive,
-    Prompt,
-)
+from wtv.options import RETRIES, Device, Dtype, EndpointOptions, ModelOptions, Positive, Prompt
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -63,9 +53,9 @@ def extract(
     tensor_parallel: int = 1,
     base_url: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int | None = CONCURRENCY,
+    concurrency: int | None = None,
     retries: int = RETRIES,
-    timeout: float | None = TIMEOUT,
+    timeout: float | None = None,
     max_characters: Positive | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:

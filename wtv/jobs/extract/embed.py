@@ -1,7 +1,6 @@
 """`wtv-extract --base-url`: a closed model's embeddings as a dump with one layer."""
 
 import json
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from wtv.io.identity import Identity, digest
 from wtv.io.lock import Lock
 from wtv.jobs.sequences import answered, flag_cut
 from wtv.layers import split_spec
+from wtv.messages import log
 from wtv.options import EndpointOptions
 from wtv.problems.fields import is_missing
 from wtv.problems.table import Problems
@@ -24,8 +24,6 @@ from wtv.remote.server import Server
 from wtv.store.resume import earlier_attributes
 from wtv.store.tables import table_digest
 from wtv.store.whole import write_dump
-
-log = logging.getLogger(__name__)
 
 LAYER = "0"
 POOLS = ("mean", "response_mean")

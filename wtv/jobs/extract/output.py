@@ -3,7 +3,6 @@
 The first worker owns the dump. Each further group writes a shard, which the first then merges.
 """
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,12 +18,11 @@ from wtv.errors import WtvError
 from wtv.io.identity import Identity
 from wtv.io.lock import Lock
 from wtv.jobs.distributed import Workers
+from wtv.messages import log
 from wtv.progress import progress
 from wtv.store import resume
 from wtv.store.create import Layout, create
 from wtv.store.writer import Finished, Writer, in_background
-
-log = logging.getLogger(__name__)
 
 
 class Output(ExitStack):

@@ -1,6 +1,5 @@
 """One worker's part of an extraction: a problem's way from the file's table to the dump."""
 
-import logging
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -16,10 +15,9 @@ from wtv.jobs.extract.output import Output
 from wtv.jobs.extract.plan import dump_layout, tokenize_and_load
 from wtv.jobs.intervention import Intervention, applied, replayed
 from wtv.layers import is_part
+from wtv.messages import log
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
-
-log = logging.getLogger(__name__)
 
 
 def run(request: Request, source: ModelSource, workers: Workers) -> list[dict[str, Any]]:

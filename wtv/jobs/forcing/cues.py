@@ -4,7 +4,6 @@ A cue fits if, put where a response states its final answer, it brings back that
 does not fit makes a model look as if it knew nothing.
 """
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -26,11 +25,10 @@ from wtv.jobs.forcing.spellings import reference_spellings
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.sequences import Sequences, answered, problem_sequences
+from wtv.messages import log
 from wtv.options import ModelOptions
 from wtv.problems.table import Problems
 from wtv.problems.tokens import Tokens
-
-log = logging.getLogger(__name__)
 
 USUAL = (BOXED, Cue("The answer is ", "."))
 READ = 200  # responses from which the model's own wordings are counted

@@ -1,6 +1,5 @@
 """What patching compares: a twin, its original and an unrelated problem, token by token."""
 
-import logging
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,12 +19,11 @@ from wtv.jobs.forcing.spellings import spellings
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.references import Original, originals_of, stated_answers
 from wtv.labels.families import families
+from wtv.messages import log
 from wtv.problems.alignment import NO_PARTNER, Alignment, align
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM, Tokens
-
-log = logging.getLogger(__name__)
 
 CONTROL_DRAWS = 100
 ORIGINAL_DONOR, CONTROL_DONOR = range(2)

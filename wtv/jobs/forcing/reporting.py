@@ -1,17 +1,15 @@
 """What every result of a forced answer says about its cue and its model."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
+from wtv.figures.style import Figure
 from wtv.intervals import Interval
 from wtv.jobs.forcing.cues import CheckedCue
 from wtv.jobs.handle.base import ModelHandle
 from wtv.problems.table import Problems
 from wtv.store.origin import Origin
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 WEIGHTS_DIGITS = 16
 
@@ -48,7 +46,7 @@ def with_cue(findings: list[str], cue: CheckedCue | None) -> list[str]:
     return [cue.finding] if cue.fits is False else [*findings[:1], cue.finding, *findings[1:]]
 
 
-def mark_misfit(figure: "Figure", cue: CheckedCue | None) -> None:
+def mark_misfit(figure: Figure, cue: CheckedCue | None) -> None:
     """A figure travels without its findings."""
     if cue and cue.fits is False:
         figure.suptitle("The cue does not fit this model, so these curves show nothing about it.")

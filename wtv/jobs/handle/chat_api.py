@@ -1,6 +1,5 @@
 """The handle of a model at any OpenAI-compatible server, which is asked in text."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,6 +9,7 @@ from wtv.answers.answer import Record
 from wtv.errors import WtvError
 from wtv.io.identity import Identity
 from wtv.jobs.handle.base import Key, ModelHandle, Query, Replies
+from wtv.messages import log
 from wtv.options import Sampling
 from wtv.remote.chat import (
     RAW_TOKENS,
@@ -23,8 +23,6 @@ from wtv.remote.connection import Body
 from wtv.remote.engines import OLLAMA
 from wtv.remote.faults import Failed, NotServed
 from wtv.remote.server import Server
-
-log = logging.getLogger(__name__)
 
 SPECIAL_TOKENS = 4  # at most this many are added to a text
 

@@ -1,6 +1,5 @@
 """Answers through the Batch API, whose files the user uploads and downloads."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,12 +14,11 @@ from wtv.jobs.asking import recorded_settings
 from wtv.jobs.handle.chat_api import cut_at_end
 from wtv.jobs.solve.options import Selection, SolveOptions
 from wtv.jobs.solve.prompting import as_texts
+from wtv.messages import log
 from wtv.remote.batch import read_outputs, write_requests
 from wtv.remote.chat import Chat, as_columns
 from wtv.remote.connection import Body
 from wtv.remote.faults import Failed
-
-log = logging.getLogger(__name__)
 
 _ADVICE = (
     "Give the input and the options that wrote the requests, or for a batch of your own, "

@@ -3,7 +3,6 @@
 `run.answer_problems` does the rest.
 """
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,11 +23,10 @@ from wtv.jobs.solve.options import Selection, SolveOptions
 from wtv.jobs.solve.run import answer_problems
 from wtv.jobs.workers import run_job
 from wtv.keywords import public
+from wtv.messages import log
 from wtv.options import (
-    CONCURRENCY,
     GENERATE_AT_A_SERVER,
     RETRIES,
-    TIMEOUT,
     Device,
     Dtype,
     EndpointOptions,
@@ -39,8 +37,6 @@ from wtv.options import (
 )
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 INSTRUCTION = r"Solve the problem step by step, and end with the final answer in \boxed{}."
 
@@ -71,9 +67,9 @@ def solve(
     base_url: str | None = None,
     tokenizer: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int | None = CONCURRENCY,
+    concurrency: int | None = None,
     retries: int = RETRIES,
-    timeout: float | None = TIMEOUT,
+    timeout: float | None = None,
     reasoning_effort: str | None = None,
     extra_body: Mapping[str, Any] | None = None,
     write_batch: PathLike | None = None,

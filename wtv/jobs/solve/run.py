@@ -1,6 +1,5 @@
 """One run of `wtv solve`: a problem's way from the input to an answer."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -20,11 +19,10 @@ from wtv.jobs.intervention import Intervention
 from wtv.jobs.solve.options import SolveOptions
 from wtv.jobs.solve.prompting import Prompting, as_ids, as_texts
 from wtv.jobs.workers import share_out
+from wtv.messages import log
 from wtv.options import Sampling
 from wtv.remote.chat import as_columns, require_no_reasoning
 from wtv.remote.faults import Failed
-
-log = logging.getLogger(__name__)
 
 HASH_DIGITS = 16
 FEWEST_CUT_OFF = 16  # answers, before a run stops for want of a higher limit

@@ -1,6 +1,5 @@
 """`wtv solve --states`: the dump that belongs to an answers file, and follows it when it grows."""
 
-import logging
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +13,9 @@ from wtv.io.lock import Lock
 from wtv.jobs.extract.command import extract
 from wtv.jobs.sequences import answered
 from wtv.jobs.workers import on_every_worker
+from wtv.messages import log
 from wtv.store.reader import Dump
 from wtv.store.tables import table_digest
-
-log = logging.getLogger(__name__)
 
 _POOLS = {"last", "mean", "response_last", "response_mean"}
 

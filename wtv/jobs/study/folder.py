@@ -1,7 +1,6 @@
 """The files of `wtv study`, and which of them a changed setting puts out of date."""
 
 import json
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ from wtv.io.files import replacing
 from wtv.io.folder import OutputFolder
 from wtv.io.identity import OPTIONAL
 from wtv.io.journal import Journal
+from wtv.messages import log
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 SETTINGS = "study.json"
 PROMPT = "prompt.txt"

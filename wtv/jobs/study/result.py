@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from wtv.analysis.brittleness import Brittleness
 from wtv.analysis.result import Result
 from wtv.errors import WtvError
+from wtv.figures.style import Figure
 from wtv.io.files import PathLike
 from wtv.jobs.audit.result import Audit
 from wtv.jobs.forcing.curves import Trace
@@ -17,9 +17,6 @@ from wtv.jobs.study import folder as files
 from wtv.jobs.study.evidence import Evidence
 from wtv.jobs.study.page import place_counts
 from wtv.jobs.study.summary import summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -55,5 +52,5 @@ class Study(Result):
     def summary(self) -> pd.DataFrame:
         return place_counts(self.table)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         return self.brittleness.figure()

@@ -1,6 +1,5 @@
 """One run of `wtv study`: the stages that are still to do, in the order of their use."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -22,10 +21,9 @@ from wtv.jobs.study.page import write_study_page
 from wtv.jobs.study.plan import Plan
 from wtv.jobs.study.stages import Stages
 from wtv.jobs.study.summary import QUESTION, summary, verdict_of
+from wtv.messages import log
 from wtv.progress import followed_by
 from wtv.store.reader import Dump
-
-log = logging.getLogger(__name__)
 
 USUAL_PROMPT, USUAL_ANSWER = 100, 256  # tokens, until the real ones are known
 DECODING_COST = 2  # of a generated token, in prompt tokens

@@ -1,7 +1,6 @@
 """The stages of a study. Each is a command of its own, and leaves its files in the folder."""
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,10 +24,9 @@ from wtv.jobs.study.evidence import Evidence
 from wtv.jobs.study.plan import Plan
 from wtv.jobs.trace import trace
 from wtv.jobs.workers import on_every_worker
+from wtv.messages import log
 from wtv.options import Prompt
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """`wtv steer PROBLEMS --ablate`: what the forced answers lose, beside the controls."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ from wtv.analysis.result import Result
 from wtv.analysis.wording import counted
 from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
+from wtv.figures.style import Figure
 from wtv.intervals import Interval, average, paired
 from wtv.jobs.concepts.figures import ablation_figure
 from wtv.jobs.concepts.steer.controls import Controlled
@@ -22,9 +22,6 @@ from wtv.jobs.handle.base import ModelHandle
 from wtv.labels.families import families
 from wtv.problems.table import Problems
 from wtv.progress import progress
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 NOTHING = "none"  # the name of the run in which nothing is ablated
 LEVEL = 0.025  # one-sided, as the end of a 95% interval is
@@ -43,7 +40,7 @@ class AblatedAnswers(Result):
         summary = runs[["direction", "harm"]].assign(ranked_first=is_first.mean(axis=1))
         return summary.join(pd.DataFrame(changes, columns=["logp_change", "low", "high"]))
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         figure = ablation_figure(self.summary()[1:], "logp_change")
         reporting.mark_misfit(figure, self.cue)
         return figure

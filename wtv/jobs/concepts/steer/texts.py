@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,11 @@ from wtv.engine.text.encoding import check_context, encode
 from wtv.engine.text.prompts import PromptStyle
 from wtv.engine.unembedding import word_tokens
 from wtv.errors import WtvError, listing
+from wtv.figures.style import Figure
 from wtv.jobs.concepts.figures import ablation_figure, steering_figure
 from wtv.jobs.intervention import Intervention
 from wtv.options import Sampling
 from wtv.problems.concepts import Pair
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 SHOWN_CHARACTERS = 30  # of a steered text
 
@@ -33,7 +31,7 @@ class SteeringResult(Result):
     Under --ablate it has no alpha, and several random directions follow the given one.
     """
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         if self.table.empty:
             raise WtvError("No text was steered, so there is no figure.")
         if "alpha" in self.table:
