@@ -8,10 +8,13 @@ BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
 _BARE_BOX = r"\\boxed +(?P<bare>(?:[-\d\\][^\s$]{0,60}?|[a-zA-Z]))(?=[.,]? ?(?:\$|\\[)\]]|$))"
 ANY_BOX = re.compile(rf"{BOX.pattern}|{_BARE_BOX}", re.M)
 _NOTHING = (
-    r"\\[,;! ]|\\(?:q?quad|[lc]?dots|square|phantom\{\w*\})|[\s.?_…<>]|your|final|answer|here"
+    r"\\[,;!_ ]|\\(?:q?quad|[lc]?dots|square|phantom\{\w*\})|[\s.?_~…<>]|your|final|answer|here|n/a"
 )
 # The box of the instruction, copied. One that opens at the very end holds nothing either.
-EMPTY_BOX = rf"{BOX.pattern}(?:\\text\{{(?i:{_NOTHING})*+\}}|(?i:{_NOTHING}))*+(?:\}}|\Z)"
+EMPTY_BOX = (
+    rf"(?:{BOX.pattern}(?:\\text\{{(?i:{_NOTHING})*+\}}|(?i:{_NOTHING}))*+(?:\}}|\Z)"
+    r"|\\boxed[\s$.]*+\Z|<answer>\s*+</answer>)"
+)
 _BRACE = re.compile(r"\\.|[{}]", re.S)
 _JOINER = re.compile(r"(?:[\s$,;{}]|\\[()\[\],; ]|\\q?quad|\\text|and|or|[a-zA-Z](?:_\d)? ?=)*+")
 LONGEST_JOINER = 40

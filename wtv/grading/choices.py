@@ -29,7 +29,10 @@ _SEVERAL = re.compile(rf"{_LETTER}(?:(?: ?[,;&] ?|,? and | )?{_LETTER})+")
 _LETTER_FIRST = re.compile(r"(?:[(\[] ?[A-Za-z] ?[)\]][.:]?|[a-z]\)|[A-Z] ?[).:]) ?(?P<text>.*)")
 _TEXT_IN_BRACKETS = re.compile(r"(?P<letter>[A-Z]) \((?P<text>.+)\)")
 _LETTER_LAST = re.compile(r"(?P<text>.+?),? \((?:(?i:option|choice) )?(?P<letter>[A-Z])\)")
-_NUMBERED = re.compile(r"(?:\\textcircled|[1-6(){},; 和]|\\[{}]|and)+")
+_NUMBERED = re.compile(r"(?:\\textcircled|10|[1-9(){},; 和]|\\[{}]|and)+")
+_NUMERALS = ("I", "II", "III", "IV")
+_ROMAN = re.compile(rf"\b(?:{'|'.join(_NUMERALS)})\b")
+_STATEMENTS = re.compile(r"^(?:only )?(?:statement|claim)s? | only$", re.I)
 _AFTER_A_MARK = re.compile(r"(?P<letter>[A-Z])(?:,| -| =)? (?P<text>\S.*)")
 
 
@@ -99,14 +102,18 @@ def read_pick(text: str, options: Sequence[str] = ()) -> Pick | None:
 
 def numbered_picks(reference: str, answer: str) -> list[Pick]:
     """Both sides as letters, where they pick among numbered statements: `①③` and `(1)(3)`."""
-    sides = (reference, answer)
+    both = f"{reference} {answer}"
+    sides = [_STATEMENTS.sub("", text) for text in (reference, answer)]
     runs = [text for text in sides if re.fullmatch(r"(?:\(\d\) ?){2,}", text)]
-    is_list = re.search(",|and", reference + answer)  # beside a number, (4)(5) is a product
-    are_numbered = "circled" in reference + answer or len(runs) == 2 or (runs and is_list)
-    if not are_numbered or not all(map(_NUMBERED.fullmatch, sides)):
+    is_list = re.search(",|and", both)  # beside a number, (4)(5) is a product
+    is_roman = all(map(_ROMAN.search, sides))
+    if not ("circled" in both or len(runs) == 2 or (runs and is_list) or is_roman):
         return []
-    picks = ["".join(ascii_uppercase[int(n) - 1] for n in re.findall(r"\d", t)) for t in sides]
-    return [Pick(letters) for letters in picks]
+    sides = [_ROMAN.sub(lambda n: str(_NUMERALS.index(n[0]) + 1), text) for text in sides]
+    if not all(map(_NUMBERED.fullmatch, sides)):
+        return []
+    picks = [[ascii_uppercase[int(n) - 1] for n in re.findall(r"10|\d", text)] for text in sides]
+    return [Pick("".join(letters)) for letters in picks]
 
 
 def _letters_alone(text: str, count: int) -> Pick | None:

@@ -113,6 +113,8 @@ def _same_answer(reference: str, answer: str, context: Context) -> bool | None:
         return _same_refusal(reference, answer)
     if picks := numbered_picks(reference, answer):
         return _same_letters(picks[0], picks[1], context)
+    if total := phrases.stated_total(answer):
+        return _same_text(reference, total) or None  # one of the parts may have been asked for
     if context.constants:
         return _same_up_to_constants(reference, answer, context)
     if context.listed:

@@ -13,20 +13,24 @@ _TIME = re.compile(r"\b(?:time|when|clock|how long|hours?|minutes?|[ap]\.?m)\b",
 _ORDER = re.compile(r"\b(?:order|arrang|rank|sort|sequence|permut|matri|word|string)|顺序", re.I)
 _ANTIDERIVATIVE = re.compile(
     r"anti-?derivative|primitives? of|indefinite|integrate\b|integral of|不定积分"
+    r"|whose derivative"
     r"|(?:\\int|∫)(?! ?(?:[_^]|\\lim|er))",
     re.I,
 )
 _GENERAL = re.compile(
     r"general (?:solution|form|term)|in general(?! position)|differential equation|recurrence|通解"
-    r"|\bsol(?:ve|utions)\b"
+    r"|(?:homogeneous|complementary) (?:solution|function)|\\d?dot(?![a-z])|_\{n ?[-+] ?[12]\}.*_"
     r"|[a-z](?:'+|\^\{\\prime)[ (]*[-+=\\xt]|\\frac\{d\W*[a-z]\}|\bd[a-z]/d[a-z]",
     re.I,
 )
 _FREES_ITS_LETTERS = re.compile(
     r"(?:arbitrary|free|integration) constant|constants? of integration"
 )
-_PLAINLY_CONSTANT = re.compile(r"\+ ?C\W*$|[Cc]_\{?[12]")
+_PLAINLY_CONSTANT = re.compile(r"\+ ?C\W*$|[Cc]_\{?(?:2|1\}? ?e)")
 _CONSTANT = re.compile(r"[ABCDKabck](?:_\d)?")
+_GREEK_CONSTANT = re.compile(r"\\(alpha|beta|lambda|mu)(?![a-z_])")
+_COMBINATION = re.compile(r"[AB].*(?:sin|cos|e ?\^|\^\W*n).*[-+].*[AB]")  # A \cos t + B \sin t
+_ARTICLE = re.compile(r"(?:(?:^|(?<=[.?!] ))A|\ba) (?=[a-z]{2})|[{}]", re.M)
 
 
 class Context(NamedTuple):
@@ -67,13 +71,17 @@ def context_of(
 def _constants(problem: str, reference: str, answer: str, is_integral: bool) -> set[str]:
     """The letters of a general solution or an antiderivative that the problem does not define."""
     is_general = is_integral or _GENERAL.search(problem) or _FREES_ITS_LETTERS.search(problem)
+    is_general = is_general or (problem and _COMBINATION.search(reference))
     if not is_general and not any(map(_PLAINLY_CONSTANT.search, (reference, answer))):
         return set()
     letters = set(filter(_CONSTANT.fullmatch, variables(tidy(reference)) | variables(tidy(answer))))
     if not is_general or re.search(r"pi|π|°|circ|Z|integer", reference + answer):  # k may be whole
         letters = {letter for letter in letters if letter[0] == "C" or letter[:2] == "c_"}
-    words = re.findall(r"\\?[a-zA-Z]+(?:_\d)?", re.sub(r"\b[Aa] (?=[a-z]{2})|[{}]", "", problem))
+    words = re.findall(r"\\?[a-zA-Z]+(?:_\d)?", _ARTICLE.sub("", problem))
     defined = variables(" ".join(word for word in words if not has_words(word)))
     if _FREES_ITS_LETTERS.search(problem) or re.search(r"\+ ?C\b", problem):
         defined &= set("abk")
+    if is_general and letters:
+        greek = [set(_GREEK_CONSTANT.findall(tidy(text))) for text in (reference + answer, problem)]
+        letters |= greek[0] - greek[1]
     return letters - defined

@@ -199,7 +199,7 @@ def without_echo(text: str) -> str:
     Such an empty answer abandons the last box before it, which is blanked with all that it follows.
     """
     pieces, position, empty_answer = [], 0, 0
-    for box in _EMPTY.finditer(text) if BOX.search(text) else ():
+    for box in _EMPTY.finditer(text) if re.search(EMPTY_BOX, text) else ():
         start, end = max(position, box.start()), max(position, box.end())
         lead = _BEFORE_EMPTY.search(text, max(position, start - statements.LONGEST_LINE), start)
         if rest := _AFTER_EMPTY.match(text, end, end + statements.LONGEST_LINE):

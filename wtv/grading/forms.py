@@ -3,7 +3,7 @@
 import re
 from math import gcd
 
-from wtv.grading.notation import has_words, split, tidy
+from wtv.grading.notation import has_words, split, squeeze, tidy
 from wtv.grading.pool import LONGEST_ANSWER, Reply
 from wtv.grading.units import is_number, measured
 
@@ -12,38 +12,58 @@ WRONG_FORM = "wrong form"
 OTHER_FORM = "other form"
 MOST_WORDS = 12  # of a problem that is little but its formula
 
-_CONVERTS = r"convert|express|(?:re)?write|change"
+_CONVERTS = r"convert|express|(?:re)?write|change|round|factor\w*"
 _TASK = re.compile(
-    rf"(?:\b(?:{_CONVERTS}|compute|calculate|evaluate|simplify|reduce|find|determine|what is|solve|"
-    r"work out|expand|multiply|add|subtract|divide|factor\w*|rationali[sz]e|integrate|decompose|"
-    r"combine)\b|计算|化简|求)"
-    r"(?:[\s:,]|(?:the|exact|value|of|following|expression|fraction|number|decimal|polynomial|"
-    r"integral|sum|product|equation|denominator|completely|fully|out|and|simplify|for [a-z])\b)*",
+    rf"(?:\b(?:{_CONVERTS}|compute|calculate|evaluate|simplify|reduce|find|determine|what(?: i|')s|"
+    r"how much is|value of|solve|work out|expand|multiply|add|subtract|divide|rationali[sz]e|"
+    r"integrate|decompose|combine|complete the square)\b|计算|化简|求)"
+    r"(?:[\s:,]|(?:the|this|exact|value|result|of|following|given|expression|fraction|number|out|"
+    r"decimal|polynomial|integral|sum|product|equation|denominator|completely|fully|and|simplify|"
+    r"for [a-z])\b)*",
     re.I,
 )
+_NAMES_A_FORM = re.compile(
+    r"decimal|fraction|percent|radian|degree|mixed|scientific|prime|nearest|base|binary", re.I
+)
+_POINTS_BELOW = re.compile(r"\b(?:expression|formula)s? below|following expression", re.I)
+_CHOOSES = re.compile(r"\b(?:which|larger|greater|smaller|(?:larg|great|small)est of)\b", re.I)
+# Operations in words, and the operands that they stand for.
+_OPERATIONS = {
+    r"\bsquared|\bsquare of": " 2 ",
+    r"\bcubed|\bcube of": " 3 ",
+    r"\bgreatest common (?:divisor|factor) of": " gcd ",
+    r"\b(?:least|lowest) common multiple of": " lcm ",
+}
 _OPERATION_IN_WORDS = re.compile(
     r"\b(?:(?:sum|product|difference|quotient|(?:square|cube) root) of|times|plus|minus|divided|"
-    r"multiplied|by|choose|(?:and|of|from)(?= \d))\b"
+    r"multiplied|by|choose|raised|to the power(?: of)?|(?:and|of|from)(?= \d))\b"
 )
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}|[.?;](?!\d)")
 _OPERAND = re.compile(r"\\(?:frac|cdot|div|sqrt|binom|limits)|(\d+(?:\.\d+)?|\\[a-z]+|[a-z|])")
 _FRACTION = r"\\frac ?\{(-?\d+)\} ?\{(\d+)\}|(?<![\d.^_])(\d+) ?(?:[/:]|\\div) ?(\d+)(?![\d.^!])"
 _WANTS_LOWEST_TERMS = re.compile(
     r"lowest terms|simpl(?:if|est)|reduced? (?:the )?(?:form|frac|\W*(?:\d+/|d?frac))|irreducible"
-    r"|最简|化简|x ?\+ ?By.*(?:gcd|greatest common|relatively prime|coprime|no common factor)",
+    r"|\bcancel\b|最简|化简"
+    r"|x ?\+ ?By.*(?:gcd|greatest common|relatively prime|coprime|no common factor)",
     re.I | re.S,
 )
 _WANTS_FACTORS = re.compile(
     r"(?:^|[.:,] |ly )factor(?:i[sz]e)?\b|factored form|因式分解|分解因式", re.I
 )
 _WANTS_TERMS = re.compile(r"\bexpand\b|expanded form|multiply out", re.I)
-_WANTS_A_FORM = re.compile(
-    r"lowest terms|(?:radical|vertex|intercept|decimal) form|rationali[sz]|partial fractions"
-    r"|prime factori[sz]ation|product of (?:its )?prime|complet\w+ the square|scientific notation"
-    r"|as an? (?:(?:common |improper )?fraction|decimal|mixed number)"
+_WANTS_A_SHAPE = re.compile(
+    r"(?:vertex|intercept) form|partial fractions|prime factori[sz]ation|product of (?:its )?prime"
+    r"|complet\w+ the square|scientific notation|as a mixed number"
     rf"|{_WANTS_FACTORS.pattern}|{_WANTS_TERMS.pattern}",
     re.I,
 )
+# What a problem may ask for, and what an answer in that form lacks. Benchmarks accept 0.75 for a
+# common fraction and teachers do not, so these leave an answer undecided.
+_DISPUTED = {
+    r"lowest terms|as an? (?:common |improper )?fraction": r"\d\.\d",
+    r"decimal form|as a decimal": r"\\frac|/",
+    r"radical form|rationali[sz]": r"\}\{[^{}]*\\sqrt|/[^-+]*\\sqrt|\^\{\W*(?:frac|\d+/)",
+}
 
 
 def fault_of_form(problem: str, reference: str, answer: str) -> Reply | None:
@@ -56,8 +76,9 @@ def fault_of_form(problem: str, reference: str, answer: str) -> Reply | None:
     wanted = _operands(reference)
     if wanted in map(_operands, (answer, *answer.split("="))):
         return None  # they are the reference's terms, in whatever order and spelling
-    if _hands_back(problem, reference, answer):
-        return False, HANDED_BACK
+    repeats = _handed_back(problem, reference, answer)
+    if repeats == (False, HANDED_BACK):
+        return repeats
     for wish, flaw in (
         (_WANTS_LOWEST_TERMS, _can_cancel),
         (_WANTS_FACTORS, lambda text: len(split(text.lstrip("-"), "[-+]")[0]) > 1),
@@ -65,8 +86,13 @@ def fault_of_form(problem: str, reference: str, answer: str) -> Reply | None:
     ):
         if wish.search(problem) and flaw(answer) and not flaw(reference):
             return False, WRONG_FORM
-    # Benchmarks accept 0.75 for a common fraction, and teachers do not.
-    return (None, OTHER_FORM) if _WANTS_A_FORM.search(problem) else None
+    is_disputed = any(
+        re.search(wish, problem, re.I)
+        and re.search(sign, answer)
+        and not re.search(sign, reference)
+        for wish, sign in _DISPUTED.items()
+    )
+    return (None, OTHER_FORM) if is_disputed or _WANTS_A_SHAPE.search(problem) else repeats
 
 
 def _can_cancel(text: str) -> bool:
@@ -82,21 +108,31 @@ def _can_cancel(text: str) -> bool:
     return has_square or any(gcd(*numbers) > 1 for numbers in groups)
 
 
-def _hands_back(problem: str, reference: str, answer: str) -> bool:
-    """Whether the answer has just the numbers and letters of the formula that was to be worked."""
+def _handed_back(problem: str, reference: str, answer: str) -> Reply | None:
+    """The verdict on an answer that has just the numbers and letters of a formula of the problem.
+
+    It is false where that formula was to be worked out, and undecided where it may have been.
+    """
     is_plain = is_number(answer) and not _can_cancel(answer)
-    if is_plain and not re.search(_CONVERTS, problem, re.I):
-        return False
-    problem = tidy(problem.replace(" squared", "^2").replace(" cubed", "^3"))
+    if is_plain and not _NAMES_A_FORM.search(problem):
+        return None
+    for words, operand in _OPERATIONS.items():
+        problem = re.sub(words, operand, problem)
+    problem = tidy(problem)
     tasks = [
         _formulas(_OPERATION_IN_WORDS.sub(" ", problem[verb.end() :]))[0]
         for verb in _TASK.finditer(problem)
         if not is_plain or re.match(_CONVERTS, verb[0], re.I)
     ]
-    if not is_plain and is_number(reference) and len(_WORD.findall(problem)) <= MOST_WORDS:
-        formulas = [formula for formula in _formulas(problem) if re.search(r"\d", formula)]
-        tasks += formulas[0].split("=") if len(formulas) == 1 else []
-    return _operands(answer) in filter(None, map(_operands, tasks))
+    formulas = [] if is_plain else [text for text in _formulas(problem) if re.search(r"\d", text)]
+    is_short = is_number(reference) and len(_WORD.findall(problem)) <= MOST_WORDS
+    if len(formulas) == 1 and (is_short or _POINTS_BELOW.search(problem)):
+        tasks += formulas[0].split("=")
+    operands = _operands(answer)
+    if operands and operands in map(_operands, tasks):
+        return False, HANDED_BACK
+    is_repeated = squeeze(answer) in map(squeeze, formulas) and not _CHOOSES.search(problem)
+    return (None, OTHER_FORM) if is_repeated else None
 
 
 def _formulas(text: str) -> list[str]:
@@ -111,5 +147,7 @@ def _formulas(text: str) -> list[str]:
 def _operands(text: str) -> list[str]:
     """A formula's numbers, letters and functions. Ones are left out, as x/2 is 1/2 of x."""
     text = " ".join(_formulas((measured(text) or (text,))[0]))
-    found = _OPERAND.findall(re.sub(r"(?<=\d),(?=\d{3})|^ *[a-zA-Z] ?=", "", text))
+    if not re.search("gcd|lcm", text):
+        text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
+    found = _OPERAND.findall(re.sub(r"^ *[a-zA-Z] ?=", "", text))
     return sorted(str(float(t)) if t[0].isdigit() else t for t in found if t not in ("", "1"))

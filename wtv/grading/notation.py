@@ -25,7 +25,7 @@ _SYMBOLS = {
         )
     },
     **{c: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", c)[::2]) for c in "½⅓⅔¼¾"},
-    **{chr(ord("①") + n): rf"\textcircled{{{n + 1}}}" for n in range(9)},
+    **{chr(ord(one) + n): rf"\textcircled{{{n + 1}}}" for one in "①❶➀➊" for n in range(10)},
     "¢": " cents",
     "ℝ": r"\mathbb{R}",
     "ℤ": r"\mathbb{Z}",
@@ -94,11 +94,14 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (r"\\rbrace", r"\\}"),
         (r"\\backslash", r"\\setminus"),
         (r"\\(?:varnothing|emptyset)", r"\\{\\}"),
-        (r"\\textcircled ?\{ ?(?:\\\w+ ?)?(\d) ?\}", r"\\textcircled{\1}"),
+        (r"\\(?:text)?circled ?\{ ?(?:\\[a-z]+ ?)?(\d+) ?\}", r"\\textcircled{\1}"),
         (r"\\math(?:bb|bf) ?\{? ?([RZNQC])(?: ?\})?", r"\\mathbb{\1}"),
         # In upright type, a lone letter after a number is a unit.
         *(
-            (rf"(?<=[\d}}]) *\\(?:text|mathrm) ?\{{ *{letter}(?![\w'.:])", rf"\\text{{ {unit}")
+            (
+                rf"(?:(?<=[\d}}])|(?<=pi)) *\\(?:text|mathrm) ?\{{ *{letter}(?![\w'.:])",
+                rf"\\text{{ {unit}",
+            )
             for letter, unit in LETTER_UNITS.items()
         ),
         (_TEXT + r"\s*" + _GROUP, r" \1 "),
@@ -118,13 +121,19 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
         (r"(\d+) ?° ?(\d+) ?'", r"(\1+\\frac{\2}{60})°"),
         (r"\\?\b(arc)?tg" + END, r"\\\1tan"),
         (r"\\?\bctg" + END, r"\\cot"),
+        (r"\\?\bcosec" + END, r"\\csc"),
+        (r"(?<!\\)(?<![a-zA-Z]{2})(sin|cos|tan|cot|sec|ln|log)x" + END, r"\\\1 x"),
+        (r"(?i)\+ *(?:an? )?const(?:ant)?[ .]*$", "+C"),
+        (r"(?i)^ *all real numbers[ .]*$", r"\\mathbb{R}"),
+        (r"\\(?:text)?cents?" + END, " cents"),
         (r"\\?\blg" + END, r"\\log_{10}"),
         (r"\\equiv(?!.*mod)", "="),
         (r"\bC ?_ ?\{?(\d+)\}? ?\^ ?\{?(\d+)\}?|\bC\((\d+), ?(\d+)\)", r"\\binom{\1\3}{\2\4}"),
         (r"^ ?(-?\d+) +(\d+)/(\d+) ?$", r"\1\\frac{\2}{\3}"),
         (r"\\%| ?\bpercent\b", "%"),
         (r"(?<![\\a-zA-Z])(" + _FUNCTIONS + ")" + END, r"\\\1"),
-        (r"(?<![\\a-zA-Z])inf(?:inity|initely many(?= *$))?" + END, r"\\infty"),
+        (r"(?<![\\a-zA-Z])inf(?:inity)?" + END, r"\\infty"),
+        (r"\b[iI]nfinitely many(?: solutions)?(?= *$)", r"\\infty"),
         (r"(\^|\\sqrt) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}"),
         (r"(\^|\\sqrt) ?(-?\d+(?:\.\d+)?)", r"\1{\2}"),
         (r"\\(frac|binom) ?(\d| [a-zA-Z]|\\pi)", r"\\\1{\2}"),

@@ -1,7 +1,8 @@
-"""Answers that are not formulas: yes or no, "cannot be determined", and times of day."""
+"""Answers that are not formulas: yes or no, "cannot be determined", totals and times of day."""
 
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 
 TRUTH = {"yes": True, "true": True, "no": False, "false": False}
 UNANSWERABLE = re.compile(
@@ -14,10 +15,12 @@ UNANSWERABLE = re.compile(
     re.I,
 )
 NO_SOLUTION = re.compile(
-    r"(?:there (?:is|are|exists?) |(?:it|the \w+) has )?no (?:(?:real|such|integer|valid|finite) )*"
-    r"(?:(?:solution|answer|root|value|number|integer|limit)s?|m(?:ax|in)imum(?: value)?)"
-    r"(?: exists?)?"
-    r"|(?:(?:it|the \w+) )?(?:does(?: not|n't) exist|diverges)|dne|undefined|无解|不存在"
+    r"(?:(?:that )?there (?:is|are|exists?) |(?:it|the \w+) has )?no "
+    r"(?:(?:real|such|integer|valid|finite|positive|rational|natural|possible) )*"
+    r"(?:(?:solution|answer|root|value|number|integer|limit)s?(?: (?:of|for) [a-z])?"
+    r"|m(?:ax|in)imum(?: value)?|(?<=such )\w+)(?: exists?| works?)?"
+    r"|(?:(?:it|the \w+) )?(?:does(?: not|n't) exist|diverges|(?:is )?(?:divergent|inconsistent|"
+    r"(?:un|not )defined|non-?existent))|dne|无解|不存在"
     r"|(?:im|not )possible|(?:the )?empty set|\\\{\\\}",
     re.I,
 )
@@ -25,6 +28,10 @@ _CLOCK = re.compile(
     r"(?P<hour>\d\d?)(?: ?: ?(?P<minute>[0-5]\d)(?: ?: ?(?P<second>[0-5]\d))?)?"
     r" ?(?:(?P<half>[ap])\.? ?m\.?|(?P<word>o'clock|uhr|noon))?",
     re.I,
+)
+_PARTS_AND_TOTAL = re.compile(
+    r"(?P<parts>.*\d [a-zA-Z ]+,? (?:and|plus) \d[^()]*?[a-z]) ?(?:,? or |\( ?)"
+    r"(?P<total>\d+(?:[.,]\d+)*)[a-z ]*\)?"
 )
 HOURS_A_DAY = 24
 
@@ -36,6 +43,14 @@ def refusals(text: str) -> set[str]:
     if UNANSWERABLE.search(text) and not re.search(r"\d", text):
         return {"unanswerable"}
     return {"no solution"} if NO_SOLUTION.fullmatch(text) else set()
+
+
+def stated_total(text: str) -> str | None:
+    """The 11 of `4 goats and 7 hens, or 11 animals`, if the parts add up to it."""
+    if not (found := _PARTS_AND_TOTAL.fullmatch(text)):
+        return None
+    *parts, total = map(Fraction, re.findall(r"\d+(?:\.\d+)?", re.sub(r",(?=\d{3})", "", text)))
+    return found["total"] if sum(parts) == total else None
 
 
 @dataclass(frozen=True)

@@ -290,7 +290,7 @@ def _with_unit(value: _Value, problem: str) -> Span:
     unit = scale_at(value.after[gap:])
     if not unit and (found := MEASURE_WORD.match(value.after, gap)):
         unit = found[0]
-    if not unit and (value.is_money or value.noun == "dollars") and "cents" in units:
+    if not unit and (value.is_money or value.noun == "dollars") and units & {"cents", "pence"}:
         return Span(f"{span.text} dollars", span.start, span.end)
     if not unit or {unit, f"{unit}s"} & units:
         return span

@@ -33,6 +33,10 @@ NO_ANSWER = "no final answer"  # it gives up or breaks off
 UNCLEAR = "no clear answer"  # it may hold one that the rules cannot find
 _UNREAD = ("words", "not understood", UNCLEAR)
 _OVER_A_LIMIT = ("time limit", "memory limit")
+_ABANDONS = re.compile(
+    rf"{statements.DOUBT.pattern}|\b(?:wrong|incorrect|scratch|second thought|first try)",
+    re.I,
+)
 _QUOTED_LIST = re.compile(r"""[\[(]\s*(['"]).*\1,?\s*(?:\]|(?<=,)\))""", re.S)
 
 
@@ -180,7 +184,7 @@ def _without_comparison(attempt: Attempt, final: Final | None) -> Verdict:
     said, reference = without_echo(whole), final_reference(attempt.reference or "")
     if attempt.cut_off and not marks_an_answer(said):
         return Verdict(False, "cut off")
-    stands = said if said != whole and statements.DOUBT.search(whole) else whole
+    stands = said if said != whole and _ABANDONS.search(whole) else whole
     has_stopped = not said.strip() or breaks_off(said, is_number(reference))
     if gives_up(said) or (has_stopped and stands == said and not marks_an_answer(said)):
         return Verdict(False, NO_ANSWER)
@@ -189,7 +193,7 @@ def _without_comparison(attempt: Attempt, final: Final | None) -> Verdict:
     ending = stands.rstrip()[-statements.LONGEST_LINE :]
     may_hold_it = all(number in ending or is_given(number, ending) for number in numbers)
     if said == whole and not is_number(reference):
-        may_hold_it = _characters(reference) in _characters(ending)
+        may_hold_it = _characters(reference) in _characters(said)  # it may have led with it
     is_wrong = not may_hold_it and (said != whole or seems_unfinished(said))
     in_words = has_words(reference) and not is_number(reference)
     return Verdict(False, NO_ANSWER) if is_wrong and not in_words else Verdict(None, UNCLEAR)

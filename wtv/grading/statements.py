@@ -92,8 +92,9 @@ _END_OF_VALUE = re.compile(
 )
 # `The answer is the number of lights, which is 300` describes its value first.
 _DESCRIPTION = re.compile(
-    r"(?:the|his|her|their) [^,:=.]+"
-    r"(?:, (?:which (?:is|equals|comes to)|that is,?|i\.e\.,?|namely,?|or)|[:,]) (?=\W*\d)"
+    r"(?:the|his|her|their|how|what) [^,:=.]+"
+    r"(?:, (?:which|and that|that) (?:is,?|equals|would be|will be|"
+    r"(?:comes|works|turns|amounts)(?: out)? to(?: be)?)|, (?:i\.e\.,?|namely,?|or)|[:,]) (?=\W*\d)"
 )
 _PARTS = re.compile(r"(?:\d+ [a-z ]+,? )+and \d+ [a-z ]+")
 _NAMES_AN_OPTION = re.compile(r"\([A-J]\)|(?<=\S )[B-H]\b|(?<=[a-z] )A\b")
@@ -214,7 +215,13 @@ def bare(text: str) -> Span | None:
     line = CONTROL_TOKEN.split(text)[0].rstrip()
     value = line.lstrip()
     has_words = _WORD.search(value) or re.match(r"(?:At|So|If|We|It|By) ", value)
-    if not value or "\n" in value or len(value) > LONGEST_LINE or has_words:
+    if (
+        not value
+        or value.startswith(". ")
+        or "\n" in value
+        or len(value) > LONGEST_LINE
+        or has_words
+    ):
         return None
     return _without_emphasis(value, len(line) - len(value))
 

@@ -24,8 +24,9 @@ _SCALES = {
     for factor, words in reversed(_SCALE_WORDS.items())
 }
 _SYMBOL = (
-    r"(?:[kcdmnMG]|\\mu ?)?(?:[mgsLlNJWVAKCT]|Hz|Pa|eV|mol|Wh|cal|pc|rad|\\Omega)|[kMGT][bB]"
-    r"|h|hr|min|sec|\\min|\\sec|ft|in|yd|mi|lb|oz|[mk]ph|USD|erg|atm|yr"
+    r"(?:[kcdmnMGT] ?|\\mu ?)?(?:[mgsLlNJWVAKCTFH]|Hz|Pa|eV(?:/c)?|mol|Wh|cal|pc|rad|bar|\\Omega)"
+    r"|[kMGT][bB]|h|hr|min|sec|\\min|\\sec|ft|in|yd|mi|lb|oz|[mk]ph|USD|erg|atm|yr|sr|dyn|dB|rpm"
+    r"|psi|mmHg|AU|ly|Jy|pcs|\\AA|Å|[MLR]_\{?\\odot\}?"
 )
 _MEASURE = rf"(?:(?:square|sq\.?|cubic) )?(?:{_SYMBOL}|[a-zA-Z]{{2,}}s)(?: ?\^(?:\d|\{{-\d\}}))?"
 # Such as `m/s^2`, `erg s^{-1}` and `J/(mol \cdot K)`.
@@ -38,14 +39,14 @@ _SHORT_MEASURE = re.compile(
     r"(?![a-zA-Z])|sq"
 )
 _AMOUNT = re.compile(r"(?P<number>-?[\d.,]*\d(?: ?\\cdot ?10\^(?:\d|\{-?\d+\}))?) ?(?P<unit>.*)")
-_ASKED = re.compile(r"[Hh]ow many ((?:[a-z]+ ?){1,3})|\bin ([a-z]+s)\b(?=[^.?]*[.?]?\W*$)")
+_ASKED = re.compile(r"[Hh]ow many ((?:[a-z]+ ?){1,3})|\bin ([a-z]+s|pence)\b(?=[^.?]*[.?]?\W*$)")
 _NUMBER = re.compile(
     r"[\s$\\]*-?[$\\]*(?:\d+(?:(?:,|\{,\}|,\\!)\d{3})*(?:\.\d+)?(?:/\d+)?|[dt]?frac\{\d+\}\{\d+\})"
     r"(?: ?\\?%|\^\{?\\circ\}?| \(?[a-z]{2,}\)?| ?\\text\{ ?[a-z ]+\})?[\s$]*"
 )
 # A row for each kind of quantity: its units' names, without a plural's s, and their sizes.
 _KINDS = (
-    "cent=1 USD|dollar=100 euro=100",
+    "cent|pence=1 USD|dollar=100 euro=100",
     "s|sec|second=1 min|minute=60 h|hr|hour=3600 day=86400 week=604800",
     "month=1 year=12",
     "mm|millimeter=1 cm|centimeter=10 m|meter=1000 km|kilometer=1000000",
@@ -151,7 +152,11 @@ def in_one_unit(text: str, reference: str, problem: str) -> str:
     ratios = {_ratio(unit, word) for word in units - {"in", "second"}} - {0}
     if len(ratios) == 1 and ratios != {1}:
         return f"{number.replace(',', '')} \\cdot {ratios.pop()}"
-    if unit == "dollars" and number.replace(".", "").lstrip("0") == reference != number:
+    if (
+        unit == "dollars"
+        and not ratios
+        and number.replace(".", "").lstrip("0") == reference != number
+    ):
         return f"{number} dollars"  # the reference may be in cents
     if problem and _MEASURES.fullmatch(unit) and not (has_words(unit) or is_unit(unit)):
         # The g of `1300g` is a unit, unless the problem has a variable of that name.
@@ -162,7 +167,7 @@ def in_one_unit(text: str, reference: str, problem: str) -> str:
 
 
 def _currency(text: str) -> str:
-    return "dollars" if "\\$" in text or text.count("$") == 1 else ""
+    return "dollars" if re.search(r"\\\$|[£€]|\\pounds", text) or text.count("$") == 1 else ""
 
 
 def _scale(words: str) -> tuple[int, str]:

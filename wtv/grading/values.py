@@ -19,13 +19,19 @@ _LETTER = (
 )
 _NAME = re.compile(rf"(?:\\(?:angle|triangle) ?)?(?:[A-Z]{{2,4}}|{_LETTER})(?: ?\([\w, ]+\))?")
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}(.*)\\end\{\1\}")
-_LABEL = r"(?P<label>\\(?:min|max)(?: [a-z]+)*|[a-zA-Z][a-zA-Z' ]*[a-z])"
+_LABEL = r"(?P<label>\\(?:min|max)(?: [a-z]+)*|[^\W\d_](?:[^\W\d_]|[' ])*[^\W\d_A-Z](?: [A-Z\d])?)"
 _LABELLED = [
-    re.compile(rf"{_LABEL} ?(?::|=| is |(?<=imum) ) ?(?P<value>.+)"),
+    re.compile(rf"{_LABEL} ?(?::|=| is |[为是]|(?<=imum) ) ?(?P<value>.+)"),
     re.compile(rf"(?P<value>[^()]*[\d}}]) \( ?{_LABEL} ?\)"),
 ]
 _HEDGES = re.compile(
-    r"\b(?:not?|than|at|or|if|when|unless|about|base|mod|where|it|there|guess)\b", re.I
+    r"\b(?:not?|than|at|or|if|when|unless|about|base|mod|where|it|there|guess|wrong)\b|[不或]", re.I
+)
+_ROWS = re.compile(r"\\begin\{(aligned|align\*?|gathered|cases|array)\}(?:\{\w+\})?(.*)\\end\{\1\}")
+# The left side of `f'(2) = 7` or `P(X = 2) = 1/2` only says what the value is.
+_QUANTITY = re.compile(
+    r"[a-zA-Z](?:'+|\^\{-1\})(?: ?\([^()]*\))?|(?:[PE]|Var|\\Pr|\\mathbb\{[PE]\}) ?[(\[][^()]*[)\]]"
+    r"|\\(?:lim|int|det|overline)(?![a-z]).*|m ?\\angle ?[A-Z]+"
 )
 MOST_SIGNS = 4
 
@@ -70,6 +76,10 @@ Value = Scalar | Group | Named | Relation | Region
 def read(text: str) -> Value:
     """The value of tidy text. Raises NotUnderstood."""
     text = re.sub(r"^(?:only|(?:for )?all(?: real)?) (?=[a-zA-Z]\b)| only$", "", text, flags=re.I)
+    if found := _ROWS.fullmatch(text):
+        rows = [re.sub("& ?=|= ?&", "=", row) for row in found[2].split("\\\\") if row.strip()]
+        if all(row.count("=") == 1 and "&" not in row and row.strip()[0] != "=" for row in rows):
+            text = ",".join(rows)
     parts, separators = split(text, _LIST)
     if ";" in separators and "," in separators:  # x=1, y=2; x=3, y=4
         return Group(tuple(map(read, split(text, ";")[0])), "")
@@ -169,6 +179,8 @@ def _equation(text: str) -> Value:
     sides, signs = split(text, rf"=|\\approx{END}")
     if not sides[0]:
         sides, signs = sides[1:], signs[1:]
+    if len(sides) > 1 and _QUANTITY.fullmatch(sides[0]):
+        return Named(sides[0], _most_exact(sides[1:]))
     names = [side for side in sides[:-1] if _is_name(side)]
     if names and names[0] == sides[0]:
         value = _most_exact([side for side in sides[1:] if side not in names])
