@@ -70,8 +70,13 @@ def context_of(
 
 def _constants(problem: str, reference: str, answer: str, is_integral: bool) -> set[str]:
     """The letters of a general solution or an antiderivative that the problem does not define."""
-    is_general = is_integral or _GENERAL.search(problem) or _FREES_ITS_LETTERS.search(problem)
-    is_general = is_general or (problem and _COMBINATION.search(reference))
+    is_combination = bool(problem) and _COMBINATION.search(reference)
+    is_general = (
+        is_integral
+        or is_combination
+        or _GENERAL.search(problem)
+        or _FREES_ITS_LETTERS.search(problem)
+    )
     if not is_general and not any(map(_PLAINLY_CONSTANT.search, (reference, answer))):
         return set()
     letters = set(filter(_CONSTANT.fullmatch, variables(tidy(reference)) | variables(tidy(answer))))

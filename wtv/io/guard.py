@@ -74,17 +74,6 @@ def _require_unread(output: Path, folder: Path, option: str, is_model: bool) -> 
         )
 
 
-def output_folder(out: str | os.PathLike[str], names: Sequence[str], inputs: Sequence[Any]) -> Path:
-    """Make the folder of `--out`, unless one of the files `names` in it would replace an input."""
-    folder = Path(out)
-    if folder.exists() and not folder.is_dir():
-        raise WtvError(f"{folder} is a file. --out names a folder.")
-    for name in names:
-        require_distinct(folder / name, inputs, "--out")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def _paths(value: Any) -> Iterator[str]:
     if isinstance(value, str | os.PathLike):
         if (text := str(value)) and "\0" not in text and text.isprintable():
