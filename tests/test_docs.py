@@ -23,7 +23,7 @@ EXAMPLE = re.compile(r"^```(python|bash|console|sh)\n(.*?)^```", re.M | re.S)
 MODEL_NAME = re.compile(r"\b(?:gpt2|(?:HuggingFaceTB|Qwen|meta-llama|EleutherAI)/[\w.-]+)")
 WTV = re.compile(r"(?:.* -m )?wtv[ -](.*)", re.S)
 SETS_UP = ("scripts/", "source ", "pip ")
-MOST_WORDS = 18_000
+MOST_WORDS = 19_000
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]+))?\)")
 
 

@@ -77,6 +77,13 @@ concept (NAME): The direction to take, if the file has several.
 random_direction (SEED): As a control, take random directions of the same layer in its place.
 min_pairs: The fewest usable word pairs of a concept.
 
+unseen (INPUT): A control: similar problems that the model never saw.
+reference_model (NAME): A model that saw none of the input, at best the checkpoint that training
+    began from.
+parts (LIST): What to measure: the problem, and any of answer, solution, chat (the chat form), reply
+    (the solution's start as a reply), confidence (in its own reply) and cut.
+completion_tokens: Also let the model complete each text, for at most this many tokens.
+
 kinds (LIST): The kinds of variant to make.
 variants: The number of variants of each kind for each problem.
 template_files (FILE.py): Run this Python file, and use its problem templates too.
@@ -106,6 +113,7 @@ RANGES = {
     "timeout": Range(0, 10**6, above=True),
     "top_p": Range(0, 1, above=True),
     "variants": Range(1, 1000),
+    "completion_tokens": Range(0),
     "min_pairs": Range(2),
     "sample": Range(10),
 }

@@ -3,17 +3,20 @@
 import click
 
 from wtv.cli import printers
-from wtv.cli.audit import audit
 from wtv.cli.build import build
 from wtv.cli.concepts import steer
 from wtv.cli.diff import diff
 from wtv.cli.extract import extract
-from wtv.cli.memorization import memorization
 from wtv.cli.overlap import overlap
 from wtv.cli.study import study
 
 QUESTIONS = {
-    "Has the benchmark leaked": [audit, overlap, diff, memorization],
+    "Has the benchmark leaked": [
+        build("audit", saved="The scores so far"),
+        overlap,
+        diff,
+        build("memorization", printers.memorization, saved="The scores so far"),
+    ],
     "Does the model recall, or work it out": [
         study,
         build("perturb", printers.perturb),

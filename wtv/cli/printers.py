@@ -11,6 +11,10 @@ from wtv.cli.common import emit, same_command, show
 
 Keywords = Mapping[str, Any]
 SHOWN_CHARACTERS = 100  # of a typical problem
+SHOWN_SCORES = (
+    *("id", "exposure", "false_positive_rate", "q_value", "text_exposure", "answer_exposure"),
+    *("completion", "problem"),
+)
 
 
 def accuracy(frame: "wtv.AccuracyFrame", as_json: bool, keywords: Keywords) -> None:
@@ -50,6 +54,14 @@ def map(result: "wtv.MapResult", as_json: bool, keywords: Keywords) -> None:
     if (keywords["plot"] or keywords["out"]) and not as_json:
         result = replace(result, table=result.quality)
     show(result, as_json)
+
+
+def memorization(scores: Any, as_json: bool, keywords: Keywords) -> None:
+    """Prints the ten highest, or with --json every row."""
+    if not as_json:
+        scores = scores.nlargest(10, "exposure").filter(SHOWN_SCORES)
+        scores["problem"] = scores["problem"].str.slice(0, 50)
+    emit(scores, as_json)
 
 
 def nothing(result: None, as_json: bool, keywords: Keywords) -> None:

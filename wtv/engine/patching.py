@@ -69,7 +69,7 @@ def run_experiments(model: Model, experiments: Sequence[Experiment]) -> Iterator
         first_rows = np.cumsum([0, *(len(experiment.sequences) for experiment in everything)])
         skips = _may_skip_blocks(model, scheduler, everything[0])
         for experiment, first_row in zip(experiments, first_rows[1:].tolist(), strict=False):
-            states = _Run(model, experiment, first_row, skips).last_states(scheduler)
+            states = _ExperimentJobs(model, experiment, first_row, skips).last_states(scheduler)
             logits = head.logits(states)[:, list(experiment.rivals)].double().cpu().numpy()
             if not np.isfinite(logits).all():
                 raise not_finite()
@@ -78,7 +78,7 @@ def run_experiments(model: Model, experiments: Sequence[Experiment]) -> Iterator
             yield Margins(margins[0], margins[1:first_patched], margins[first_patched:])
 
 
-class _Run:
+class _ExperimentJobs:
     """The two jobs of one experiment, whose sequences are the rows from `first_row` on.
 
     Up to its patch, a row is the unpatched run. With `skips`, it takes that run's states there.
@@ -158,11 +158,11 @@ def _may_skip_blocks(model: Model, scheduler: Scheduler, probe: Experiment) -> b
     """Whether rows can begin at their patch. It raises if the model cannot be patched at all."""
     if scheduler.path.name == "packed":
         with suppress(Exception):  # its blocks may hand on more than their states
-            finals = _Run(model, probe, 0, skips=True).last_states(scheduler)
+            finals = _ExperimentJobs(model, probe, 0, skips=True).last_states(scheduler)
             _require_restored(model, finals)
             if finals.isfinite().all():
                 return True
-    _require_restored(model, _Run(model, probe, 0, skips=False).last_states(scheduler))
+    _require_restored(model, _ExperimentJobs(model, probe, 0, skips=False).last_states(scheduler))
     return False
 
 

@@ -14,7 +14,10 @@ CACHED_WEIGHTS = 1 << 16  # so many entries, and the ranks made from them, stay 
 
 
 def ranks(values: np.ndarray) -> np.ndarray:
-    """Ranks from 1, with equal values at their mean. Importing SciPy's takes half a second."""
+    """Ranks from 1, with equal values at their mean.
+
+    Importing scipy.stats for this would double the start-up time of `wtv map`.
+    """
     _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - (counts - 1) / 2)[codes]
 

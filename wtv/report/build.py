@@ -22,10 +22,10 @@ from wtv.messages import log
 from wtv.options import Device, Distance, MapMethod, Pool, Range, as_list
 from wtv.report.columns import published_columns, variables_and_texts, withheld_columns
 from wtv.report.explorer import Atlas
-from wtv.report.origin import Origin
 from wtv.report.page import Explorer, write_page
 from wtv.report.section import Section, Summary
 from wtv.report.sections import accuracy_section, map_section, measure_sections
+from wtv.report.subject import Subject
 from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
 
@@ -96,23 +96,23 @@ def write_report(
             seed=seed,
             backend=select_backend(device),
         )
-        origin = Origin(dump, known, options.pool, names)
-        sections = [accuracy_section(origin)] if known.graded else []
+        subject = Subject(dump, known, options.pool, names)
+        sections = [accuracy_section(subject)] if known.graded else []
         found = survey(dump, known, options)
-        sections += [*measure_sections(found, origin), *after]
-        sections.append(origin.provenance(_settings(options, labels), published))
+        sections += [*measure_sections(found, subject), *after]
+        sections.append(subject.provenance(_settings(options, labels), published))
         atlas, explorer = _atlas(found, known, published, colour), None
         if found.maps:
-            notes = dict.fromkeys(("correct", "verdict"), origin.verdict_note)
+            notes = dict.fromkeys(("correct", "verdict"), subject.verdict_note)
             explorer = Explorer(map_section(found, start), atlas.data(start, colour, notes))
         else:
             sections.insert(0, map_section(found, start))
         write_page(
             out,
-            title or origin.title,
+            title or subject.title,
             sections,
-            facts=origin.facts,
-            source=origin.source,
+            facts=subject.facts,
+            source=subject.source,
             explorer=explorer,
             before=before,
             summary=summary,

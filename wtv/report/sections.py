@@ -9,8 +9,8 @@ from wtv.analysis.cluster import Clustering
 from wtv.analysis.result import Result
 from wtv.analysis.survey import Survey
 from wtv.geometry.sampling import TooLittleData
-from wtv.report.origin import Origin
 from wtv.report.section import Section, titled
+from wtv.report.subject import Subject
 
 ACCURACY = (
     "A dot is the share of answers that are known to be right, and its line is a 95% interval. A "
@@ -69,14 +69,14 @@ METRICS = {
 Measured = Result | TooLittleData
 
 
-def accuracy_section(origin: Origin) -> Section:
-    found = measure_accuracy(origin.labels.graded, by="all")
+def accuracy_section(subject: Subject) -> Section:
+    found = measure_accuracy(subject.labels.graded, by="all")
     section = _section("Accuracy", ACCURACY, found)
     main, *others = section.findings
-    verdicts = origin.labels.table["verdict"]
+    verdicts = subject.labels.table["verdict"]
     if unanswered := verdicts.isna().sum():  # as after a stopped run, which must not look whole
         main += f" There is no graded answer for {unanswered:,} of the {len(verdicts):,} problems."
-    return replace(section, findings=[main, *others], note=origin.verdict_note)
+    return replace(section, findings=[main, *others], note=subject.verdict_note)
 
 
 def map_section(found: Survey, start: str) -> Section:
@@ -89,9 +89,9 @@ def map_section(found: Survey, start: str) -> Section:
     return Section("Map", MAP, note=note, findings=first.findings[:1], headline=False)
 
 
-def measure_sections(found: Survey, origin: Origin) -> list[Section]:
+def measure_sections(found: Survey, subject: Subject) -> list[Section]:
     """The probes come first, since they say most about what the states hold."""
-    sections = [_probe(target, probes, origin) for target, probes in found.probes.items()]
+    sections = [_probe(target, probes, subject) for target, probes in found.probes.items()]
     sections.append(_clusters(found.clusters))
     sections.append(_section("Effective dimension", DIMENSION, found.dimension))
     lesser: list[tuple[str, str, Measured]] = [("Isotropy", ISOTROPY, found.isotropy)]
@@ -118,13 +118,13 @@ def _tables(found: Result) -> list[pd.DataFrame]:
     return [titled(summary, "The numbers"), titled(found.table, "All columns, as in --json")]
 
 
-def _probe(target: str, found: Measured, origin: Origin) -> Section:
+def _probe(target: str, found: Measured, subject: Subject) -> Section:
     metric = "" if isinstance(found, TooLittleData) else found.table["metric"].iloc[0]
     reading = PROBE.format(target=target, metric=METRICS.get(metric, ""))
     section = _section(f"Probe: {target}", reading, found)
-    if target in ("correct", "verdict") and origin.verdict_note:
+    if target in ("correct", "verdict") and subject.verdict_note:
         main, *others = section.findings
-        return replace(section, findings=[f"{main} {origin.verdict_note}", *others])
+        return replace(section, findings=[f"{main} {subject.verdict_note}", *others])
     return section
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,6 @@ from wtv.io.export import write_table
 from wtv.io.files import PathLike, replacing
 from wtv.io.folder import OutputFolder
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.io.identity import stored_parts
 from wtv.jobs.audit.measuring import measure_all
 from wtv.jobs.audit.page import FACTS, SIGNS, write_audit_page
@@ -42,7 +41,15 @@ from wtv.jobs.audit.texts import Scoring
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
-from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
+from wtv.keywords import public
+from wtv.options import (
+    RETRIES,
+    Device,
+    Dtype,
+    EndpointOptions,
+    ModelOptions,
+    Range,
+)
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -58,20 +65,20 @@ SETTINGS = ("input", "unseen", "parts", "reference_model", *Scoring.__annotation
 RESERVED = (*SIGNS, *FACTS, "exposure")
 
 
-@guarded
+@public
 def audit(
     input: Source | Problems,
     *,
-    model: "ModelLike | ModelHandle",
+    model: ModelLike | ModelHandle,
     out: PathLike,
     unseen: Source | Problems | None = None,
-    reference_model: "ModelLike | ModelHandle | None" = None,
+    reference_model: ModelLike | ModelHandle | None = None,
     answers: Source | None = None,
     parts: str | Sequence[str] = "problem,answer,chat,reply,confidence,cut",
     cue: str | None = None,
     completion_tokens: int = 0,
     max_new_tokens: int | None = None,
-    max_tokens: int | None = None,
+    max_tokens: Annotated[int, Range(2)] | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
     where: Where = (),
     limit: int | None = None,
@@ -79,22 +86,30 @@ def audit(
     base_url: str | None = None,
     tokenizer: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int | None = CONCURRENCY,
+    concurrency: int | None = None,
     retries: int = RETRIES,
-    timeout: float | None = TIMEOUT,
+    timeout: float | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     gpus: int | None = None,
     tensor_parallel: int = 1,
     overwrite: bool = False,
 ) -> Audit:
-    """Decide whether the model was trained on the problems: "seen", "no evidence" or "cannot tell".
+    """Was the model trained on these problems?
 
-    The keywords are the options of `wtv audit`. The folder `out` keeps every score, so a stopped
-    run resumes.
+    The verdict is seen, no evidence or cannot tell. On any benchmark, the audit looks for
+    questions, solutions and answers that the model knows by heart. With `unseen`, it also finds
+    fainter leaks, and flags single problems. A stopped run resumes.
+
+    Args:
+        out (FOLDER): The folder that keeps every score, and report.html.
+        answers (GRADED): The model's graded answers, to show what exposure is worth.
+        max_new_tokens: The limit on a reply to a cut problem. Default: 256, or 1024 if the model
+            thinks.
+        max_tokens: Score only the first N tokens of a row.
     """
     given = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import pandas as pd
 
@@ -13,7 +14,6 @@ from wtv.errors import WtvError
 from wtv.io.export import check_table_path, write_table
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.jobs.audit.measuring import measure_all
 from wtv.jobs.audit.plan import make_plan
 from wtv.jobs.audit.scores import Models, apart_from, chosen_parts, open_models, read_unseen
@@ -22,7 +22,15 @@ from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.intervention import load_ablation
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
-from wtv.options import CONCURRENCY, RETRIES, TIMEOUT, EndpointOptions, ModelOptions
+from wtv.keywords import public
+from wtv.options import (
+    RETRIES,
+    Device,
+    Dtype,
+    EndpointOptions,
+    ModelOptions,
+    Range,
+)
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -30,20 +38,20 @@ from wtv.store.reader import Dump
 from wtv.store.whole import check_scores_fit, store_scores
 
 
-@guarded
+@public
 def memorization(
     input: Source | Problems,
     *,
-    model: "ModelLike | ModelHandle",
+    model: ModelLike | ModelHandle,
     out: PathLike,
     unseen: Source | Problems | None = None,
-    reference_model: "ModelLike | ModelHandle | None" = None,
+    reference_model: ModelLike | ModelHandle | None = None,
     dump: PathLike | None = None,
     parts: str | Sequence[str] = "problem,answer,solution",
     cue: str | None = None,
     completion_tokens: int = 0,
     max_new_tokens: int | None = None,
-    max_tokens: int | None = None,
+    max_tokens: Annotated[int, Range(2)] | None = None,
     ablate: PathLike | None = None,
     concept: str | None = None,
     random_direction: int | None = None,
@@ -54,21 +62,28 @@ def memorization(
     base_url: str | None = None,
     tokenizer: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int | None = CONCURRENCY,
+    concurrency: int | None = None,
     retries: int = RETRIES,
-    timeout: float | None = TIMEOUT,
+    timeout: float | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     gpus: int | None = None,
     tensor_parallel: int = 1,
     overwrite: bool = False,
 ) -> pd.DataFrame:
-    """Score each problem, write the table to `out` and return it. A stopped run resumes.
+    """Score how likely each problem was seen in training.
 
-    The keywords are the options of `wtv memorization`.
+    These are the scores of `wtv audit` without its verdict. A stopped run resumes.
+
+    Args:
+        out (SCORES.jsonl): The table to write.
+        dump (DUMP.h5): Also store the scores in this dump of `input`.
+        max_new_tokens: The limit on a reply to a cut problem. Default: 256, or 1024 if the model
+            thinks.
+        max_tokens: Score only the first N tokens of a row.
     """
     problems = read_problems(input, column=column, where=where, limit=limit, shuffle=shuffle)
     endpoint = EndpointOptions.from_options(base_url, api_key_env, concurrency, retries, timeout)

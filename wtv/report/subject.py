@@ -13,7 +13,7 @@ from wtv.errors import listing
 from wtv.labels.load import Labels
 from wtv.layers import describe
 from wtv.report.section import Section, titled
-from wtv.store import origin
+from wtv.store.origin import Origin
 from wtv.store.reader import Dump
 
 POOL_MEANINGS = {
@@ -25,7 +25,7 @@ POOL_MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class Subject:
     dump: Dump
     labels: Labels
     pool: str
@@ -75,8 +75,8 @@ class Origin:
 
     def _is_the_model(self, name: str) -> bool:
         """A run that does not say who answered counts only if it has the model's name."""
-        rows, states = self.labels.graded[name], origin.Origin.of_dump(self.dump)
-        runs = origin.Origin.of_rows(rows, "the answers") or [origin.Origin("the answers", name)]
+        rows, states = self.labels.graded[name], Origin.of_dump(self.dump)
+        runs = Origin.of_rows(rows, "the answers") or [Origin("the answers", name)]
         return all(run.is_same_model(replace(states, model=self.model)) for run in runs)
 
     def _whose(self, name: str) -> str:
