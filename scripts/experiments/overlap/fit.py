@@ -16,7 +16,15 @@ import numpy as np
 from rapidfuzz.distance import Indel
 from sklearn.linear_model import LogisticRegression
 
-from scripts.experiments.overlap.sets import NEW_NUMBERS, Pair, gsm_plus, paraphrases, sources
+from scripts.experiments.overlap.sets import (
+    NEW_NUMBERS,
+    Pair,
+    as_chat,
+    gsm_plus,
+    paraphrases,
+    sources,
+)
+from wtv.jobs.overlap.layouts import text_of
 from wtv.labels.matching.matcher import Matcher, Text
 from wtv.labels.matching.sentences import sentences, spelling_of
 from wtv.labels.matching.verdict import Evidence, Statement, copy_in
@@ -59,9 +67,10 @@ def examples(
         if not is_true and is_duplicate(problems[problem], rows[row]):
             continue
         if not copy_in(matcher.statements[problem], sentences(rows[row].prompt)):
-            for text in (rows[row], Text(rows[row].prompt)):
+            chat = text_of(as_chat(rows[row]))
+            for text in (chat, Text(chat.prompt)):
                 evidence = matcher.evidence(problem, text, slice(None))[1]
-                yield evidence, is_true, text is rows[row]
+                yield evidence, is_true, text is chat
 
 
 def main() -> None:

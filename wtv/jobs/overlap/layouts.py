@@ -58,26 +58,25 @@ def text_of(row: Any, fields: Collection[str] = ()) -> Text:
 
 
 def _gather(value: Any, role: int, parts: list[list[str]], turns: set[str]) -> None:
-    if isinstance(value, str) and value[:1] in "[{":
-        value = unpacked(value)
-    if isinstance(value, str):
-        is_solution = role == ANSWER and (len(value) > LONGEST_ANSWER or "####" in value)
-        if value:
-            parts[REPLY if is_solution else role].append(value)
-    elif isinstance(value, list):
-        for item in value:
-            _gather(item, role, parts, turns)
-    elif isinstance(value, dict):
+    if isinstance(value, dict):
         speaker = value.get("role") or value.get("from")
         if isinstance(speaker, str):
             own = _role(speaker) or PROMPT
-            role = OTHER if (role, own) == (OTHER, REPLY) else own
+            role = OTHER if role == OTHER and own == REPLY else own
         for name, item in value.items():
             if item is not speaker:
-                _gather(
-                    item, role if role in (OTHER, UNUSED) else _role(name) or role, parts, turns
-                )
+                _gather(item, role if role >= OTHER else _role(name) or role, parts, turns)
         if speaker and role == PROMPT and parts[PROMPT]:
             turns.add(parts[PROMPT][-1])
+    elif isinstance(value, str):
+        if value[:1] in "[{" and (inner := unpacked(value)) is not value:
+            _gather(inner, role, parts, turns)
+        elif role == ANSWER and (len(value) > LONGEST_ANSWER or "####" in value):
+            parts[REPLY].append(value)
+        elif value:
+            parts[role].append(value)
+    elif isinstance(value, list):
+        for item in value:
+            _gather(item, role, parts, turns)
     elif role == ANSWER and isinstance(value, int | float):
         parts[ANSWER].append(str(value))

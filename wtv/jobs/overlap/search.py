@@ -10,7 +10,7 @@ from wtv.jobs.overlap.files import BROKEN, TEXT, Piece, Row, rows_of
 from wtv.jobs.overlap.layouts import text_of
 from wtv.labels.matching.matcher import Match, Matcher, Text
 
-BLOCK_CHARACTERS, BLOCK_ROWS = 1_500_000, 2000  # searched at once
+BLOCK_CHARACTERS, BLOCK_ROWS = 1_000_000, 2000  # searched at once
 SHOWN_AROUND = 300  # a prompt with no more characters beside its match is shown whole
 MOST_NAMED = 5  # of a piece's damaged rows
 

@@ -25,7 +25,7 @@ SAME_WORDS = 0.58  # with this share of the words, a pair is compared whatever i
 
 _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 _MIX = np.uint64(0x9E3779B97F4A7C15)
-_LOST, _GAINED = 1.6 * np.sqrt(np.arange(65)), 2.8 * np.sqrt(np.arange(65).clip(max=4))
+_ROOTS = np.sqrt(np.arange(65))
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
@@ -83,6 +83,7 @@ class _Windows(NamedTuple):
 
     terms: sparse.csr_array  # (windows, terms)
     places: np.ndarray  # (windows, 3): the text, and the start and the end in it
+    counts: np.ndarray  # of numbers
     numbers: np.ndarray  # the set of numbers, each hashed to one of 64 bits
 
 
@@ -101,7 +102,8 @@ class TermIndex:
             " ".join(_spellings(t)[0] for t in own.words + own.numbers) for own in statements
         ]
         answers = list(map(" ".join, numbers))
-        self._bars = np.array([7.3 if each.has_formula else 6.2 for each in statements])
+        rarity = np.sqrt([min(weights.total(set(each.numbers)), 20) for each in statements])
+        self._own_promise = 1.4 * rarity - [5 if each.has_formula else 3.5 for each in statements]
         terms = sorted(set[str]().union(*(each.terms for each in statements), *numbers))
         ids = {term: at for at, term in enumerate(terms)}
         spelt = [(word, ids[number]) for word, number in NUMBER_WORDS.items() if number in ids]
@@ -164,8 +166,9 @@ class TermIndex:
         counted = np.flatnonzero(is_number)
         bits = np.uint64(1) << (codes[counted] * _MIX >> np.uint64(58))
         ranges = np.searchsorted(counted, np.column_stack([first, last]))
+        counts = ranges[:, 1] - ranges[:, 0]
         sets = np.bitwise_or.reduceat(np.r_[bits, np.uint64(0)], ranges.ravel())[::2]
-        return _Windows(bags, np.c_[owners, edges], sets * (ranges[:, 0] < ranges[:, 1]))
+        return _Windows(bags, np.c_[owners, edges], counts, sets * (counts > 0))
 
     def candidates(
         self, texts: Sequence[str], endings: Sequence[str], least: float
@@ -183,11 +186,12 @@ class TermIndex:
         ours, theirs = self._own.numbers[problems], windows.numbers[rows]
         answer = self._answers[problems]
         ending = self._windows(endings).numbers[windows.places[rows, 0]]
-        is_known, is_missing = (answer > 0) & (ending > 0), answer & ~ending > 0
         lost, gained = np.bitwise_count(ours & ~theirs), np.bitwise_count(theirs & ~ours)
-        # A rough guess at the verdict's score. It passes nearly all that the verdict would.
-        promise = 12.3 * np.sqrt(words) + 9 * numbers + is_known * np.where(is_missing, -3, 2.4)
-        promise -= _LOST[lost] + _GAINED[gained] + self._bars[problems]
+        surplus = np.abs(self._own.counts[problems] - windows.counts[rows])
+        # A rough guess at the verdict, which passes nearly all that the verdict would.
+        promise = 7.4 * np.sqrt(words) + 3.4 * numbers + self._own_promise[problems]
+        promise -= 2.9 * _ROOTS[lost] + 1.2 * _ROOTS[gained.clip(max=4)]
+        promise -= _ROOTS[surplus.clip(max=6)] + 5.2 * ((ending > 0) & (answer & ~ending > 0))
         promise = np.where(words >= SAME_WORDS, np.maximum(promise, 0), promise)
         kept = (promise >= least) | ((words + numbers >= self._all[problems]) & (lost == 0))
         return np.c_[problems[kept], windows.places[rows[kept]]], promise[kept]

@@ -78,9 +78,9 @@ class Matcher:
         self.problems = problems
         parts = _without_boilerplate([sentences(problem.prompt) for problem in problems])
         self.statements = list(map(Statement, parts))
-        self._answers = [_numbers(problem.answer[:ENDING]) for problem in problems]
+        self._answers = [_statement(problem.answer) for problem in problems]
         self._weights = Weights({each.spelling: each.terms for each in self.statements}.values())
-        self._index = TermIndex(self.statements, self._answers, self._weights)
+        self._index = TermIndex(self.statements, [a.numbers for a in self._answers], self._weights)
 
     @cached_property
     def _copies(self) -> CopyIndex:
@@ -100,7 +100,10 @@ class Matcher:
         wholes = [f"{text.prompt}\n{text.rest}" for text in texts]
         copied = {(match.problem, match.text) for match in found if match.kind == "verbatim"}
         for problem, text in set(self._copies.candidates(wholes)) - copied:
-            if copy := copy_in(self.statements[problem], _sentences(wholes[text])):
+            own = self.statements[problem]
+            if own.spelling not in _spelling_of(wholes[text]):
+                continue
+            if copy := copy_in(own, _sentences(wholes[text])):
                 span = copy.start, copy.end
                 found.add(Match(problem, text, wholes[text], "verbatim", COPY_SCORE, *span))
         return sorted(match for match in found if match.kind != "none")
@@ -128,13 +131,16 @@ class Matcher:
         evidence = weigh(own, other, self._weights)
         if len(text.prompt) - (window.start or 0) - other.end > LAST_PROBLEM:
             return other, evidence
-        agrees, steps = _agrees(self._answers[problem], text), set[str]()
-        if agrees is not False and text.solution:
-            steps = set(_numbers(self.problems[problem].solution[-ENDING:]))
-            steps -= {*own.numbers, *self._answers[problem], *SMALL_NUMBERS}
-            steps = steps and steps.intersection(_numbers(text.solution[-ENDING:]))
+        answer, steps = self._answers[problem], set[str]()
+        agrees = _agrees(answer, text)
+        if agrees and text.solution:
+            steps = set(_statement(self.problems[problem].solution).numbers)
+            steps -= {*own.numbers, *answer.numbers, *SMALL_NUMBERS}
+            steps = steps and steps.intersection(_statement(text.solution[-ENDING:]).numbers)
+        telling = set(answer.numbers if agrees else ()) - own.terms
         return other, evidence._replace(
             same_answer=agrees is True,
+            rare_answer=sqrt(min(self._weights.total(telling), 8)),
             other_answer=agrees is False,
             steps=sqrt(min(self._weights.total(steps), 15)),
         )
@@ -145,22 +151,27 @@ _sentences, _spelling_of = lru_cache(4)(sentences), lru_cache(4)(spelling_of)
 
 
 @lru_cache(maxsize=4096)
-def _numbers(text: str) -> list[str]:
-    return [number for sentence in sentences(text) for number in sentence.numbers]
+def _statement(text: str) -> Statement:
+    return Statement(sentences(text[-ENDING:]))
 
 
-def _agrees(answer: list[str], text: Text) -> bool | None:
-    """Whether a text's final answer has these numbers, or None if that cannot be told."""
+def _agrees(answer: Statement, text: Text) -> bool | None:
+    """Whether a text's final answer is this one, or None if that cannot be told."""
     ending = text.solution[-ENDING:]
-    stated = text.answer[:ENDING] or boxed_answer(ending) or hashed_answer(ending)
-    numbers = _numbers(stated or ending[-200:])
-    if not answer or not numbers:
+    stated = text.answer or boxed_answer(ending) or hashed_answer(ending[-100:])
+    other = _statement(stated or ending[-200:])
+    if not answer.numbers or not other.numbers:
         return None
-    if stated:
-        return sorted(answer) == sorted(numbers)
-    if set(answer) <= set(numbers[-len(answer) - 2 :]):
-        return True
-    return None if set(answer) <= set(numbers) else False
+    if not stated:  # a solution that ends in words has its answer at its end, or near it
+        is_rare = len("".join(answer.numbers)) > 2
+        last = other.numbers[-len(answer.numbers) - 2 * is_rare :]
+        return set(answer.numbers) <= set(last) or (
+            None if set(answer.numbers) <= set(other.numbers) else False
+        )
+    if sorted(answer.numbers) != sorted(other.numbers):
+        return False
+    signs = [each.terms.intersection(("pi", "sqrt", "binom")) for each in (answer, other)]
+    return signs[0] == signs[1] or None
 
 
 def _without_boilerplate(problems: list[list[Sentence]]) -> list[list[Sentence]]:

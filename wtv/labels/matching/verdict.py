@@ -50,6 +50,7 @@ class Evidence(NamedTuple):
     other_amounts: float
     edited: float  # how alike the wordings are, if a number or an operator was replaced
     same_answer: float
+    rare_answer: float  # its numbers that are not the problem's own
     other_answer: float
     steps: float  # the intermediate results that the two solutions share
 
@@ -60,22 +61,23 @@ class Evidence(NamedTuple):
 
 
 FACTORS = Evidence(
-    words=1.05,
-    rare_words=0.4,
-    numbers=1.79,
-    moved_numbers=-1.49,
-    has_formula=-0.57,
-    operators=0.16,
-    other_operators=-0.43,
+    words=1.27,
+    rare_words=0.39,
+    numbers=1.73,
+    moved_numbers=-1.43,
+    has_formula=-0.45,
+    operators=0.29,
+    other_operators=-0.48,
     amounts=0.83,
-    other_amounts=-0.62,
-    edited=-4.64,
-    same_answer=2.11,
-    other_answer=-3.6,
-    steps=0.72,
+    other_amounts=-0.76,
+    edited=-5.03,
+    same_answer=1.4,
+    rare_answer=0.53,
+    other_answer=-3.56,
+    steps=0.66,
 )
-INTERCEPT = -3.27
-REWORDED = -0.75  # the least score
+INTERCEPT = -2.74
+REWORDED = -0.5  # the least score
 
 
 def copy_in(problem: Statement, passage: Sequence[Sentence]) -> Statement | None:
@@ -151,6 +153,7 @@ def weigh(problem: Statement, other: Statement, weights: Weights) -> Evidence:
         other_amounts=sqrt(len(problem.amounts ^ other.amounts)),
         edited=is_edited * _wording(problem, other),
         same_answer=0.0,
+        rare_answer=0.0,
         other_answer=0.0,
         steps=0.0,
     )
