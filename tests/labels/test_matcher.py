@@ -41,6 +41,9 @@ def verdicts(text):
         (0, STORY.replace("1,250", "1250").replace(" ", "  ").upper()),
         (0, f"Solve this step by step.\n\nQuestion: {STORY} Put the answer in \\boxed{{}}."),
         (0, f"{PROSE} {STORY} {PROSE}"),
+        (0, f"<p>{STORY.replace('$', '&#36;')}</p>"),
+        (0, "7) (3 points) " + STORY.replace("flour", "[flour](https://example.org/Flour_2)")),
+        (2, "<|im_start|>user\nCompute $17^{}_{}+4$<|im_end|>"),
         (
             1,
             r"12. In triangle \(A B C\), \(\angle A=30^{\circ}\) and \(\dfrac{A B}{A C}\leq"
@@ -105,6 +108,14 @@ def test_the_answer_decides_a_doubtful_pair():
     other = "Omar owns 6 red caps, and double that number in green. How many are there in all?"
     replies = ["So there are 6 + 12 = 18 caps.", r"\boxed{12}"]
     assert [m.text for m in Matcher(problem).search([Text(other, "", r) for r in replies])] == [0]
+
+
+def test_an_answer_that_is_a_letter_stands_for_its_option():
+    problem = [Text("Ida has 6 red pens and twice as many blue ones. How many has she?", "18")]
+    other = "Omar owns 6 red caps, and double that number in green. How many are there in all?"
+    texts = [Text(f"{other}\n(A) 12 (B) 18 (C) 20", letter) for letter in "ABC"]
+    found = [Matcher(problem).compare(0, text, slice(None), 0)[0] for text in texts]
+    assert found == ["none", "reworded", "none"]
 
 
 def test_an_instruction_that_the_problems_share_neither_hides_nor_makes_a_copy():

@@ -21,6 +21,11 @@ from wtv.cli.selection import where_option
     metavar="NAME",
     help="Search only this field of the training rows.  [default: all]",
 )
+@click.option(
+    "--model",
+    metavar="EMBEDDER",
+    help="Weigh doubtful rewordings by this model's embeddings too.",
+)
 @input_options
 @where_option
 @overwrite_option
@@ -34,6 +39,8 @@ def overlap(benchmark: str, training: tuple[str, ...], as_json: bool, **settings
     """
     from wtv.jobs.overlap.command import overlap as run
 
-    with resumable(f"To resume, run {same_command(settings['overwrite'])}."):
+    advice = f"To resume, run {same_command(settings['overwrite'])}."
+    has_output = any(settings[name] for name in ("out", "clean", "report"))
+    with resumable(advice if has_output else "A search resumes only if it has --out."):
         result = run(benchmark, training, **settings)
     show(result, as_json)

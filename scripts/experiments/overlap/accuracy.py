@@ -1,6 +1,7 @@
 """What `wtv overlap` finds, on the odd rows of each set. The even rows went into its fit.
 
     python -m scripts.experiments.overlap.accuracy ../shared/data [--peers PYTHON] [--hits]
+        [--model EMBEDDER]
 
 PYTHON runs peers.py. --hits prints the hits of the unplanted searches that
 scripts/experiments/data/overlap_hits.json has no label for.
@@ -23,8 +24,10 @@ from wtv.labels.matching.matcher import Text
 
 LABELS = Path(__file__).parents[1] / "data/overlap_hits.json"
 UNPLANTED = [
-    ("gsm8k-test", "gsm8k-train-sample"),
+    *(("gsm8k-test", other) for other in ("gsm8k-train-sample", "openr1", "svamp.json")),
+    ("aime_1983_2024.csv", "math500"),
     *((name, "openr1") for name in ("math500", "omni-math-rule", "aime_1983_2024.csv")),
+    ("math-train-sample", "openr1"),
     *((name, "omni-math-rule") for name in ("math500", "math-train-sample", "aime_1983_2024.csv")),
     *((name, "math-train-sample") for name in ("math500", "aime_1983_2024.csv")),
 ]
@@ -38,6 +41,7 @@ RESPELLINGS = {
     r"([=+])": r" \1 ",
     r"\s+": " ",
 }
+embedder = None  # of --model
 
 
 def retyped(row: Text) -> Text:
@@ -50,7 +54,7 @@ def retyped(row: Text) -> Text:
 
 def search(problems: list[Text], training: list[Text]) -> pd.DataFrame:
     benchmark = [dict(zip(("problem", "answer", "solution"), p, strict=False)) for p in problems]
-    return wtv.overlap(benchmark, list(map(as_chat, training))).table
+    return wtv.overlap(benchmark, list(map(as_chat, training)), model=embedder).table
 
 
 def peers(python: str | None, problems: list[Text], training: list[Text]) -> dict[str, int]:
@@ -93,19 +97,21 @@ def unplanted(sources: dict[str, list[Text]], python: str | None, show: bool) ->
         for row in table[table["overlap"].isin(["verbatim", "reworded"])].itertuples():
             answers = sources[name][row.Index].answer, sources[other][row.row - 1].answer
             hits += [(f"{name} {row.Index} {other} {row.row}", row, answers)] * (row.Index % 2)
-    sample = random.Random(0).sample(hits, min(len(hits), 100))
-    print(len(hits), "hits:", Counter((row.overlap, labels.get(key)) for key, row, _ in sample))
-    for key, row, answers in sample if show else ():
+    print(len(hits), "hits:", Counter((row.overlap, labels.get(key)) for key, row, _ in hits))
+    for key, row, answers in hits if show else ():
         if key not in labels:
-            print(f"\n{key} {row.overlap} {answers}\n{row.problem[:400]!r}\n{row.match[:400]!r}")
+            print(f"\n{key} {row.overlap} {answers}\n{row.problem[:260]!r}\n{row.match[:260]!r}")
 
 
 def main() -> None:
+    global embedder
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument("--hits", action="store_true")
+    parser.add_argument("--model", metavar="EMBEDDER")
     options = parser.parse_args()
+    embedder = options.model and wtv.load_model(options.model)
     data, python = options.data, options.peers
     sources, haystack = sets.sources(data), sets.everything(data)
     names = ("gsm8k-test", "math500", "omni-math-rule", "mgsm_zh.tsv")

@@ -1,15 +1,17 @@
 """The matcher's common terms and the factors of its score, from the even rows of each set.
 
-    python -m scripts.experiments.overlap.fit ../shared/data
+    python -m scripts.experiments.overlap.fit ../shared/data [EMBEDDER...]
 
 It writes wtv/labels/data/common_terms.txt, and prints the factors for wtv/labels/matching/
-verdict.py. The odd rows are left to scripts/experiments/overlap/accuracy.py.
+verdict.py. With an embedder, it prints those for wtv/jobs/overlap/embeddings.py too. The odd rows
+are left to scripts/experiments/overlap/accuracy.py.
 """
 
 import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +26,14 @@ from scripts.experiments.overlap.sets import (
     paraphrases,
     sources,
 )
+from wtv.engine.model.source import open_model
+from wtv.jobs.overlap.embeddings import CEILING, DOUBTFUL, SURE, rescored, similarities
 from wtv.jobs.overlap.layouts import text_of
 from wtv.labels.matching.matcher import Matcher, Text
 from wtv.labels.matching.sentences import sentences, spelling_of
 from wtv.labels.matching.verdict import Evidence, Statement, copy_in
 from wtv.labels.matching.weights import COMMON_TERMS
+from wtv.options import ModelOptions
 
 LENIENT = -1.0  # of the index, so that the fit also sees pairs that a search would pass over
 
@@ -55,8 +60,8 @@ def is_duplicate(one: Text, other: Text) -> bool:
 
 def examples(
     pairs: list[Pair], others: list[Text], haystack: list[Text]
-) -> Iterator[tuple[Evidence, bool, bool]]:
-    """Each candidate's evidence, whether it is the rewording, and whether it had its answer."""
+) -> Iterator[tuple[Evidence, bool, bool, tuple[str, str]]]:
+    """Each candidate's evidence, if it is the rewording, if it had its answer, and its texts."""
     problems = list({row.prompt: row for row in [*(p.original for p in pairs), *others]}.values())
     matcher, rows = Matcher(problems), [pair.changed for pair in pairs] + haystack
     found, promises = matcher.candidates(rows, LENIENT)
@@ -69,8 +74,9 @@ def examples(
         if not copy_in(matcher.statements[problem], sentences(rows[row].prompt)):
             chat = text_of(as_chat(rows[row]))
             for text in (chat, Text(chat.prompt)):
-                evidence = matcher.evidence(problem, text, slice(None))[1]
-                yield evidence, is_true, text is chat
+                other, evidence = matcher.evidence(problem, text, slice(None))
+                pair = problems[problem].prompt, text.prompt[other.start : other.end]
+                yield evidence, is_true, text is chat, pair
 
 
 def main() -> None:
@@ -91,7 +97,8 @@ def main() -> None:
         for name, (pairs, others, more) in groups.items()
         for example in examples(pairs[::2], others, more + haystack)
     ]
-    evidence, is_true, has_answer, group = map(np.array, zip(*rows, strict=True))
+    *columns, texts, group = zip(*rows, strict=True)
+    evidence, is_true, has_answer, group = map(np.array, (*columns, group))
     # Real searches of competition problems meet few rewordings among their many lookalikes.
     weights = np.where(is_true & (group == "MATH"), 0.5, 1) * np.where(
         is_true & ~has_answer, 0.5, 1
@@ -99,16 +106,30 @@ def main() -> None:
     model = LogisticRegression(C=3, solver="newton-cholesky").fit(evidence, is_true, weights)
     print(Evidence(*model.coef_[0].round(2).tolist()), f"INTERCEPT = {model.intercept_[0]:.2f}")
     scores = model.decision_function(evidence)
-    for least in (0.5, 0, -0.5, -1):
-        for answered in (True, False):
-            passes = (scores >= least)[has_answer == answered]
-            true, names = is_true[has_answer == answered], group[has_answer == answered]
+
+    def print_rates(scores: np.ndarray) -> None:
+        for answered, least in product((True, False), (0.5, 0.25, 0, -0.25, -0.5)):
+            passes, own = scores >= least, has_answer == answered
             found = [
-                f"{name} {passes[true & (names == name)].mean():.0%}"
+                f"{name} {passes[own & is_true & (group == name)].mean():.0%}"
                 for name in groups
                 if groups[name][0]
             ]
-            print(f"From {least}, answers {answered}:", *found, f"others {passes[~true].sum()}")
+            others = passes[own & ~is_true].sum()
+            print(f"From {least}, answers {answered}:", *found, f"others {others}")
+
+    print_rates(scores)
+    at = np.flatnonzero((scores >= DOUBTFUL) & (scores < SURE))
+    for name in sys.argv[2:]:
+        source = open_model(name, ModelOptions(), head=False)
+        similarity = np.array([s for _, s in similarities(source, [texts[n] for n in at])])
+        signs = np.c_[scores[at], similarity.clip(0, CEILING)]
+        model = LogisticRegression(C=30).fit(signs, is_true[at], weights[at])
+        (own, factor), (intercept,) = model.coef_[0], model.intercept_
+        print(f"{name}: FACTOR = {factor / own:.1f}, NEUTRAL = {-intercept / factor:.2f}")
+        changed = scores.copy()
+        changed[at] = list(map(rescored, scores[at], similarity))
+        print_rates(changed)
 
 
 if __name__ == "__main__":

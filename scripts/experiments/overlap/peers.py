@@ -4,15 +4,14 @@
 
 The environment needs `decontaminate` (decon, for Python 3.12), `datatrove` with spaCy, and
 `lm-eval`. The benchmark's rows have `question` and `answer`. FOLDER holds JSONL files whose rows
-have `messages`, or for decon `text`. It prints the seconds and the flagged rows as JSON.
+have `messages`, or for decon `text`. It prints the core-seconds and the flagged rows as JSON.
 """
 
 import contextlib
 import json
+import os
 import sys
 import tempfile
-import time
-from multiprocessing import Pool
 from pathlib import Path
 
 N = 13
@@ -41,7 +40,7 @@ def datatrove(questions):
     return lambda text: own.filter(Document(text, "")) is not True
 
 
-def tuned(questions):
+def plain(questions):
     """The same filter as lm-eval's, written for speed: bytes, tuples and no loop in Python."""
     import string
 
@@ -85,10 +84,9 @@ if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
         if tool != "decon":
             is_flagged = globals()[tool]([row["question"] for row in problems])
-        start = time.perf_counter()
+        start = sum(os.times()[:4])
         if tool == "decon":
             flagged = decon(problems, folder)
         else:
-            with Pool() as pool:
-                flagged = sum(pool.map(flagged_in, sorted(folder.glob("*.jsonl")), 1), [])
-    print("\n" + json.dumps({"seconds": time.perf_counter() - start, "flagged": flagged}))
+            flagged = [row for path in sorted(folder.glob("*.jsonl")) for row in flagged_in(path)]
+    print("\n" + json.dumps({"seconds": sum(os.times()[:4]) - start, "flagged": flagged}))

@@ -7,6 +7,7 @@ import json
 import lzma
 import subprocess
 import sys
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -16,8 +17,11 @@ import pytest
 from planted import records, words, write_jsonl
 
 import wtv
+from wtv.engine.model.source import open_model
 from wtv.jobs.overlap import command, files
+from wtv.jobs.overlap.embeddings import UNRELATED, similarities
 from wtv.jobs.overlap.layouts import text_of
+from wtv.options import ModelOptions
 
 BAKERY = (
     "A bakery packs 1,250 muffins into cartons of 25 and sells each carton for $14.\n"
@@ -98,6 +102,7 @@ def test_verls_answer_and_the_fields_that_the_user_names():
         "reward_model": {"ground_truth": 7},
     }
     assert text_of(row)[:2] == (FERRY, "7")
+    assert text_of({"source": FERRY, "target": "It is 432."})[:3] == (FERRY, "", "It is 432.")
     rows = [{"question": FERRY, "original_question": BAKERY}]
     assert list(found(wtv.overlap(BENCHMARK, rows))) == ["f"]
     assert list(found(wtv.overlap(BENCHMARK, rows, field="original_question"))) == ["b"]
@@ -208,11 +213,11 @@ def test_a_stopped_search_resumes_and_sees_a_changed_file(tmp_path, monkeypatch)
     paths = [write_jsonl(tmp_path / f"{n}.jsonl", [chat(FERRY)]) for n in range(4)]
     searched, search = [], command.search
 
-    def stopping(problems, fields, piece):
-        searched.append(paths.index(type(tmp_path)(piece.path)))
+    def stopping(*arguments):
+        searched.append(paths.index(type(tmp_path)(arguments[-1].path)))
         if searched == [0, 1, 2]:
             raise KeyboardInterrupt
-        return search(problems, fields, piece)
+        return search(*arguments)
 
     monkeypatch.setattr(command, "search", stopping)
     with pytest.raises(KeyboardInterrupt):
@@ -231,6 +236,36 @@ def test_the_result_serves_as_labels_and_its_page_keeps_text_as_text(tmp_path):
     table = wtv.accuracy(write_jsonl(tmp_path / "g.jsonl", answers), labels=labels, by="overlap")
     accuracy = dict(zip(table["group"], table["accuracy"], strict=True))
     assert (accuracy["verbatim"], accuracy["none"]) == (1, 0)
+
+
+@pytest.mark.parametrize(("similarity", "kept"), [(0.0, 1), (0.9, 2)])
+def test_embeddings_decide_the_doubtful_pairs_alone(similarity, kept, llama, tmp_path, monkeypatch):
+    doubtful = "Each of 9 buses takes 48 pupils to school daily. How many pupils ride?"
+    asked = []
+
+    def similarities(source, pairs):
+        asked.extend(pairs)
+        return ((pair, similarity) for pair in pairs)
+
+    monkeypatch.setattr(command, "similarities", similarities)
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [chat(doubtful, "#### 432"), chat(ORCHARD), chat("Hi")]
+    )
+    result = wtv.overlap(BENCHMARK, data, model=llama, clean=tmp_path / "clean")
+    assert asked == [(FERRY, doubtful)] and len(found(result)) == kept
+    assert len((tmp_path / "clean/a.jsonl").read_text().splitlines()) == 3 - kept
+
+
+def test_a_similarity_is_the_cosine_of_mean_states_above_that_of_unrelated_problems(llama, out):
+    model = wtv.load_model(llama)
+    wtv.extract([FERRY, ORCHARD, *UNRELATED], model=model, out=out, pool="mean", prompt="raw")
+    with wtv.open(out) as dump:
+        states = dump.states(dump.layers[-1], pool="mean")
+    ferry, orchard, *others = states / np.linalg.norm(states, axis=1, keepdims=True)
+    usual = np.mean([one @ other for one, other in combinations(others, 2)])
+    wanted = (ferry @ orchard - usual) / (1 - usual)
+    got = similarities(open_model(model, ModelOptions()), [(FERRY, FERRY), (FERRY, ORCHARD)])
+    assert [value for _, value in got] == pytest.approx([1, wanted], abs=1e-4)
 
 
 @pytest.mark.slow

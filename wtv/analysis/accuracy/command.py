@@ -300,7 +300,7 @@ def _join_labels(
     few = [name for name, values in added.items() if 1 < len(values) <= MOST_GROUPS]
     few = [name for name in few if role_of(name) not in (*TEXT_ROLES, "id")]
     if "overlap" in added:  # these say where each match is
-        few = [name for name in few if name not in ("source", "row", "match", "matches")]
+        few = [n for n in few if n not in ("source", "row", "match", "log_odds", "matches")]
     return sorted(name for name in few if not number_groups(rows, name)), notes
 
 

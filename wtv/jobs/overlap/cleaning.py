@@ -1,8 +1,6 @@
 """--clean: a training file again, without some of its rows."""
 
-import os
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,12 +17,6 @@ class Cleaning(NamedTuple):
     whole: Piece
     target: str
     dropped: tuple[int, ...]  # rows, from 1
-
-
-def clean_names(files: Sequence[Path]) -> list[str]:
-    """Each file's path below the folder that all of them share."""
-    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in files])
-    return [os.path.relpath(path, root) for path in files]
 
 
 def write_clean(job: Cleaning) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 
+from wtv.engine.model.source import ModelLike, ModelSource, open_model
 from wtv.errors import WtvError, listing
 from wtv.io.export import check_table_path, plain, write_table
 from wtv.io.files import PathLike, check_writable
@@ -18,15 +20,17 @@ from wtv.io.folder import OutputFolder
 from wtv.io.formats import Source
 from wtv.io.guard import guarded, require_distinct
 from wtv.io.identity import Identity, digest
-from wtv.jobs.overlap.cleaning import Cleaning, clean_names, write_clean
-from wtv.jobs.overlap.files import PIECE_BYTES, Piece, pieces_of, training_files
+from wtv.jobs.handle.local import LocalHandle
+from wtv.jobs.overlap.cleaning import Cleaning, write_clean
+from wtv.jobs.overlap.embeddings import similarities
+from wtv.jobs.overlap.files import PIECE_BYTES, Piece, pieces_of, short_names, training_files
 from wtv.jobs.overlap.result import Overlap, overlap_of, write_overlap_page
-from wtv.jobs.overlap.search import Found, search, summed
+from wtv.jobs.overlap.search import Found, search, settle, summed
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import on_cores, run_job
 from wtv.labels.matching.matcher import texts_of
 from wtv.labels.matching.verdict import FACTORS
-from wtv.options import as_list
+from wtv.options import ModelOptions, as_list
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -43,6 +47,7 @@ def overlap(
     clean: PathLike | None = None,
     report: PathLike | None = None,
     field: str | Sequence[str] = (),
+    model: "ModelLike | None" = None,
     column: Sequence[str] = (),
     where: Where = (),
     limit: int | None = None,
@@ -54,13 +59,16 @@ def overlap(
     """
     problems = read_problems(benchmark, column=column, where=where, limit=limit)
     fields = tuple(as_list(field))
-    return run_job(partial(_overlap, problems, training, fields, out, clean, report, overwrite))
+    embedder = open_model(model, ModelOptions(), head=False) if model else None
+    job = partial(_overlap, problems, training, fields, embedder, out, clean, report, overwrite)
+    return run_job(job, [LocalHandle(embedder)] if embedder else [])
 
 
 def _overlap(
     problems: Problems,
     training: Source | Sequence[PathLike],
     fields: tuple[str, ...],
+    embedder: ModelSource | None,
     out: PathLike | None,
     clean: PathLike | None,
     report: PathLike | None,
@@ -68,7 +76,9 @@ def _overlap(
 ) -> Overlap:
     texts = texts_of(problems)
     distinct = {text: n for n, text in enumerate(dict.fromkeys(texts))}
-    identity = Identity(settings={"input": digest(texts), "fields": fields, "factors": FACTORS})
+    settings = {"input": digest(texts), "fields": fields, "factors": FACTORS}
+    # With a model, this also refuses a wrong name before the search.
+    identity = replace(embedder.identity if embedder else Identity(), settings=settings)
     outputs = [Path(path) for path in (out, report, clean and Path(clean, ".search")) if path]
     with _as_files(training, clean) as (files, names):
         if out:
@@ -77,15 +87,21 @@ def _overlap(
             check_writable(report, overwrite)
         for output in outputs:
             require_distinct(output, files, "--out or --report")
-        folder = OutputFolder(clean, clean_names(files), files) if clean else None
+        folder = OutputFolder(clean, short_names(files), files) if clean else None
         for name in folder.names if folder and not Path(f"{outputs[0]}.partial").exists() else ():
             check_writable(Path(clean or "", name), overwrite)
         pieces = [piece for path in files for piece in pieces_of(path)]
         # Starting the processes takes as long as a search of one piece.
         cores = -1 if sum(path.stat().st_size for path in files) > PIECE_BYTES else 1
-        work = partial(on_cores, partial(search, tuple(distinct), fields), cores=cores)
+        work = partial(
+            on_cores, partial(search, tuple(distinct), fields, bool(embedder)), cores=cores
+        )
         with ResumableMap.until_written(outputs, overwrite) as stored:
             results = stored.map(work, pieces, identity, "pieces", lambda own: not own["broken"])
+            if embedder:
+                pairs = (tuple(pair) for own in results.values() for pair, *_ in own["doubtful"])
+                similarity = stored.map(partial(similarities, embedder), pairs, identity, "pairs")
+                results = {piece: settle(own, similarity) for piece, own in results.items()}
             found = summed(results)
             _require_text(found, fields)
             result = overlap_of(problems, [distinct[text] for text in texts], found, names)
@@ -94,10 +110,8 @@ def _overlap(
                     jobs = _cleanings(folder, pieces, found)
                     stored.map(partial(on_cores, write_clean, cores=cores), jobs, identity, "files")
             if report:
-                hits = (found.best.get(distinct[text]) for text in texts)
-                distances = [hit.distance if hit else 0 for hit in hits]
                 title = problems.name or "The benchmark", listing((Path(n).name for n in names), 2)
-                write_overlap_page(result, distances, report, *title)
+                write_overlap_page(result, report, *title)
             if out:
                 write_table(result.table, out, overwrite)
     return result

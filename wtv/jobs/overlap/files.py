@@ -88,6 +88,12 @@ def training_files(sources: Sequence[PathLike]) -> list[Path]:
     return list({os.path.abspath(path): path for path in found}.values())
 
 
+def short_names(files: Sequence[PathLike]) -> list[str]:
+    """Each file's path below the folder that all of them share."""
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in files] or ["."])
+    return [os.path.relpath(path, root) for path in files]
+
+
 def _suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower()
 

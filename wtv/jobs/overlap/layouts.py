@@ -46,8 +46,10 @@ def text_of(row: Any, fields: Collection[str] = ()) -> Text:
     _gather(row, UNKNOWN, parts, turns)
     unknown, prompts, replies, answers, others, unused = parts
     if sum(map(len, prompts)) < SHORTEST_PROMPT:
-        has_prompt = prompts or any(" " in text for text in unknown)
-        prompts, unknown = prompts + unknown + ([] if has_prompt else replies + others), []
+        if not prompts and not any(" " in text for text in unknown):  # as in `source` and `target`
+            prompts = [text for text in unused if len(text) >= SHORTEST_PROMPT and " " in text]
+            prompts = prompts or replies + others
+        prompts, unknown = prompts + unknown, []
     prompt = "\n".join(dict.fromkeys(prompts or unused))
     if not replies and len(halves := _REPLY.split(prompt, 2)) == 2 and len(halves[0]) < 3000:
         prompt, replies = halves[0], [prompt[len(halves[0]) :]]

@@ -8,7 +8,8 @@ import pandas as pd
 from wtv.analysis.result import Result
 from wtv.errors import listing
 from wtv.io.files import PathLike
-from wtv.jobs.overlap.search import Found
+from wtv.jobs.overlap.files import short_names
+from wtv.jobs.overlap.search import Found, Hit
 from wtv.labels.matching.verdict import KINDS
 from wtv.problems.table import Problems
 
@@ -21,8 +22,9 @@ MEANINGS = {
     "other numbers": "These keep a problem's wording, but have other numbers or another answer.",
 }
 LIMITS = (
-    "The search misses translations, and rewordings that change both the words and the numbers. It "
-    "finds fewer rewordings where the problems or the rows have no answers."
+    "The search misses most translations, and rewordings that change both words and numbers. "
+    "It finds fewer rewordings where the problems or the rows have no answers. In a large set, "
+    "some lookalikes pass as reworded, so read those with the lowest log_odds."
 )
 NEXT_STEP = "To score a model without these problems, give --out to wtv accuracy as --labels."
 
@@ -51,6 +53,7 @@ def overlap_of(
             "source": pd.Series([hit and sources[hit.file] for hit in hits], dtype=object),
             "row": pd.array([hit and hit.row for hit in hits], "Int64"),
             "match": pd.Series([hit and hit.text for hit in hits], dtype=object),
+            "log_odds": pd.array([_log_odds(hit) for hit in hits], "Float64"),
             "matches": [found.counts[number] for number in numbers],
         }
     )
@@ -76,17 +79,21 @@ def overlap_of(
     return Overlap(table, [*findings, LIMITS])
 
 
-def write_overlap_page(
-    result: Overlap, distances: Sequence[float], path: PathLike, name: str, training: str
-) -> None:
+def _log_odds(hit: Hit | None) -> float | None:
+    return round(-hit.distance, 2) if hit and KINDS[hit.kind] == "reworded" else None
+
+
+def write_overlap_page(result: Overlap, path: PathLike, name: str, training: str) -> None:
     from wtv.report.page import write_page  # it imports matplotlib, which takes a second
     from wtv.report.section import Section, Summary
 
-    table = result.table.iloc[pd.Series(distances).argsort(kind="stable")]
+    table = result.table.sort_values("log_odds", ascending=False, kind="stable")
+    paths = table["source"].dropna().unique().tolist()
+    table["source"] = table["source"].map(dict(zip(paths, short_names(paths), strict=True)))
     sections = []
     for kind, meaning in MEANINGS.items():
         if len(own := table[table["overlap"] == kind]):
-            columns = own[["id", "problem", "match", "source", "row", "matches"]]
+            columns = own.drop(columns="overlap").dropna(axis=1, how="all")
             note = f"These are {MOST_PAIRS:,} of {len(own):,}." * (len(own) > MOST_PAIRS)
             reading = f"{meaning} What differs between a problem and its match is marked."
             title = f"{kind.capitalize()} ({len(own):,})"

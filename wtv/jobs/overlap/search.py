@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from wtv.jobs.overlap.embeddings import DOUBTFUL, SURE, rescored
 from wtv.jobs.overlap.files import BROKEN, TEXT, Piece, Row, rows_of
 from wtv.jobs.overlap.layouts import text_of
 from wtv.labels.matching.matcher import Match, Matcher, Text
+from wtv.labels.matching.verdict import REWORDED
 
 BLOCK_CHARACTERS, BLOCK_ROWS = 1_000_000, 2000  # searched at once
 SHOWN_AROUND = 300  # a prompt with no more characters beside its match is shown whole
@@ -27,25 +29,47 @@ class Hit(NamedTuple):
     text: str
 
 
-def search(problems: tuple[Text, ...], fields: tuple[str, ...], piece: Piece) -> dict[str, Any]:
-    """What the piece holds, as JSON. Rows count from the piece's start."""
+def search(
+    problems: tuple[Text, ...], fields: tuple[str, ...], has_model: bool, piece: Piece
+) -> dict[str, Any]:
+    """What the piece holds, as JSON. Rows count from the piece's start.
+
+    With a model to ask, the doubtful rewordings are set aside for `settle`.
+    """
     found: dict[str, Any] = {"rows": 0, "searched": 0, "damaged": 0, "named": [], "broken": None}
     best: dict[int, Hit] = {}
-    counts, matched = Counter[int](), set[int]()
+    counts, matched, doubtful = Counter[int](), set[int](), []
+    matcher = _matcher(problems)
     rows = _sound(rows_of(piece), found)
     is_text = piece.format in TEXT
     texts = _documents(rows) if is_text else ((r.number, text_of(r.value, fields)) for r in rows)
     for numbers, block in _blocks(texts):
         found["searched"] += sum(1 for text in block if text.prompt)
         pairs = set()
-        for match in _matcher(problems).search(block):
+        matches = matcher.search(block, DOUBTFUL if has_model else REWORDED)
+        for match in sorted(matches, key=lambda match: match.rank):
             own = _lines(match, numbers[match.text]) if is_text else [numbers[match.text]]
             hit = Hit(*match.rank, 0, own[0], _shown(match, block[match.text], is_text))
-            best[match.problem] = min(hit, best.get(match.problem, hit))
+            is_new = (match.problem, own[0]) not in pairs
             pairs.add((match.problem, own[0]))
-            matched.update(own)
-        counts.update(problem for problem, _ in pairs)
+            if has_model and match.kind == "reworded" and match.score < SURE:
+                pair = problems[match.problem].prompt, match.within[match.start : match.end]
+                doubtful += [(pair, match.problem, hit, own)] * is_new
+            else:
+                best[match.problem] = min(hit, best.get(match.problem, hit))
+                counts[match.problem] += is_new
+                matched.update(own)
     hits = [(problem, counts[problem], hit) for problem, hit in best.items()]
+    return found | {"hits": hits, "matched": sorted(matched), "doubtful": doubtful}
+
+
+def settle(found: dict[str, Any], similarity: Mapping[tuple[str, str], float]) -> dict[str, Any]:
+    """What a piece holds, with those of its doubtful rewordings that their embeddings bear out."""
+    hits, matched = list(found["hits"]), set(found["matched"])
+    for (one, other), problem, (kind, distance, *place), rows in found["doubtful"]:
+        if (score := rescored(-distance, similarity[one, other])) >= REWORDED:
+            hits.append((problem, 1, (kind, -score, *place)))
+            matched.update(rows)
     return found | {"hits": hits, "matched": sorted(matched)}
 
 

@@ -1,5 +1,6 @@
 """Finds problems in other texts. An index proposes pairs quickly, and each pair is then judged."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -87,8 +88,11 @@ class Matcher:
         pairs = zip(self.problems, self.statements, strict=True)
         return CopyIndex([problem.prompt[each.start : each.end] for problem, each in pairs])
 
-    def search(self, texts: Sequence[Text]) -> list[Match]:
-        """Every match in the texts. Give about a million characters at a time."""
+    def search(self, texts: Sequence[Text], least: float = REWORDED) -> list[Match]:
+        """Every match in the texts. Give about a million characters at a time.
+
+        `least` is the score that a rewording needs.
+        """
         pairs, promises = self.candidates(texts)
         found = set()
         for (problem, text, start, end), promise in zip(pairs.tolist(), promises, strict=True):
@@ -96,7 +100,8 @@ class Matcher:
             reach = 2 * (own.end - own.start) + 200
             window = slice(max(start - reach, 0), end + reach)
             if promise >= 0 or own.spelling in _spelling_of(prompt[window]):
-                found.add(Match(problem, text, prompt, *self.compare(problem, texts[text], window)))
+                verdict = self.compare(problem, texts[text], window, least)
+                found.add(Match(problem, text, prompt, *verdict))
         wholes = [f"{text.prompt}\n{text.rest}" for text in texts]
         copied = {(match.problem, match.text) for match in found if match.kind == "verbatim"}
         for problem, text in set(self._copies.candidates(wholes)) - copied:
@@ -114,7 +119,7 @@ class Matcher:
         return self._index.candidates([text.prompt for text in texts], endings, least)
 
     def compare(
-        self, problem: int, text: Text, window: slice, least: float = REWORDED
+        self, problem: int, text: Text, window: slice, least: float
     ) -> tuple[Kind, float, int, int]:
         """What a window of the text's prompt holds of the problem, the score, and where it lies."""
         own, start = self.statements[problem], window.start or 0
@@ -159,19 +164,27 @@ def _agrees(answer: Statement, text: Text) -> bool | None:
     """Whether a text's final answer is this one, or None if that cannot be told."""
     ending = text.solution[-ENDING:]
     stated = text.answer or boxed_answer(ending) or hashed_answer(ending[-100:])
-    other = _statement(stated or ending[-200:])
+    other = _statement(_option(stated, text.prompt) if stated else ending[-200:])
     if not answer.numbers or not other.numbers:
         return None
     if not stated:  # a solution that ends in words has its answer at its end, or near it
         is_rare = len("".join(answer.numbers)) > 2
         last = other.numbers[-len(answer.numbers) - 2 * is_rare :]
-        return set(answer.numbers) <= set(last) or (
+        return f" {' '.join(answer.numbers)} " in f" {' '.join(last)} " or (
             None if set(answer.numbers) <= set(other.numbers) else False
         )
     if sorted(answer.numbers) != sorted(other.numbers):
         return False
     signs = [each.terms.intersection(("pi", "sqrt", "binom")) for each in (answer, other)]
     return signs[0] == signs[1] or None
+
+
+def _option(answer: str, prompt: str) -> str:
+    """What an answer such as `D` stands for, if the prompt lists its options."""
+    if len(answer) == 1 and answer in "ABCDE":
+        options = re.findall(rf"(?:\({answer}\)|\n{answer}[.)])(.+?)(?=\([B-F]\)|\n|$)", prompt)
+        return options[-1] if options else answer
+    return answer
 
 
 def _without_boilerplate(problems: list[list[Sentence]]) -> list[list[Sentence]]:

@@ -1,6 +1,6 @@
 """The matcher within one set of problems, and between two."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from math import log
@@ -56,21 +56,27 @@ def rewordings(texts: tuple[Text, ...], groups: tuple[int, ...]) -> list[tuple[i
 
     scores = likeliest(np.flatnonzero(is_story), LIKELY)
     reworded, needed = np.unique(list(scores)), HIGHEST
-    count = max(len(reworded), _sharing_rare_numbers(matcher.statements, groups))
+    twins = _sharing_rare_numbers(matcher.statements, groups)
+    count = max(len(reworded), 2 * len(twins))
     if count >= FEWEST_REWORDED:
         shortfall = max(REWORDED_SHARE * len(set(groups)) / count, 1)
         needed = min(LEAST + 2.7 * log(shortfall), HIGHEST)
     if needed < LIKELY:
-        scores |= likeliest(np.setdiff1d(np.flatnonzero(is_story), reworded), needed)
+        scores |= dict.fromkeys((pair for pair in twins if is_story[list(pair)].all()), needed)
+        scores |= likeliest(np.setdiff1d(np.flatnonzero(is_story), list(scores)), needed)
     return [pair for pair, score in scores.items() if score >= needed]
 
 
-def _sharing_rare_numbers(statements: Sequence[Statement], groups: Sequence[int]) -> int:
-    """How many texts have just the numbers of one other, among them one that no third has."""
-    sets = {(frozenset(each.numbers), at) for each, at in zip(statements, groups, strict=True)}
-    holders = Counter(number for numbers, _ in sets for number in numbers)
-    return sum(
-        count
-        for numbers, count in Counter(numbers for numbers, _ in sets).items()
-        if count == 2 <= len(numbers) and any(holders[n] == 2 < len(n) for n in numbers)
-    )
+def _sharing_rare_numbers(
+    statements: Sequence[Statement], groups: Sequence[int]
+) -> list[tuple[int, int]]:
+    """Pairs of texts that have just the same numbers, among them one that no third text has."""
+    rows = defaultdict[frozenset[str], dict[int, int]](dict)  # one of each group
+    for row, (each, group) in enumerate(zip(statements, groups, strict=True)):
+        rows[frozenset(each.numbers)][group] = row
+    holders = Counter(number for numbers, own in rows.items() for _ in own for number in numbers)
+    return [
+        (min(own.values()), max(own.values()))
+        for numbers, own in rows.items()
+        if len(own) == 2 <= len(numbers) and any(holders[n] == 2 < len(n) for n in numbers)
+    ]

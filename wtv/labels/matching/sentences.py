@@ -1,5 +1,6 @@
 """A text as sentences, in one spelling for all the ways to type the same mathematics."""
 
+import html
 import re
 import unicodedata
 from typing import NamedTuple
@@ -44,7 +45,13 @@ _NAMES = "sqrt pi infty angle triangle in sum lfloor rfloor pm alpha beta gamma 
 _SAME |= {sign: f" {name} " for sign, name in zip("√π∞∠△∈∑⌊⌋±αβγθω", _NAMES.split(), strict=True)}
 SIGN_NAMES = {name.strip()[:STEM] for name in _SAME.values()}
 
-_SENTENCE_END = re.compile(r"(\[asy\].*?\[/asy\]|[.?:](?:\$*(?=\s)|(?=[A-Z]))|[\n。？！：])", re.S)
+# A figure, and a tag of HTML or of a chat template, is a sentence of its own.
+_SENTENCE_END = re.compile(
+    r"\[asy\].*?\[/asy\]|\[/?INST\]|<[/|｜]?[A-Za-z_▁]+[|｜]?>"
+    r"|[.?:](?:\$*(?=\s)|(?=[A-Z]))|[\n。？！：]",
+    re.S,
+)
+_ENTITY = re.compile(r"&#?\w+;")
 _RAISED = re.compile("[⁰¹²³⁴-⁹⁻ⁿ]+")
 _THOUSANDS = re.compile("(?<=[0-9])(?:[\u2009\u202f](?=[0-9]{3})|[ \xa0](?=000))")
 _FRACTION_SIGN = re.compile("[¼-¾⅐-⅞]")
@@ -53,12 +60,17 @@ _STOCK = re.compile(
     r"\s*\[asy\]|\D*(?:(?:your|the) (?:final )?answer|step.by.step)\D*$"
     r"|\W*(?:problem|example|exercise|question|task)?[\s#]*\d[\d.]*[.:]\s*$"
 )
-_LAYOUT = re.compile(r"\\(?:begin|end)\{\w+\*?\}(?:\{[lcr| ]+\})?|\\[][()!,;:\\]|\*\*|\{,\}")
+_LAYOUT = re.compile(
+    r"\\(?:begin|end)\{\w+\*?\}(?:\{[lcr| ]+\})?|\\[][()!,;:\\]|\*\*|\{,\}|\^\{\}"
+    r"|!\[\]|\(http[^)\s\0]*\)|\(\d+ points?\)"  # an image, a link's address, a problem's worth
+)
+_NUMBERING = re.compile(r"\A\s*\d+\)")
 _GROUP = r"\{(?:[^{}]|" * 5 + r"\{[^{}]*\}" + r")*\}" * 5  # braces, up to six deep
 _FRACTION = re.compile(rf"\\[dtc]?frac\s*({_GROUP}|\\[a-z]+|\w)")
 _SIGN = re.compile(r"\\[a-zA-Z]+|[" + "".join(sign for sign in _SAME if len(sign) == 1) + "]")
 _UNSPELT = re.compile(r"[^\w\0+\-*/^=<>()|!%.]+|_|\.(?!\d)|\^(?=[\s{]*circ)")
-_AMOUNT = re.compile(r"\$\d+(?![\d$]|\S{0,20}\$| [-+=*/<>])|(?<!\d)\d+%")  # not a formula's dollar
+# Dollars and percentages, but not the dollar sign that opens a formula.
+_AMOUNT = re.compile(r"\$\d+(?![\d$]|\S{0,20}\$| [-+=*/<>]| *[{^])|(?<!\d)\d+%")
 _TOKEN = re.compile(
     rf"[a-z]{{2,}}|\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d*\.?\d+|[+*/^=<>]|-(?![a-z]{{2}})|[{CJK}]"
     rf"|[^\W\d_{CJK}]{{2,}}"
@@ -79,7 +91,7 @@ def sentences(text: str) -> list[Sentence]:
     """A stock sentence has a spelling and nothing else."""
     ends = [0]
     for mark in _SENTENCE_END.finditer(text):
-        ends += mark.span() if mark[0].startswith("[") else [mark.end()]
+        ends += mark.span() if mark[0][0] in "[<" else [mark.end()]
     spans = list(zip(ends, [*ends[1:], len(text)], strict=True))
     # One pass respells all sentences. The null character keeps them apart.
     plain = _respelt("\0".join(text[start:end].replace("\0", " ") for start, end in spans))
@@ -97,10 +109,11 @@ def spelling_of(text: str) -> str:
 
 
 def _respelt(text: str) -> str:
+    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     if "000" in text or not text.isascii():
         text = _FRACTION_SIGN.sub(r" \g<0>", _THOUSANDS.sub("", text))
         text = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0> ", text))
-    text, fractions = _LAYOUT.sub("", text), 1
+    text, fractions = _LAYOUT.sub("", _NUMBERING.sub("", text)), 1
     while fractions:
         text, fractions = _FRACTION.subn(r" \1/", text)
     return _SIGN.sub(lambda sign: _SAME.get(sign[0], f" {sign[0][1:]} "), text).lower()

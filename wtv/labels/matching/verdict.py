@@ -41,6 +41,7 @@ class Evidence(NamedTuple):
 
     words: float  # the logarithm of the share of the problem's words that the passage has
     rare_words: float
+    length_gap: float  # the logarithm of the ratio of the longer text's words to the shorter's
     numbers: float
     moved_numbers: float  # those to drop or add, to get the same sequence
     has_formula: float  # formulas share their small numbers by chance more often than stories do
@@ -48,7 +49,7 @@ class Evidence(NamedTuple):
     other_operators: float
     amounts: float
     other_amounts: float
-    edited: float  # how alike the wordings are, if a number or an operator was replaced
+    edited: float  # how alike the wordings are, cubed, if a number or an operator was replaced
     same_answer: float
     rare_answer: float  # its numbers that are not the problem's own
     other_answer: float
@@ -61,23 +62,24 @@ class Evidence(NamedTuple):
 
 
 FACTORS = Evidence(
-    words=1.27,
-    rare_words=0.39,
-    numbers=1.73,
-    moved_numbers=-1.43,
-    has_formula=-0.45,
-    operators=0.29,
-    other_operators=-0.48,
-    amounts=0.83,
-    other_amounts=-0.76,
-    edited=-5.03,
-    same_answer=1.4,
-    rare_answer=0.53,
-    other_answer=-3.56,
-    steps=0.66,
+    words=0.95,
+    rare_words=0.52,
+    length_gap=-1.64,
+    numbers=1.69,
+    moved_numbers=-1.53,
+    has_formula=-0.15,
+    operators=0.22,
+    other_operators=-0.66,
+    amounts=1.33,
+    other_amounts=-0.82,
+    edited=-7.62,
+    same_answer=1.14,
+    rare_answer=0.61,
+    other_answer=-3.59,
+    steps=0.51,
 )
-INTERCEPT = -2.74
-REWORDED = -0.5  # the least score
+INTERCEPT = -2.89
+REWORDED = 0.0  # the least score
 
 
 def copy_in(problem: Statement, passage: Sequence[Sentence]) -> Statement | None:
@@ -144,6 +146,7 @@ def weigh(problem: Statement, other: Statement, weights: Weights) -> Evidence:
     return Evidence(
         words=log(0.03 + share) if words else 0.0,
         rare_words=sqrt(weights.above(ORDINARY_WEIGHT, shared)),
+        length_gap=abs(log((len(problem.words) + 5) / (len(other.words) + 5))),
         numbers=sqrt(weights.total(n for n in numbers for _ in range(min(numbers[n], 2)))),
         moved_numbers=sqrt(Indel.distance(ours, theirs)),
         has_formula=problem.has_formula or other.has_formula,
@@ -151,7 +154,7 @@ def weigh(problem: Statement, other: Statement, weights: Weights) -> Evidence:
         other_operators=sqrt(len(problem.operators) + len(other.operators) - 2 * operators),
         amounts=sqrt(len(problem.amounts & other.amounts)),
         other_amounts=sqrt(len(problem.amounts ^ other.amounts)),
-        edited=is_edited * _wording(problem, other),
+        edited=is_edited * _wording(problem, other) ** 3,
         same_answer=0.0,
         rare_answer=0.0,
         other_answer=0.0,
@@ -165,10 +168,10 @@ def _wording(problem: Statement, other: Statement) -> float:
 
 
 def kind_of(problem: Statement, other: Statement, evidence: Evidence, least: float) -> Kind:
-    """The verdict on sentences that are no copy. `least` is the score that a rewording needs."""
-    is_edited = evidence.edited >= (0.9 if evidence.same_answer else SAME_WORDING)
+    """The verdict on sentences that are no copy. `least` is the score that new words need."""
+    is_edited = evidence.edited >= (0.9 if evidence.same_answer else SAME_WORDING) ** 3
     has_support = evidence.numbers > 0 or evidence.words >= log(WITHOUT_NUMBERS)
-    if evidence.score >= least and has_support and not is_edited:
+    is_alike = evidence.rare_words**2 >= STOCK_PHRASE and _wording(problem, other) >= SAME_WORDING
+    if has_support and not is_edited and evidence.score >= (REWORDED if is_alike else least):
         return "reworded"
-    is_alike = _wording(problem, other) >= SAME_WORDING
-    return "other numbers" if is_alike and evidence.rare_words**2 >= STOCK_PHRASE else "none"
+    return "other numbers" if is_alike else "none"
