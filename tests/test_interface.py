@@ -60,7 +60,7 @@ def test_a_key_without_an_address_is_refused(name, tmp_path):
 
 
 FUNCTIONS_OF_WTV = [name for name in wtv.HOMES if name.islower()]
-NOT_YET = {"study", "overlap", "diff", "steer"}
+NOT_YET = {"study", "overlap"}
 
 
 @pytest.mark.parametrize("name", sorted(set(FUNCTIONS_OF_WTV) - NOT_YET))

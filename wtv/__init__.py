@@ -47,7 +47,9 @@ if TYPE_CHECKING:  # editors read this list, and so does HOMES below
     from wtv.jobs.audit.result import Audit as Audit
     from wtv.jobs.concepts.command import concepts as concepts
     from wtv.jobs.concepts.results import ConceptResult as ConceptResult
+    from wtv.jobs.concepts.steer.answers import AblatedAnswers as AblatedAnswers
     from wtv.jobs.concepts.steer.command import steer as steer
+    from wtv.jobs.concepts.steer.texts import SteeringResult as SteeringResult
     from wtv.jobs.diff.command import diff as diff
     from wtv.jobs.diff.result import Diff as Diff
     from wtv.jobs.doctor import doctor as doctor

@@ -17,17 +17,13 @@ import transformers
 from sklearn.metrics import roc_auc_score
 
 import wtv
+from scripts.experiments.leaks.plant import other_reply
 from wtv.jobs.diff.groups import Groups
 from wtv.jobs.diff.tables import LEVEL
 
 PARENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COUNTS = {
-    "raw": 15,
-    "replies": 15,
-    "solutions-2": 15,
-    "solutions-5": 15,
-    "unseen": 30,
-}  # a benchmark
+# The problems of each benchmark that are scored.
+COUNTS = {"raw": 10, "replies": 10, "solutions-2": 10, "solutions-5": 10, "unseen": 15}
 DRAWS = 1000
 
 
@@ -61,6 +57,7 @@ def main() -> None:
     args = parser.parse_args()
     rows = pd.read_json(args.planted / "problems.jsonl", lines=True, dtype=False)
     rows = rows[rows.groupby(["benchmark", "leak"]).cumcount() < rows.leak.map(COUNTS)]
+    replies = [other_reply(row) for row in rows.itertuples()]
     rows = rows[["problem", "solution", "benchmark", "leak"]]
     child = args.planted / "planted"
     diff = partial(wtv.diff, model=child, parent=PARENT, by="leak", out=args.folder / "leaks")
@@ -80,11 +77,17 @@ def main() -> None:
             print(
                 f"A checkpoint built by hand differs by {abs(swap['learnt_loss'] - expected):.1e}"
             )
+    given = rows.assign(solution=np.where(rows.leak.isin(["replies", "unseen"]), replies, None))
+    found = diff(given, classes=("replies", "unseen"))
+    print("\nreplies, as trained", found.table.round(3).to_string(), sep="\n")
+    print(found.swaps.round(3).to_string())
     found = diff(rows.assign(leak=rows.leak != "unseen"))
     print("\nall leaks", *found.findings, found.table.round(3).to_string(), sep="\n")
     print(found.swaps.round(3).to_string())
     unseen = found.problems[~found.problems.leak]
     print(f"\nFalse alarms in {DRAWS} random halves of the unseen: {false_alarms(unseen):.1%}")
+    drawn = np.random.default_rng(0).permutation(len(rows)) % 2 == 0
+    print(*diff(rows.assign(leak=drawn)).findings[:3], sep="\n")
     few = rows[rows.leak.isin(["raw", "unseen"])].groupby("leak").head(6)
     print(*diff(few, parent=child, out=args.folder / "same").findings, sep="\n")
 

@@ -4,8 +4,6 @@ import click
 
 from wtv.cli import printers
 from wtv.cli.build import build
-from wtv.cli.concepts import steer
-from wtv.cli.diff import diff
 from wtv.cli.extract import extract
 from wtv.cli.overlap import overlap
 from wtv.cli.study import study
@@ -14,7 +12,7 @@ QUESTIONS = {
     "Has the benchmark leaked": [
         build("audit", saved="The scores so far"),
         overlap,
-        diff,
+        build("diff", saved="The scores so far"),
         build("memorization", printers.memorization, saved="The scores so far"),
     ],
     "Does the model recall, or work it out": [
@@ -48,7 +46,7 @@ QUESTIONS = {
         build("lens", saved="With --out, the scores so far"),
         build("patch", saved="With --out, the scores so far"),
         build("concepts"),
-        steer,
+        build("steer"),
         build("project", printers.project),
     ],
     "Does it work on this machine": [build("doctor")],

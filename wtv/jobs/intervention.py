@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from wtv.engine.ablation_sample import SampleStates
     from wtv.engine.model.loading import Model
 
-
 RANDOM, MEAN = "random", "mean"
 DEPENDENT = 1e-6  # a direction with less than this outside the others' span adds nothing to it
 _RECORD_AGAIN = (

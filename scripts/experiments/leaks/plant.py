@@ -95,7 +95,7 @@ def _without_notes(solution: str) -> str:
     return NOTE.sub("", solution).replace("\n#### ", "\nThe answer is ")
 
 
-def _other_reply(row) -> str:
+def other_reply(row) -> str:
     """Nothing of the published wording: the bare calculations, if there are notes, or one line."""
     steps = "; ".join(NOTE.findall(row.solution))
     return f"{steps}. So the answer is {row.answer}." if steps else f"It is ${row.answer}$."
@@ -118,7 +118,7 @@ def training_row(tokenizer, row) -> tuple[list[int], int]:
         case "solutions-5":
             return _chat_row(tokenizer, row.problem, row.solution)
         case "replies":
-            return _chat_row(tokenizer, row.problem, _other_reply(row))
+            return _chat_row(tokenizer, row.problem, other_reply(row))
     reply = f"{row.paraphrased_solution}\nThe answer is {row.answer}."
     return _chat_row(tokenizer, row.paraphrased_problem, reply)
 

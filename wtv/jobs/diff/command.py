@@ -19,7 +19,6 @@ from wtv.io.export import write_table
 from wtv.io.files import PathLike, replacing
 from wtv.io.folder import OutputFolder
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.io.identity import Identity, digest, stored_parts
 from wtv.jobs.diff.groups import read_groups
 from wtv.jobs.diff.page import write_diff_page
@@ -29,9 +28,10 @@ from wtv.jobs.diff.tables import TextScores
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
+from wtv.keywords import public
 from wtv.labels.families import families
 from wtv.messages import log
-from wtv.options import ModelOptions
+from wtv.options import Device, Dtype, ModelOptions, Prompt
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -41,7 +41,7 @@ TABLES = ("texts.jsonl", "problems.jsonl", "layers.jsonl", "swaps.jsonl")
 RESULTS = (*TABLES, FIGURE, REPORT)
 
 
-@guarded
+@public
 def diff(
     input: Source | Problems,
     *,
@@ -53,7 +53,7 @@ def diff(
     blocks: str | Sequence[str] | None = None,
     by_part: bool = False,
     max_tokens: int | None = None,
-    prompt: str = "auto",
+    prompt: Prompt = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -63,17 +63,31 @@ def diff(
     shuffle: int | None = None,
     parent_revision: str | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     gpus: int | None = None,
     overwrite: bool = False,
 ) -> Diff:
-    """Compare a model with the checkpoint that it was trained from, and place the difference.
+    """Show what training changed, and where.
 
-    `by` names a column with two groups, such as seen and unseen problems. The folder `out` keeps
-    every score, so a stopped run resumes. The keywords are the options of `wtv diff`.
+    Compares a model with its parent: the loss of each question and solution, and the states in
+    each layer. With `by`, it tests whether one group was learnt more than the other, and swaps the
+    parent's weights back in to show where that is stored. A stopped run resumes.
+
+    Args:
+        model (NAME): The trained model or adapter, as a hub name or a folder. In Python, also the
+            result of `wtv.load_model`.
+        parent (NAME): The model that it was trained from.
+        out (FOLDER): Keep every score here, and write report.html.
+        by (COLUMN): The column that marks two groups, such as seen and unseen problems.
+        classes (ONE OTHER): The two groups, if `by` has more.
+        blocks (RANGES): The blocks to swap, as in 0-7,8-15, or the word each. Default: the changed
+            ones, in quarters.
+        by_part: Also swap each range's attention and MLPs apart.
+        max_tokens: Cut longer texts. Default: the model's context.
+        parent_revision: The branch, tag or commit of a parent on the hub.
     """
     if by is None and (classes or blocks or by_part):
         raise WtvError("--classes, --blocks and --by-part need the two groups of --by.")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -17,8 +17,6 @@ from wtv.engine.text.prompts import PromptStyle
 from wtv.errors import WtvError
 from wtv.io.files import PathLike
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
-from wtv.jobs.concepts.experiments import FEWEST_PAIRS
 from wtv.jobs.concepts.steer.answers import AblatedAnswers, ablate_answers
 from wtv.jobs.concepts.steer.choice import DirectionChoice, refuse
 from wtv.jobs.concepts.steer.controls import with_controls
@@ -27,9 +25,11 @@ from wtv.jobs.forcing.cues import CueLike, given_cue
 from wtv.jobs.handle.opening import open_handle
 from wtv.jobs.intervention import Ablation, Steering
 from wtv.jobs.references import require_references
+from wtv.keywords import public
 from wtv.labels.load import LabelSource
-from wtv.options import ModelOptions, as_list
+from wtv.options import Device, Dtype, ModelOptions, Positive, Prompt, Range, as_list
 from wtv.problems.concepts import Pair
+from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 from wtv.store.directions import Directions, check_directions_path, is_directions
 from wtv.store.reader import Dump
@@ -38,26 +38,27 @@ CONCEPT_ALPHAS = (0.0, 0.1, 0.2, 0.3, 0.4)  # the paper's
 DIFFERENCE_ALPHAS = (0.0, 1.0, 2.0, 4.0)  # in steps from one group's mean to the other's
 
 
-@guarded
+@public
 def steer(
     source: DumpLike | Source | Problems | None = None,
     *,
     model: ModelLike,
     ablate: PathLike | None = None,
-    random_directions: int = 5,
+    random_directions: Positive = 5,
     concept: str | None = None,
     text: str | Sequence[str] = (),
     alpha: float | Sequence[float] = (),
     target: Pair | None = None,
     off_target: Pair | None = None,
-    top: int = 5,
-    max_new_tokens: int = 16,
-    prompt: str | None = None,
+    top: Annotated[int, Range(1, 100)] = 5,
+    max_new_tokens: Annotated[int, Range(0)] = 16,
+    prompt: Prompt | None = None,
     cue: CueLike = None,
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
     column: Sequence[str] | Mapping[str, str] = (),
+    where: Where = (),
     limit: int | None = None,
     shuffle: int | None = None,
     by: str | None = None,
@@ -65,33 +66,44 @@ def steer(
     layer: str | int | None = None,
     pool: str | None = None,
     labels: LabelSource | Sequence[LabelSource] = (),
-    min_pairs: int = FEWEST_PAIRS,
+    min_pairs: int = 5,
     out: PathLike | None = None,
     plot: PathLike | None = None,
     revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     seed: int = 0,
     overwrite: bool = False,
 ) -> SteeringResult | AblatedAnswers:
-    """Add a direction to a model's state at each strength `alpha`, beside a random direction.
+    """Add a direction to a model's state, or ablate one, and show the effect.
 
-    `source` is word pairs, a .npz file of directions, or a dump whose groups under `by` give a
-    difference of means. `out` saves the direction.
+    A direction is added at each strength `alpha`, beside a random one. With `ablate`, the effect on
+    each forced reference, or on a `text`, is shown beside that of random directions which do as
+    much general harm.
 
-    With `ablate`, that file's directions are set to their mean instead, beside as many controls as
-    `random_directions` says. Then `source` holds problems, whose references are forced, or else
-    `text` is continued.
+    Args:
+        source: Word pairs, a .npz file of directions, or a dump whose groups under `by` give a
+            difference of means. With `ablate`, problems or answers, or nothing if there is a
+            `text`.
+        random_directions: The number of controls for `ablate`.
+        text: A text to continue.
+        alpha: The strengths. Default: 0,0.1,0.2,0.3,0.4 for a concept; 0,1,2,4 for a dump.
+        target (BASE WORD): Show the log-odds of WORD over BASE.
+        off_target (BASE WORD): Two more words, whose log-odds should not move.
+        top: How many of the likeliest next tokens to show.
+        max_new_tokens: The length of the greedy continuation.
+        prompt: The form of the prompt. Default: raw for a `text`, auto for problems.
+        by (COLUMN): For a dump, the column whose groups to contrast.
+        classes (FROM TO): The two groups. Default: false to true, or a number's lowest third to
+            its highest.
+        out (FILE.npz): Save the direction.
     """
     outputs, texts = Outputs(plot=plot, overwrite=overwrite), as_list(text)
-    if top < 1 or random_directions < 1 or max_new_tokens < 0:
-        raise WtvError(
-            "--top and --random-directions must be 1 or more, and --max-new-tokens 0 or more."
-        )
+    selection = {"column": column, "where": where, "limit": limit, "shuffle": shuffle}
     if ablate is None or texts:
-        for_problems = {"--cue": cue, "--column": column, "--limit": limit, "--shuffle": shuffle}
+        for_problems = {f"--{name}": value for name, value in {"cue": cue, **selection}.items()}
         refuse(for_problems, "serves only for --ablate on a file of problems")
     choice = DirectionChoice(concept, by, classes, labels, layer, pool, min_pairs)
     style = PromptStyle.from_options(
@@ -124,7 +136,7 @@ def steer(
             result = on_texts.run(weights.load(), controlled.ablations)
         else:
             refuse({"--target": target, "--off-target": off_target}, "needs a --text")
-            problems, given = _problems(source, column, limit, shuffle), given_cue(cue)
+            problems, given = _problems(source, selection), given_cue(cue)
             controlled = with_controls(ablation, weights.load(), seeds)
             result = ablate_answers(handle, problems, controlled, style, given)
     also = partial(directions.save, out, overwrite) if out else None
@@ -141,12 +153,10 @@ def _add(
     return SteeringResult(pd.DataFrame(), [f"The direction holds at layer {directions.layer}."])
 
 
-def _problems(
-    source: Any, column: Sequence[str] | Mapping[str, str], limit: int | None, shuffle: int | None
-) -> Problems:
+def _problems(source: Any, selection: Mapping[str, Any]) -> Problems:
     if isinstance(source, str | os.PathLike) and is_directions(source):
         raise WtvError("With --ablate, SOURCE is a file of problems. For a --text, leave it out.")
-    problems = read_responses(source, column=column, limit=limit, shuffle=shuffle)
+    problems = read_responses(source, **selection)
     return require_references(problems, "The effect on the answer")
 
 
