@@ -37,7 +37,7 @@ PROBLEMS = [
 TOO_LONG = {"problem": "Add 1 and 2. " * CONTEXT, "answer": "3"}
 
 
-def convert(folder: Path, path: Path) -> None:
+def convert(folder: Path, weights: Path, path: Path) -> None:
     """Write a Llama checkpoint with a byte-level tokenizer as GGUF."""
     config = json.loads((folder / "config.json").read_text())
     blocks, heads = config["num_hidden_layers"], config["num_attention_heads"]
@@ -65,7 +65,7 @@ def convert(folder: Path, path: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, blocks)
     head_width = config["hidden_size"] // heads
-    for name, tensor in load_file(folder / "model.safetensors").items():
+    for name, tensor in load_file(weights / "model.safetensors").items():
         values = tensor.float().numpy()
         if "q_proj" in name or "k_proj" in name:
             # llama.cpp rotates neighbours within a head, and transformers its two halves.
@@ -178,10 +178,10 @@ def check_templates(folder: Path, command: list[Any], work: Path) -> Iterator[Ch
         yield f"extraction repeats the server's text, with {name}", is_same and counted == replayed
 
 
-def converted(server: Path, work: Path) -> tuple[Path, list[Any]]:
-    """The model's folder, and the command that serves it."""
+def converted(server: Path, work: Path, tuned: Path | None = None) -> tuple[Path, list[Any]]:
+    """The model's folder, and the command that serves it, or the weights in `tuned`."""
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-    convert(folder, work / "smol.gguf")
+    convert(folder, tuned or folder, work / "smol.gguf")
     command = [server, "--model", work / "smol.gguf", "--host", "127.0.0.1", "--offline"]
     command += ["--threads", 1, "--parallel", 1, "--ctx-size", CONTEXT]
     command += ["--cache-type-k", "f32", "--cache-type-v", "f32"]

@@ -45,7 +45,7 @@ def _short(table: pd.DataFrame) -> pd.DataFrame:
     return table[fits].sample(frac=1, random_state=0)[["problem", "solution", "answer"]]
 
 
-def _last_box(solution: str) -> str:
+def last_box(solution: str) -> str:
     inside, depth = solution[solution.rfind("\\boxed{") + len("\\boxed{") :], 1
     for at, character in enumerate(inside):
         depth += {"{": 1, "}": -1}.get(character, 0)
@@ -61,7 +61,7 @@ def published(data: Path) -> dict[str, pd.DataFrame]:
     gsm8k = gsm8k[~gsm8k.problem.isin(_read(data, "gsm8k-train-paraphrases").original_problem)]
     gsm8k["answer"] = gsm8k.solution.str.split("#### ").str[-1]
     math = _read(data, "math-train-sample")
-    math["answer"] = math.solution.map(_last_box)
+    math["answer"] = math.solution.map(last_box)
     return {"gsm8k": _short(gsm8k), "math": _short(math)}
 
 
