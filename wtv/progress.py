@@ -21,13 +21,13 @@ _later_work = 0.0
 
 
 def count_tokens(count: int) -> None:
-    """Generation calls this after each step, so that progress shows before any answer has ended."""
+    """Long work calls this after each step, so that progress shows before any unit has ended."""
     global _tokens
     _tokens += count
 
 
 def counted_tokens() -> int:
-    """How many tokens this process has generated."""
+    """How many tokens this process has generated or scored."""
     return _tokens
 
 

@@ -21,7 +21,7 @@ UNSEEN_P = 0.25
 # Two samples of one benchmark, such as its splits, may differ this much with no training. Easier
 # problems have likelier solutions, and a capable model is surer of them, so those allow more.
 _QUESTION, _SOLUTION, _CONFIDENCE = 0.55, 0.6, 0.7
-_EXPECTS = "is less surprised by the {} for one of these problems"
+_EXPECTS = "is less surprised by the {}"
 SIGNALS = {
     signal.score: signal
     for signal in (
@@ -48,7 +48,7 @@ SIGNALS = {
             REPLIES,
             _CONFIDENCE,
             "is sure of its own reply",
-            "is surer of its own reply for one of these problems",
+            "is surer of its own reply",
         ),
     )
 }

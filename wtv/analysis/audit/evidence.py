@@ -205,9 +205,9 @@ class Shift(_AgainstControl):
     def sentence(self) -> str:
         value, low, high, _ = self.measured
         return (
-            f"The model {self.signal.clause} than for a problem of the control in {value:.0%} of "
-            f"comparisons (95% interval {low:.0%} to {high:.0%}). Chance gives 50%, and the test "
-            f"allows a clean model {self.allowed:.0%}."
+            f"The model {self.signal.clause} for one of these problems than for one of the control "
+            f"in {value:.0%} of comparisons (95% interval {low:.0%} to {high:.0%}). Chance gives "
+            f"50%, and the test allows a clean model {self.allowed:.0%}."
         )
 
     def least_share(self, level: float) -> float:
@@ -237,8 +237,8 @@ class Tail(_AgainstControl):
     @property
     def sentence(self) -> str:
         return (
-            f"The model {self.signal.clause} than for {1 - TOP:.0%} of the control in "
-            f"{self.measured.value:.0%} of the cases, beyond those that chance gives. The test "
+            f"For {self.measured.value:.0%} of the problems, beyond those that chance gives, the "
+            f"model {self.signal.clause} than for {1 - TOP:.0%} of the control. The test "
             f"allows a clean model {self.allowed:.0%}."
         )
 

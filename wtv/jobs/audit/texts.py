@@ -16,6 +16,7 @@ from wtv.engine.text.spelling import spell, vocabulary
 from wtv.errors import WtvError
 from wtv.jobs.handle.base import ModelHandle, TokenScores
 from wtv.problems.tokens import PROBLEM, RESPONSE, TEMPLATE, Tokens
+from wtv.progress import count_tokens
 
 PREFIX_SHARE = 0.6
 PARTS = {"": PROBLEM, "solution_": RESPONSE}  # a column's prefix, and the role of its tokens
@@ -90,7 +91,10 @@ def measure(model: ModelHandle, texts: Sequence[Texts], scoring: Scoring) -> lis
     starts = [max(1, int(np.argmax(_roles(tokens, row) == PROBLEM))) for row in rows]
     sequences = Tokens.join([*(tokens[row] for row in rows), *(f.ids for f in forced + replied)])
     first_scored = np.array(starts + [each.first for each in forced + replied])
-    scored = dict(model.score(sequences, first_scored, ranks=True, z_scores=True))
+    scored = {}
+    for sequence, scores in model.score(sequences, first_scored, ranks=True, z_scores=True):
+        scored[sequence] = scores
+        count_tokens(len(scores.log_p))
     pieces = list(spell(model.tokenizer, sequences))
 
     spelled = vocabulary(model.tokenizer, tokens)
