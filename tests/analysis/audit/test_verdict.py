@@ -105,6 +105,12 @@ def test_a_set_above_its_whole_control_is_flagged_whole():
     assert Control(np.arange(44) < 24, np.arange(44)).each_problem(scores).q_value.max() < 0.1
 
 
+def test_a_problem_like_the_control_is_not_flagged_among_seen_ones():
+    scores = pd.DataFrame({"exposure": np.r_[9.5, np.arange(99) + 30.0, np.arange(20)]})
+    q = Control(np.arange(120) < 100, np.arange(120)).each_problem(scores).q_value
+    assert q[0] > 0.1 > q[1:].max()
+
+
 def test_a_share_is_tested_and_bounded_as_scipy_does():
     share = Share(recall.CUT, 12, 40, coverage=0.5, chance=0.01)
     theirs = stats.binomtest(12, 40, 0.06, alternative="greater")

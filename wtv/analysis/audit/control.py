@@ -15,7 +15,7 @@ from wtv.analysis.audit.ranks import FEWEST, Ranks, conformal_p
 FALSE_DISCOVERIES = 0.1
 # A part counts if so many rows of each set have it. Else its absence could tell the sets apart.
 NEARLY_ALL = 0.95
-# Storey's estimate of the unseen share counts the p-values above this.
+# Storey's estimate of the unseen share counts the p-values above this, and flags none of them.
 UNSEEN_P = 0.25
 
 # Two samples of one benchmark, such as its splits, may differ this much with no training. Easier
@@ -128,7 +128,7 @@ class Control:
         own, control = self._means(((scores - high) / (high - low).replace(0, 1)).max(axis=1))
         p = conformal_p(own.to_numpy(), control.to_numpy())
         unseen = (1 + (p > UNSEEN_P).sum()) / (len(p) * (1 - UNSEEN_P))
-        q = false_discovery_control(p) * min(1, 2 * unseen)
+        q = false_discovery_control(p) * np.where(p > UNSEEN_P, 1, min(1, 2 * unseen))
         by_family = pd.DataFrame({"p_value": p, "q_value": q}, own.index)
         return by_family.loc[self.families[self.is_input]].reset_index(drop=True)
 

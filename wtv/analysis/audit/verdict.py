@@ -174,8 +174,8 @@ class Decision:
             WHICH: which,
             LIMITS: f"This rests on the assumption {assumption}. It does not show that the model "
             "needs its memory to solve the problems.",
-            NEXT: "Read the evidence for single problems in report.html. `wtv study` shows whether "
-            "the model recalls its answers, and `wtv diff` where a parent checkpoint differs.",
+            NEXT: "Read the evidence for single problems on the audit's page. `wtv study` shows "
+            "whether the model recalls its answers, and `wtv diff` where training has changed it.",
         }
 
 

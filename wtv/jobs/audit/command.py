@@ -168,8 +168,9 @@ class _Job:
             measured = measure_all(models, plan, stored, twins if scores_twins else None)
             measured = replace(measured, accuracies=right)
             found = conclude(measured, plan.reasons)
+            found = replace(found, notes=found.notes + self._about_the_cue(found))
             result = self._result(measured, found, pairs)
-            self._write(result, measured, found.notes + self._about_the_cue(result))
+            self._write(result, measured, found.notes)
         return result
 
     def _twins(self) -> Problems:
@@ -211,10 +212,11 @@ class _Job:
             screen=screen,
         )
 
-    def _about_the_cue(self, result: Audit) -> list[str]:
-        if result.control is None or "answer_loss" not in result.control:
+    def _about_the_cue(self, found: Conclusion) -> list[str]:
+        if not any(test.signal.score == "exposure" for test in found.decision.tests):
             return []
-        return [f"A question's score includes its answer, behind `{self.models.scoring.cue.text}`."]
+        cue = self.models.scoring.cue
+        return [f'A question\'s score includes its answer, as in "{cue.before}42{cue.after}".']
 
     def _write(self, result: Audit, measured: Measured, notes: list[str]) -> None:
         """No file outlives the summary that names its run."""

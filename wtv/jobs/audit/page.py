@@ -8,6 +8,7 @@ import pandas as pd
 
 from wtv.analysis.audit.conclusion import RECALL, Scored
 from wtv.analysis.audit.verdict import ANSWERS
+from wtv.analysis.wording import counted
 from wtv.io.export import plain
 from wtv.jobs.audit.result import Audit
 from wtv.report.dossiers import Dossier, Passage, Reply
@@ -49,7 +50,7 @@ def verdict_section(audit: Audit) -> Section:
     return Section(
         QUESTION,
         TESTS if len(audit.table) else "Without a test, the scores only rank the problems.",
-        titled(audit.summary(), "The tests"),
+        titled(audit.summary(), "The table of tests"),
         audit.figure() if has_figure else None,
         findings=[finding for finding in audit.findings if finding not in about_answers],
     )
@@ -59,7 +60,10 @@ def write_audit_page(
     audit: Audit, scored: Scored, notes: list[str], path: Path, facts: Mapping[str, str]
 ) -> None:
     tests = verdict_section(audit)
-    sections = [Section("The tests", tests.reading, tests.table, tests.figure, findings=notes)]
+    passed = f"{audit.table['passed'].sum()} of {counted(len(audit.table), 'test')} show a leak."
+    told = [passed, *notes]
+    sections = [Section("The tests", tests.reading, tests.table, tests.figure, findings=told)]
+    screen = {heading: text.replace("`", "") for heading, text in audit.screen.items()}
     if audit.worth:
         reading = (
             "Having seen a problem is not the same as profiting from it. Each row is a share of "
@@ -81,7 +85,7 @@ def write_audit_page(
         sections,
         facts=facts,
         source=f"An audit of {facts['Model']} on {facts['Problems']}.",
-        summary=Summary(QUESTION, ANSWERS[audit.verdict], audit.screen),
+        summary=Summary(QUESTION, ANSWERS[audit.verdict], screen),
         overwrite=True,
     )
 
