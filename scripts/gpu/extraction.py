@@ -21,8 +21,16 @@ LONG = "What is the last digit of 7^2024? " * 5
 PROBLEMS = ["Add 2 and 3.", "x", LONG, LONG[:60] + "Why?", LONG, LONG[:90] + "z" * 130, "1+1"]
 WIDE = {"hidden_size": 256, "initializer_range": 0.08}
 HEADS = WIDE | {"head_dim": 64}
-SETTINGS = {
+MIXED_WINDOWS = {
+    "sliding_window": 40,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+SETTINGS = {  # the commonest models first
     "llama": HEADS,
+    "qwen3": HEADS,
+    "gemma3_text": HEADS | MIXED_WINDOWS,
+    "qwen3_moe": HEADS | EXPERTS,
     "mistral": HEADS | {"sliding_window": 40},
     "gpt2": WIDE,
     "mixtral": HEADS | {"num_local_experts": 2},

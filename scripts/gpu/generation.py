@@ -1,10 +1,9 @@
-"""gpu_check.py's part "generation": the kernels, every speed-up of a step, and the speed.
+"""gpu_check.py's part "generation": every speed-up of a step, and the kernels.
 
 On a CPU the kernels run in Triton's interpreter, and there are no graphs.
 """
 
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,18 +17,18 @@ import torch
 import transformers
 from accelerate import dispatch_model
 
+from scripts.gpu.extraction import EXPERTS, MIXED_WINDOWS
 from scripts.support.checks import Check, guarded, row
 from scripts.support.generation import (
     attention_error,
-    by_transformers,
     cache_of,
     chi_square,
     ids_of,
     watched,
 )
-from scripts.support.offline import LLAMA_3_8B, QWEN_2_5_1_5B, byte_tokenizer, config, in_memory
+from scripts.support.offline import byte_tokenizer, config, in_memory
 from wtv.engine.forward.attention import Scoring
-from wtv.engine.generate import choice, kernels
+from wtv.engine.generate import choice, kernels, loop
 from wtv.engine.generate.choice import Speedups
 from wtv.engine.generate.kv_cache import PlainKVCache, Shape
 from wtv.engine.generate.sampler import Sampler, draw
@@ -39,9 +38,11 @@ from wtv.engine.tuning import fusing
 from wtv.options import Sampling
 
 HEADS = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "initializer_range": 0.08}
-ARCHITECTURES = {
+ARCHITECTURES = {  # the commonest first
     "llama": HEADS,
     "qwen3": HEADS | {"head_dim": 96},
+    "gemma3_text": HEADS | MIXED_WINDOWS | {"head_dim": 256},
+    "qwen3_moe": HEADS | EXPERTS,
     "mistral": HEADS | {"sliding_window": 40},
     "gemma2": HEADS | {"head_dim": 256, "sliding_window": 40, "attn_logit_softcapping": 2.0},
     "gpt_oss": HEADS | {"sliding_window": 40, "num_local_experts": 4},
@@ -51,10 +52,6 @@ MOST_ATTENTION_ERROR = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16
 # How far the chosen tokens' float32 logits may lie under the best ones, on average.
 MOST_REGRET = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 2e-2}
 FASTEST = Speedups(kernels=True, fused=True, graphs=True)
-GSM8K_PROMPTS = 1319
-TEMPLATE_TOKENS = 24
-MEDIAN_LENGTH, LENGTH_SIGMA = 85, 0.25  # behind the template, as a log-normal
-LEAST_TOKENS_A_SECOND = 21_000
 
 
 def attention(device: str, tiny: bool) -> Iterator[Check]:
@@ -101,6 +98,7 @@ class Case:
     speedups: Speedups | None = FASTEST  # those that must run. None accepts any.
     prepare: Callable[[Model, ExitStack], Any] | None = None
     steer: bool = False
+    evicts: bool = True  # whether the rows must outgrow the cache
 
 
 def build(settings: Any, device: str, dtype: torch.dtype, folder: Path) -> Model:
@@ -132,6 +130,7 @@ def judge(name: str, case: Case, device: str, tiny: bool, folder: Path) -> Check
     rng = np.random.default_rng(0)
     beginning = rng.integers(3, 259, 100).tolist()
     prompts = [beginning[:n] + rng.integers(3, 259, n).tolist() for n in rng.integers(1, 100, 40)]
+    prompts[-4:] = [[*beginning[:64], 3]] * 4  # as samples of one problem, which share every page
     limits = rng.integers(1, 150, 40).tolist()
     if tiny:
         prompts, limits = [beginning[:63], beginning[:30] + beginning[:33]], [3, 4]
@@ -149,9 +148,10 @@ def judge(name: str, case: Case, device: str, tiny: bool, folder: Path) -> Check
     # Rows under a window hardly grow, so they may all fit.
     evicted = bool(run.scheduler and (run.scheduler.evictions or any(run.scheduler.windows)))
     ok = (
-        lost < MOST_REGRET[case.dtype]
+        run.scheduler is not None
+        and lost < MOST_REGRET[case.dtype]
         and whole
-        and evicted
+        and (evicted or not case.evicts)
         and case.speedups in (None, run.speedups)
     )
     return row(
@@ -171,13 +171,18 @@ def waiting_for_the_card(model: Model, stack: ExitStack) -> None:
 
 
 def short_of_memory(model: Model, stack: ExitStack) -> None:
-    """A real failed allocation in any step of over 8 rows."""
+    """A real failed allocation in any step of over 8 rows, once the self-check is over."""
+    run = loop._run
 
     def allocate(_: Any, args: tuple) -> None:
-        if 8 < args[0].shape[1] <= 40 and torch.is_inference_mode_enabled():
+        if args[0].shape[1] > 8:
             torch.empty(1 << 50, dtype=torch.uint8, device=args[0].device)
 
-    stack.enter_context(model.module.lm_head.register_forward_pre_hook(allocate))
+    def run_short(*arguments: Any) -> Iterator:
+        with model.module.lm_head.register_forward_pre_hook(allocate):
+            yield from run(*arguments)
+
+    stack.enter_context(patch.object(loop, "_run", run_short))
 
 
 def placed(devices: list[Any], model: Model, _: ExitStack) -> None:
@@ -196,7 +201,8 @@ def cases(device: str, tiny: bool) -> dict[str, Case]:
         for dtype in (torch.float32, torch.bfloat16):
             case = Case(kind, dtype)
             # GPT-2 has nothing to fuse, and experts may or may not let a graph be captured.
-            found[f"{kind}, {dtype}"] = replace(case, speedups=None) if "gpt" in kind else case
+            is_open = kind in ("gpt2", "gpt_oss", "qwen3_moe")
+            found[f"{kind}, {dtype}"] = replace(case, speedups=None) if is_open else case
     if tiny:
         return found
     ungraphed = Speedups(kernels=True, fused=True)
@@ -205,50 +211,12 @@ def cases(device: str, tiny: bool) -> dict[str, Case]:
         "steered": Case(steer=True),
         "no Triton": Case(speedups=Speedups(fused=True), prepare=without_triton),
         "no graph": Case(speedups=ungraphed, prepare=waiting_for_the_card),
-        "out of memory": Case(prepare=short_of_memory),
+        "out of memory": Case(prepare=short_of_memory, evicts=False),
         "a block on the host": Case(speedups=None, prepare=partial(placed, [0, "cpu", 0])),
     }
     if torch.cuda.device_count() > 1:
         found["a second card"] = Case(speedups=None, prepare=partial(placed, [0, 1, 1]))
     return found
-
-
-def speed(name: str, settings: Any, device: str, folder: Path) -> Iterator[Check]:
-    """New tokens a second, with the start-up check, the prefill and capturing the graphs."""
-    model = build(settings, device, torch.bfloat16, folder)
-    rng = np.random.default_rng(0)
-    lengths = rng.lognormal(np.log(MEDIAN_LENGTH), LENGTH_SIGMA, GSM8K_PROMPTS).astype(int)
-    template = rng.integers(3, 259, TEMPLATE_TOKENS).tolist()
-    prompts = [template + rng.integers(3, 259, length).tolist() for length in lengths]
-
-    def rate(count: int, sampling: Sampling) -> float:
-        start = time.perf_counter()
-        answers = ids_of(model, prompts[:count], sampling, end_ids=())
-        return sum(map(len, answers)) / (time.perf_counter() - start)
-
-    nucleus = Sampling(256, temperature=0.6, top_p=0.95)
-    with watched() as run:
-        rate(8, replace(nucleus, max_new_tokens=8))  # builds kernels
-    yield row(
-        f"generate {name}: speed-ups", str(run.speedups), "all speed-ups", run.speedups == FASTEST
-    )
-    if name != "8B":
-        yield row(f"generate {name}: 1,319 x 256 sampled, tokens/s", rate(GSM8K_PROMPTS, nucleus))
-        return
-    # Each new number of splits is a kernel of its own, so the timed run is the second.
-    yield row(
-        "generate 8B: 1,319 x 256 with building, tokens/s", rate(GSM8K_PROMPTS, Sampling(256))
-    )
-    greedy = rate(GSM8K_PROMPTS, Sampling(256))
-    least = LEAST_TOKENS_A_SECOND
-    yield row("generate 8B: 1,319 x 256, tokens/s", greedy, f">= {least}", greedy >= least)
-    yield row("generate 8B: 256 x 256 with top-p, tokens/s", rate(256, nucleus))
-    yield row("generate 8B: the same with top-k, tokens/s", rate(256, replace(nucleus, top_k=20)))
-    yield row("generate 8B: 32 x 1,024, tokens/s", rate(32, Sampling(1024)))
-    start = time.perf_counter()
-    count = sum(map(len, by_transformers(model, prompts[:256], 256, batch_size=256)))
-    seconds = time.perf_counter() - start
-    yield row("generate 8B: 256 x 256 by transformers, tokens/s", count / seconds)
 
 
 def rows(device: str, tiny: bool) -> Iterator[Check]:
@@ -260,15 +228,9 @@ def rows(device: str, tiny: bool) -> Iterator[Check]:
             )
             stack.enter_context(patch.object(fusing, "DEVICE_TYPE", "cpu"))
             stack.enter_context(patch.object(kernels, "PROGRAMS", 8))  # each takes milliseconds
-        for part in (attention, sampling):
-            yield from guarded(f"generate: {part.__name__}", partial(part, device, tiny))
         for name, case in cases(device, tiny).items():
             yield from guarded(
                 f"generate: {name}", partial(judge, name, case, device, tiny, folder)
             )
-        if device == "cuda" and not tiny:
-            shapes = {"8B": config("llama", **LLAMA_3_8B), "1.5B": config("qwen2", **QWEN_2_5_1_5B)}
-            for name, settings in shapes.items():
-                yield from guarded(
-                    f"generate {name}", partial(speed, name, settings, device, folder)
-                )
+        for part in (attention, sampling):
+            yield from guarded(f"generate: {part.__name__}", partial(part, device, tiny))

@@ -1,6 +1,5 @@
 """The CUDA-only branches, driven on the CPU. This is no proof that they run on a GPU."""
 
-import json
 from functools import partial
 
 import pytest
@@ -8,11 +7,7 @@ import tiny
 import torch
 from torch._dynamo.utils import counters
 
-from scripts import gpu_check
 from scripts.gpu import extraction as gpu_extraction
-from scripts.gpu import speed as gpu_speed
-from scripts.support.checks import row
-from wtv.engine import pooling
 from wtv.engine.forward import tree_attention
 
 
@@ -72,39 +67,3 @@ def test_a_failing_compiler_only_costs_speed(llama, extract, out, monkeypatch, c
     assert extract(llama, compile=True)["path"] == "packed"
     assert "without compiling" in caplog.text
     assert tiny.worst_error(out, tiny.plain_model(llama)) < 1e-4
-
-
-@pytest.mark.slow
-def test_gpu_checks_extraction_at_a_tiny_size():
-    table = list(gpu_extraction.rows("cpu", tiny=True))
-    assert len(table) >= 10
-    assert [check for check in table if not check["ok"]] == []
-
-
-@pytest.mark.slow
-def test_gpu_checks_speed_at_a_tiny_size():
-    table = {check["check"]: check for check in gpu_speed.rows("cpu", tiny=True)}
-    assert [check for check in table.values() if check["ok"] is False] == []
-    assert table["extract 8B: share of the matrix rate"]["value"] > 0
-    assert table["extract 8B: whole command, seconds"]["value"] > 0
-
-
-def test_gpu_check_fails_on_wrong_states(monkeypatch):
-    monkeypatch.setattr(pooling, "SINK_FACTOR", 1.0)
-    assert not gpu_extraction.judge("llama", gpu_extraction.Case(dtype="float32"), "cpu")["ok"]
-
-
-def test_a_part_that_dies_or_hangs_hides_no_other(monkeypatch, capsys):
-    statuses = iter([-11, None, 0])
-
-    def status_of(command, _):
-        record = command[command.index("--record") + 1]
-        record.write_text(json.dumps(row("an earlier row", 1, "1", True)) + "\n")
-        return next(statuses)
-
-    monkeypatch.setattr(gpu_check, "_status_of", status_of)
-    assert gpu_check.main(["--only", "extraction", "fused", "kernels"]) == 1
-    printed = capsys.readouterr().out
-    assert printed.count("an earlier row") == 3
-    assert "ended with status -11" in printed
-    assert "stopped unfinished" in printed

@@ -80,11 +80,10 @@ def test_a_norm_that_does_a_little_more_is_left_alone():
 
 
 @pytest.mark.slow
-def test_kernels_and_fused_models_in_tritons_interpreter():
+def test_kernels_and_fused_models_in_tritons_interpreter(capsys):
     pytest.importorskip("triton")
-    table = gpu_check.run_part("fused", "cpu", tiny=True)
-    assert [check for check in table if not check["ok"]] == []
-    assert sum(check["target"].endswith(", fused") for check in table) >= 3
+    assert gpu_check.main(["--device", "cpu", "--tiny", "--only", "fused"]) == 0
+    assert capsys.readouterr().out.count(", fused") >= 3
 
 
 @pytest.mark.slow
