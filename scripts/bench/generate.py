@@ -44,6 +44,14 @@ class Timing:
     answers: Rows
 
 
+def prompts_of(source: ModelSource, problems: str, limit: int) -> Rows:
+    """The token ids that `wtv solve` gives the model."""
+    texts = read_problems(problems, limit=limit).texts
+    style = instructed(PromptStyle(), None, None)
+    tokens = encode(source.tokenizer, style.render(source.tokenizer, texts))
+    return [tokens[row].tolist() for row in range(len(texts))]
+
+
 def end_ids(source: ModelSource) -> list[int]:
     saved = source.checkpoint.generation_settings.get("eos_token_id") or []
     return sorted({source.tokenizer.eos_token_id, *np.ravel(saved).tolist()})
@@ -114,10 +122,7 @@ def arguments() -> Any:
 def main() -> None:
     options = arguments()
     source = open_model(options.model, ModelOptions(device=options.device, dtype=options.dtype))
-    texts = read_problems(options.problems, limit=options.limit).texts
-    style = instructed(PromptStyle(), None, None)
-    tokens = encode(source.tokenizer, style.render(source.tokenizer, texts))
-    prompts = [tokens[row].tolist() for row in range(len(texts))]
+    prompts = prompts_of(source, options.problems, options.limit)
     timings = {"vLLM": time_vllm(source, prompts, options)} if options.vllm else {}
     timings["wtv"] = time_wtv(source, prompts, options)
     if options.transformers:

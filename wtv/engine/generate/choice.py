@@ -40,7 +40,6 @@ from wtv.engine.selfcheck import (
 from wtv.engine.tuning import swap, tiling
 from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.fusing import fused_blocks
-from wtv.engine.tuning.lean import lean_blocks
 from wtv.engine.tuning.products import fast_products
 from wtv.engine.tuning.triton_support import unavailable
 
@@ -121,14 +120,9 @@ def tuned_for_decoding(model: Model, steps: int) -> Iterator[SelfCheck | None]:
         selfcheck = None if model.plain else _reference(model)
         if selfcheck:
             stack.enter_context(swap.pinned_experts(model))
-            alone = partial(_require_same_alone, model, selfcheck)
-            if steps >= tiling.LEAST_STEPS:
-                check = selfcheck.once("tiled weights", alone)
-                stack.enter_context(
-                    if_it_works(tiling.tiled_weights(model), check, "tiled weights")
-                )
-            check = selfcheck.once("lean blocks", alone)
-            stack.enter_context(if_it_works(lean_blocks(model), check, "lean blocks"))
+        if selfcheck and steps >= tiling.LEAST_STEPS:
+            check = selfcheck.once("tiled weights", partial(_require_same_alone, model, selfcheck))
+            stack.enter_context(if_it_works(tiling.tiled_weights(model), check, "tiled weights"))
         yield selfcheck
 
 
