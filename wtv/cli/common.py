@@ -50,6 +50,12 @@ def _leave_without_collecting() -> None:
         gc.freeze()
 
 
+def _ask_for_huge_pages() -> None:
+    """torch reads this at its first tensor. Page faults would take most of a model's load."""
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 class Command(click.Command):
     """Sends wtv's log to stderr, and turns a user's error into a short message."""
 
@@ -63,6 +69,7 @@ class Command(click.Command):
         log.setLevel(logging.INFO if _is_first_worker() else logging.WARNING)
         log.addHandler(handler)
         _avoid_full_collections()
+        _ask_for_huge_pages()
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

@@ -5,20 +5,17 @@ So the weights can be fetched and hashed while torch and transformers are still 
 
 import json
 import logging
-import threading
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from wtv.background import map_in_threads
+from wtv.engine.model.hashing import file_sums
 from wtv.errors import WtvError
 from wtv.io.identity import digest
 
@@ -33,7 +30,6 @@ PROVENANCE = {
     CONFIG: ("transformers_version", "_name_or_path"),
     ADAPTER_CONFIG: ("base_model_name_or_path", "revision", "peft_version", "inference_mode"),
 }
-HASHED_PIECE = 32 << 20
 THREADS = 8
 
 
@@ -177,18 +173,4 @@ def _fingerprint(repository: Repository, config: str, kinds: tuple[str, ...]) ->
         settings.pop(key, None)
     if isinstance(settings.get("target_modules"), list):  # peft saves this set in any order
         settings["target_modules"].sort()
-    pieces = [(file, at) for file in files for at in range(0, file.stat().st_size, HASHED_PIECE)]
-    # CRC-32 keeps up with a fast disk, where SHA-256 would add minutes to a large model.
-    sums = map_in_threads(partial(_crc, threading.local()), pieces, THREADS)
-    return digest([settings, sums])
-
-
-def _crc(thread: threading.local, piece: tuple[Path, int]) -> int:
-    """Each thread keeps one buffer, since fresh memory costs more than the hash."""
-    if not hasattr(thread, "buffer"):
-        thread.buffer = np.empty(HASHED_PIECE, np.uint8)
-    path, start = piece
-    # In two large steps, since each step waits for the interpreter while another thread imports.
-    with path.open("rb") as file:
-        file.seek(start)
-        return zlib.crc32(thread.buffer[: file.readinto(thread.buffer)])
+    return digest([settings, [crc for file in files for crc in file_sums(file)]])
