@@ -1,17 +1,15 @@
-"""Run solve, extraction, trace and audit against a real vLLM server, beside a local run.
+"""Run solve, extraction, trace and scoring against a real vLLM server, beside a local run.
 
     python -m scripts.experiments.vllm_server /path/to/vllm gsm8k-test.jsonl agreement
     python -m scripts.experiments.vllm_server /path/to/vllm gsm8k-test.jsonl speed
 
-It serves SmolLM2-135M-Instruct on loopback, in float32. For `agreement`, the model is first
-trained on some of the problems, so that an audit has something to find. It prints each check, and
-ends with status 1 if any has failed.
+It serves SmolLM2-135M-Instruct on loopback, in float32. It prints each check, and ends with status
+1 if any has failed.
 """
 
 import argparse
 import os
 import random
-import shutil
 import signal
 import socket
 import subprocess
@@ -30,14 +28,15 @@ import pandas as pd
 from huggingface_hub import snapshot_download
 
 import wtv
-from scripts.experiments.planting import train
 from scripts.support.servers import Check, agree, is_healthy, report, rows_of, solved
+from wtv.jobs.handle.opening import open_handle
+from wtv.options import EndpointOptions, ModelOptions
 from wtv.problems.read import read_problems
+from wtv.problems.tokens import Tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "smol"
-SET = 24  # problems in each set: the trained, the untouched and the control
-TRAINED_BLOCKS = 6
+CONTEXT, SCORED = 1024, 24
 REQUESTS, NEW_TOKENS = 48, 24
 NATS = 1e-3
 # transformers gives this text other ids than the model's tokenizer.json does.
@@ -50,7 +49,8 @@ def serving(vllm: Path, folder: Path, work: Path) -> Iterator[tuple[dict, Callab
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [vllm, "serve", folder, "--served-model-name", NAME, "--dtype", "float32"]
-    command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", 1024, "--enforce-eager"]
+    command += ["--host", "127.0.0.1", "--port", port]
+    command += ["--max-model-len", CONTEXT, "--enforce-eager"]
     with (work / "server.log").open("w") as log:
         server = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, process_group=0)
 
@@ -82,16 +82,6 @@ def short_problems(path: Path, count: int) -> list[dict[str, str]]:
 
 def _length(row: dict[str, str]) -> int:
     return len(row["problem"])
-
-
-def trained_on(problems: list[dict[str, str]], original: Path, folder: Path) -> Path:
-    model = wtv.load_model(original, device="cpu")
-    model.module.model.layers[-TRAINED_BLOCKS:].requires_grad_(True)
-    rows = [(model.tokenizer.encode(row["problem"]), 1) for row in problems]
-    train(model.module, [rows[at : at + 4] for at in range(0, len(rows), 4)] * 3, rate=2e-3)
-    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
-    model.module.save_pretrained(folder)
-    return folder
 
 
 def dumped_ids(answers: Path, model: Any) -> list[list[int]]:
@@ -148,31 +138,42 @@ def check_trace(model: Any, place: dict, work: Path) -> Iterator[Check]:
     yield "its ranks are the local ones", largest_gap(ours, theirs, "^rank_") == 0
 
 
-def check_audit(model: Any, place: dict, problems: list[dict], work: Path) -> Iterator[Check]:
-    sources = {"local": {"model": model}, "served": place | {"tokenizer": model.name}}
-    shared = {"unseen": problems[2 * SET :], "parts": "problem,answer", "overwrite": True}
-    for name, rows, verdict in (
-        ("trained", problems[:SET], "seen"),
-        ("untouched", problems[SET : 2 * SET], "no evidence"),
-    ):
-        ours, theirs = (
-            wtv.audit(rows, out=work / folder, **shared, **source)
-            for folder, source in sources.items()
-        )
-        gap = largest_gap(ours.problems, theirs.problems, "loss$")
-        yield f"the {name} problems' losses are within {gap:.1e} nats a token", gap < NATS
-        found = f"{theirs.verdict!r} at the server, and {ours.verdict!r} locally"
-        yield f"their audit says {found}", ours.verdict == theirs.verdict == verdict
+def check_scores(model: Any, place: dict, problems: list[dict]) -> Iterator[Check]:
+    endpoint, texts = EndpointOptions(place["base_url"]), [row["problem"] for row in problems]
+    both = [
+        open_handle(model, ModelOptions()),
+        open_handle(NAME, ModelOptions(), endpoint, model.name),
+    ]
+    tokens = Tokens.join(model.tokenizer(texts).input_ids)
+    ours, theirs = (dict(handle.score(tokens, np.ones(len(texts), int))) for handle in both)
+    gap = max(np.abs(ours[row].log_p - theirs[row].log_p).max() for row in ours)
+    yield f"the problems' log-probabilities are within {gap:.1e} nats a token", gap < NATS
+    ours, theirs = (dict(handle.greedy(texts[:2], [8, 8], log_p=True)) for handle in both)
+    pairs = [(ours[row]["token_logprobs"], theirs[row]["token_logprobs"]) for row in ours]
+    gap = max(np.abs(np.subtract(*pair)).max() for pair in pairs)
+    yield f"those of greedy answers are within {gap:.1e}", gap < NATS
 
 
-def agreement(vllm: Path, original: Path, path: Path, work: Path) -> Iterator[Check]:
-    problems = short_problems(path, 3 * SET)
-    folder = trained_on(problems[:SET], original, work / "model")
-    model = wtv.load_model(folder, device="cpu")
+def check_limits(model: Any, place: dict, work: Path) -> Iterator[Check]:
+    out, by_ids = work / "answers.jsonl", place | {"tokenizer": model.name}
+    counting = [{"problem": "one two three " * 338}]
+    raw = {"prompt": "raw", "instruction": "", "temperature": 0, "max_new_tokens": None}
+    (row,) = solved(out, counting, **raw, **place)
+    length = row.get("prompt_tokens", 0) + row.get("completion_tokens", 0)
+    yield "a raw answer with the default limit ends with the context", length == CONTEXT
+    whole = solved(out, [STEPS], **by_ids)
+    solved(out, [STEPS], max_new_tokens=5, **by_ids)
+    wtv.solve([STEPS], out=out, max_new_tokens=16, **by_ids)
+    yield "a higher limit continues an answer to that of one run", rows_of(out) == whole
+
+
+def agreement(vllm: Path, folder: Path, path: Path, work: Path) -> Iterator[Check]:
+    problems, model = short_problems(path, SCORED), wtv.load_model(folder, device="cpu")
     with serving(vllm, folder, work) as (place, _):
         yield from check_ids(model, place, problems, work)
         yield from check_trace(model, place, work)
-        yield from check_audit(model, place, problems, work)
+        yield from check_scores(model, place, problems)
+        yield from check_limits(model, place, work)
 
 
 def all_at_once(place: dict, rows: list[dict[str, Any]]) -> float:
@@ -231,7 +232,7 @@ def speed(vllm: Path, original: Path, path: Path, work: Path) -> Iterator[Check]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("vllm", type=Path, help="the program vllm")
-    parser.add_argument("problems", type=Path, help="a file with 72 problems or more")
+    parser.add_argument("problems", type=Path, help="a file with 48 problems or more")
     parser.add_argument("part", choices=["agreement", "speed"])
     given = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
