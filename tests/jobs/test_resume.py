@@ -7,6 +7,7 @@ import threading
 import pandas as pd
 import pytest
 import tiny
+from fake_api import write_rows
 
 import wtv
 from scripts.support.workers import forked, on_forked
@@ -48,9 +49,27 @@ def memorization(model, out):
     return wtv.memorization(PROBLEMS, model=model, out=out)
 
 
+def audit(model, out):
+    return wtv.audit(PROBLEMS, model=model, out=out.with_suffix(""), parts="problem").problems
+
+
+def study(model, out):
+    options = {"max_new_tokens": 2, "skip": "inside"}
+    return wtv.study(PROBLEMS, model=model, out=out.with_suffix(""), **options)
+
+
+def diff(model, out):
+    parent = model.with_name("parent")
+    return wtv.diff(PROBLEMS, model=model, parent=parent, out=out.with_suffix("")).problems
+
+
+def overlap(model, out):
+    return wtv.overlap(PROBLEMS, sorted(model.parent.glob("training*.jsonl")), out=out).table
+
+
 # Each takes a model's folder and a free name ending in .jsonl, and returns the command's table.
 # It maps over at least six items.
-COMMANDS = [solve, grade, lens, trace, patch, memorization]
+COMMANDS = [solve, grade, lens, trace, patch, memorization, audit, study, diff, overlap]
 
 
 def counting(command, model, out):
@@ -87,8 +106,13 @@ def killed(command, model, out):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder, size = tmp_path_factory.mktemp("model"), {"max_position_embeddings": 2048}
-    return tiny.save_model(folder, "llama", chat=tiny.CHAT, num_hidden_layers=1, **size)
+    """Beside it lie its parent and its training files."""
+    folder = tmp_path_factory.mktemp("models")
+    for number, row in enumerate(PROBLEMS):
+        write_rows(folder / f"training{number}.jsonl", [row])
+    settings = {"chat": tiny.CHAT, "num_hidden_layers": 1, "max_position_embeddings": 2048}
+    tiny.save_model(folder / "parent", "llama", seed=1, **settings)
+    return tiny.save_model(folder / "model", "llama", **settings)
 
 
 @pytest.mark.slow
