@@ -6,18 +6,14 @@ python -m scripts.bench.grading HARDVERIFY.jsonl OMNI_RULE_GRADED.jsonl GSM8K.js
 import argparse
 import logging
 import re
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 
-import psutil
 from math_verify import parse, verify
 
 from wtv.answers.read import read_answers
 from wtv.cli.common import emit
-from wtv.grading.pool import TIME_LIMIT
 from wtv.grading.rules import Attempt, Rules
 from wtv.problems.read import read_problems
 
@@ -42,20 +38,13 @@ GRADERS: dict[str, Grader] = {"wtv": by_rules, "math-verify": by_math_verify}
 
 
 def hardverify(path: str) -> None:
-    """The rules were written from the odd lines (1, 3, ...), and not from the even ones."""
     records = []
     for column, kind in (("fn_output", "equivalent"), ("tn_output", "wrong")):
         answers = read_answers(path, {"model_answer": column}).answers
         for name, grader in GRADERS.items():
-            verdicts = grader([answer.attempt for answer in answers])
-            for lines, part in (
-                ("all", verdicts),
-                ("odd", verdicts[::2]),
-                ("even", verdicts[1::2]),
-            ):
-                found = Counter(part)
-                counts = {"true": found[True], "false": found[False], "undecided": found[None]}
-                records.append({"answers": kind, "grader": name, "lines": lines, **counts})
+            found = Counter(grader([answer.attempt for answer in answers]))
+            counts = {"true": found[True], "false": found[False], "undecided": found[None]}
+            records.append({"answers": kind, "grader": name, **counts})
     emit(records, as_json=False)
 
 
@@ -88,26 +77,6 @@ def closing_sentences(path: str) -> None:
             print(f"  {attempt.reference}: {str(attempt.generation).splitlines()[-1]}")
 
 
-def tower() -> None:
-    peak, done = 0, threading.Event()
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.05):
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    peak = max(peak, child.memory_info().rss)
-
-    with Rules() as rules:
-        rules.grade([Attempt("1/2", "2/4")])  # starts the worker
-        threading.Thread(target=watch).start()
-        start = time.perf_counter()
-        (verdict,) = rules.grade([Attempt("7", r"\boxed{9^{9^{9^9}}}")])
-        seconds = time.perf_counter() - start
-        done.set()
-    print(f"9^9^9^9: {verdict.reason} ({TIME_LIMIT:g} s) after {seconds:.2f} s, {peak >> 20} MiB")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("hardverify")
@@ -118,4 +87,3 @@ if __name__ == "__main__":
     omni(paths.omni_rule_graded)
     hardverify(paths.hardverify)
     closing_sentences(paths.gsm8k)
-    tower()

@@ -125,6 +125,12 @@ def test_released_folders(tmp_path):
     shutil.copytree(RELEASED / "study", tmp_path / "study")
     (row,) = wtv.table(tmp_path / "study").table.to_dict("records")
     assert (row["model"], row["n"], row["verdict"], row["tested"]) == ("model", 4, "cannot tell", 0)
+    shutil.rmtree(tmp_path / "study/audit")
+    (partial,) = wtv.table(tmp_path / "study").table.to_dict("records")
+    assert partial["tested"] == row["tested"] and "verdict" not in partial
+    (tmp_path / "study/places.jsonl").unlink()
+    with pytest.raises(wtv.WtvError, match="no finished"):
+        wtv.table(tmp_path / "study")
     assert wtv.table(RELEASED / "audit").table["verdict"].tolist() == ["cannot tell"]
 
 
@@ -154,6 +160,12 @@ def test_a_user_s_text_stays_text(cli, tmp_path):
     )
     assert expected in (tmp_path / "t.tex").read_text()
     assert ".tex" in cli("table", *files, "--out", tmp_path / "t.docx", fails=True).stderr
+
+
+def test_a_greek_letter_in_a_name_is_typeset_as_mathematics():
+    assert (
+        r"zephyr-$\beta$ &" in wtv.table([pd.DataFrame(answers("p", 9, model="zephyr-β"))]).latex()
+    )
 
 
 def test_a_figure_that_open_answers_could_move_is_marked():

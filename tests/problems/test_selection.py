@@ -95,7 +95,7 @@ def test_the_hint_at_a_damaged_row_reads_the_rest(tmp_path, name):
 def test_every_command_that_reads_problems_takes_it():
     options = {name: {o.name for o in each.params} for name, each in main.commands.items()}
     lacking = {name for name, own in options.items() if "column" in own and "where" not in own}
-    assert lacking <= {"study"}
+    assert not lacking
 
 
 def test_dumps_hold_the_selected_problems(llama, out, tmp_path):

@@ -23,6 +23,7 @@ from wtv.errors import WtvError, listing
 from wtv.io.export import SUFFIXES, write_table
 from wtv.io.files import PathLike, check_writable, replacing
 from wtv.io.formats import Source
+from wtv.io.written import written_in
 from wtv.keywords import public
 from wtv.options import as_list
 from wtv.problems.keys import text_key
@@ -92,12 +93,12 @@ def _read(
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path and path.name in ("audit.json", "study.json", "scores.jsonl"):
         path = path.parent
-    if path and (path / "study.json").exists():
-        yield from read_runs(path / "graded.jsonl", ())
-        recalled = read_table(path / "places.jsonl")["recalled"].dropna()
-        yield _audit(path / "audit", recalled=int(recalled.sum()), tested=len(recalled))
-    elif path and (path / "audit.json").exists():
+    if path and (path / "study.json").exists() and (path / "places.jsonl").exists():
+        yield from _study(path)
+    elif path and (path / "audit.json").exists() and (path / "scores.jsonl").exists():
         yield _audit(path)
+    elif path and path.is_dir() and written_in(path):
+        raise WtvError(f"{path} holds no finished audit or study.")
     elif "overlap" in (names := read_raw(source, limit=1).columns) and not any(
         role_of(name) == "response" or name == "correct" for name in names
     ):
@@ -106,12 +107,22 @@ def _read(
         yield from read_runs([source], column, where)
 
 
-def _audit(folder: Path, **figures: int) -> _Evidence:
+def _study(folder: Path) -> Iterator[Run | _Evidence]:
+    run = read_runs(folder / "graded.jsonl", ())[0]
+    places = read_table(folder / "places.jsonl")
+    recalled = places["recalled"].dropna()
+    counts = {"recalled": int(recalled.sum()), "tested": len(recalled)}
+    yield from (run, _Evidence(str(folder), places[["problem"]], run.origin, counts))
+    if (folder / "audit/scores.jsonl").exists():  # that stage may have been left out
+        yield _audit(folder / "audit")
+
+
+def _audit(folder: Path) -> _Evidence:
     summary = json.loads((folder / "audit.json").read_bytes())
     rows = _with_texts(folder / "scores.jsonl")
     origin = next(iter(Origin.of_rows(rows, "audit")), Origin("audit", folder.name))
     stated = {name: summary.get(name) for name in ("verdict", "least_share")}
-    return _Evidence(str(folder), rows, origin, stated | figures, summary.get("benchmark"))
+    return _Evidence(str(folder), rows, origin, stated, summary.get("benchmark"))
 
 
 def _with_texts(source: Any) -> pd.DataFrame:
@@ -175,9 +186,11 @@ def _cells(
     runs = sorted(runs, key=lambda run: (*order, run.name).index(run.name))
     overlaps = [each.rows for each in evidence if not each.origin]
     audits: dict[str, _Evidence] = {}
+    figures: dict[str, Record] = {}
     for each in evidence:
         for name in _names_of(each.origin, models) if each.origin else ():
-            if audits.setdefault(name, each) is not each:
+            figures[name] = figures.get(name, {}) | each.figures
+            if "verdict" in each.figures and audits.setdefault(name, each) is not each:
                 raise WtvError(
                     f"{audits[name].source} and {each.source} both audit {name} on the same "
                     "problems. Give one of them."
@@ -185,8 +198,8 @@ def _cells(
     labels = [overlaps + ([audits[r.name].rows] if r.name in audits else []) for r in runs]
     records = compare_runs(runs, labels, request)[0] if runs else []
     cells = {record["model"]: record for record in records}
-    for name, each in audits.items():
-        cells[name] = cells.get(name, {}) | each.figures
+    for name, own in figures.items():
+        cells[name] = cells.get(name, {}) | own
     if overlaps:
         rows = pd.concat(overlaps)
         is_found = (rows["overlap"] != "none").groupby(rows["problem"].map(text_key)).any()

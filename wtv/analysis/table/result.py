@@ -18,6 +18,7 @@ _NOTES = {  # of the caption, by the column that calls for each
     "marked": "A problem is marked if the model's audit, an overlap or a label says it was seen.",
 }
 _COUNTS = re.compile("n|(paired_)?problems|(un)?marked|recalled|tested|in_training|searched")
+_GREEK = "alpha beta gamma delta epsilon lambda mu pi sigma tau theta omega Delta".split()  # noqa: SIM905
 _IN_LATEX = str.maketrans(
     {
         **{mark: f"\\{mark}" for mark in "&%$#_{}"},
@@ -29,6 +30,7 @@ _IN_LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         '"': "''",
+        **{letter: f"$\\{name}$" for letter, name in zip("αβγδελμπστθωΔ", _GREEK, strict=True)},
         "−": "$-$",
         "†": r"$^\dagger$",
     }
@@ -159,4 +161,6 @@ def _figure(row: Row, name: str, interval: str, span: str) -> str:
 
 def _verdict(row: Row) -> str:
     has_share = row["verdict"] == "seen" and pd.notna(row["least_share"]) and row["least_share"]
-    return f"seen, at least {int(100 * row['least_share'])}%" if has_share else row["verdict"]
+    if not has_share:
+        return row["verdict"]
+    return f"seen, at least {int(100 * row['least_share'] + 1e-9)}%"  # a bound is rounded down
