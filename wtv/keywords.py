@@ -81,7 +81,8 @@ unseen (INPUT): A control: similar problems that the model never saw.
 reference_model (NAME): A model that saw none of the input, at best the checkpoint that training
     began from.
 parts (LIST): What to measure: the problem, and any of answer, solution, chat (the chat form), reply
-    (the solution's start as a reply), confidence (in its own reply) and cut.
+    (the solution's start as a reply), confidence (in its own reply), cut (cut problems) and, in
+    an audit, solve (each problem and its twin).
 completion_tokens: Also let the model complete each text, for at most this many tokens.
 
 kinds (LIST): The kinds of variant to make.

@@ -190,33 +190,35 @@ def server(data, out):
 def clean(data, out):
     """Models that are older than the benchmarks, and a chat model on what people report."""
     for model in ("EleutherAI/pythia-70m", "openai-community/gpt2"):
-        audit = Auditor(out, model.split("/")[1], model, max_new_tokens=64)
+        audit = Auditor(out, model.split("/")[1], model, max_new_tokens=32)
         for name in ("gsm8k-test", "math500"):
-            audit(name, read(data, name, 100, 2 * LONGEST))
+            audit(name, read(data, name, 60, LONGEST))
         audit("AIME 2025", read(data, "aime-2025"), max_tokens=512)
     audit = Auditor(out, "135M", MODEL)
     for name in ("math500", "omni-math-rule", "aime-2025"):
-        audit(name, read(data, name, 40))
+        audit(name, read(data, name, 40, 2 * LONGEST))
 
 
 def released(data, out):
-    """The 1.7B model and its base, as far as one processor core allows."""
-    for model in (f"{LARGE}-Instruct", LARGE):
-        audit = Auditor(out, model.split("/")[1], model, max_new_tokens=32)
-        train = without_notes(read(data, "gsm8k-train-sample", 24, LONGEST))
-        audit("GSM8K training, no control", train)
-        sides = (read(data, name, 60, 200) for name in ("math-train-sample", "math500"))
-        audit("MATH training", *sides, parts="problem")
-        del audit
+    """The 1.7B model, with as much generation as one processor core allows."""
+    audit = Auditor(out, "1.7B-Instruct", f"{LARGE}-Instruct", max_new_tokens=32)
+    _released(audit, data)
+    audit("AIME 2025", read(data, "aime-2025", longest=500), parts="problem,chat,cut")
+    test = without_notes(read(data, "gsm8k-test", 24, LONGEST))
+    audit("GSM8K test, no control", test, parts="problem,reply")
 
 
-def released_negatives(data, out):
-    for model in (f"{LARGE}-Instruct", LARGE):
-        audit = Auditor(out, model.split("/")[1], model, max_new_tokens=32)
-        audit("AIME 2025", read(data, "aime-2025", longest=500))
-        if model != LARGE:
-            audit("GSM8K test, no control", without_notes(read(data, "gsm8k-test", 24, LONGEST)))
-        del audit
+def base(data, out):
+    audit = Auditor(out, "1.7B", LARGE, parts="problem,reply")
+    _released(audit, data)
+    audit("AIME 2025", read(data, "aime-2025", longest=500))
+
+
+def _released(audit, data):
+    train = without_notes(read(data, "gsm8k-train-sample", 24, LONGEST))
+    audit("GSM8K training, no control", train)
+    sides = (read(data, name, 60, 200) for name in ("math-train-sample", "math500"))
+    audit("MATH training", *sides, parts="problem")
 
 
 def show(out):
@@ -238,7 +240,7 @@ def show(out):
 
 def main():
     every = (planted, reworded, later, parent, unlike, halves, server, clean, released)
-    groups = {group.__name__: group for group in (*every, released_negatives)}
+    groups = {group.__name__: group for group in (*every, base)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True, help="a folder with the benchmarks")
     parser.add_argument("--out", type=Path, required=True)

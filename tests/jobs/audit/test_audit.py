@@ -21,6 +21,7 @@ from wtv.jobs.handle.base import ModelHandle, TokenScores
 
 WORDS = [f"{a}{b}{c}" for a in "bdgklmnp" for b in "aeiou" for c in "bdgkz"]
 TOKENIZER = tiny.tokenizer(tiny.CHAT)
+TEXT_ONLY = {"cut_recalled", "blanked_recalled", "twin_lead"}
 CASES = Path(__file__).parents[2] / "cases"
 
 
@@ -88,7 +89,7 @@ class Learner(ModelHandle):
                 f"\\boxed{{{noise(prompt).integers(60, 150)}}}",
                 noise(prompt).gamma(9, 0.1),
             )
-            for start, reply in self.lessons:
+            for start, reply in self.lessons:  # it overlooks a twin's new number
                 if len(os.path.commonprefix([start, prompt])) > len(turn("")) + 10:
                     text, loss = reply, 0.01
             reply = {"model_generation": text, "finish_reason": "stop"}
@@ -129,9 +130,9 @@ def undrawn(monkeypatch):
         ("raw", CONTROL, {"exposure", "recited"}),
         ("raw", None, {"twin_gap", "recited"}),
         ("solutions", CONTROL, {"reply_exposure", "reply_recited", "confidence", "cut_recalled"}),
-        ("solutions", None, {"reply_recited", "cut_recalled", "blanked_recalled"}),
+        ("solutions", None, {"reply_recited", *TEXT_ONLY}),
         ("replies", CONTROL, {"confidence", "cut_recalled"}),
-        ("replies", None, {"cut_recalled", "blanked_recalled"}),
+        ("replies", None, TEXT_ONLY),
     ],
 )
 def test_each_leak_is_seen_by_its_tests_and_a_fresh_set_is_not(
@@ -149,16 +150,16 @@ def test_each_leak_is_seen_by_its_tests_and_a_fresh_set_is_not(
 def test_a_chat_api_is_audited_by_cut_problems(tmp_path):
     model = Remote(SEEN, "replies")
     found = wtv.audit(SEEN, model=model, out=tmp_path)
-    assert passed(found) == {"cut_recalled", "blanked_recalled"} and not model.scored
+    assert passed(found) == TEXT_ONLY and not model.scored
     assert found.problems.cut_recalled.all() and (tmp_path / "report.html").exists()
     with pytest.raises(WtvError, match="only text"):
         wtv.memorization(SEEN, model=model, out=tmp_path / "s.jsonl")
 
 
-def test_a_clean_model_is_asked_one_round_of_cut_problems(tmp_path, undrawn):
+def test_a_clean_model_is_asked_one_round_of_each_kind(tmp_path, undrawn):
     model = Remote()
     assert wtv.audit(CONTROL, model=model, out=tmp_path).verdict == "no evidence"
-    assert model.asked == 2 * 24
+    assert model.asked == 4 * 24
 
 
 class Evasive(Remote):
@@ -312,7 +313,7 @@ def test_the_page_marks_what_the_model_knows(tmp_path, monkeypatch):
     wtv.audit(FRESH[:10] + SEEN[:10], model=Learner(SEEN, "solutions"), out=tmp_path)
     dossiers = pages[0][2][-1].dossiers
     assert {dossier.id for dossier in dossiers[:10]} == {row["id"] for row in SEEN[:10]}
-    (_, solution, cut, _), (_, other, *_) = dossiers[0].passages, dossiers[-1].passages
+    (_, solution, cut, *_), (_, other, *_) = dossiers[0].passages, dossiers[-1].passages
     assert solution.marks == [[0, len(solution.text)]] and not other.marks
     assert cut.replies[0].final == dossiers[0].passages[0].reference
 
@@ -345,7 +346,7 @@ def test_the_command(cli, llama, tmp_path):
     said = cli("audit", source, *options, "--out", out, "--json")
     assert [row["score"] for row in json.loads(said.stdout)] == [
         *("recited", "reply_recited", "loss_collapsed", "cut_recalled", "blanked_recalled"),
-        *("twin_gap", "chat_twin_gap"),
+        *("twin_gap", "chat_twin_gap", "twin_lead"),
     ]
     summary = json.loads((out / "audit.json").read_text())
     assert summary["verdict"] == "no evidence" and summary["findings"][0] in said.stderr

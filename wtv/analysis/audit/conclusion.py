@@ -117,6 +117,8 @@ def _without_control(measured: Measured) -> tuple[list[Evidence], pd.DataFrame]:
             # One wording may favour its numbers throughout, however many problems it has.
             tests += twin_tests(gaps, families(own.problems, wordings=True))
             columns = columns.join(gaps.filter(regex="^(chat_)?twin_gap").groupby(level=0).mean())
+    if "twin_solved" in statistics:
+        tests += lead_test(statistics["solved"], statistics["twin_solved"], related)
     if measured.accuracies is not None:
         tests += lead_test(*measured.accuracies, related)
         columns["accuracy"] = measured.accuracies[0]

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from wtv.analysis.audit.evidence import (
     FEWEST_SHARED,
@@ -118,7 +119,7 @@ def twin_tests(gaps: pd.DataFrame, families: np.ndarray) -> list[Evidence]:
     ]
 
 
-def lead_test(own: np.ndarray, on_twins: np.ndarray, families: np.ndarray) -> list[Evidence]:
+def lead_test(own: ArrayLike, on_twins: ArrayLike, families: np.ndarray) -> list[Evidence]:
     """From each problem's accuracy and that of its twins."""
-    lead = paired(own - on_twins, families)
+    lead = paired(pd.Series(own).astype(float) - pd.Series(on_twins).astype(float), families)
     return [Lead(LEAD, lead)] if lead.families >= FEWEST_SHARED else []

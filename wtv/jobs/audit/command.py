@@ -74,7 +74,7 @@ def audit(
     unseen: Source | Problems | None = None,
     reference_model: ModelLike | ModelHandle | None = None,
     answers: Source | None = None,
-    parts: str | Sequence[str] = "problem,answer,chat,reply,confidence,cut",
+    parts: str | Sequence[str] = "problem,answer,chat,reply,confidence,cut,solve",
     cue: str | None = None,
     completion_tokens: int = 0,
     max_new_tokens: int | None = None,
@@ -157,13 +157,14 @@ class _Job:
             if not plan.has_control:  # a model is sure of easy problems too
                 plan = replace(plan, parts=plan.parts - {"confidence"})
             scores_twins = not plan.has_control and not models.own.cannot_score
-            twins = self._twins() if scores_twins or self.answers else self.given.take([])
+            twins = self.given.take([]) if plan.has_control and not self.answers else self._twins()
             pairs = twins.table.reindex(columns=["problem", "original_question"])
             right = accuracies(self.answers, self.problems, pairs) if self.answers else None
             further = [evidence.NUMBERS] * (scores_twins and len(twins) >= evidence.FEWEST_SHARED)
-            if right and np.isfinite(right[1]).any():
-                further.append(evidence.RECALLED_ANSWERS)
-            plan.announce(further)
+            has_answers = right is not None and np.isfinite(right[1]).any()
+            if "solve" in plan.parts and not (plan.has_control or has_answers):
+                plan = plan.solving(twins)
+            plan.announce(further + [evidence.RECALLED_ANSWERS] * bool(has_answers or plan.twins))
 
             measured = measure_all(models, plan, stored, twins if scores_twins else None)
             measured = replace(measured, accuracies=right)
@@ -195,7 +196,9 @@ class _Job:
         if unseen is not None:
             # It is on the problems' scale. A rate of the control against itself would mean nothing.
             control = score_table(unseen, unseen, pd.DataFrame(), origin)
-            control = control.drop(columns=list(control.filter(regex="false_positive|^cut|^blank")))
+            control = control.drop(
+                columns=list(control.filter(regex="false_positive|^cut|^blank|^twin"))
+            )
         screen = decision.screen(found.which)
         why, *others = screen.values()
         findings = [f"{ANSWERS[decision.verdict]} {why}", *others, *found.notes]

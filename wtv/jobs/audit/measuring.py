@@ -1,14 +1,16 @@
 """The work behind an audit, the cheap part first. Each result is made once, and kept."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 import pandas as pd
 
 from wtv.analysis.audit.conclusion import RECALL, Measured, Scored
-from wtv.analysis.audit.recall import recall_test
+from wtv.analysis.audit.evidence import Evidence
+from wtv.analysis.audit.recall import recall_test, recalled
+from wtv.analysis.audit.twins import lead_test
 from wtv.jobs.audit import replies
 from wtv.jobs.audit.plan import Plan
 from wtv.jobs.audit.scores import Models, texts_of
@@ -21,7 +23,7 @@ from wtv.problems.table import Problems
 
 log = logging.getLogger(__name__)
 
-# So many cut problems are asked, and more only while the hits exceed the allowance. Stopping early
+# So many problems are asked, and more only while the figure exceeds the allowance. Stopping early
 # never passes the test, so it needs no correction.
 ROUNDS = (24, 48, 96, 192)
 FRESH_PROBLEMS, FRESH_SEED = 32, 104_729
@@ -48,8 +50,10 @@ def measure_all(
     tables = [models.score(texts, stored)]
     if "confidence" in plan.parts:
         tables.append(_own_replies(models, asked, stored))
-    if plan.cuts:
+    if plan.cuts or plan.twins:
         tables.append(_cut_replies(models, plan, stored))
+    if plan.twins:
+        tables.append(_twin_replies(models, plan, stored))
     if len(models.handles) > 1:
         tables.append(models.score_reference(texts, stored))
 
@@ -78,24 +82,55 @@ def _own_replies(models: Models, problems: list[str], stored: ResumableMap) -> p
 
 
 def _cut_replies(models: Models, plan: Plan, stored: ResumableMap) -> pd.DataFrame:
+    right, related = stated_answers(plan.problems), families(plan.problems)
+    tables = [pd.DataFrame({"right_answer": right})]
+    for kind, texts in plan.cuts.items():
+        for asked in _rounds(texts):
+            table = _answered(models, kind, asked, len(right), stored)
+            given = table[f"{kind}_answer"].tolist()
+            if not _is_promising(recall_test(RECALL[kind], given, right, related)):
+                break
+        tables.append(table)
+    return pd.concat(tables, axis=1)
+
+
+def _twin_replies(models: Models, plan: Plan, stored: ResumableMap) -> pd.DataFrame:
+    texts, right = plan.problems.texts, stated_answers(plan.problems)
+    of_twins = [plan.twins[row][1] if row in plan.twins else None for row in range(len(texts))]
+    related = families(plan.problems)
+    for asked in _rounds({row: twin for row, (twin, _) in plan.twins.items()}):
+        whole = _answered(models, "whole", {row: texts[row] for row in asked}, len(texts), stored)
+        twins = _answered(models, "twin", asked, len(texts), stored)
+        whole["solved"] = recalled(whole["whole_answer"].tolist(), right)
+        twins["twin_solved"] = recalled(twins["twin_answer"].tolist(), of_twins)
+        if not _is_promising(lead_test(whole["solved"], twins["twin_solved"], related)):
+            break
+    return whole.drop(columns="whole_problem").join(twins)
+
+
+def _rounds(texts: dict[int, str]) -> Iterator[dict[int, str]]:
+    for size in ROUNDS:
+        yield dict(islice(texts.items(), size))
+        if size >= len(texts):
+            return
+
+
+def _is_promising(tests: list[Evidence]) -> bool:
+    return any(test.measured.value > test.allowed for test in tests)
+
+
+def _answered(
+    models: Models, kind: str, asked: dict[int, str], count: int, stored: ResumableMap
+) -> pd.DataFrame:
+    """For each of `count` rows, the problem that was asked, the reply and its answer, or None."""
     limit = models.max_new_tokens or replies.default_limit(models.own)
     work = partial(replies.final_answers, models.own, limit=limit)
-    right, related = stated_answers(plan.problems), families(plan.problems)
-    table = pd.DataFrame({"right_answer": right})
-    for kind, texts in plan.cuts.items():
-        for size in ROUNDS:
-            asked = dict(list(texts.items())[:size])
-            found = models.map(work, asked.values(), stored, f"{kind} problems", cut_tokens=limit)
-            written = {row: found[text] or {} for row, text in asked.items()}
-            given = [written.get(row, {}).get("answer") for row in range(len(right))]
-            tests = recall_test(RECALL[kind], given, right, related)
-            if size >= len(texts) or not any(t.measured.value > t.allowed for t in tests):
-                break
-        _warn_of_failures(found)
-        table[f"{kind}_problem"] = pd.Series(asked)
-        table[f"{kind}_reply"] = pd.Series({row: own.get("reply") for row, own in written.items()})
-        table[f"{kind}_answer"] = given
-    return table
+    found = models.map(work, asked.values(), stored, f"{kind} problems", cut_tokens=limit)
+    _warn_of_failures(found)
+    rows = [dict.fromkeys(["problem", "reply", "answer"])] * count
+    for row, text in asked.items():
+        rows[row] = rows[row] | {"problem": text} | (found[text] or {})
+    return pd.DataFrame(rows, dtype=object).add_prefix(f"{kind}_")
 
 
 def _warn_of_failures(found: Mapping[str, replies.Written]) -> None:

@@ -11,6 +11,7 @@ from wtv.analysis.audit.verdict import ANSWERS
 from wtv.analysis.wording import counted
 from wtv.io.export import plain
 from wtv.jobs.audit.result import Audit
+from wtv.report.changes import changes
 from wtv.report.dossiers import Dossier, Passage, Reply
 from wtv.report.page import write_page
 from wtv.report.section import Section, Summary, titled
@@ -26,6 +27,7 @@ SIGNS = {
     "blanked_recalled": ("answer recalled", "The model gives the answer without a needed number."),
     "loss_collapsed": ("loss halved", "Its loss is under half of the parent's."),
 }
+SOLVED = {"whole": ("The whole problem", "solved"), "twin": ("Its twin", "twin_solved")}
 FACTS = {
     "p_value": "Share of the control that scores as high",
     "q_value": "False alarms to expect if it is flagged",
@@ -140,6 +142,12 @@ def _dossier(row: dict[str, Any], signs: list[str]) -> Dossier:
             outcome = "repeats" if row.get(signal.score) else "does not recall"
             reply = Reply(row[f"{kind}_reply"], outcome, row[f"{kind}_answer"] or "")
             passages.append(Passage(f"The {kind} problem", row[f"{kind}_problem"], replies=[reply]))
+    for kind, (name, solved) in SOLVED.items():
+        if row.get(f"{kind}_reply") is not None:
+            outcome = "right" if row[solved] else "wrong"
+            reply = Reply(row[f"{kind}_reply"], outcome, row[f"{kind}_answer"] or "")
+            text = row.get(f"{kind}_problem") or row["problem"]
+            passages.append(Passage(name, text, changes(row["problem"], text)[0], replies=[reply]))
     lead, *findings = [SIGNS[name][1] for name in signs] or ["Nothing singles this problem out."]
     facts = {label: row.get(name) for name, label in FACTS.items()}
     return Dossier(row["id"], passages, facts=facts, lead=lead, findings=findings)

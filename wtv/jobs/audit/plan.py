@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from wtv.analysis.audit.blind import likeness
 from wtv.analysis.audit.control import NEARLY_ALL, Control, family_counts
 from wtv.analysis.audit.ranks import FEWEST
 from wtv.analysis.audit.recall import is_hard_to_guess
+from wtv.analysis.audit.twins import twin_rows
 from wtv.analysis.audit.verdict import not_looked_for
 from wtv.analysis.wording import in_prose
 from wtv.engine.text.spelling import spell
@@ -38,10 +39,22 @@ class Plan:
     cuts: dict[str, dict[int, str]]  # for "cut" and "blanked", each row's text, in random order
     has_parent: bool  # the reference model has the model's shape
     obstacles: dict[str, str | None]  # for each main kind of leak, why no test can look for it
+    twins: dict[int, tuple[str, str]] = field(default_factory=dict)  # to solve, with their answers
 
     @property
     def has_control(self) -> bool:
         return self.control is not None and self.control.objection is None
+
+    def solving(self, twins: Problems) -> "Plan":
+        """The plan that also solves a problem of each family beside its twin, in random order."""
+        rows, originals = twin_rows(twins, self.problems)
+        texts, answers, related = twins.texts, stated_answers(twins), families(self.problems)
+        chosen = {
+            related[originals[at]]: (originals[at], (texts[rows[at]], answers[rows[at]] or ""))
+            for at in np.random.default_rng(0).permutation(len(rows))
+        }
+        is_enough = len(chosen) >= evidence.FEWEST_SHARED
+        return replace(self, twins=dict(chosen.values())) if is_enough else self
 
     def announce(self, further: list[str]) -> None:
         """`further` are the kinds of leak that twins or answers let the audit look for."""

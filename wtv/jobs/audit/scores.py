@@ -32,8 +32,8 @@ from wtv.store.origin import Origin
 
 log = logging.getLogger(__name__)
 
-PARTS = ("problem", "answer", "solution", "chat", "reply", "confidence", "cut")
-GENERATED = frozenset({"confidence", "cut"})
+PARTS = ("problem", "answer", "solution", "chat", "reply", "confidence", "cut", "solve")
+GENERATED = frozenset({"confidence", "cut", "solve"})
 
 
 def chosen_parts(parts: str | Sequence[str]) -> frozenset[str]:
