@@ -15,7 +15,7 @@ import time
 import numpy as np
 
 from wtv.labels.families import families
-from wtv.labels.near_copies import near_copies
+from wtv.labels.matching.near_copies import near_copies
 from wtv.problems.loading import read_table
 from wtv.problems.read import read_problems
 

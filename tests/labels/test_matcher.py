@@ -5,7 +5,6 @@ import pytest
 from planted import words
 
 from wtv.labels.matching.matcher import Matcher, Text
-from wtv.labels.matching.related import best_matches
 
 STORY = (
     "A bakery packs 1,250 muffins into cartons of 25 and sells each carton for $14. "
@@ -29,6 +28,11 @@ PROBLEMS = [
     Text("What is the remainder when 5000 is divided by 13? Express your answer as an integer."),
 ]
 PROSE = " ".join(f"{words(np.random.default_rng(n), 11)}." for n in range(120))
+
+
+def best_matches(problems, texts):
+    found = sorted(Matcher(problems).search(texts), key=lambda match: match.rank)
+    return [next((m for m in found if m.problem == n), None) for n in range(len(problems))]
 
 
 def verdicts(text):

@@ -5,13 +5,12 @@ import click
 from wtv.cli import printers
 from wtv.cli.build import build
 from wtv.cli.extract import extract
-from wtv.cli.overlap import overlap
 from wtv.cli.study import study
 
 QUESTIONS = {
     "Has the benchmark leaked": [
         build("audit", saved="The scores so far"),
-        overlap,
+        build("overlap", saved="With --out, the pieces searched so far"),
         build("diff", saved="The scores so far"),
         build("memorization", printers.memorization, saved="The scores so far"),
     ],

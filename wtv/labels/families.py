@@ -13,8 +13,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from wtv.labels.matching.matcher import texts_of
+from wtv.labels.matching.near_copies import near_copies
 from wtv.labels.matching.related import rewordings
-from wtv.labels.near_copies import near_copies
 from wtv.problems.keys import id_key, text_key
 from wtv.problems.names import role_of, same
 from wtv.problems.table import Problems

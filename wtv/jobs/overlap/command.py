@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from wtv.io.export import check_table_path, plain, write_table
 from wtv.io.files import PathLike, check_writable
 from wtv.io.folder import OutputFolder
 from wtv.io.formats import Source
-from wtv.io.guard import guarded, require_distinct
+from wtv.io.guard import require_distinct
 from wtv.io.identity import Identity, digest
 from wtv.jobs.handle.local import LocalHandle
 from wtv.jobs.overlap.cleaning import Cleaning, write_clean
@@ -28,6 +28,7 @@ from wtv.jobs.overlap.result import Overlap, overlap_of, write_overlap_page
 from wtv.jobs.overlap.search import Found, search, settle, summed
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import on_cores, run_job
+from wtv.keywords import public
 from wtv.labels.matching.matcher import texts_of
 from wtv.labels.matching.verdict import FACTORS
 from wtv.options import ModelOptions, as_list
@@ -38,7 +39,7 @@ from wtv.problems.table import Problems
 IN_MEMORY = "the training data"
 
 
-@guarded
+@public
 def overlap(
     benchmark: Source,
     training: Source | Sequence[PathLike],
@@ -47,15 +48,27 @@ def overlap(
     clean: PathLike | None = None,
     report: PathLike | None = None,
     field: str | Sequence[str] = (),
-    model: "ModelLike | None" = None,
-    column: Sequence[str] = (),
+    model: ModelLike | None = None,
+    column: Sequence[str] | Mapping[str, str] = (),
     where: Where = (),
     limit: int | None = None,
     overwrite: bool = False,
 ) -> Overlap:
     """Find a benchmark's problems in training data, also where they are reworded.
 
-    `training` is a file, a folder or a hub data set, or a list of those, or a table in memory.
+    Each problem is verbatim, reworded, other numbers or none. No model is needed.
+
+    Args:
+        benchmark: The problems, as a file, a folder or a hub data set. In Python, also a DataFrame
+            or a list.
+        training: Any number of files, folders, patterns and hub data sets. Text formats may be
+            compressed. In Python, also a DataFrame, or a list of rows or texts.
+        out (LABELS.jsonl): Write each problem's verdict and closest match. With it, a stopped
+            search resumes.
+        clean (FOLDER): Write the training files without the matching rows.
+        report (FILE.html): Write a page with each pair side by side.
+        field (NAME): Search only this field of the training rows. Default: all.
+        model (EMBEDDER): Weigh the doubtful rewordings by this model's embeddings too.
     """
     problems = read_problems(benchmark, column=column, where=where, limit=limit)
     fields = tuple(as_list(field))

@@ -1,4 +1,4 @@
-"""The matcher within one set of problems, and between two."""
+"""The matcher within one set of problems: which of them reword each other."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from math import log
 
 import numpy as np
 
-from wtv.labels.matching.matcher import Match, Matcher, Text
+from wtv.labels.matching.matcher import Matcher, Text
 from wtv.labels.matching.verdict import Statement
 
 BLOCK = 2000  # texts that are searched at once
@@ -17,19 +17,6 @@ CANDIDATES = 2  # of one text
 # rewordings, the likelier a doubtful one is too: with a fifth of the set, the least score will do.
 HIGHEST, LIKELY, LEAST = 2.5, 1.0, -6.0
 REWORDED_SHARE, FEWEST_REWORDED = 0.2, 10
-
-
-def best_matches(problems: Sequence[Text], texts: Sequence[Text]) -> list[Match | None]:
-    """For each problem, its closest match among the texts."""
-    matcher, best = Matcher(problems), list[Match | None]([None] * len(problems))
-    found = [
-        match._replace(text=start + match.text)
-        for start in range(0, len(texts), BLOCK)
-        for match in matcher.search(texts[start : start + BLOCK])
-    ]
-    for match in sorted(found, key=lambda match: match.rank):
-        best[match.problem] = best[match.problem] or match
-    return best
 
 
 @lru_cache(maxsize=1)  # a report asks once for each of its probes
