@@ -63,7 +63,7 @@ def main() -> None:
         sizes = np.bincount(families(read_problems(file)))
         print(
             f"{file}: {len(texts):,} problems, {len(set(texts)):,} texts, {len(sizes):,} families, "
-            f"the largest of {sizes.max()}"
+            f"the largest of {sizes.max()}; {families(texts[:100]).max() + 1} in the first 100"
         )
         merges += [(texts[a], texts[b]) for a, b in near_copies(texts) if texts[a] != texts[b]]
         everything += texts

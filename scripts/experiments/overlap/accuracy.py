@@ -26,6 +26,7 @@ LABELS = Path(__file__).parents[1] / "data/overlap_hits.json"
 UNPLANTED = [
     *(("gsm8k-test", other) for other in ("gsm8k-train-sample", "openr1", "svamp.json")),
     ("aime_1983_2024.csv", "math500"),
+    *(("math-originals", other) for other in ("openr1", "omni-math-rule", "aime_1983_2024.csv")),
     *((name, "openr1") for name in ("math500", "omni-math-rule", "aime_1983_2024.csv")),
     ("math-train-sample", "openr1"),
     *((name, "omni-math-rule") for name in ("math500", "math-train-sample", "aime_1983_2024.csv")),
@@ -134,7 +135,8 @@ def main() -> None:
     aime = sets.rows(data / "problems/aime-2025.jsonl")
     print("AIME 2025 in openr1:", dict(Counter(search(aime, sources["openr1"])["overlap"])), end="")
     print("; rows flagged:", peers(python, aime, sources["openr1"]))
-    unplanted(sources, python, options.hits)
+    originals = [pair.original for pair in sets.paraphrases(data, "math-paraphrases")]
+    unplanted(sources | {"math-originals": originals}, python, options.hits)
 
 
 if __name__ == "__main__":
