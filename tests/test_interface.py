@@ -60,10 +60,9 @@ def test_a_key_without_an_address_is_refused(name, tmp_path):
 
 
 FUNCTIONS_OF_WTV = [name for name in wtv.HOMES if name.islower()]
-NOT_YET = {"study", "overlap"}
 
 
-@pytest.mark.parametrize("name", sorted(set(FUNCTIONS_OF_WTV) - NOT_YET))
+@pytest.mark.parametrize("name", sorted(FUNCTIONS_OF_WTV))
 def test_a_function_has_hints_and_help_for_everything(name):
     function = getattr(wtv, name)
     hints, parameters = typing.get_type_hints(function), inspect.signature(function).parameters
@@ -75,7 +74,7 @@ def test_a_function_has_hints_and_help_for_everything(name):
             assert getattr(wtv, result.__name__) is result
 
 
-@pytest.mark.parametrize("name", sorted(set(main.commands) - NOT_YET))
+@pytest.mark.parametrize("name", sorted(main.commands))
 def test_a_command_offers_the_choices_of_its_function(name):
     parameters = inspect.signature(getattr(wtv, FUNCTIONS.get(name, name))).parameters
     for option in main.commands[name].params:

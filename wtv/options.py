@@ -32,21 +32,18 @@ class Range(NamedTuple):
 Positive: TypeAlias = Annotated[int, Range(1)]
 Device: TypeAlias = Literal["auto", "cpu", "cuda"]
 Dtype: TypeAlias = Literal["auto", "float32", "bfloat16", "float16"]
-Prompt: TypeAlias = Literal["auto", "raw", "chat"]
+PromptForm: TypeAlias = Literal["auto", "raw", "chat"]
 Distance: TypeAlias = Literal["euclidean", "cosine", "whitened", "geodesic"]
 MapMethod: TypeAlias = Literal["pca", "umap", "tsne", "isomap"]
 SvdMethod: TypeAlias = Literal["auto", "exact", "randomized"]
-Pool: TypeAlias = (
+PoolName: TypeAlias = (
     Literal["last", "mean", "problem_last", "response_last", "response_mean"]
     | Literal["steps", "answer", "marked", "tokens"]
 )
 
-PRECISIONS = ("float32", "bfloat16", "float16")
 DEFAULT_ROLES = "problem,response"
 DEFAULT_KINDS = "numbers,names,variables,spacing,clause,options"
-CONCURRENCY: int | None = None  # None leaves it to the kind of server
 RETRIES = 5
-TIMEOUT: float | None = None
 GENERATE_AT_A_SERVER = (
     "wtv does not generate in tensor parallel: at that size it is a server's job. Start one, as in "
     "`vllm serve MODEL --tensor-parallel-size 8`, and give its address with --base-url."
@@ -70,8 +67,6 @@ class ModelOptions:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", self.device):
             raise WtvError(f"--device is auto, cpu or cuda, not {self.device!r}.")
-        if self.dtype not in ("auto", *PRECISIONS):
-            raise WtvError(f"--dtype is auto or one of {listing(PRECISIONS)}, not {self.dtype!r}.")
 
 
 @dataclass(frozen=True)
@@ -87,14 +82,6 @@ class Sampling:
     extra_body: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens is not None and self.max_new_tokens < 1:
-            raise WtvError("--max-new-tokens must be 1 or more.")
-        if self.temperature is not None and not 0 <= self.temperature < math.inf:
-            raise WtvError("--temperature must be 0 or more.")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise WtvError("--top-p must be above 0 and at most 1.")
-        if self.top_k is not None and self.top_k < 0:
-            raise WtvError("--top-k must be 0, which keeps every token, or more.")
         if ours := {"model", "messages", "prompt", "n", "stream"} & set(self.extra_body):
             raise WtvError(f"--extra-body cannot set {listing(sorted(ours))}: wtv sets it.")
 
@@ -105,9 +92,9 @@ class EndpointOptions:
 
     base_url: str
     api_key_env: str | None = None
-    concurrency: int | None = CONCURRENCY
+    concurrency: int | None = None  # None leaves this and the timeout to the kind of server
     retries: int = RETRIES
-    timeout: float | None = TIMEOUT
+    timeout: float | None = None
 
     @classmethod
     def from_options(

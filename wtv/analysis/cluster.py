@@ -26,7 +26,7 @@ from wtv.labels.families import families
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.labels.variables import Variable, as_variable
 from wtv.messages import log
-from wtv.options import Device, Distance, Pool, Positive, Range, as_list
+from wtv.options import Device, Distance, PoolName, Positive, Range, as_list
 from wtv.problems.keys import text_key
 from wtv.store.pooled import problem_pool, problem_states
 
@@ -92,7 +92,7 @@ def cluster(
     dump: DumpLike,
     *,
     layer: str | int | None = None,
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     method: Literal["kmeans", "hdbscan", "hierarchical"] = "kmeans",
     k: Annotated[int, Range(2)] | None = None,
     min_size: Annotated[int, Range(2)] | None = None,

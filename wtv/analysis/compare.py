@@ -20,7 +20,7 @@ from wtv.kernels.backend import Backend
 from wtv.kernels.device import select_backend
 from wtv.keywords import public
 from wtv.layers import LayerSpec, is_part
-from wtv.options import Device, Pool
+from wtv.options import Device, PoolName
 from wtv.store.pooled import problem_pool, problem_states
 from wtv.store.reader import Dump
 
@@ -84,8 +84,8 @@ def compare(
     *,
     layers: LayerSpec = "all",
     other_layers: LayerSpec | None = None,
-    pool: Pool | None = None,
-    other_pool: Pool | None = None,
+    pool: PoolName | None = None,
+    other_pool: PoolName | None = None,
     sample: int = 2000,
     plot: PathLike | None = None,
     seed: int = 0,

@@ -30,7 +30,7 @@ from wtv.labels.load import LabelSource, load_labels
 from wtv.labels.variables import Variable
 from wtv.layers import LayerSpec
 from wtv.messages import log
-from wtv.options import DEFAULT_ROLES, Device, Pool, Range, SvdMethod
+from wtv.options import DEFAULT_ROLES, Device, PoolName, Range, SvdMethod
 from wtv.progress import progress
 
 ROWS_PER_DIMENSION = 10  # with fewer, d(eps) is still rising with the number of rows
@@ -179,7 +179,7 @@ def dim(
     labels: LabelSource | Sequence[LabelSource] = (),
     group_rows: Annotated[int, Range(2)] | None = None,
     plot: PathLike | None = None,
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     roles: str | Sequence[str] = DEFAULT_ROLES,
     method: SvdMethod = "auto",
     seed: int = 0,

@@ -33,7 +33,7 @@ from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.device import select_backend
 from wtv.keywords import public
 from wtv.layers import LayerSpec
-from wtv.options import Device, Pool, Range, as_list
+from wtv.options import Device, PoolName, Range, as_list
 from wtv.problems.tokens import TEMPLATE
 from wtv.store.pooled import problem_pool
 from wtv.store.reader import Dump
@@ -180,7 +180,7 @@ def isotropy(
     dump: DumpLike,
     *,
     layers: LayerSpec = "all",
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     rows: Annotated[int, Range(10)] = 100_000,
     sample: int = 2000,
     neighbours: Annotated[int, Range(3, 1000)] = 100,

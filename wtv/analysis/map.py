@@ -30,7 +30,7 @@ from wtv.kernels.device import select_backend
 from wtv.keywords import public
 from wtv.labels.load import Labels, LabelSource, as_sources, load_labels
 from wtv.labels.variables import Variable
-from wtv.options import Device, Distance, MapMethod, Pool, Range
+from wtv.options import Device, Distance, MapMethod, PoolName, Range
 from wtv.problems.tokens import ranges
 from wtv.store.directions import load_directions
 from wtv.store.pooled import chosen_pool
@@ -296,7 +296,7 @@ def map(
     dump: DumpLike,
     *,
     layer: str | int | None = None,
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     method: MapMethod = "pca",
     distance: Distance | Literal["causal"] = "euclidean",
     directions: PathLike | None = None,

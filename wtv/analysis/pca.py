@@ -21,7 +21,7 @@ from wtv.kernels import svd
 from wtv.kernels.rows import Rows
 from wtv.keywords import public
 from wtv.messages import log
-from wtv.options import DEFAULT_ROLES, Device, Pool, Positive, Range, SvdMethod
+from wtv.options import DEFAULT_ROLES, Device, PoolName, Positive, Range, SvdMethod
 from wtv.store.reader import Dump
 
 
@@ -47,7 +47,7 @@ def pca(
     keep_sinks: bool = False,
     steps: Annotated[int, Range(1, 100)] = 4,
     plot: PathLike | None = None,
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     roles: str | Sequence[str] = DEFAULT_ROLES,
     method: SvdMethod = "auto",
     seed: int = 0,

@@ -12,7 +12,7 @@ from wtv.keywords import public
 from wtv.labels.projections import check_dump, pool_for, project_states
 from wtv.labels.variables import Variable
 from wtv.messages import log
-from wtv.options import Pool
+from wtv.options import PoolName
 from wtv.problems.concepts import Pair
 from wtv.store.directions import Directions, load_directions
 from wtv.store.origin import Origin
@@ -29,7 +29,7 @@ def project(
     *,
     directions: PathLike,
     layer: str | int | None = None,
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Result:

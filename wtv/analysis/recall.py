@@ -23,7 +23,7 @@ from wtv.labels.families import families
 from wtv.labels.joining import match_texts
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, is_part
-from wtv.options import Device, Pool
+from wtv.options import Device, PoolName
 from wtv.problems.table import ORIGINAL, kinds_of
 from wtv.progress import progress
 from wtv.store.pooled import problem_pool, problem_states
@@ -75,7 +75,7 @@ def recall(
     target: str = "mechanism",
     classes: tuple[str, str] | None = None,
     layers: LayerSpec = "all",
-    pool: Pool = "last",
+    pool: PoolName = "last",
     sample: int = 3000,
     seed: int = 0,
     device: Device = "auto",

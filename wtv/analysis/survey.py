@@ -20,7 +20,7 @@ from wtv.geometry.sampling import TooLittleData, attempt
 from wtv.kernels.backend import CPU, Backend
 from wtv.labels.load import Labels
 from wtv.messages import log
-from wtv.options import Pool
+from wtv.options import PoolName
 from wtv.store.pooled import problem_states
 from wtv.store.reader import Dump
 
@@ -29,7 +29,7 @@ from wtv.store.reader import Dump
 class SurveyOptions:
     layers: Sequence[str]
     layer: str  # the one to cluster
-    pool: Pool
+    pool: PoolName
     map: MapOptions = field(default_factory=MapOptions)
     k: int | None = None
     targets: Sequence[str] = ()
@@ -128,7 +128,7 @@ def _dimension(dump: Dump, options: SurveyOptions) -> Dimensions:
     """A pass of its own, since a wide layer's eigenvalues are fastest on all cores together."""
     if len(dump) < 2:
         raise TooLittleData("One problem has no spread.")
-    pool: Pool = options.pool if options.pool in dump.pools else "tokens"
+    pool: PoolName = options.pool if options.pool in dump.pools else "tokens"
     found = dim(dump, layers=options.layers, pool=pool, seed=options.seed, device=options.backend)
     if not found.table["dim"].any():
         raise TooLittleData("All problems have the same state at every layer.")

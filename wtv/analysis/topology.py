@@ -25,7 +25,7 @@ from wtv.io.files import PathLike
 from wtv.kernels.device import select_backend
 from wtv.keywords import public
 from wtv.layers import LayerSpec
-from wtv.options import Device, Distance, Pool, Positive, Range
+from wtv.options import Device, Distance, PoolName, Positive, Range
 from wtv.store.pooled import problem_pool, problem_states
 
 FEATURES = ("gap", "loop")  # of the dimensions 0 and 1
@@ -47,7 +47,7 @@ def topology(
     dump: DumpLike,
     *,
     layers: LayerSpec | None = None,
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     distance: Distance = "euclidean",
     nulls: Positive = 19,
     sample: Annotated[int, Range(10, 5000)] = 400,

@@ -5,7 +5,6 @@ import click
 from wtv.cli import printers
 from wtv.cli.build import build
 from wtv.cli.extract import extract
-from wtv.cli.study import study
 
 QUESTIONS = {
     "Has the benchmark leaked": [
@@ -15,7 +14,7 @@ QUESTIONS = {
         build("memorization", printers.memorization, saved="The scores so far"),
     ],
     "Does the model recall, or work it out": [
-        study,
+        build("study", printers.study, saved="The finished stages"),
         build("perturb", printers.perturb),
         build("brittleness"),
         build("problems", printers.problems),

@@ -99,3 +99,10 @@ def solve(counts: dict[str, Any], as_json: bool, keywords: Keywords) -> None:
     if counts["failed"] and not keywords["write_batch"]:
         again = "--write-batch" if keywords["read_batch"] else same_command(keywords["overwrite"])
         raise click.ClickException(f"Some requests have failed: {again} asks for those again.")
+
+
+def study(places: Any, as_json: bool, keywords: Keywords) -> None:
+    """Prints the report's first screen, and how many problems have each place."""
+    from wtv.jobs.study.page import place_counts
+
+    emit(place_counts(places), as_json)

@@ -154,12 +154,11 @@ def heat_map(
     *,
     limits: tuple[float, float] | None = None,
     cells: pd.DataFrame | None = None,
-    cmap: str = SEQUENTIAL,
 ) -> None:
     """Draw a table as colours. `cells`, of the same shape, is the text to write in each cell."""
     low, high = limits or (None, None)
     numbers = values.to_numpy(float, na_value=np.nan)
-    image = axes.imshow(numbers, vmin=low, vmax=high, cmap=cmap, aspect="auto")
+    image = axes.imshow(numbers, vmin=low, vmax=high, cmap=SEQUENTIAL, aspect="auto")
     axes.figure.colorbar(image, ax=axes, label=label)
     _even_ticks(axes.yaxis, [short(name) for name in values.index], most=40)
     _even_ticks(axes.xaxis, [short(name) for name in values.columns], most=40)

@@ -39,8 +39,6 @@ def make_map(
     backend: Backend = CPU,
 ) -> Map:
     """Map `points` (n, width). PCA of geodesic distances is Isomap."""
-    if method not in METHODS:
-        raise WtvError(f"The method must be one of {', '.join(METHODS)}, not {method!r}.")
     fewest = 2 if method == "pca" and distance != "geodesic" else dimensions + 2
     if len(points) < fewest:
         raise TooLittleData(f"This map needs {fewest} problems or more, not {len(points)}.")

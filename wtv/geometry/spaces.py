@@ -11,7 +11,6 @@ from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.neighbours import distances
 from wtv.kernels.svd import NEGLIGIBLE, pca
 
-DISTANCES = ("euclidean", "cosine", "whitened", "geodesic")
 WHITENED_COMPONENTS = 50
 LARGEST_RESIDUAL, MORE_STEPS = 1e-3, 16
 
@@ -48,8 +47,6 @@ def transformed(points: np.ndarray, distance: str, backend: Backend = CPU) -> np
     For "cosine" that is the chord between unit vectors, which ranks pairs as the cosine does
     and is a metric. A geodesic is Euclidean between neighbours, so its points are unchanged.
     """
-    if distance not in DISTANCES:
-        raise WtvError(f"The distance must be one of {', '.join(DISTANCES)}, not {distance!r}.")
     if distance == "cosine":
         lengths = np.sqrt(np.vecdot(points, points))[:, None]
         return points / np.where(lengths > 0, lengths, 1)

@@ -41,8 +41,6 @@ class Pool:
     """Remembers each comparison. Close it to end its workers."""
 
     def __init__(self, time_limit: float = TIME_LIMIT, workers: int | None = None) -> None:
-        if not time_limit > 0:
-            raise WtvError("--time-limit must be more than 0 seconds.")
         self._time_limit = time_limit
         self._most = workers or min(cpu_count(), MOST_WORKERS)
         self._workers: list[subprocess.Popen[str]] = []

@@ -255,9 +255,6 @@ def on_workers(
 
     Of new processes, the first one's result is returned. `tensor_parallel` alone starts one group.
     """
-    for option, size in (("--gpus", gpus), ("--tensor-parallel", tensor_parallel)):
-        if size is not None and size < 1:
-            raise WtvError(f"{option} must be 1 or more, not {size}.")
     started = int(os.environ.get("WORLD_SIZE", 1))  # a scheduler may set it to 1
     if started > 1 and gpus not in (None, started, int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
         raise WtvError(f"A launcher has started {started} workers already. Leave out --gpus.")

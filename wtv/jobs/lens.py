@@ -38,7 +38,7 @@ from wtv.jobs.workers import on_every_worker, run_job
 from wtv.keywords import public
 from wtv.labels.families import families
 from wtv.layers import LayerSpec, select_layers
-from wtv.options import Device, Dtype, ModelOptions, Prompt
+from wtv.options import Device, Dtype, ModelOptions, PromptForm
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
@@ -121,7 +121,7 @@ def lens(
     ablate: PathLike | None = None,
     concept: str | None = None,
     random_direction: int | None = None,
-    prompt: Prompt = "auto",
+    prompt: PromptForm = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,

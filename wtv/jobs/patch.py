@@ -42,7 +42,7 @@ from wtv.jobs.sequences import answered
 from wtv.jobs.workers import run_job
 from wtv.keywords import public
 from wtv.layers import LayerSpec, select_layers, split_spec
-from wtv.options import Device, Dtype, ModelOptions, Prompt, as_list
+from wtv.options import Device, Dtype, ModelOptions, PromptForm, as_list
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
@@ -183,7 +183,7 @@ def patch(
     layers: LayerSpec = "all",
     where: Where = (),
     cue: CueLike = None,
-    prompt: Prompt = "auto",
+    prompt: PromptForm = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,

@@ -42,7 +42,7 @@ from wtv.jobs.sequences import problem_sequences
 from wtv.jobs.workers import run_job
 from wtv.keywords import public
 from wtv.labels.families import families
-from wtv.options import RETRIES, Device, Dtype, EndpointOptions, ModelOptions, Prompt, Range
+from wtv.options import RETRIES, Device, Dtype, EndpointOptions, ModelOptions, PromptForm, Range
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 
@@ -63,7 +63,7 @@ def trace(
     out: PathLike,
     cuts: Annotated[int, Range(2, 101)] = 11,
     cue: CueLike = None,
-    prompt: Prompt = "auto",
+    prompt: PromptForm = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,

@@ -4,7 +4,7 @@ import numpy as np
 
 from wtv.errors import WtvError
 from wtv.messages import log
-from wtv.options import Pool
+from wtv.options import PoolName
 from wtv.store.directions import Directions
 from wtv.store.origin import Origin
 from wtv.store.pooled import problem_pool, problem_states
@@ -30,7 +30,7 @@ def project_states(directions: Directions, dump: Dump, pool: str) -> dict[str, l
     return dict(zip(directions.names, projections.tolist(), strict=True))
 
 
-def pool_for(directions: Directions, dump: Dump, pool: str | None = None) -> Pool:
+def pool_for(directions: Directions, dump: Dump, pool: str | None = None) -> PoolName:
     """The pool that was asked for, or else that of the states which gave the directions."""
     chosen = problem_pool(dump, pool or directions.pool)
     if not (pool or directions.pool) and directions.covariance is None:

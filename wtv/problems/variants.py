@@ -114,8 +114,6 @@ def make_variants(
     if unknown := set(kinds) - {*KINDS, CUT}:
         every = listing([*KINDS, CUT])
         raise WtvError(f"There is no kind {listing(unknown)}. The kinds are {every}.")
-    if variants < 1:
-        raise WtvError(f"Ask for 1 variant of each kind or more, not {variants}.")
     if "options" not in problems.roles and kinds != [OPTIONS]:
         kinds = [kind for kind in kinds if kind != OPTIONS]
     solutions = _solutions(problems)

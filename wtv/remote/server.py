@@ -35,8 +35,6 @@ class Server:
 
     def __init__(self, options: EndpointOptions) -> None:
         given = [value for value in (options.concurrency, options.timeout) if value is not None]
-        if options.retries < 0 or not all(0 < value < math.inf for value in given):
-            raise WtvError("--concurrency and --timeout must be above 0, and --retries 0 or more.")
         self._options = options
         url, named = address.check_url(options.base_url), options.api_key_env
         key, variable = address.read_key(url, named), address.key_variable(url, named)

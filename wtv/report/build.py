@@ -19,7 +19,7 @@ from wtv.keywords import public
 from wtv.labels.load import Labels, LabelSource, load_labels
 from wtv.layers import LayerSpec, describe
 from wtv.messages import log
-from wtv.options import Device, Distance, MapMethod, Pool, Range, as_list
+from wtv.options import Device, Distance, MapMethod, PoolName, Range, as_list
 from wtv.report.columns import published_columns, variables_and_texts, withheld_columns
 from wtv.report.explorer import Atlas
 from wtv.report.page import Explorer, write_page
@@ -41,7 +41,7 @@ def write_report(
     labels: LabelSource | Sequence[LabelSource] = (),
     layers: LayerSpec = "all",
     layer: str | int | None = None,
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     method: MapMethod = "pca",
     distance: Distance = "euclidean",
     colour: str | None = None,

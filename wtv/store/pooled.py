@@ -5,26 +5,26 @@ from typing import cast
 import numpy as np
 
 from wtv.errors import WtvError
-from wtv.options import Pool
+from wtv.options import PoolName
 from wtv.problems.tokens import PROBLEM, RESPONSE
 from wtv.store.reader import Dump
 
 
-def chosen_pool(dump: Dump, pool: str | None = None) -> Pool:
+def chosen_pool(dump: Dump, pool: str | None = None) -> PoolName:
     """The pool asked for, else `mean`, else the dump's first. It may be a marked one."""
     if pool is None:
         if {"mean", "tokens"} & set(dump.pools):
             return "mean"
-        return cast(Pool, min(dump.pools, key=dump.is_marked))
+        return cast(PoolName, min(dump.pools, key=dump.is_marked))
     pool = pool.lower()
     if pool == "tokens":
         raise WtvError("This needs one vector a problem. Choose --pool mean or --pool last.")
     if pool != "mean" or "tokens" not in dump.pools:
         dump.array(dump.layers[0], pool)  # refuses a pool that is not there
-    return cast(Pool, pool)
+    return cast(PoolName, pool)
 
 
-def problem_pool(dump: Dump, pool: str | None = None) -> Pool:
+def problem_pool(dump: Dump, pool: str | None = None) -> PoolName:
     """`chosen_pool`, where it has one vector a problem."""
     pool = chosen_pool(dump, pool)
     if dump.is_marked(pool):

@@ -22,7 +22,7 @@ from wtv.keywords import public
 from wtv.labels.load import LabelSource, as_sources, load_labels
 from wtv.layers import LayerSpec
 from wtv.messages import log
-from wtv.options import Device, Pool, Range, as_list
+from wtv.options import Device, PoolName, Range, as_list
 from wtv.store.directions import Directions, check_directions_path
 from wtv.store.origin import Origin
 from wtv.store.pooled import chosen_pool
@@ -37,7 +37,7 @@ def probe(
     kind: Literal["auto", "category", "number"] = "auto",
     metric: Literal["accuracy", "balanced", "auroc", "spearman"] | None = None,
     layers: LayerSpec = "all",
-    pool: Pool | None = None,
+    pool: PoolName | None = None,
     labels: LabelSource | Sequence[LabelSource] = (),
     baseline: str | Sequence[str] = (),
     test: DumpLike | None = None,

@@ -38,8 +38,6 @@ def generate(
     the context is full, or at the offset that `ends_at(index, text so far)` returns. Without a
     temperature it is greedy. Penalties in the model's generation settings are not applied.
     """
-    if batch_size is not None and batch_size < 1:
-        raise WtvError("--batch-size must be 1 or more.")
     if limits is None:
         limits = [sampling.max_new_tokens or 1] * len(prompts)
     waiting = _sequences(model, prompts, limits, range(len(prompts)) if seeds is None else seeds)

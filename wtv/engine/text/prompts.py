@@ -65,8 +65,6 @@ class PromptStyle:
         template: PathLike | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> "PromptStyle":
-        if prompt not in ("auto", "raw", "chat"):
-            raise WtvError(f"--prompt is auto, raw or chat, not {prompt!r}.")
         if not isinstance(template_args or {}, Mapping):
             raise WtvError("template_args is a dict, such as {'enable_thinking': False}.")
         before, after = _read_template(Path(template)) if template else ("", "")

@@ -31,7 +31,7 @@ from wtv.jobs.workers import run_job
 from wtv.keywords import public
 from wtv.labels.families import families
 from wtv.messages import log
-from wtv.options import Device, Dtype, ModelOptions, Prompt
+from wtv.options import Device, Dtype, ModelOptions, PromptForm
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -53,7 +53,7 @@ def diff(
     blocks: str | Sequence[str] | None = None,
     by_part: bool = False,
     max_tokens: int | None = None,
-    prompt: Prompt = "auto",
+    prompt: PromptForm = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,

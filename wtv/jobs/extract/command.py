@@ -16,7 +16,7 @@ from wtv.io.formats import Source
 from wtv.jobs.extract.options import Request, choose_pools
 from wtv.keywords import public
 from wtv.layers import LayerSpec, split_spec
-from wtv.options import RETRIES, Device, Dtype, EndpointOptions, ModelOptions, Positive, Prompt
+from wtv.options import RETRIES, Device, Dtype, EndpointOptions, ModelOptions, Positive, PromptForm
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -31,7 +31,7 @@ def extract(
     layers: LayerSpec = "all",
     pool: str | Sequence[str] | None = None,
     at: str | None = None,
-    prompt: Prompt = "auto",
+    prompt: PromptForm = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,

@@ -31,7 +31,7 @@ from wtv.options import (
     Dtype,
     EndpointOptions,
     ModelOptions,
-    Prompt,
+    PromptForm,
     Sampling,
     as_list,
 )
@@ -55,7 +55,7 @@ def solve(
     top_p: float | None = None,
     top_k: int | None = None,
     stop: Sequence[str] = (),
-    prompt: Prompt = "auto",
+    prompt: PromptForm = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -149,8 +149,6 @@ def solve(
 
 
 def check_sampling(samples: int, sampling: Sampling) -> None:
-    if samples < 1:
-        raise WtvError("--samples must be 1 or more.")
     if samples > 1 and sampling.temperature == 0:
         raise WtvError("At --temperature 0 all samples are the same. Raise it, or take one sample.")
     if "" in sampling.stop:

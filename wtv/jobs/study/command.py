@@ -8,6 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from wtv.keywords import public
+from wtv.options import Device, Dtype, PromptForm, DEFAULT_KINDS
 from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import Cue
 from wtv.engine.text.prompts import PromptStyle
@@ -15,7 +17,6 @@ from wtv.errors import WtvError, listing
 from wtv.io.files import PathLike
 from wtv.io.folder import OutputFolder
 from wtv.io.formats import Source
-from wtv.io.guard import guarded
 from wtv.jobs.audit.scores import chosen_parts, read_unseen
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.handle.opening import open_handle
@@ -27,9 +28,7 @@ from wtv.jobs.study.run import run_study
 from wtv.jobs.workers import run_job
 from wtv.layers import LayerSpec
 from wtv.options import (
-    CONCURRENCY,
     RETRIES,
-    TIMEOUT,
     Device,
     EndpointOptions,
     ModelOptions,
@@ -47,14 +46,14 @@ log = logging.getLogger(__name__)
 INSIDE = frozenset({"trace", "lens", "states"})
 
 
-@guarded
+@public
 def study(
     input: Source | Problems,
     *,
     model: ModelLike,
     out: PathLike,
     skip: str | Sequence[str] = (),
-    kinds: Sequence[str] = KINDS,
+    kinds: str | Sequence[str] = DEFAULT_KINDS,
     variants: int = 1,
     template_files: Sequence[PathLike] = (),
     samples: int = 1,
@@ -64,15 +63,15 @@ def study(
     max_new_tokens: int | None = None,
     stop: Sequence[str] = (),
     reasoning_effort: str | None = None,
-    prompt: str = "auto",
+    prompt: PromptForm = "auto",
     system: str | None = None,
     template: PathLike | None = None,
     template_args: Mapping[str, Any] | None = None,
     instruction: str | None = None,
     layers: LayerSpec = "all",
-    judge: "ModelLike | None" = None,
+    judge: ModelLike | None = None,
     unseen: Source | Problems | None = None,
-    reference_model: "ModelLike | None" = None,
+    reference_model: ModelLike | None = None,
     parts: str | Sequence[str] = "problem,answer,chat,solution",
     cue: str | None = None,
     completion_tokens: int = 0,
@@ -83,12 +82,12 @@ def study(
     base_url: str | None = None,
     tokenizer: str | None = None,
     api_key_env: str | None = None,
-    concurrency: int | None = CONCURRENCY,
+    concurrency: int | None = None,
     retries: int = RETRIES,
-    timeout: float | None = TIMEOUT,
+    timeout: float | None = None,
     revision: str | None = None,
     device: Device = "auto",
-    dtype: str = "auto",
+    dtype: Dtype = "auto",
     trust_remote_code: bool = False,
     plain: bool = False,
     batch_size: int | None = None,
@@ -96,10 +95,18 @@ def study(
     seed: int = 0,
     overwrite: bool = False,
 ) -> pd.DataFrame:
-    """Run or resume every stage, and return each problem's place with its evidence.
+    """Run every step that tells recall from method.
 
-    The keywords are the options of `wtv study`. At a server, the stages that need the model's
-    states are left out. `wtv.Study.open` reads all of the folder's results.
+    A stopped study resumes, and makes again only what a changed option affects. With `base_url`,
+    the stages that need the model's states are left out.
+
+    Args:
+        out (FOLDER): The folder that keeps every stage's results, and report.html.
+        skip (LIST): Leave out any of audit, trace, lens and states. inside names the last three.
+        judge (NAME): A local model for the answers that the rules leave open.
+
+    Returns:
+        Each problem's place, with its evidence. `wtv.Study.open` reads all of the folder's results.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k, as_list(stop), reasoning_effort)
     check_sampling(samples, sampling)
@@ -144,7 +151,7 @@ def study(
 
 
 def _skipped(skip: str | Sequence[str]) -> frozenset[str]:
-    names = frozenset(as_names(",".join(as_list(skip))))
+    names = frozenset(as_names(skip))
     known = ["audit", *sorted(INSIDE), "inside"]
     if unknown := names - set(known):
         raise WtvError(f"--skip has no {listing(sorted(unknown))}. It takes {listing(known)}.")

@@ -25,7 +25,7 @@ from wtv.jobs.study.plan import Plan
 from wtv.jobs.trace import trace
 from wtv.jobs.workers import on_every_worker
 from wtv.messages import log
-from wtv.options import Prompt
+from wtv.options import PromptForm
 from wtv.problems.table import Problems
 
 
@@ -153,7 +153,7 @@ class Stages:
             model=self.plan.model.require_local("Extraction"),
             out=self.folder / name,
             layers=self.plan.layers,
-            prompt=cast(Prompt, style.mode),
+            prompt=cast(PromptForm, style.mode),
             system=style.system,
             template=self.folder / files.PROMPT,
             template_args=style.template_args,

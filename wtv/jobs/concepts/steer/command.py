@@ -27,7 +27,7 @@ from wtv.jobs.intervention import Ablation, Steering
 from wtv.jobs.references import require_references
 from wtv.keywords import public
 from wtv.labels.load import LabelSource
-from wtv.options import Device, Dtype, ModelOptions, Positive, Prompt, Range, as_list
+from wtv.options import Device, Dtype, ModelOptions, Positive, PromptForm, Range, as_list
 from wtv.problems.concepts import Pair
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
@@ -52,7 +52,7 @@ def steer(
     off_target: Pair | None = None,
     top: Annotated[int, Range(1, 100)] = 5,
     max_new_tokens: Annotated[int, Range(0)] = 16,
-    prompt: Prompt | None = None,
+    prompt: PromptForm | None = None,
     cue: CueLike = None,
     system: str | None = None,
     template: PathLike | None = None,
