@@ -4,7 +4,6 @@ Public functions take flat keywords, and gather them into the classes here befor
 passed on. The prompt's options are `wtv.engine.text.prompts.PromptStyle`.
 """
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

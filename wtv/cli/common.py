@@ -1,4 +1,4 @@
-"""What all commands share: errors, logging, options and the printed table.
+"""What all commands share: errors, logging, an orderly stop and the printed table.
 
 Modules of this package import no heavy library at the top, which keeps `wtv --help` instant.
 """
@@ -10,7 +10,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from wtv.analysis.result import Result
-
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class _Stderr(logging.Handler):
@@ -109,96 +107,6 @@ def resumable(advice: str) -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
     if not _is_first_worker():
         raise SystemExit(0)
-
-
-def command(name: str | None = None) -> Callable[[Callable[..., Any]], Command]:
-    """Declare a subcommand of `wtv`."""
-    return click.command(name, cls=Command)
-
-
-def options(*decorators: Decorator) -> Decorator:
-    """Several options as one decorator."""
-
-    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
-
-
-def json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
-    """The callback of an option that takes a JSON object."""
-    if text is None:
-        return None
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise click.BadParameter("Give a JSON object, such as '{\"enable_thinking\": false}'.")
-    return value
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print a list of records.")
-overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing result.")
-seed_option = click.option(
-    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Seed of every random choice."
-)
-device_option = click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
-    default="auto",
-    help="Where to compute.",
-)
-input_options = options(
-    click.option("--column", multiple=True, metavar="ROLE=NAME", help="Give a column its role."),
-    click.option("--limit", type=click.IntRange(1), help="Take the first N problems."),
-)
-shuffle_option = click.option(
-    "--shuffle",
-    type=click.IntRange(0, 2**32 - 1),
-    metavar="SEED",
-    help="Let --limit take its problems at random, drawn with this seed.",
-)
-template_args_option = click.option(
-    "--template-args",
-    metavar="JSON",
-    callback=json_object,
-    help="Variables of the chat template, such as enable_thinking.",
-)
-model_options = options(
-    click.option("--revision", help="Branch, tag or commit of a hub model."),
-    device_option,
-    click.option(
-        "--dtype",
-        type=click.Choice(["auto", "float32", "bfloat16", "float16"], case_sensitive=False),
-        default="auto",
-        help="auto: the checkpoint's type on CUDA, float32 on a CPU.",
-    ),
-    click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
-    click.option("--plain", is_flag=True, help="Turn every speed-up off, as for a bug report."),
-)
-worker_options = options(
-    click.option("--gpus", type=click.IntRange(1), help="Start N workers on this node."),
-    click.option(
-        "--tensor-parallel",
-        type=click.IntRange(1),
-        default=1,
-        metavar="K",
-        help="Let each K workers share one copy of the model.",
-    ),
-)
-prompt_options = options(
-    click.option(
-        "--prompt",
-        type=click.Choice(["auto", "raw", "chat"], case_sensitive=False),
-        default="auto",
-        help="auto: chat where the tokenizer has a template.",
-    ),
-    click.option("--system", metavar="TEXT", help="System prompt."),
-    click.option("--template", metavar="FILE", help="Text that holds {problem} once."),
-)
 
 
 def emit(table: "pd.DataFrame | Sequence[Mapping[str, Any]]", as_json: bool) -> None:

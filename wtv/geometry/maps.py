@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wtv.errors import WtvError, require
+from wtv.errors import require
 from wtv.geometry.outside import alone_and_quiet
 from wtv.geometry.sampling import TooLittleData, require_spread, sample_rows
 from wtv.geometry.spaces import distance_matrix, isomap, principal_axes, transformed

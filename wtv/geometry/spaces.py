@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from wtv.errors import WtvError
 from wtv.geometry.outside import alone_and_quiet
 from wtv.kernels.backend import CPU, Backend
 from wtv.kernels.neighbours import distances

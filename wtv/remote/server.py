@@ -1,6 +1,5 @@
 """Many requests to an OpenAI-compatible server, as many at a time as suits it."""
 
-import math
 import random
 import resource
 import threading
@@ -34,7 +33,6 @@ class Server:
     """Making one checks the address and the key, and sends nothing."""
 
     def __init__(self, options: EndpointOptions) -> None:
-        given = [value for value in (options.concurrency, options.timeout) if value is not None]
         self._options = options
         url, named = address.check_url(options.base_url), options.api_key_env
         key, variable = address.read_key(url, named), address.key_variable(url, named)

@@ -42,8 +42,7 @@ from wtv.engine.tuning.fallback import Unfit, if_it_works, reason
 from wtv.engine.tuning.fusing import fused_blocks
 from wtv.engine.tuning.products import fast_products
 from wtv.engine.tuning.triton_support import unavailable
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 CHECK_COPIES = {"cpu": 1, "cuda": 8}  # of the self-check's rows
 CHECK_DRAWS = 4096

@@ -4,7 +4,6 @@ So the weights can be fetched and hashed while torch and transformers are still 
 """
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +17,7 @@ from wtv.background import map_in_threads
 from wtv.engine.model.hashing import file_sums
 from wtv.errors import WtvError
 from wtv.io.identity import digest
-
-log = logging.getLogger(__name__)
+from wtv.messages import log
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -1,7 +1,6 @@
 """`wtv audit`: was this model trained on these problems?"""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -42,20 +41,12 @@ from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.resumable import ResumableMap
 from wtv.jobs.workers import run_job
 from wtv.keywords import public
-from wtv.options import (
-    RETRIES,
-    Device,
-    Dtype,
-    EndpointOptions,
-    ModelOptions,
-    Range,
-)
+from wtv.messages import log
+from wtv.options import RETRIES, Device, Dtype, EndpointOptions, ModelOptions, Range
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 from wtv.problems.variants import NUMBERS, make_variants
-
-log = logging.getLogger(__name__)
 
 JOURNAL, TWINS, FIGURE, REPORT = "journal.jsonl", "twins.jsonl", "audit.png", "report.html"
 RESULTS = (SCORES, CONTROL, TWINS, FIGURE, REPORT)

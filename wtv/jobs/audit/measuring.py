@@ -1,6 +1,5 @@
 """The work behind an audit, the cheap part first. Each result is made once, and kept."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import accumulate, islice, pairwise
@@ -17,11 +16,10 @@ from wtv.jobs.audit.scores import Models, texts_of
 from wtv.jobs.references import stated_answers
 from wtv.jobs.resumable import ResumableMap
 from wtv.labels.families import families
+from wtv.messages import log
 from wtv.problems.generate import generate
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 # So many problems are asked, and more only while the figure exceeds the allowance. Stopping early
 # never passes the test, so it needs no correction.

@@ -1,6 +1,5 @@
 """Which tests can apply to a model and a set of problems. It is known before any weight is read."""
 
-import logging
 import re
 from dataclasses import dataclass, field, replace
 
@@ -20,10 +19,9 @@ from wtv.jobs.audit.texts import Texts, text_tokens
 from wtv.jobs.handle.base import ModelHandle
 from wtv.jobs.references import stated_answers
 from wtv.labels.families import families, joint_families
+from wtv.messages import log
 from wtv.problems.cut import blanked, cut
 from wtv.problems.table import Problems
-
-log = logging.getLogger(__name__)
 
 PIECE = re.compile(r"\s*\w+|\s*[^\w\s]|\s+")  # stands in for the tokens of a chat API
 SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")

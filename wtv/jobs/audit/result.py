@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,9 @@ from wtv.analysis.audit.worth import Worth
 from wtv.analysis.result import Result
 from wtv.errors import WtvError
 from wtv.figures.colours import BLACK, BLUE, GREY, PINK, RED
-from wtv.figures.style import new_figure, styled
+from wtv.figures.style import Figure, new_figure, styled
 from wtv.io.export import plain
 from wtv.io.files import PathLike
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 SUMMARY, SCORES, CONTROL = "audit.json", "scores.jsonl", "control.jsonl"
 BINS = 30
@@ -86,7 +83,7 @@ class Audit(Result):
         return next((name for name in names if name in self.problems), None)
 
     @styled
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         """Each test beside what a clean model may reach, and the scores beside the control's."""
         panels = [self._draw_tests] * bool(len(self.table))
         panels += [self._draw_scores] * bool(self.drawn_score)

@@ -1,6 +1,5 @@
 """The scoring behind `wtv memorization` and `wtv audit`. Each text is scored once, and kept."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -23,14 +22,13 @@ from wtv.jobs.intervention import Ablation
 from wtv.jobs.references import stated_answers
 from wtv.jobs.resumable import Item, ResumableMap
 from wtv.labels.joining import match_texts
+from wtv.messages import log
 from wtv.options import GENERATE_AT_A_SERVER, EndpointOptions, ModelOptions
 from wtv.problems.names import as_names
 from wtv.problems.read import read_problems
 from wtv.problems.table import Problems
 from wtv.problems.tokens import PROBLEM
 from wtv.store.origin import Origin
-
-log = logging.getLogger(__name__)
 
 PARTS = ("problem", "answer", "solution", "chat", "reply", "confidence", "cut", "solve")
 GENERATED = frozenset({"confidence", "cut", "solve"})

@@ -1,7 +1,6 @@
 """What a trace's table says: its curves, its findings and its figure."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -9,14 +8,11 @@ from wtv.analysis.result import Result
 from wtv.analysis.wording import counted
 from wtv.errors import listing
 from wtv.figures.colours import colour
-from wtv.figures.style import marker, new_figure, styled
+from wtv.figures.style import Figure, marker, new_figure, styled
 from wtv.intervals import Interval, share
 from wtv.jobs.forcing import reporting
 from wtv.jobs.forcing.cues import CheckedCue
 from wtv.jobs.forcing.reporting import percent
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 CURVE_COLUMNS = ["answer", "kept", "responses", "median_logp", "ranked_first", "low", "high"]
 
@@ -35,7 +31,7 @@ class Trace(Result):
         """One row for each curve and cut."""
         return curves(self.table)
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         is_drawn = self.table["kept"].isin([0, 1]) | (not _is_mostly_uncut(self.table))
         return trace_figure(curves(self.table[is_drawn]), self.cue)
 
@@ -159,7 +155,7 @@ def _own_finding(table: pd.DataFrame) -> list[str]:
 
 
 @styled
-def trace_figure(curves: pd.DataFrame, cue: CheckedCue | None) -> "Figure":
+def trace_figure(curves: pd.DataFrame, cue: CheckedCue | None) -> Figure:
     """`curves` has a row for each `answer` and share `kept`."""
     from matplotlib.ticker import PercentFormatter
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from wtv.keywords import public
-from wtv.options import Device, Dtype, PromptForm, DEFAULT_KINDS
 from wtv.engine.model.source import ModelLike
 from wtv.engine.text.cue import Cue
 from wtv.engine.text.prompts import PromptStyle
@@ -26,12 +24,16 @@ from wtv.jobs.study.folder import FILES
 from wtv.jobs.study.plan import AuditOptions, Plan
 from wtv.jobs.study.run import run_study
 from wtv.jobs.workers import run_job
+from wtv.keywords import public
 from wtv.layers import LayerSpec
 from wtv.options import (
+    DEFAULT_KINDS,
     RETRIES,
     Device,
+    Dtype,
     EndpointOptions,
     ModelOptions,
+    PromptForm,
     Sampling,
     as_list,
 )
@@ -39,7 +41,7 @@ from wtv.problems.names import as_names
 from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
-from wtv.problems.variants import CUT, KINDS, make_variants
+from wtv.problems.variants import CUT, make_variants
 
 log = logging.getLogger(__name__)
 
