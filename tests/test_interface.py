@@ -83,7 +83,7 @@ def test_a_command_offers_the_choices_of_its_function(name):
             assert offered == choices_of(parameters[option.name]), option.name
 
 
-def test_an_editor_can_check_a_users_script(tmp_path):
+def test_an_editor_can_check_a_users_script():
     """The choices of `dtype` are a Literal, in a package that says it is typed."""
     assert Path(wtv.__file__).with_name("py.typed").exists()
     for function in (wtv.load_model, wtv.solve, wtv.extract):
@@ -124,6 +124,9 @@ def test_the_command_line_is_told_about_flags(cli, tmp_path, monkeypatch):
         ("Add --column response=NAME.", 'Add `column="response=NAME"`.'),
         ("A sample (--sample, --seed 0).", "A sample (`sample`, `seed=0`)."),
         ("Give --limit --labels FILE too.", "Give `limit` `labels=FILE` too."),
+        ("As in --column problem=1 --column id=.", 'As in `column=["problem=1", "id="]`.'),
+        ("Add --column 'problem=my text'.", "Add `column='problem=my text'`."),
+        ("Use --layers FIRST LAST.", "Use `layers=(FIRST, LAST)`."),
         ("Run `wtv perturb --kinds numbers`.", None),
         ("The server wants --max-model-len 9.", None),
         ("hub/models--seed--k is missing.", None),
@@ -135,6 +138,14 @@ def test_errors_notes_and_findings_are_respelled(source, told, caplog, monkeypat
     log.warning(source)
     finding = wtv.Result(None, [source]).findings[0]
     assert str(wtv.WtvError(source)) == caplog.messages[0] == finding == (told or source)
+
+
+def test_a_hint_can_be_followed_in_python(monkeypatch):
+    monkeypatch.delenv(FLAGS_VARIABLE)
+    rows = [{"one": "Add 2 and 3 to it.", "other": "Take 1 from 7 twice."}]
+    with pytest.raises(wtv.WtvError, match='`column="problem='):
+        wtv.perturb(rows)
+    assert wtv.perturb(rows, column="problem=other").table["problem"][0] == rows[0]["other"]
 
 
 def test_a_star_import_hides_no_builtin():

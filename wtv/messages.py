@@ -16,15 +16,16 @@ CHOICES: set[str] = {"all", "final"}
 
 _COMMAND_OR_FLAG = re.compile(
     r"`[^`]*`|(?<![^\s(])(?:--(?P<flag>[a-z]+(?:-[a-z]+)*)|-(?P<letter>k))(?![\w-])"
-    r"(?: (?!-)(?P<value>'[^']*'|[^\s,;:()`]*[\w=]))?"
+    r"(?: (?!-)(?P<value>'[^']*'|[A-Z]+ [A-Z]+\b|[^\s,;:()`]*[\w=]))?"
 )
+_REPEATED = re.compile(r"`(\w+)=[^`]*`(?: `\1=[^`]*`)+")
 
 
 def for_caller(message: str) -> str:
     """The message as it is on the command line, and with keywords for its flags in Python."""
     if os.environ.get(FLAGS_VARIABLE):
         return message
-    return _COMMAND_OR_FLAG.sub(_as_keyword, message)
+    return _REPEATED.sub(_as_list, _COMMAND_OR_FLAG.sub(_as_keyword, message))
 
 
 def _as_keyword(found: re.Match[str]) -> str:
@@ -36,9 +37,16 @@ def _as_keyword(found: re.Match[str]) -> str:
         return f"`{keyword}=True`{rest}"
     if value and re.fullmatch(r"[\d.]+|[A-Z]+(\.\w+)?|'.*'", value):
         return f"`{keyword}={value}`"
+    if value and " " in value:
+        return f"`{keyword}=({value.replace(' ', ', ')})`"
     if value and (value in CHOICES or "=" in value):
         return f'`{keyword}="{value}"`'
     return f"`{keyword}`{rest}"
+
+
+def _as_list(found: re.Match[str]) -> str:
+    values = re.findall(rf"`{found[1]}=([^`]*)`", found[0])
+    return f"`{found[1]}=[{', '.join(values)}]`"
 
 
 def _respell(record: logging.LogRecord) -> bool:

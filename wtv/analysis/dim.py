@@ -53,7 +53,7 @@ class Dimensions(Result):
     groups: Variable | None  # the column of --by
 
     def summary(self) -> pd.DataFrame:
-        """With shorter headings, and no column that has nothing to say."""
+        """The table with shorter headings, and without its uninformative columns."""
         table = self.table.assign(eps=self.table["eps"].map(str))  # in all its digits
         is_idle = {
             "pool": table["pool"].isna().all(),
@@ -312,7 +312,7 @@ def _with_whole_numbers(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _changes(found: list[_Measured], backend: Backend, seed: int) -> pd.DataFrame:
-    """For each row of the table, the difference from the first dump, with a 95% interval.
+    """Return each row's difference from the first dump, with a 95% interval.
 
     The interval is the delta method's, over families: a problem that raises d(eps) in both dumps
     adds nothing to it. It is 1 wider on each side, since d(eps) is a whole number.
@@ -420,7 +420,7 @@ def _curves(axes: Any, rows: pd.DataFrame, inks: dict[str, str]) -> None:
 
 
 def _spectra(axes: Any, rows: pd.DataFrame, inks: dict[str, str], site: str) -> None:
-    """One for each layer or, where dumps or groups are compared, for each at the middle layer."""
+    """Draw each layer's spectrum, or that of each dump or group at the middle layer."""
     import matplotlib as mpl
 
     layers, title = rows["layer"].unique().tolist(), "spectrum"

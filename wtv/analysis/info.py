@@ -1,4 +1,4 @@
-"""What a dump holds, and where it came from."""
+"""`wtv info`: the contents and the provenance of a dump."""
 
 import json
 from contextlib import nullcontext

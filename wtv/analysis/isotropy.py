@@ -83,7 +83,7 @@ class Measures:
 
     @cached_property
     def _inputs(self) -> np.ndarray:
-        """Equal for rows whose states were computed from the same input."""
+        """A hash for each row, equal for states that were computed from the same input."""
         if self.pool == "tokens":
             return token_inputs(self.dump)
         return problem_inputs(self.dump, self.pool)

@@ -62,7 +62,7 @@ class MapOptions:
 
 @dataclass(frozen=True)
 class Dots:
-    """What a map shows: problems, or the rows of a marked pool."""
+    """The points of a map: problems, or the rows of a marked pool."""
 
     pool: str
     rows: np.ndarray  # (n,) of the pool's states
@@ -104,7 +104,7 @@ class LayerMap:
     def of(
         cls, layer: str, states: np.ndarray, dots: Dots, options: MapOptions, backend: Backend
     ) -> "LayerMap":
-        """For the causal distance, `states` are already in its space."""
+        """Map one layer. For the causal distance, `states` are already in its space."""
         distance = "euclidean" if options.distance == "causal" else options.distance
         found = make_map(
             states,

@@ -74,7 +74,7 @@ class Matrices:
 
     @cached_property
     def tokens(self) -> np.ndarray | None:
-        """For each stored row, its token among the dump's. None for one vector a problem."""
+        """The token index of each stored row, or None for a pool with one vector a problem."""
         if self.pool == "tokens":
             return np.arange(len(self.dump.ids))
         if self.pool is None or not self.dump.is_marked(self.pool):
@@ -116,7 +116,7 @@ class Matrices:
 
     @cached_property
     def _inputs(self) -> np.ndarray | None:
-        """For each stored row, a number from 0, equal where the model saw the same tokens."""
+        """A code for each stored row, equal where the model saw the same tokens."""
         dump = self.source
         if not isinstance(dump, Dump) or not len(dump.ids) or "imported_from" in dump.attrs:
             return None
@@ -138,7 +138,7 @@ class Matrices:
         return len(distinct_rows(shadow)) if np.isfinite(shadow).all() else len(rows)
 
     def describe(self) -> str:
-        """What the rows are, for a note."""
+        """Describe the rows for the log."""
         if isinstance(self.source, NpyMatrix):
             return "{:,} rows of width {:,}".format(*self.source.shape)
         count, width = self.dump.array(self.dump.layers[0], str(self.pool)).shape
@@ -153,7 +153,7 @@ class Matrices:
 def open_matrices(
     source: DumpLike, pool: str | None = None, roles: str | Sequence[str] = DEFAULT_ROLES
 ) -> Iterator[Matrices]:
-    """Without `pool`: the token states where the dump has them, else `mean`."""
+    """Open a dump or a .npy file. The default pool is `tokens` if it is there, else `mean`."""
     if not isinstance(source, Dump) and Path(source).suffix.lower() == ".npy":
         yield Matrices(NpyMatrix(Path(source)), pool, roles)
     else:

@@ -23,7 +23,7 @@ def dump_names(dumps: Sequence[Dump]) -> list[str]:
 
 
 def shared_problems(dumps: Sequence[Dump]) -> list[np.ndarray]:
-    """For each dump, (problems,): the first dump's first row with that text, or UNSHARED.
+    """Map each dump's problems to the first dump's first row with that text, or to UNSHARED.
 
     A problem is shared only if every dump has it.
     """
@@ -63,7 +63,7 @@ def paired_rows(links: Sequence[np.ndarray], most: int | None = None) -> list[np
 
 
 def matching_layer(dump: Dump, layer: str, first: Dump, choices: Sequence[str]) -> str | None:
-    """Among `choices` of the first dump: the same kind of layer at the nearest relative depth."""
+    """Pick the layer of the same kind at the nearest relative depth from the first's `choices`."""
     block = block_of(layer)
     if not block.isdigit():
         return layer if layer in choices else None

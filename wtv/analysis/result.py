@@ -1,4 +1,4 @@
-"""What every analysis returns: a table, its findings in words, and a figure."""
+"""The result of an analysis: a table, its findings in words, and a figure."""
 
 import html
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What several samples of each problem give: pass@k and the majority's accuracy."""
+"""Scores from several samples of each problem: pass@k and the majority's accuracy."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence

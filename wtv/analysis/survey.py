@@ -52,7 +52,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class _Measured:
-    """What is kept of one layer."""
+    """The results for one layer."""
 
     map: LayerMap | TooLittleData
     isotropy: dict[str, Any]
@@ -61,7 +61,7 @@ class _Measured:
 
 
 class _Surveyor:
-    """All that is the same for every layer."""
+    """Measures one layer at a time, with the samples and folds that all layers share."""
 
     def __init__(self, dump: Dump, labels: Labels, options: SurveyOptions) -> None:
         self.dump, self.labels, self.options = dump, labels, options

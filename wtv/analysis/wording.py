@@ -25,7 +25,7 @@ def counted(count: int, one: str, several: str = "") -> str:
 
 
 def in_prose(items: Sequence[str], last: str = "and") -> str:
-    """As in "a, b and c"."""
+    """Join items as in "a, b and c"."""
     return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 

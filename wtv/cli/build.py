@@ -112,7 +112,7 @@ def _is_argument(parameter: inspect.Parameter) -> bool:
 
 
 def _spellings(command: str, parameter: inspect.Parameter) -> list[str]:
-    """What the command line calls a parameter, with the name for prose first."""
+    """A parameter's names on the command line, with the one for prose first."""
     name = parameter.name
     if _is_argument(parameter):
         return [name.upper()]

@@ -1,4 +1,4 @@
-"""What all commands share: errors, logging, an orderly stop and the printed table.
+"""The parts that all commands share: errors, logging, an orderly stop and the printed table.
 
 Modules of this package import no heavy library at the top, which keeps `wtv --help` instant.
 """

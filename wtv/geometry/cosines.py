@@ -56,7 +56,7 @@ def type_cosines(
 def _from_sums(
     sums: np.ndarray, counts: np.ndarray, sum_of_singles: np.ndarray, singles: float
 ) -> Cosines:
-    """From each repeated type's sum of unit vectors, and the sum of all other types' together."""
+    """Compute both means from the sums of unit vectors: each repeated type's, and the rest's."""
     squares = np.vecdot(sums, sums)
     total = (1 / counts) @ sums + sum_of_singles
     types = len(counts) + singles

@@ -29,7 +29,7 @@ from wtv.store.tables import put, put_table, strings
 
 @dataclass(frozen=True)
 class Layout:
-    """All that is known of a dump before a model runs."""
+    """The tables and array shapes of a dump, which are known before a model runs."""
 
     problems: Problems
     tokens: Tokens

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Origin:
-    """What a file does not record is None, and differs from nothing."""
+    """The model and the pool behind a file. An unrecorded field is None, and matches any."""
 
     what: str  # in the plural, for a sentence: "the answers in graded.jsonl"
     model: str | None = None
@@ -64,13 +64,13 @@ class Origin:
         return None
 
     def note(self, other: "Origin") -> list[str]:
-        """For what may meet on purpose: warn of a difference, and return it as a finding."""
+        """Warn of a difference that may be intended, and return it as a finding."""
         if difference := self.difference(other):
             log.warning(difference)
         return [difference] if difference else []
 
     def require_same_model(self, other: "Origin", advice: str) -> None:
-        """For what means nothing in another model."""
+        """Refuse data, such as a direction, that mean nothing in another model."""
         if not self.is_same_model(other):
             raise WtvError(f"{self.difference(other)} {advice}")
 

@@ -218,7 +218,7 @@ class Dump:
         return each
 
     def token_ids(self, problem: int) -> np.ndarray:
-        """What the model saw for one problem."""
+        """The token ids that the model saw for one problem."""
         (problem,) = self.positions([problem])
         return self.ids[self.offsets[problem] : self.offsets[problem + 1]].copy()
 

@@ -1,4 +1,4 @@
-"""What the reader and the writer agree on. docs/format.md is the specification."""
+"""The constants and checksums of the dump format. docs/format.md is the specification."""
 
 import json
 import zlib
