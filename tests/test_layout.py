@@ -70,6 +70,12 @@ def test_only_public_functions_have_over_ten_parameters():
     assert not crowded
 
 
+def test_every_module_logs_through_the_one_logger():
+    """Only `wtv.messages.log` turns flags into keywords for a Python caller."""
+    sources = {module_name(path): path.read_text(encoding="utf-8") for path in ROOT.rglob("*.py")}
+    assert not [name for name, source in sources.items() if "getLogger(__name__)" in source]
+
+
 def loaded_by(code):
     code += "\nimport sys; print(*sys.modules)"
     return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -1,6 +1,5 @@
 """`wtv study`: every step that tells recall from method, into one folder that resumes."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,6 +25,7 @@ from wtv.jobs.study.run import run_study
 from wtv.jobs.workers import run_job
 from wtv.keywords import public
 from wtv.layers import LayerSpec
+from wtv.messages import log
 from wtv.options import (
     DEFAULT_KINDS,
     RETRIES,
@@ -42,8 +42,6 @@ from wtv.problems.read import read_problems
 from wtv.problems.selection import Where
 from wtv.problems.table import Problems
 from wtv.problems.variants import CUT, make_variants
-
-log = logging.getLogger(__name__)
 
 INSIDE = frozenset({"trace", "lens", "states"})
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from wtv.answers.answer import Record
 from wtv.errors import listing
 from wtv.figures.colours import BLACK
 from wtv.figures.colours import MEANINGS as PLACE_COLOURS
-from wtv.figures.style import new_figure, styled
+from wtv.figures.style import Figure, new_figure, styled
 from wtv.jobs.audit.page import verdict_section
 from wtv.jobs.forcing.curves import Trace
 from wtv.jobs.lens import Lens
@@ -31,10 +30,6 @@ from wtv.problems.variants import same_answer
 from wtv.report.build import write_report
 from wtv.report.page import write_page
 from wtv.report.section import Section, titled
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 # The columns of the places that the page publishes beside each problem.
 SHOWN_COLUMNS = (
@@ -252,7 +247,7 @@ def _recall(found: Recall | str) -> Section:
 
 
 @styled
-def exposure_figure(places: pd.DataFrame, order: Sequence[str]) -> "Figure":
+def exposure_figure(places: pd.DataFrame, order: Sequence[str]) -> Figure:
     """A dot for each problem, in a row for each `place`."""
     names = [name for name in order if (places["place"] == name).any()]
     columns = [column for column in PANELS if column in places]
