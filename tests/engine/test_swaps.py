@@ -1,7 +1,6 @@
 """Swaps against checkpoints that were put together by hand."""
 
 import numpy as np
-import peft
 import pytest
 import tiny
 import torch
@@ -116,6 +115,7 @@ def test_blocks_before_a_change_are_skipped_and_their_states_are_equal(llama, tm
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
 def test_an_adapter_on_its_base(llama, tmp_path, dtype, tolerance):
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
     torch.manual_seed(0)
     adapted = peft.get_peft_model(plain(llama), config)
