@@ -12,7 +12,7 @@ import transformers
 from sklearn.metrics import roc_auc_score
 
 import wtv
-from wtv.jobs.diff import scores
+from wtv.jobs.diff import findings, scores
 from wtv.jobs.diff.groups import Groups
 from wtv.jobs.diff.tables import TextScores, swap_table
 
@@ -164,6 +164,14 @@ def test_a_swap_that_wrecks_both_groups_is_damage():
         (swap,) = swap_table([text], ["question"]).itertuples()
         assert swap.removed == pytest.approx(1) and swap.damage == damage
         assert swap.harm == pytest.approx(swapped[0] - 2, abs=0.02)
+
+
+@pytest.mark.parametrize(("second", "leaders"), [(0.2, [0]), (0.45, [])])
+def test_a_range_leads_only_if_it_is_clear_of_the_others(second, leaders):
+    removed = np.array([0.5, 0.49, second])  # the first two are parts of one range
+    swaps = pd.DataFrame({"first": [0, 0, 4], "last": [3, 3, 7], "removed": removed})
+    swaps = swaps.assign(removed_low=removed - 0.1, removed_high=removed + 0.1)
+    assert [swap["first"] for swap in findings._leading(swaps)] == leaders
 
 
 def test_repeated_problems_count_once():

@@ -27,11 +27,12 @@ def what_was_learnt(texts: pd.DataFrame, by: object) -> list[str]:
     if "gap" not in texts:
         changes = [f"the {row['text']}s by {_stated(row, 'loss_change', '+.2f')}" for row in rows]
         return [f"In nats a token, training changed the loss of {in_prose(changes)}."]
+    found = texts.assign(fell=texts["learnt_change"] < 0)[texts["found"]]
+    by_claim = found.groupby(["fell", "learnt", "other"], sort=False)["text"]
     answers = [
-        f"{'The model learnt' if row['learnt_change'] < 0 else 'Training favoured'} the "
-        f"{row['text']}s where {by} is {row['learnt']}, more than where it is {row['other']}."
-        for row in rows
-        if row["found"]
+        f"{'The model learnt' if fell else 'Training favoured'} the {in_prose(list(alike + 's'))} "
+        f"where {by} is {learnt}, more than where it is {other}."
+        for (fell, learnt, other), alike in by_claim
     ]
     figures = [
         f"The loss of the {row['text']}s changed by {row['learnt_change']:+z.2f} nats a token for "
@@ -61,8 +62,7 @@ def where_it_lies(swaps: pd.DataFrame) -> list[str]:
             f"The parent's weights in {_blocks(whole)} remove {_share(whole)} of the gap in the "
             f"{text}s{': ' if shares else ''}{in_prose(shares)}."
         )
-        ranges = rows[~is_whole & ~rows["damage"] & (rows["removed_low"] > 0)]
-        best = ranges.nlargest(1, "removed").to_dict("records")
+        best = _leading(rows[~is_whole & ~rows["damage"]])
         answers += [f"Of the ranges, {_blocks(top)} gave the most, {_share(top)}." for top in best]
         figures += [
             f"Swapping the {PART_NAMES[swap['part']]} of {_blocks(swap)} removes "
@@ -76,6 +76,13 @@ def where_it_lies(swaps: pd.DataFrame) -> list[str]:
             "than in either checkpoint. Such damage can shrink the gap without placing it."
         )
     return [" ".join(answers), *figures] if answers else []
+
+
+def _leading(swaps: pd.DataFrame) -> list[Any]:
+    """The swap that removes the most, if its interval lies above those of all other ranges."""
+    best = swaps.nlargest(1, "removed")
+    others = swaps[~swaps["first"].isin(best["first"]) | ~swaps["last"].isin(best["last"])]
+    return best[best["removed_low"] > max([0, *others["removed_high"]])].to_dict("records")
 
 
 def _share(swap: Any) -> str:

@@ -18,8 +18,9 @@ EXPLANATIONS = {
     "plain text, and a solution as the model's reply. The gap is how much further one group's "
     "loss fell. An AUROC of 0.5 is chance, and 1 tells the groups apart without error.",
     WHERE: "A swap puts the parent's weights back into some blocks. It places the gap if it "
-    "removes much of it and does the other group little harm. Lines are 95% intervals, and a "
-    "cross marks damage. Blocks work together, so their shares need not add up to 100%.",
+    "removes much of it and does the other group little harm, which is the rise in its loss. "
+    "Lines are 95% intervals, and a cross marks damage. Blocks work together, so their shares "
+    "need not add up to 100%.",
     STATES: "The change is the distance between the two models' states for one token, over the "
     "length of the parent's. States move for all problems, so distance alone shows no leak.",
     PROBLEMS: "A change is the model's loss less its parent's, and a ratio the one over the other. "
