@@ -12,16 +12,15 @@ from pathlib import Path
 import pandas as pd
 
 import wtv
-from wtv.jobs.study.result import Study
 
 # For each benchmark, the problems in each half and the study's options. MATH has no twins.
 STUDIES = {
-    "gsm8k": (40, {"kinds": "numbers,names"}),
-    "math": (24, {"kinds": "variables", "skip": "lens,states"}),
+    "gsm8k": (24, {"kinds": "numbers"}),
+    "math": (24, {"kinds": "numbers", "skip": "lens,states", "parts": "problem,cut"}),
 }
 
 
-def by_truth(study: Study) -> pd.DataFrame:
+def by_truth(study: wtv.Study) -> pd.DataFrame:
     places = study.table.set_index("id")
     trace = study.trace.table.assign(first=lambda table: table.rank_reference == 1)
     first = trace.pivot(index="id", columns="kept", values="first").reindex(places.index)
@@ -57,8 +56,8 @@ def main() -> None:
         chosen = rows[rows.benchmark == name].groupby("leak").head(half)
         chosen = chosen[["problem", "solution", "answer", "leak"]]
         chosen.to_json(source, orient="records", lines=True)
-        wtv.study(source, model=args.planted / "planted", out=folder, max_new_tokens=96, **options)
-        print(by_truth(Study.open(folder)).to_string(), flush=True)
+        wtv.study(source, model=args.planted / "planted", out=folder, max_new_tokens=64, **options)
+        print(by_truth(wtv.Study.open(folder)).to_string(), flush=True)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def study(
     judge: ModelLike | None = None,
     unseen: Source | Problems | None = None,
     reference_model: ModelLike | None = None,
-    parts: str | Sequence[str] = "problem,answer,chat,solution",
+    parts: str | Sequence[str] = "problem,answer,chat,solution,reply,confidence,cut",
     cue: str | None = None,
     completion_tokens: int = 0,
     column: Sequence[str] | Mapping[str, str] = (),

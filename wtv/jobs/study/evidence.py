@@ -11,6 +11,7 @@ import pandas as pd
 
 from wtv.analysis.accuracy.command import measure_accuracy
 from wtv.analysis.accuracy.result import Accuracy
+from wtv.analysis.audit.conclusion import RECALL
 from wtv.analysis.brittleness import Brittleness, measure_brittleness
 from wtv.analysis.places import MECHANISMS, RECALLED, UNSOLVED
 from wtv.analysis.recall import MECHANISM, Recall, recall
@@ -26,9 +27,6 @@ from wtv.options import Device
 from wtv.problems.loading import read_table
 from wtv.problems.names import role_of
 from wtv.problems.table import KIND, ORIGINAL
-
-# The audit's columns for a problem without a number that its answer needs: cut off, or blanked.
-CUT_FORMS = ("cut", "blanked")
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class Evidence:
         """The audit's rows on whether cut problems get their answers more often than by chance."""
         tests = self.audit.table if self.audit else pd.DataFrame()
         tests = tests.reindex(columns=["score", "n", "value", "p_value", "passed"])
-        return tests[tests["score"].isin([f"{form}_recalled" for form in CUT_FORMS])]
+        return tests[tests["score"].isin([signal.score for signal in RECALL.values()])]
 
     @cached_property
     def cue(self) -> CheckedCue | None:
@@ -124,7 +122,9 @@ class Evidence:
         """One row an original, with the audit's scores, its settling depth and its own columns."""
         places = self.brittleness.places
         if self.audit:
-            places = with_cut_problems(_with_columns(places, self.audit.problems), self.cut_tests)
+            given = [*self.variants.columns.drop("problem"), "solution"]
+            places = _with_columns(places, self.audit.problems.drop(columns=given, errors="ignore"))
+            places = with_cut_problems(places, self.cut_tests)
         if self.lens and self.cue and self.cue.fits is not False:
             places = _with_columns(places, self.lens.problems.drop(columns=["cue", "cue_fits"]))
         originals = self.variants[self.variants[KIND] == ORIGINAL]
@@ -151,6 +151,7 @@ def with_cut_problems(places: pd.DataFrame, tests: pd.DataFrame) -> pd.DataFrame
     """
     places, is_solved = places.copy(), places["place"] != UNSOLVED
     for column, has_passed in zip(tests["score"], tests["passed"].eq(True), strict=True):
+        places[column] = [None if pd.isna(hit) else bool(hit) for hit in places[column]]
         is_asked = is_solved & places[column].notna()
         places.loc[is_asked & places["recalled"].isna(), "recalled"] = False
         is_recalled = is_solved & places[column].eq(True) & has_passed

@@ -41,7 +41,7 @@ DEPENDENTS = {
     **dict.fromkeys(("samples", "seed", "max_new_tokens", "stop"), FROM_ANSWERS),
     **dict.fromkeys(("temperature", "top_p", "top_k"), FROM_ANSWERS),
     **dict.fromkeys(("unseen", "reference_model", "completion_tokens", "parts"), (SCORES,)),
-    "columns": (GRADED, *STATES),
+    "columns": (GRADED, SCORES, *STATES),
     "judge": (GRADED, SCORES),
     "solved": (VARIANT_STATES, LENS, DEPTHS),
     "cue": (*FORCED, SCORES),

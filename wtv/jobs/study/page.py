@@ -8,6 +8,7 @@ from pathlib import PurePath
 import numpy as np
 import pandas as pd
 
+from wtv.analysis.audit.verdict import NEXT
 from wtv.analysis.brittleness import ALL
 from wtv.analysis.places import MEANINGS, PLACES, RECALLED, UNTESTED
 from wtv.analysis.recall import Recall
@@ -68,7 +69,9 @@ def write_study_page(evidence: Evidence, device: Device) -> None:
 def _sections(evidence: Evidence) -> list[Section]:
     sections = [_verdict(evidence), _problems(evidence), _changes(evidence)]
     if audit := evidence.audit:
-        seen = replace(verdict_section(audit), title="Seen in training?", findings=audit.findings)
+        findings = [each for each in audit.findings if each != audit.screen.get(NEXT)]
+        findings.append(f"{files.AUDIT}/report.html shows the evidence for each problem.")
+        seen = replace(verdict_section(audit), title="Seen in training?", findings=findings)
         sections.append(seen)
     if evidence.places.columns.isin(list(PANELS)).any():
         sections.append(_exposure(evidence.places))

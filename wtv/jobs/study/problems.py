@@ -5,10 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from wtv.analysis.audit.conclusion import RECALL
 from wtv.analysis.places import MEANINGS, UNSOLVED
 from wtv.answers.answer import Answer, Outcome, Record
 from wtv.engine.text.reasoning import split
-from wtv.jobs.study.evidence import CUT_FORMS, Evidence
+from wtv.jobs.study.evidence import Evidence
 from wtv.problems.fields import answer_text
 from wtv.problems.variants import KIND
 from wtv.report.changes import changes
@@ -62,12 +63,12 @@ def _passage(row: Record, original: Record, evidence: Evidence) -> Passage:
 
 def _cut_passages(record: dict[Any, Any], reference: str) -> Iterator[Passage]:
     """Those of the audit's cut and blanked problems that the model has answered."""
-    for form in CUT_FORMS:
+    for form, signal in RECALL.items():
         if isinstance(text := record.get(f"{form}_reply"), str):
-            word = "repeats" if record.get(f"{form}_recalled") is True else "answers"
+            word = "repeats" if record.get(signal.score) == 1 else "does not recall"
             reply = Reply(text, word, answer_text(record.get(f"{form}_answer")) or "")
             facts = {"the whole problem's answer": reference}
-            yield Passage(form, record[form], facts=facts, replies=[reply])
+            yield Passage(form, record[f"{form}_problem"], facts=facts, replies=[reply])
 
 
 def outcome(answer: Answer, evidence: Evidence) -> tuple[str, str]:

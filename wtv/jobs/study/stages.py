@@ -71,11 +71,12 @@ class Stages:
             judge.release()
 
     def audit(self) -> None:
-        """It scores raw text, so it takes the user's own cue, unless that is known not to fit."""
+        """The audit scores raw text, so it takes only the user's cue, unless that does not fit.
+
+        Its cut problems have a token limit of their own, so a higher one here asks none again.
+        """
         plan, options = self.plan, self.plan.audit
         is_misfit = plan.cue is not None and self._cue().fits is False
-        for name in (audit_command.SUMMARY, *audit_command.RESULTS):  # its journal stays
-            (self.folder / files.AUDIT / name).unlink(missing_ok=True)
         found = audit_command.audit(
             self._with_solutions(),
             model=plan.model,
@@ -87,8 +88,6 @@ class Stages:
             cue=None if is_misfit else plan.cue,
             completion_tokens=options.completion_tokens,
         )
-        if options.reference_model:
-            options.reference_model.release()
         write_table(found.problems, self.folder / files.SCORES, overwrite=True)
 
     def _with_solutions(self) -> Problems:
