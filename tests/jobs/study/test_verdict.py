@@ -63,6 +63,16 @@ def test_every_outcome_has_its_conclusion(behaviour, cut, expected):
     assert "nan" not in verdict.answer + verdict.how_sure
 
 
+def test_a_lead_over_the_twins_is_recall_of_no_single_problem():
+    """A model that recites its steps with the new numbers fails, but not with the old answer."""
+    given = places(failing=30, unsolved=30)
+    lead = pd.DataFrame([("twin_lead", 60, 0.5, 0.001, True)], columns=TESTS)
+    verdict = Verdict(given, lead)
+    assert verdict.conclusion is Conclusion.SOME_RECALL
+    assert re.findall(r"\d+", verdict.answer) == ["30", "0", "0", "60", "50"]
+    assert with_cut_problems(given, lead).equals(given)
+
+
 def test_a_failed_renaming_does_not_lower_the_count_of_new_answers():
     rows = [
         {"problem": f"{'abcdefghij'[n % 10] * (1 + n // 10)} {kind}", "perturbation_type": kind}

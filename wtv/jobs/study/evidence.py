@@ -12,6 +12,7 @@ import pandas as pd
 from wtv.analysis.accuracy.command import measure_accuracy
 from wtv.analysis.accuracy.result import Accuracy
 from wtv.analysis.audit.conclusion import RECALL
+from wtv.analysis.audit.twins import LEAD
 from wtv.analysis.brittleness import Brittleness, measure_brittleness
 from wtv.analysis.places import MECHANISMS, RECALLED, UNSOLVED
 from wtv.analysis.recall import MECHANISM, Recall, recall
@@ -83,11 +84,11 @@ class Evidence:
         return Audit.open(self.folder / files.AUDIT)
 
     @cached_property
-    def cut_tests(self) -> pd.DataFrame:
-        """The audit's rows on whether cut problems get their answers more often than by chance."""
+    def recall_tests(self) -> pd.DataFrame:
+        """The audit's tests for answers known by heart: cut problems, and the lead over twins."""
         tests = self.audit.table if self.audit else pd.DataFrame()
         tests = tests.reindex(columns=["score", "n", "value", "p_value", "passed"])
-        return tests[tests["score"].isin([signal.score for signal in RECALL.values()])]
+        return tests[tests["score"].isin([signal.score for signal in (*RECALL.values(), LEAD)])]
 
     @cached_property
     def cue(self) -> CheckedCue | None:
@@ -124,7 +125,7 @@ class Evidence:
         if self.audit:
             given = [*self.variants.columns.drop("problem"), "solution"]
             places = _with_columns(places, self.audit.problems.drop(columns=given, errors="ignore"))
-            places = with_cut_problems(places, self.cut_tests)
+            places = with_cut_problems(places, self.recall_tests)
         if self.lens and self.cue and self.cue.fits is not False:
             places = _with_columns(places, self.lens.problems.drop(columns=["cue", "cue_fits"]))
         originals = self.variants[self.variants[KIND] == ORIGINAL]
@@ -150,6 +151,7 @@ def with_cut_problems(places: pd.DataFrame, tests: pd.DataFrame) -> pd.DataFrame
     One such answer may be a guess, so it counts only where the set as a whole has passed its test.
     """
     places, is_solved = places.copy(), places["place"] != UNSOLVED
+    tests = tests[tests["score"] != LEAD.score]  # which names no single problem
     for column, has_passed in zip(tests["score"], tests["passed"].eq(True), strict=True):
         places[column] = [None if pd.isna(hit) else bool(hit) for hit in places[column]]
         is_asked = is_solved & places[column].notna()

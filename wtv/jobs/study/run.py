@@ -56,10 +56,11 @@ def run_study(plan: Plan, folder: OutputFolder, overwrite: bool) -> pd.DataFrame
         evidence = Evidence(folder.path)
         files.record_settings(folder, settings | {"solved": digest(evidence.solved)[:12]})
         early = verdict_of(evidence).answer
-        log.info(f"\n{QUESTION} {early}")
+        is_final = "audit" in plan.skipped or (folder / files.SCORES).exists()
+        log.info(f"\n{QUESTION} {early}" + " The audit tests for recall too." * (not is_final))
         schedule.run(files.SCORES)
         if (later := verdict_of(Evidence(folder.path)).answer) != early:
-            log.info(f"\nWith the audit's cut problems: {later}")
+            log.info(f"\nWith the audit: {later}")
         schedule.run(files.TRACE, files.LENS, *files.STATES)
 
         evidence = Evidence(folder.path)

@@ -22,7 +22,7 @@ STAGE_NAMES = {
 
 
 def verdict_of(evidence: Evidence) -> Verdict:
-    return Verdict(evidence.brittleness.places, evidence.cut_tests)
+    return Verdict(evidence.brittleness.places, evidence.recall_tests)
 
 
 def summary(evidence: Evidence) -> Summary:
@@ -98,24 +98,32 @@ def _limits(evidence: Evidence) -> Iterator[str]:
     if lacking := int((evidence.places["changed_variants"] == 0).sum()):
         problems = counted(len(evidence.places), "problem")
         yield f"For {lacking:,} of {problems}, there is no variant with another answer."
+    asked = evidence.places.filter(["cut_recalled", "blanked_recalled"]).notna().any(axis=1)
+    if 0 < asked.sum() < len(asked):
+        yield f"The audit asked {asked.sum():,} problems in a cut or blanked form."
     if absent := [
         own for name, own in STAGE_NAMES.items() if not (evidence.folder / name).exists()
     ]:
         why = ", since a server gives no hidden states" * ("served" in evidence.settings)
         yield f"This study leaves out {in_prose(absent)}{why}."
-    yield "A model that recites a solution with the new numbers put in would seem to have a method."
+    yield (
+        "A model can recite a solution with the new numbers put in. It then repeats no old answer, "
+        "and either fails or seems to have a method."
+    )
 
 
 def _next_step(evidence: Evidence, verdict: Verdict) -> str:
     """The one change that would most improve the answer. None generates a stored answer again."""
     many = MUCH_OPEN * len(evidence.answers)
     cut_off, undecided = (_count(evidence, each) for each in (Outcome.CUT_OFF, Outcome.UNDECIDED))
+    if verdict.shows_recall:  # no open answer could overturn that
+        return (
+            "Read the problems on the page. `wtv diff` shows where a model stores what it learnt."
+        )
     if cut_off > max(many, undecided):
         return "Run the same command with a higher --max-new-tokens, which continues those answers."
     if undecided > many and "judge" not in evidence.settings:
         return "Run the same command with --judge, which decides the open answers."
-    if verdict.shows_recall:
-        return "Open the recalled problems on the page. `wtv diff` shows where a model stores them."
     if evidence.audit is None:
         return "Run the same command with the audit, whose cut problems test for recall too."
     if not evidence.places["changed_variants"].any():

@@ -1,19 +1,26 @@
-"""Does the model recall, or reason? The conclusion from changed answers and from cut problems."""
+"""Does the model recall, or reason? The conclusion from changed answers and from the audit."""
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import pandas as pd
 
+from wtv.analysis.audit.recall import BLANKED, CUT
+from wtv.analysis.audit.twins import LEAD
 from wtv.analysis.brittleness import FEWEST_SOLVED
 from wtv.analysis.places import BRITTLE, UNSOLVED
-from wtv.analysis.wording import counted
+from wtv.analysis.wording import counted, in_prose
 from wtv.intervals import Interval, share
 
 # A claim holds over the whole of its 95% interval: "some" above this share, "little" below that.
 SOME, LITTLE, MOST = 0.1, 0.2, 0.5
 FEWEST_RECALLED = 3  # a model that overlooks the changed number repeats an answer now and then
-HOW_CUT = {"cut_recalled": "only the beginning", "blanked_recalled": "all but one number"}
+TESTS = {
+    CUT.score: "cut problems",
+    BLANKED.score: "blanked ones",
+    LEAD.score: "the changed numbers",
+}
 
 
 class Conclusion(Enum):
@@ -31,7 +38,7 @@ class Conclusion(Enum):
 @dataclass(frozen=True)
 class Verdict:
     places: pd.DataFrame  # as the variants alone give them
-    cut_tests: pd.DataFrame  # the audit's rows, with score, n, value, p_value and passed
+    recall_tests: pd.DataFrame  # the audit's rows, with score, n, value, p_value and passed
 
     @property
     def tested(self) -> pd.DataFrame:
@@ -46,6 +53,10 @@ class Verdict:
     def _renumbered(self) -> pd.DataFrame:
         """Shuffled options test for recall too, but only another value can show a method."""
         return self.tested[self.tested["changed_variants"] > 0]
+
+    @property
+    def _cut_tests(self) -> pd.DataFrame:
+        return self.recall_tests[self.recall_tests["score"] != LEAD.score]
 
     @property
     def _still_solved(self) -> pd.Series:
@@ -63,7 +74,7 @@ class Verdict:
     @property
     def shows_recall(self) -> bool:
         by_variants = self.recalled.low > SOME and self.counts[2] >= FEWEST_RECALLED
-        return by_variants or bool(self.cut_tests["passed"].eq(True).any())
+        return by_variants or bool(self.recall_tests["passed"].eq(True).any())
 
     @property
     def conclusion(self) -> Conclusion:
@@ -74,7 +85,7 @@ class Verdict:
             return Conclusion.BOTH if method.low > SOME else Conclusion.SOME_RECALL
         if is_few:
             has_twins = self.places["changed_variants"].any()
-            was_cut = (self.cut_tests["n"] >= FEWEST_SOLVED).any()
+            was_cut = (self._cut_tests["n"] >= FEWEST_SOLVED).any()
             return Conclusion.NO_RECALL_FOUND if was_cut and not has_twins else Conclusion.TOO_FEW
         if method.low > MOST:
             return Conclusion.MOSTLY_METHOD
@@ -85,7 +96,7 @@ class Verdict:
     @property
     def answer(self) -> str:
         """The conclusion, and the counts behind it."""
-        return " ".join([self.conclusion.value, self._by_variants(), *self._by_cuts()])
+        return " ".join([self.conclusion.value, self._by_variants(), *self._by_audit()])
 
     def _by_variants(self) -> str:
         tested, solved, repeated = self.counts
@@ -108,25 +119,31 @@ class Verdict:
             )
         return f"{sentence}."
 
-    def _by_cuts(self) -> list[str]:
-        """Where one form has passed, the other would only add words."""
-        passed = self.cut_tests[self.cut_tests["passed"].eq(True)]
-        return [
-            f"Given {HOW_CUT[test['score']]} of {counted(int(test['n']), 'problem')}, it gives "
-            f"the whole problem's answer for {round(test['n'] * test['value']):,}, which is "
-            f"{'more' if len(passed) else 'no more'} than chance explains."
-            for test in (passed if len(passed) else self.cut_tests.head(1)).to_dict("records")
-        ]
+    def _by_audit(self) -> list[str]:
+        """The tests that have passed or, if none has, the first one on cut problems."""
+        passed = self.recall_tests[self.recall_tests["passed"].eq(True)]
+        told = passed if len(passed) else self._cut_tests.head(1)
+        how = f"which is {'more' if len(passed) else 'no more'} than the audit allows a clean model"
+        return [f"{_found(test)}, {how}." for test in told.to_dict("records")]
 
     @property
     def how_sure(self) -> str:
-        shares = {"are recalled": self.recalled, "are still solved after the change": self.method}
+        shares = {"keep their old answer": self.recalled, "get the new one": self.method}
         known = [f"{s.low:.0%} to {s.high:.0%} {what}" for what, s in shares.items() if s.families]
-        sentences = [
-            f"Chance gives so many answers to {test['score'].removesuffix('_recalled')} problems "
-            f"with p = {test['p_value']:.2g}."
-            for test in self.cut_tests.to_dict("records")
-        ]
-        if known:
-            sentences.insert(0, f"Of such solved problems, {' and '.join(known)} (95% intervals).")
+        sentences = [f"Of such solved problems, {' and '.join(known)} (95% intervals)."] * bool(
+            known
+        )
+        tests = zip(self.recall_tests["score"], self.recall_tests["p_value"], strict=True)
+        if p_values := [f"{p:.2g} for {TESTS[score]}" for score, p in tests]:
+            sentences.append(f"The audit's corrected p-value is {in_prose(p_values)}.")
         return " ".join(sentences) or "No solved problem was tested, so any could be recalled."
+
+
+def _found(test: dict[Any, Any]) -> str:
+    problems = counted(int(test["n"]), "problem")
+    if test["score"] == LEAD.score:
+        lead = f"{100 * test['value']:.0f} points"
+        return f"Over {problems}, a changed number lowers its accuracy by {lead}"
+    shown = "only the beginning" if test["score"] == CUT.score else "all but one number"
+    hits = round(test["n"] * test["value"])
+    return f"Given {shown} of {problems}, it gives the whole problem's answer for {hits:,}"
