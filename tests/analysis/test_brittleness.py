@@ -64,7 +64,7 @@ def test_places_drop_and_limem():
     assert (names.drop_low, names.drop_high) == pytest.approx(expected, abs=1e-4)
     assert "limem_null" not in found.table
     findings = " ".join(found.findings)
-    assert "too few to conclude" in findings and "1 answer has no verdict" in findings
+    assert "too few to rule out" in findings and "1 answer has no verdict" in findings
 
 
 @pytest.mark.parametrize(

@@ -345,7 +345,7 @@ def _limits(model: _Model) -> Iterator[str]:
     if solved < FEWEST_SOLVED:
         yield (
             f"{solved} of the {len(model.places):,} problems are solved and tested on variants. "
-            f"Under {FEWEST_SOLVED} are too few to conclude anything about recall or method: take "
+            f"Under {FEWEST_SOLVED} are too few to rule out recall, or to show a method: take "
             "more or easier problems, or a stronger model."
         )
     if not model.places["changed_variants"].any():

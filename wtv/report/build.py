@@ -153,7 +153,7 @@ def _published(labels: Labels, used: list[str], show: str | Sequence[str]) -> li
     asked_for = withheld_columns(labels, []) if shows_all else _columns(labels, show)
     published = published_columns(labels, [*used, *asked_for])
     if withheld := withheld_columns(labels, published):
-        log.info(f"Not in the page: {listing(withheld)}. --show COLUMN adds one.")
+        log.info(f"Not in the page: {listing(withheld)}. `wtv report --show COLUMN` adds one.")
     return published
 
 

@@ -135,7 +135,8 @@ class Evidence:
 
     def recall(self, device: Device) -> Recall | str:
         """Recall against method or, with too few, brittle against robust. Else, why neither."""
-        dump, labels = self.folder / files.VARIANT_STATES, self.places.drop(columns="id")
+        dump = self.folder / files.VARIANT_STATES
+        labels = self.places[self.places["place"] != UNSOLVED].drop(columns="id")
         seed, reasons = self.settings["seed"], []
         for target in (MECHANISM, "brittle") if dump.exists() else ():
             try:

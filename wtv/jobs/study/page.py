@@ -128,7 +128,7 @@ def _problems(evidence: Evidence) -> Section:
         "A row gives the model's answers to the original, to the variants that keep its answer "
         "(surface edits) and to those with a changed answer. Within a place, the problems that "
         "the model finds most familiar come first: they have the highest exposure.",
-        table,
+        table.dropna(axis=1, how="all"),
         findings=["Choose a problem to see its variants, the model's answers and its curves."],
         dossiers=dossiers(evidence),
     )

@@ -67,7 +67,7 @@ def _cut_passages(record: dict[Any, Any], reference: str) -> Iterator[Passage]:
         if isinstance(text := record.get(f"{form}_reply"), str):
             word = "repeats" if record.get(signal.score) == 1 else "does not recall"
             reply = Reply(text, word, answer_text(record.get(f"{form}_answer")) or "")
-            facts = {"the whole problem's answer": reference}
+            facts = {"old answer": reference}
             yield Passage(form, record[f"{form}_problem"], facts=facts, replies=[reply])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from wtv.analysis.audit.verdict import ANSWERS, SEEN
 from wtv.analysis.places import RECALLED
 from wtv.analysis.wording import counted, in_prose
 from wtv.answers.answer import Outcome
@@ -42,12 +43,14 @@ def _seen(evidence: Evidence, verdict: Verdict) -> str:
     """The audit's verdict and, where it seems to differ from the study's, why it does."""
     if evidence.audit is None:
         return ""
-    finding, is_seen = evidence.audit.findings[0], evidence.audit.verdict == "seen"
+    finding, is_seen = evidence.audit.findings[0], evidence.audit.verdict == SEEN
     if verdict.shows_recall and not is_seen:
         return (
             f"{finding} That does not overrule the recall above. The audit weighs all problems "
             "together and can miss a few, while a repeated answer is direct evidence."
         )
+    if is_seen and evidence.audit.score in set(evidence.recall_tests["score"]):
+        return ANSWERS[SEEN]  # its reason stands in the answer above
     if is_seen and not verdict.shows_recall:
         return (
             f"{finding} That fits the answer above: a model can have seen a problem and not give "
@@ -74,8 +77,8 @@ def _without_reasoning(evidence: Evidence) -> str:
     at_once = (is_known.groupby(start["id"].astype(str)).mean().reindex(recalled) > 0.5).sum()
     if 2 * at_once < len(recalled):
         sentences.append(
-            f"That is no sign of reasoning: it has only {at_once:,} of the "
-            f"{counted(len(recalled), 'recalled answer')} at once, and recites its way to the rest."
+            f"That is no sign of reasoning: it has {at_once:,} of the "
+            f"{counted(len(recalled), 'recalled answer')} at once, and recites steps for the rest."
         )
     elif known.value < 0.5:
         sentences.append("A low share does not show reasoning, since steps can be recited too.")
@@ -116,7 +119,7 @@ def _next_step(evidence: Evidence, verdict: Verdict) -> str:
     """The one change that would most improve the answer. None generates a stored answer again."""
     many = MUCH_OPEN * len(evidence.answers)
     cut_off, undecided = (_count(evidence, each) for each in (Outcome.CUT_OFF, Outcome.UNDECIDED))
-    if verdict.shows_recall:  # no open answer could overturn that
+    if verdict.shows_recall:
         return (
             "Read the problems on the page. `wtv diff` shows where a model stores what it learnt."
         )

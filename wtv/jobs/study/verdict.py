@@ -18,7 +18,7 @@ SOME, LITTLE, MOST = 0.1, 0.2, 0.5
 FEWEST_RECALLED = 3  # a model that overlooks the changed number repeats an answer now and then
 TESTS = {
     CUT.score: "cut problems",
-    BLANKED.score: "blanked ones",
+    BLANKED.score: "blanked problems",
     LEAD.score: "the changed numbers",
 }
 
@@ -119,12 +119,18 @@ class Verdict:
             )
         return f"{sentence}."
 
-    def _by_audit(self) -> list[str]:
+    @property
+    def _told_tests(self) -> list[dict[Any, Any]]:
         """The tests that have passed or, if none has, the first one on cut problems."""
         passed = self.recall_tests[self.recall_tests["passed"].eq(True)]
-        told = passed if len(passed) else self._cut_tests.head(1)
-        how = f"which is {'more' if len(passed) else 'no more'} than the audit allows a clean model"
-        return [f"{_found(test)}, {how}." for test in told.to_dict("records")]
+        return (passed if len(passed) else self._cut_tests.head(1)).to_dict("records")
+
+    def _by_audit(self) -> list[str]:
+        return [
+            f"{_found(test)}, which is {'' if test['passed'] else 'not '}clearly more than the "
+            "audit allows a clean model."
+            for test in self._told_tests
+        ]
 
     @property
     def how_sure(self) -> str:
@@ -133,8 +139,10 @@ class Verdict:
         sentences = [f"Of such solved problems, {' and '.join(known)} (95% intervals)."] * bool(
             known
         )
-        tests = zip(self.recall_tests["score"], self.recall_tests["p_value"], strict=True)
-        if p_values := [f"{p:.2g} for {TESTS[score]}" for score, p in tests]:
+        p_values = [
+            f"{test['p_value']:.2g} for {TESTS[test['score']]}" for test in self._told_tests
+        ]
+        if p_values:
             sentences.append(f"The audit's corrected p-value is {in_prose(p_values)}.")
         return " ".join(sentences) or "No solved problem was tested, so any could be recalled."
 
