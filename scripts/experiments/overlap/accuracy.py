@@ -25,6 +25,7 @@ from wtv.labels.matching.matcher import Text
 LABELS = Path(__file__).parents[1] / "data/overlap_hits.json"
 UNPLANTED = [
     *(("gsm8k-test", other) for other in ("gsm8k-train-sample", "openr1", "svamp.json")),
+    ("aime-2025", "openr1"),
     ("aime_1983_2024.csv", "math500"),
     *(("math-originals", other) for other in ("openr1", "omni-math-rule", "aime_1983_2024.csv")),
     *((name, "openr1") for name in ("math500", "omni-math-rule", "aime_1983_2024.csv")),
@@ -132,11 +133,9 @@ def main() -> None:
         relatives |= {row.prompt for row in sources["mgsm_zh.tsv"]}  # GSM8K, in translation
         others = [row for row in haystack if row.prompt not in relatives]
         planted(kind, pairs, "other numbers" if kind in NEW_NUMBERS else "reworded", others, python)
-    aime = sets.rows(data / "problems/aime-2025.jsonl")
-    print("AIME 2025 in openr1:", dict(Counter(search(aime, sources["openr1"])["overlap"])), end="")
-    print("; rows flagged:", peers(python, aime, sources["openr1"]))
-    originals = [pair.original for pair in sets.paraphrases(data, "math-paraphrases")]
-    unplanted(sources | {"math-originals": originals}, python, options.hits)
+    sources["aime-2025"] = sets.rows(data / "problems/aime-2025.jsonl")
+    sources["math-originals"] = [p.original for p in sets.paraphrases(data, "math-paraphrases")]
+    unplanted(sources, python, options.hits)
 
 
 if __name__ == "__main__":
