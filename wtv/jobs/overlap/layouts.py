@@ -66,8 +66,13 @@ def _gather(value: Any, role: int, parts: list[list[str]], turns: set[str]) -> N
             own = _role(speaker) or PROMPT
             role = OTHER if role == OTHER and own == REPLY else own
         for name, item in value.items():
-            if item is not speaker:
-                _gather(item, role if role >= OTHER else _role(name) or role, parts, turns)
+            if item is speaker:
+                continue
+            own = role if role >= OTHER else _role(name) or role
+            if type(item) is str and own != ANSWER and item[:1] not in "[{":  # saves most calls
+                parts[own].append(item)
+            else:
+                _gather(item, own, parts, turns)
         if speaker and role == PROMPT and parts[PROMPT]:
             turns.add(parts[PROMPT][-1])
     elif isinstance(value, str):

@@ -184,14 +184,16 @@ class TermIndex:
         words, numbers, problems = words[at], numbers[at], shared.indices[at]
         rows = np.searchsorted(shared.indptr, at, "right") - 1
         ours, theirs = self._own.numbers[problems], windows.numbers[rows]
-        answer = self._answers[problems]
-        ending = self._windows(endings).numbers[windows.places[rows, 0]]
         lost, gained = np.bitwise_count(ours & ~theirs), np.bitwise_count(theirs & ~ours)
         surplus = np.abs(self._own.counts[problems] - windows.counts[rows])
         # A rough guess at the verdict, which passes nearly all that the verdict would.
         promise = 7.4 * np.sqrt(words) + 3.4 * numbers + self._own_promise[problems]
         promise -= 2.9 * _ROOTS[lost] + 1.2 * _ROOTS[gained.clip(max=4)]
-        promise -= _ROOTS[surplus.clip(max=6)] + 5.2 * ((ending > 0) & (answer & ~ending > 0))
+        promise -= _ROOTS[surplus.clip(max=6)]
+        likely = np.flatnonzero(promise >= least)
+        read, nth = np.unique(windows.places[rows[likely], 0], return_inverse=True)
+        ending = self._windows([endings[text] for text in read]).numbers[nth]
+        promise[likely] -= 5.2 * ((ending > 0) & (self._answers[problems[likely]] & ~ending > 0))
         promise = np.where(words >= SAME_WORDS, np.maximum(promise, 0), promise)
         kept = (promise >= least) | ((words + numbers >= self._all[problems]) & (lost == 0))
         return np.c_[problems[kept], windows.places[rows[kept]]], promise[kept]

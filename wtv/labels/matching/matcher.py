@@ -115,7 +115,8 @@ class Matcher:
 
     def candidates(self, texts: Sequence[Text], least: float = 0) -> tuple[np.ndarray, np.ndarray]:
         """As `TermIndex.candidates`."""
-        endings = [(text.answer or text.solution)[-80:] for text in texts]
+        tails = ((text.answer or text.solution)[-80:] for text in texts)
+        endings = [tail.rpartition("####")[2].rpartition("\\boxed")[2] for tail in tails]
         return self._index.candidates([text.prompt for text in texts], endings, least)
 
     def compare(

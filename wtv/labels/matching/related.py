@@ -17,6 +17,7 @@ CANDIDATES = 2  # of one text
 # rewordings, the likelier a doubtful one is too: with a fifth of the set, the least score will do.
 HIGHEST, LIKELY, LEAST = 2.5, 1.0, -6.0
 REWORDED_SHARE, FEWEST_REWORDED = 0.2, 10
+USUAL_SIZE = 3000  # in a larger set, a text has more lookalikes, and every score must be higher
 
 
 @lru_cache(maxsize=1)  # a report asks once for each of its probes
@@ -41,13 +42,14 @@ def rewordings(texts: tuple[Text, ...], groups: tuple[int, ...]) -> list[tuple[i
         best = {own: (other, score) for score, own, other in sorted(found)}
         return {(own, other): score for own, (other, score) in best.items()}
 
-    scores = likeliest(np.flatnonzero(is_story), LIKELY)
-    reworded, needed = np.unique(list(scores)), HIGHEST
+    crowding = log(max(len(texts) / USUAL_SIZE, 1))
+    scores = likeliest(np.flatnonzero(is_story), LIKELY + crowding)
+    reworded, needed = np.unique(list(scores)), HIGHEST + crowding
     twins = _sharing_rare_numbers(matcher.statements, groups)
     count = max(len(reworded), 2 * len(twins))
     if count >= FEWEST_REWORDED:
         shortfall = max(REWORDED_SHARE * len(set(groups)) / count, 1)
-        needed = min(LEAST + 2.7 * log(shortfall), HIGHEST)
+        needed = min(LEAST + 2.7 * log(shortfall), HIGHEST) + crowding
     if needed < LIKELY:
         scores |= dict.fromkeys((pair for pair in twins if is_story[list(pair)].all()), needed)
         scores |= likeliest(np.setdiff1d(np.flatnonzero(is_story), list(scores)), needed)

@@ -131,9 +131,5 @@ def _terms(plain: str) -> tuple[list[str], list[str], list[str], list[str]]:
             numbers.append(f"{float(number):.12g}" if "." in number else number.lstrip("0") or "0")
         else:
             operators.append(token)
-    return (
-        words,
-        numbers,
-        operators,
-        _AMOUNT.findall(plain.replace("\\", "").replace(" percent", "%")),
-    )
+    plain = plain.replace("\\", "").replace(" percent", "%")
+    return words, numbers, operators, _AMOUNT.findall(plain) if "$" in plain or "%" in plain else []

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from math import log, sqrt
+from operator import mul
 from typing import Literal, NamedTuple, TypeAlias
 
 from rapidfuzz.distance import Indel, LCSseq
@@ -58,7 +59,7 @@ class Evidence(NamedTuple):
     @property
     def score(self) -> float:
         """Log-odds, by a logistic regression from scripts/experiments/overlap/fit.py."""
-        return INTERCEPT + sum(x * factor for x, factor in zip(self, FACTORS, strict=True))
+        return INTERCEPT + sum(map(mul, self, FACTORS))
 
 
 FACTORS = Evidence(
