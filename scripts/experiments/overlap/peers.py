@@ -2,9 +2,10 @@
 
     PYTHON scripts/experiments/overlap/peers.py TOOL BENCHMARK.jsonl FOLDER
 
-The environment needs `decontaminate` (decon, for Python 3.12), `datatrove` with spaCy, and
-`lm-eval`. The benchmark's rows have `question` and `answer`. FOLDER holds JSONL files whose rows
-have `messages`, or for decon `text`. It prints the core-seconds and the flagged rows as JSON.
+The environment needs `decontaminate` (decon, for Python 3.12), `datatrove` with spaCy and
+`xxhash<4`, and `lm-eval`. The benchmark's rows have `question` and `answer`. FOLDER holds JSONL
+files whose rows have `messages`, or for decon `text`. It prints the core-seconds and the flagged
+rows as JSON.
 """
 
 import contextlib
