@@ -1,6 +1,7 @@
 import zlib
 
 import numpy as np
+import pytest
 from fake_api import error, read_rows, serving, write_rows
 
 import wtv
@@ -19,6 +20,7 @@ def embeddings(request):
 
 
 def test_embeddings_are_a_dump_and_none_is_bought_twice(cli, tmp_path):
+    pytest.importorskip("openai")
     rows = [{"problem": f"Problem {n % 35}", "model_generation": f"Answer {n}"} for n in range(40)]
     rows[3]["model_generation"], rows[4]["model_generation"] = None, ""
     rows[20]["model_generation"] = "long " * 9
