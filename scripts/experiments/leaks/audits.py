@@ -20,6 +20,7 @@ import pandas as pd
 
 import wtv
 from scripts.experiments.leaks.plant import EPOCHS, MODEL, UNSEEN, UNSEEN_REWORDED, last_box
+from wtv.analysis.audit.control import FALSE_DISCOVERIES, Control
 from wtv.jobs.audit import command
 
 BENCHMARKS = ("gsm8k", "math")
@@ -112,7 +113,21 @@ def planted(data, out):
             if leak != "clean":
                 mixed = pd.concat([sets[leak], clean])
                 is_seen = (mixed.leak == leak).to_numpy()
-                audit(f"{benchmark} {leak}, half seen", mixed, control, is_seen)
+                found = audit(f"{benchmark} {leak}, half seen", mixed, control, is_seen)
+                audit.record(f"{benchmark} {leak}, other controls", other_controls(found, is_seen))
+
+
+def other_controls(found, is_seen, draws=200):
+    """The mean rates of the flags, with the unseen problems dealt out anew to set and control."""
+    names = found.table.score[found.table.passed & found.table.control_n.notna()].unique()
+    scores = pd.concat([found.problems[names], found.control[names]], ignore_index=True)
+    rows, seen = np.arange(len(scores)), is_seen.sum()
+    control, rng, rates = Control(rows < len(is_seen), rows), np.random.default_rng(0), []
+    for _ in range(draws):
+        dealt = scores.iloc[np.r_[rows[:seen], rng.permutation(rows[seen:])]].set_axis(rows)
+        flagged = control.each_problem(dealt).q_value.to_numpy() <= FALSE_DISCOVERIES
+        rates.append((flagged[:seen].mean(), flagged[seen:].sum() / max(1, flagged.sum())))
+    return dict(zip(("found", "false"), np.mean(rates, axis=0), strict=True))
 
 
 def reworded(data, out):
@@ -170,7 +185,7 @@ def unlike(data, out):
 def halves(data, out):
     audit = Auditor(out, "planted", out / "report" / "planted")
     for benchmark in BENCHMARKS:
-        audit.halves(f"{benchmark} unseen, random halves", planted_sets(out, benchmark)[UNSEEN], 50)
+        audit.halves(f"{benchmark} unseen, random halves", planted_sets(out, benchmark)[UNSEEN], 25)
 
 
 def server(data, out):
