@@ -35,7 +35,7 @@ EXTRAS["dev"] = [
 
 setup(
     name="wtv",
-    version="0.3.0",
+    version="0.4.0",
     description="Hidden states of language models on math problems: extract, measure, grade, draw",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
