@@ -195,11 +195,12 @@ def server(data, out):
     with tempfile.TemporaryDirectory() as work:
         model = out / "report" / "planted"
         _, start = llama_cpp.converted(shutil.which("llama-server"), Path(work), model)
-        with llama_cpp.serving(start, "--parallel", 8, "--ctx-size", 8 * 512) as place:
-            for benchmark in BENCHMARKS:
-                audit = Auditor(out, f"served-{benchmark}", "smol", overwrite=True, **place)
-                for leak in ("replies", "clean"):
-                    audit(f"{benchmark} {leak}, no control", planted_sets(out, benchmark)[leak])
+        with llama_cpp.serving(start) as place:
+            audit = Auditor(out, "served", "smol", overwrite=True, **place)
+            math, gsm8k = planted_sets(out, "math"), planted_sets(out, "gsm8k")
+            audit("math replies, no control", math["replies"])
+            audit("gsm8k replies, no control", gsm8k["replies"][:18], parts="solve")
+            audit("math clean, no control", math["clean"][:30])
 
 
 def clean(data, out):
