@@ -44,6 +44,9 @@ def files(model, tmp_path_factory):
     problems = wtv.make_problems(count=48, out=folder / "problems.jsonl")
     for seed, split in enumerate(("train", "test"), 1):
         wtv.make_problems(count=24, seed=seed, out=folder / f"gsm8k-{split}-60.jsonl")
+    sums = wtv.make_problems(count=64, seed=3).rename(columns={"problem": "question"})
+    sums["answer"] = "It is.\n#### " + sums["answer"].astype(str)
+    sums[["question", "answer"]].to_json(folder / "gsm8k.jsonl", orient="records", lines=True)
     wtv.extract(folder / "problems.jsonl", model=model, out=folder / "dump.h5", device="cpu")
     finals = [answer if row % 3 else "-1" for row, answer in enumerate(problems["answer"])]
     texts = [f"Let x = {row}.\n\nThen y = 2.\n\nSo \\boxed{{{a}}}." for row, a in enumerate(finals)]
@@ -86,6 +89,7 @@ def test_examples_run(page, model, files, cli, tmp_path, monkeypatch):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("wtv.jobs.solve.prompting.TOKENS", 8)  # a tiny model never ends by itself
+    monkeypatch.setattr("wtv.jobs.audit.replies.PLAIN_TOKENS", 8)
     names, variables = {"__name__": "example"}, []
     for kind, code in EXAMPLE.findall(page.read_text("utf-8")):
         code = MODEL_NAME.sub(str(model), code)
