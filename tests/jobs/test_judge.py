@@ -134,7 +134,8 @@ def test_a_higher_limit_buys_only_the_reports_that_were_cut_off(grade):
 @pytest.mark.slow
 def test_a_local_judge(grade, tmp_path):
     chat = tiny.save_model(tmp_path / "chat", "llama", chat=tiny.CHAT, max_position_embeddings=1200)
-    rows = [OPEN, OPEN | {"model_generation": "long " * 99}]
+    padding = " ".join(a + b + "o" for a in "bcdfghklmnp" for b in "aeiourlwhty")  # not a loop
+    rows = [OPEN, OPEN | {"model_generation": f"{padding}.\n\n{OPEN['model_generation']}"}]
     first, second = grade(rows, judge=chat, max_new_tokens=4)
     assert (first["correct"], first["grade_reason"]) == (None, "unreadable report")
     assert "context" in second["judge_error"]

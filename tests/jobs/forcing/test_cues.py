@@ -280,7 +280,7 @@ def test_one_sentence_of_reasoning_is_drawn_as_two_cuts(sentences, drawn, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_tutorials_model_needs_no_cue(tmp_path):
+def test_a_trained_model_behind_two_examples_needs_no_cue(tmp_path):
     model = wtv.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     rows = [{"problem": f"{a} * {b}", "answer": a * b} for a in (13, 17, 20) for b in (3, 4, 7)]
     template, out = tmp_path / "prompt.txt", tmp_path / "answers.jsonl"
