@@ -43,7 +43,7 @@ def files(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     problems = wtv.make_problems(count=48, out=folder / "problems.jsonl")
     for seed, split in enumerate(("train", "test"), 1):
-        wtv.make_problems(count=24, seed=seed, out=folder / f"gsm8k-{split}-60.jsonl")
+        wtv.make_problems(count=24, seed=seed, out=folder / f"math-{split}-60.jsonl")
     sums = wtv.make_problems(count=64, seed=3).rename(columns={"problem": "question"})
     sums["answer"] = "It is.\n#### " + sums["answer"].astype(str)
     sums[["question", "answer"]].to_json(folder / "gsm8k.jsonl", orient="records", lines=True)
