@@ -319,6 +319,14 @@ def test_the_page_marks_what_the_model_knows(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_page_takes_no_input_column_for_evidence(tmp_path):
+    mine = dict.fromkeys(["reply", "own_reply", "cut_reply"], "my private note")
+    wtv.audit([row | mine for row in SEEN[:5]], model=Learner(), out=tmp_path, parts="problem")
+    assert "my private note" in (tmp_path / "scores.jsonl").read_text(encoding="utf-8")
+    assert "my private note" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
 def test_what_exposure_is_worth(tmp_path):
     rows = SEEN[:20] + FRESH
     variants = wtv.perturb(rows, kinds="numbers").table

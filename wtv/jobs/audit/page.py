@@ -108,7 +108,7 @@ def _problems(audit: Audit, scored: Scored) -> Section:
     words = [", ".join(dict.fromkeys(SIGNS[name][0] for name in names)) for names in shown]
     table.insert(1, "evidence", words)
     records = zip(
-        plain(problems.loc[rows].to_dict("records")),
+        plain(problems.loc[rows].filter(["id", "problem", *SIGNS, *FACTS]).to_dict("records")),
         plain(scored.statistics.loc[rows].to_dict("index")).values(),
         shown,
         strict=True,
