@@ -33,8 +33,13 @@ def errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
 
 def useful_flop(model: Model, rows: list[list[int]]) -> float:
     """The blocks' matrix products for the tokens that are computed: a shared beginning once."""
-    parameters = [weight for block in model.anatomy.blocks for weight in block.parameters()]
-    weights = sum(weight.numel() for weight in parameters if weight.ndim > 1)
+    weights = 0
+    for block in model.anatomy.blocks:
+        for name, weight in block.named_parameters():
+            if "experts" in name and weight.ndim == 3:  # a token meets only those that it chose
+                weights += weight[0].numel() * model.config.num_experts_per_tok
+            elif weight.ndim > 1:
+                weights += weight.numel()
     sequences = [np.array(row) for row in rows]
     shared = shared_lengths([sequences[at] for at in depth_first(sequences)])
     return 2.0 * weights * (sum(map(len, rows)) - shared.sum())
