@@ -1,7 +1,7 @@
 """Each matrix library against the product in float64."""
 
+import copy
 from contextlib import nullcontext
-from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch import nn
 from torch._dynamo.testing import CompileCounter
-from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 
 from scripts.support.offline import in_memory
-from wtv.engine.tuning import processor, products, swap, tiling, widening
+from wtv.engine.tuning import processor, products, tiling, widening
+from wtv.engine.tuning.experts import Mixture
 
 
 @pytest.fixture(autouse=True)
@@ -77,35 +77,40 @@ def test_layers_that_read_one_input_make_one_product(tmp_path):
         assert len(calls) == products_so_far
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
-def test_experts(kind, tmp_path, monkeypatch):
-    model = build(kind, torch.bfloat16, tmp_path, num_local_experts=8, num_hidden_layers=1)
-    experts = model.anatomy.blocks[0].mlp.experts
-    inputs = (
-        torch.randn(3, 32).bfloat16(),
-        torch.tensor([[1, 7], [4, 1], [1, 2]]),
-        torch.rand(3, 2).bfloat16(),
-    )
-    expected, plain = experts(*inputs), moe._grouped_mm
-    calls, widened = [], products._widened
-    monkeypatch.setattr(products, "_widened", lambda *args: calls.append(1) or widened(*args))
-    with products.fast_products(model):
-        torch.testing.assert_close(experts(*inputs), expected)
-    assert len(calls) == 2 * 4 and moe._grouped_mm is plain
+def mixture_of(kind, dtype, folder):
+    model = build(kind, dtype, folder, num_local_experts=8, num_hidden_layers=1)
+    return model, model.anatomy.blocks[0].mlp.experts
+
+
+def routed(tokens, dtype):
+    weights, chosen = torch.rand(tokens, 8).topk(2)
+    return torch.randn(tokens, 32).to(dtype), chosen, weights.to(dtype)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])  # the second holds them transposed
-@pytest.mark.parametrize("room", [1 << 30, 60_000])
-def test_tiled_experts(kind, room, tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("room", [0, 60_000, 1 << 30])
+def test_experts(kind, dtype, room, tmp_path, monkeypatch):
     monkeypatch.setattr(tiling, "MOST_BYTES", room)
-    model = build(kind, torch.float32, tmp_path, num_local_experts=8, num_hidden_layers=1)
-    experts = model.anatomy.blocks[0].mlp.experts
-    inputs = (torch.randn(3, 32), torch.tensor([[1, 7], [4, 1], [1, 2]]), torch.rand(3, 2))
-    expected, plain = experts(*inputs), Mock(wraps=moe._grouped_mm)
-    monkeypatch.setattr(moe, "_grouped_mm", plain)
-    with swap.pinned_experts(model), tiling.tiled_weights(model):
-        torch.testing.assert_close(experts(*inputs), expected, rtol=1e-4, atol=1e-4)
-    assert plain.call_count == (room == 60_000) and moe._grouped_mm is plain
+    model, experts = mixture_of(kind, dtype, tmp_path)
+    in_float64 = copy.deepcopy(experts).double()
+    in_float64.config._experts_implementation = "eager"
+    with products.fast_products(model), tiling.tiled_weights(model):
+        assert isinstance(experts.forward, Mixture)
+        for tokens in (1, 3, 400):  # the last takes several runs of experts
+            x, chosen, weights = routed(tokens, dtype)
+            found, expected = experts(x, chosen, weights), in_float64(x.double(), chosen, weights)
+            assert found.dtype == dtype
+            assert (found - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
+    assert "forward" not in vars(experts)
+
+
+def test_experts_that_compute_something_else_are_left_alone(tmp_path, monkeypatch):
+    model, experts = mixture_of("mixtral", torch.float32, tmp_path)
+    plain = type(experts).forward
+    monkeypatch.setattr(type(experts), "forward", lambda *args: 1.01 * plain(*args))
+    with products.fast_products(model):
+        assert "forward" not in vars(experts)
 
 
 def test_fast_products_have_a_backward_pass(tmp_path):

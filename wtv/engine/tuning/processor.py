@@ -1,6 +1,7 @@
 """Which numbers this processor can multiply, and with which of torch's libraries."""
 
 import torch
+from torch import Tensor
 
 
 def has_bfloat16_instructions() -> bool:
@@ -21,6 +22,15 @@ def multiplies(dtype: torch.dtype) -> bool:
 
 def has_one_dnn() -> bool:
     return torch.backends.mkldnn.is_available()
+
+
+def prefers_one_dnn() -> bool:
+    """torch's default for float32 is MKL, which leaves AVX-512 unused on AMD's processors."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and has_one_dnn()
+
+
+def by_one_dnn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def has_fbgemm() -> bool:

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import NewGELUActivation
-from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import processor, swap
+from wtv.engine.tuning.experts import Mixture
+from wtv.engine.tuning.recognition import is_mixture
 from wtv.engine.tuning.widening import float32_product
 from wtv.messages import log
 
@@ -38,10 +39,21 @@ def fast_products(model: Model) -> Iterator[None]:
         # Blocks can share compiled code with a method, and not with a partial.
         stack.enter_context(swap.forwards(products, lambda each: MethodType(products[each], each)))
         stack.enter_context(swap.forwards(gelus, partial(MethodType, _gelu)))
-        if layers and not processor.multiplies(model.dtype) and hasattr(moe, "_grouped_mm"):
-            widened = partial(_widened_experts, moe._grouped_mm)
-            stack.enter_context(swap.attribute(moe, "_grouped_mm", widened))
+        stack.enter_context(swap.forwards(filter(_is_mixture_on_cpu, modules), _fast_mixture))
         yield
+
+
+def _is_mixture_on_cpu(module: Any) -> bool:
+    stack = module._parameters.get("down_proj")
+    return is_plain_cpu_weight(stack) and is_mixture(module)
+
+
+def _fast_mixture(module: Any) -> Mixture:
+    mixture = Mixture(module)
+    if product := _product_for(mixture.ups[0]):
+        for matrix in mixture.ups + mixture.downs:
+            vars(matrix)["forward"] = MethodType(product, matrix)
+    return mixture
 
 
 @cache
@@ -68,22 +80,16 @@ def weight_of(layer: Any) -> Tensor:
 
 
 def _product_for(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
-    """torch's default for float32 is MKL, which leaves AVX-512 unused on AMD's processors."""
     dtype = layer.weight.dtype
     if not processor.multiplies(dtype):
         return _widened_linear
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _linear if dtype == torch.float32 and is_wide and processor.has_one_dnn() else None
+    return _linear if dtype == torch.float32 and processor.prefers_one_dnn() else None
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
     if not x.numel() or x.requires_grad:  # an expert that no token chose, or a backward pass
         return type(layer).forward(layer, x)
-    return by_one_dnn(weight_of(layer), layer.bias, x)
-
-
-def by_one_dnn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return processor.by_one_dnn(weight_of(layer), layer.bias, x)
 
 
 def _gelu(_: nn.Module, x: Tensor) -> Tensor:
@@ -105,24 +111,3 @@ def _widened_linear(layer: Any, x: Tensor) -> Tensor:
         return type(layer).forward(layer, x)
     product = _widened_as_operator if torch.compiler.is_compiling() else _widened
     return product(x, weight_of(layer), layer.bias)
-
-
-@torch.library.custom_op("wtv::widened_groups", mutates_args=())
-def _widened_groups(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """`weights` is (experts, inputs, outputs), and each expert's rows of `x` stop at its end."""
-    out = x.new_zeros((len(x), weights.shape[2]))
-    stops = ends.tolist()
-    for weight, start, stop in zip(weights, [0, *stops], stops, strict=False):
-        if start < stop:
-            out[start:stop] = _widened(x[start:stop], weight.T, None)
-    return out
-
-
-_widened_groups.register_fake(lambda x, weights, _: x.new_empty((x.shape[0], weights.shape[2])))
-
-
-def _widened_experts(plain: Callable, x: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
-    """Stands in for a function that the experts of all models in this process share."""
-    if not weights.is_cpu or weights.dtype.itemsize != 2 or x.requires_grad:
-        return plain(x, weights, offs)
-    return _widened_groups(x.to(weights.dtype), weights, offs)

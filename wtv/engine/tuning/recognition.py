@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wtv.engine.tuning.experts import Mixture, stack_names
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -68,6 +70,27 @@ def gate_activation(module: Any) -> str | None:
         if _same(down(activation(gate(x)) * up(x)), theirs):
             return name
     return None
+
+
+def is_mixture(module: Any) -> bool:
+    """Whether `Mixture` computes what this module does."""
+    return hasattr(module, "is_transposed") and bool(_result(_mixes_alike, module))
+
+
+def _mixes_alike(module: Any) -> bool:
+    count, (up, down) = len(module.down_proj), stack_names(module)
+    stand_in = copy.copy(module)
+    stand_in._parameters = {}
+    for name, outputs in {up: (1 + module.has_gate) * WIDTH, down: WIDTH}.items():
+        shape = (WIDTH, outputs) if module.is_transposed else (outputs, WIDTH)
+        stand_in._parameters |= {
+            name: _noise(count, *shape),
+            f"{name}_bias": _noise(count, outputs),
+        }
+    weights, chosen = _noise(len(SCALES), count).softmax(dim=1).topk(min(count, 2))
+    x = _inputs(WIDTH)[0]
+    theirs = type(module).forward(stand_in, x.clone(), chosen, weights)
+    return _same(Mixture(stand_in)(x, chosen, weights), theirs)
 
 
 def rotates_halves(function: Callable) -> bool:

@@ -13,12 +13,11 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from transformers.integrations import moe
 
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning import processor, swap
-from wtv.engine.tuning.products import by_one_dnn, is_linear_on_cpu, is_plain_cpu_weight, weight_of
-from wtv.engine.tuning.widening import float32_product
+from wtv.engine.tuning.experts import Mixture
+from wtv.engine.tuning.products import is_linear_on_cpu, weight_of
 
 Product = Callable[[Tensor], Tensor]
 Layers = tuple[Any, ...]  # linear layers that read one input, and so make one product
@@ -37,10 +36,12 @@ BLOCK_VALUES = 1 << 17  # of a weight at once, so that their copies stay in the 
 
 @contextmanager
 def tiled_weights(model: Model) -> Iterator[bool]:
-    """Yields whether any layer is tiled. The head's logits stay in float32."""
+    """Yields whether any layer is tiled. The head's logits stay in float32.
+
+    Experts are tiled only inside `fast_products`.
+    """
     head = model.module.get_output_embeddings()
-    stacks = _expert_stacks(model)
-    candidates = [*_joined(model), *((expert,) for stack in stacks.values() for expert in stack)]
+    candidates = _joined(model) + _experts(model)
     room = min(MOST_BYTES, MOST_SHARE * psutil.virtual_memory().total)
     # A library tiles on one thread, so several run.
     with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as pool:
@@ -57,45 +58,13 @@ def tiled_weights(model: Model) -> Iterator[bool]:
         for layers, product in zip(joined, products, strict=True):
             for layer, forward in zip(layers, _parts(product, layers), strict=True):
                 undoing.enter_context(swap.attribute(layer, "forward", forward))
-        if stacks:
-            grouped = partial(_by_expert, stacks, moe._grouped_mm)
-            undoing.enter_context(swap.attribute(moe, "_grouped_mm", grouped))
         yield bool(joined)
 
 
-class _Expert:
-    """One matrix of a stack of experts, as a linear layer."""
-
-    bias = None
-
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight  # (outputs, inputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return float32_product(x, self.weight).to(x.dtype)
-
-
-def _expert_stacks(model: Model) -> dict[int, list[_Expert]]:
-    """The stacked weights of a mixture's experts, by their address."""
-    return {
-        stack.data_ptr(): list(map(_Expert, stack.mT if module.is_transposed else stack))
-        for module in model.module.modules()
-        if hasattr(module, "is_transposed") and not hasattr(module, "_hf_hook")
-        for stack in module.parameters(recurse=False)
-        if stack.ndim == 3 and is_plain_cpu_weight(stack)
-    }
-
-
-def _by_expert(
-    stacks: dict[int, list[_Expert]], plain: Callable, x: Tensor, weights: Tensor, offs: Tensor
-) -> Tensor:
-    """transformers' grouped product. Each expert's rows of `x` stop at its entry in `offs`."""
-    experts = stacks.get(weights.data_ptr())
-    if experts is None or "forward" not in vars(experts[0]):  # it had no room for tiles
-        return plain(x, weights, offs)
-    rows = x.to(weights.dtype).tensor_split(offs[:-1].tolist())
-    pairs = zip(experts, rows, strict=True)
-    return torch.cat([expert.forward(own) for expert, own in pairs if own.numel()])
+def _experts(model: Model) -> list[Layers]:
+    forwards = (module.forward for module in model.module.modules())
+    mixtures = [each for each in forwards if isinstance(each, Mixture)]
+    return [(matrix,) for each in mixtures for matrix in each.ups + each.downs]
 
 
 def _can_tile(module: Any) -> bool:
@@ -176,8 +145,9 @@ def _by_one_dnn(layers: Layers) -> Product:
     tiles, outputs = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), len(weight)
 
     def product(x: Tensor) -> Tensor:
-        # An expert that no token chose gets no rows, which oneDNN refuses.
-        return by_one_dnn(tiles, bias, x) if x.numel() else x.new_empty(*x.shape[:-1], outputs)
+        if not x.numel():  # an expert that no token chose, which oneDNN refuses
+            return x.new_empty(*x.shape[:-1], outputs)
+        return processor.by_one_dnn(tiles, bias, x)
 
     return product
 

@@ -5,6 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from wtv.engine.tuning import processor
+
 WIDENED_VALUES = 1 << 20  # of a weight at once, so that their float32 copy stays in a CPU's cache
 
 
@@ -17,7 +19,10 @@ def float32_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
         rows, step = rows.float(), max(1, WIDENED_VALUES // weight.shape[1])
         product = rows.new_empty((len(rows), len(weight)))
         for block, out in zip(weight.detach().split(step), product.split(step, 1), strict=True):
-            torch.mm(rows, block.float().T, out=out)
+            if rows.is_cpu and len(rows) and processor.prefers_one_dnn():
+                out.copy_(processor.by_one_dnn(block.float(), None, rows))
+            else:
+                torch.mm(rows, block.float().T, out=out)
     if bias is not None:
         product += bias
     return product.view(*x.shape[:-1], len(weight))
