@@ -35,8 +35,7 @@ def _is_as_saved(model: Model) -> bool:
     """Whether the fingerprint describes the model. A program may edit one that it holds."""
     checkpoint = model.checkpoint
     runs_other_code = checkpoint.trust_remote_code or checkpoint.quantization
-    is_hooked = any(m._forward_hooks or m._forward_pre_hooks for m in model.module.modules())
-    return bool(model.fingerprint) and not (model.as_loaded or runs_other_code or is_hooked)
+    return bool(model.fingerprint) and not (model.as_loaded or runs_other_code or model.is_hooked)
 
 
 def _code(model: Model) -> list:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from wtv.engine.forward.batch import Batch, upload
+from wtv.engine.forward.packed import Reusable
 from wtv.engine.forward.padded import length_thresholds
+from wtv.engine.forward.prefix_cache import PrefixCache
 from wtv.engine.forward.scheduler import schedule
 from wtv.engine.model.head import Head, NoHead, find_head, plain_logits
 from wtv.engine.model.loading import Model
@@ -52,6 +54,7 @@ def score_tokens(
     first_scored: np.ndarray,
     reduction: Reduction,
     layers: Sequence[str] = ("final",),
+    cache: PrefixCache | None = None,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each sequence's number and its (scored tokens, layers, statistics), in any order.
 
@@ -64,7 +67,7 @@ def score_tokens(
         return
     tokens, first_scored = tokens.take(rows), first_scored[rows]
     try:
-        scored = _by_batch(model, find_head(model), tokens, first_scored, reduction, layers)
+        scored = _by_batch(model, find_head(model), tokens, first_scored, reduction, layers, cache)
     except NoHead as error:
         if list(layers) != ["final"]:
             raise NoHead(f"{error} Only --layers final can be read.") from error
@@ -88,6 +91,7 @@ def _by_batch(
     first_scored: np.ndarray,
     reduction: Reduction,
     layers: Sequence[str],
+    cache: PrefixCache | None,
 ) -> Generator[tuple[int, np.ndarray], None, None]:
     counts = tokens.lengths - first_scored
     step = max(1, SLICE[model.device.type] // model.config.vocab_size)
@@ -111,7 +115,8 @@ def _by_batch(
 
     # Under LongRoPE, a row's length chooses the scaling of all its positions.
     given = tokens if length_thresholds(model.config) else _without_last(tokens)
-    with schedule(model, given, layers) as scheduler:
+    reusable = Reusable(cache, first_scored - 1) if cache else None  # an empty one is no use
+    with schedule(model, given, layers, reusable=reusable) as scheduler:
         for results in scheduler.map(job):
             yield from results
 

@@ -3,14 +3,17 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from wtv.engine.forward.attention import Unpackable, packing
+from wtv.engine.forward.attention import Pass, Unpackable, packing
 from wtv.engine.forward.batch import Batch, upload
 from wtv.engine.forward.padded import length_thresholds
+from wtv.engine.forward.prefix_cache import PrefixCache
 from wtv.engine.forward.prefix_tree import Tree, depth_first, shared_lengths
 from wtv.engine.forward.tree_attention import KeysAndValues, Pack
 from wtv.engine.memory import free_bytes
@@ -26,6 +29,13 @@ MOST_SHARING = 32
 LEAST_KEPT_SHARE = 1 / 64
 
 
+class Reusable(NamedTuple):
+    """Tokens that need not run if `cache` holds them: in problem i, those before `read_from[i]`."""
+
+    cache: PrefixCache
+    read_from: np.ndarray
+
+
 @dataclass(frozen=True)
 class Packed:
     """Needs the model's attention set to `attention.NAME`."""
@@ -33,6 +43,7 @@ class Packed:
     model: Model
     layers: Sequence[str]
     name: str = "packed"
+    reusable: Reusable | None = None
 
     def line_up(
         self, tokens: Tokens, problems: np.ndarray, private_from: np.ndarray | None = None
@@ -80,7 +91,7 @@ class _PackedLineup:
 
         def run(tap: Tap) -> None:
             keeper = _Keeper(tree, kept, _Kept(stop, keep))
-            self._run(tokens, tree, keeper, tap)
+            self._run(start, tokens, tree, keeper, tap)
             self._next = keeper.made
 
         return Batch(tokens, tree.token_indices, run)
@@ -101,6 +112,16 @@ class _PackedLineup:
         shared[0] = self._kept_for(start).length
         return Tree(self._lengths[start:stop], shared)
 
+    @cached_property
+    def _unread(self) -> list[int]:
+        """How many first tokens of each row are not read, in it or in a row that shares them."""
+        assert self._path.reusable
+        unread = self._path.reusable.read_from[self.order].tolist()
+        for row in reversed(range(1, len(unread))):
+            if unread[row] < self._shared[row]:
+                unread[row - 1] = min(unread[row - 1], unread[row])
+        return unread
+
     def _to_keep(self, stop: int, tree: Tree) -> int:
         if stop >= len(self.order):
             return 0
@@ -108,22 +129,29 @@ class _PackedLineup:
         length = min(self._shared[stop], self._lengths[stop] - 1, self._most_kept)
         return int(length) if length >= LEAST_KEPT_SHARE * tree.computed else 0
 
-    def _run(self, tokens: Tokens, tree: Tree, keeper: "_Keeper", tap: Tap) -> None:
+    def _run(self, start: int, tokens: Tokens, tree: Tree, keeper: "_Keeper", tap: Tap) -> None:
         model = self._path.model
         ids = tokens.ids[ranges(tokens.offsets[:-1] + tree.shared, tree.own)]
         positions = ranges(tree.shared, tree.own)
+        attention: Pass = Pack(tree, keeper.given.attention, keeper.keep_keys)
+        reuse = None
+        if reusable := self._path.reusable:
+            unread = [tokens[row][: self._unread[start + row]] for row in range(len(tokens))]
+            attention = reuse = reusable.cache.reading(attention, tree, unread)
+            ids, positions = ids[reuse.fresh], positions[reuse.fresh]
         # The mask of ones stops transformers from looking for packed sequences by itself.
         columns = upload(np.stack([ids, positions, np.ones_like(positions)]), model.device)
         names = ("input_ids", "position_ids", "attention_mask")
         inputs = dict(zip(names, columns[:, None], strict=True))
 
         def see(layer: str, states: Tensor) -> None:
+            states = reuse.spread(states) if reuse else states
             keeper.keep_states(layer, states)
             if tree.kept:
                 states = torch.cat([keeper.given.states[layer], states])
             tap(layer, states)
 
-        with packing(Pack(tree, keeper.given.attention, keeper.keep_keys)):
+        with packing(attention):
             model.anatomy.run(inputs, self._path.layers, see)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from wtv.engine.forward.batch import Batch, ForwardPath, Lineup
 from wtv.engine.forward.choice import fastest_exact_path
+from wtv.engine.forward.packed import Packed, Reusable
 from wtv.engine.memory import Budget, Shrunk, token_budget
 from wtv.engine.model.loading import Model
 from wtv.problems.tokens import Tokens
@@ -90,6 +91,7 @@ def schedule(
     batch_tokens: int | None = None,
     pack: bool = True,
     compile: bool | None = None,
+    reusable: Reusable | None = None,
 ) -> Iterator[Scheduler]:
     """Tune the model for these sequences. Inside the block, only the scheduler may run it."""
     budget = Budget(batch_tokens or token_budget(model), "tokens")
@@ -97,5 +99,7 @@ def schedule(
         model, layers, tokens, budget.size, pack=pack, compile=bool(compile)
     )
     with torch.inference_mode(), tuning as choice:
-        most_result_bytes = MOST_RESULT_BYTES[model.device.type]
-        yield Scheduler(choice.path, choice.blocks, tokens, budget, most_result_bytes)
+        path, most_result_bytes = choice.path, MOST_RESULT_BYTES[model.device.type]
+        if isinstance(path, Packed):
+            path = replace(path, reusable=reusable)
+        yield Scheduler(path, choice.blocks, tokens, budget, most_result_bytes)

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import numpy as np
 
+from wtv.engine.forward.prefix_cache import PrefixCache
 from wtv.engine.forward.prefix_tree import depth_first
 from wtv.engine.generate.choice import tuned_for_decoding
 from wtv.engine.generate.fallback import in_batches
@@ -28,11 +29,13 @@ def generate(
     end_ids: Collection[int] | None = None,
     ends_at: Callable[[int, str], int | None] | None = None,
     batch_size: int | None = None,
+    prefixes: PrefixCache | None = None,
 ) -> Generator[Generation, None, None]:
     """Continue each prompt's token ids, and yield each row as it ends, in no fixed order.
 
     `model` needs its head, and nothing else may run it until the generator ends or is closed.
     `limits` and `seeds` have one entry a prompt. `batch_size` is the most rows that run at once.
+    The prompts are looked up in `prefixes`, and added to it.
 
     A row ends on one of `end_ids` (by default the model's), before a stop text, at its limit, when
     the context is full, or at the offset that `ends_at(index, text so far)` returns. Without a
@@ -51,7 +54,7 @@ def generate(
     with restored_after_interrupt(model), tuned_for_decoding(model, steps) as selfcheck:
         run = (waiting, sampler, ending, batch_size)
         if selfcheck:
-            with closing(continuously(model, selfcheck, *run)) as finished:
+            with closing(continuously(model, selfcheck, *run, prefixes)) as finished:
                 yield from map(ending.result, finished)
         if waiting:
             with closing(in_batches(model, selfcheck, *run)) as finished:

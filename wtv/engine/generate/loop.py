@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from functools import partial
 
 import torch
 
 from wtv.engine.forward.padded import length_thresholds
+from wtv.engine.forward.prefix_cache import PrefixCache
 from wtv.engine.generate.choice import Paged, fastest_paged, is_on_one_device
 from wtv.engine.generate.model_runner import ModelRunner
 from wtv.engine.generate.sampler import Sampler
@@ -38,6 +39,7 @@ def continuously(
     sampler: Sampler,
     ending: Ending,
     batch_size: int | None,
+    prefixes: PrefixCache | None,
 ) -> Generator[Sequence, None, None]:
     """Yield rows as they finish. Rows that cannot be paged to their end are left in `waiting`."""
     kind = model.device.type
@@ -47,16 +49,24 @@ def continuously(
     with fastest_paged(model, selfcheck, sampler, ceiling, rows.size) as paged:
         if paged is None:
             return
+        if prefixes is not None:
+            prefixes.allocate([paged.groups.shapes[cache] for _, cache in paged.groups.calls])
         pages = Budget(_cache_pages(paged, waiting, rows.size), "pages")
         runner = _allocate(paged, pages, (rows.size, pages_for(ceiling)), paged.sampler(sampler))
         scheduler = Scheduler(waiting, pages.size, STEPS[kind], ceiling, paged.groups.windows)
         log.debug("Generating with %s, in %s pages.", paged.speedups, pages.size)
-        yield from _run(scheduler, runner, ending, rows, Budget(token_budget(model), "tokens"))
+        tokens = Budget(token_budget(model), "tokens")
+        prefill = partial(_prefill, scheduler, runner, tokens, prefixes)
+        yield from _run(scheduler, runner, ending, rows, prefill)
     waiting.extend(scheduler.too_long)
 
 
 def _run(
-    scheduler: Scheduler, runner: ModelRunner, ending: Ending, rows: Budget, tokens: Budget
+    scheduler: Scheduler,
+    runner: ModelRunner,
+    ending: Ending,
+    rows: Budget,
+    prefill: Callable[[], None],
 ) -> Iterator[Sequence]:
     finished: list[Sequence] = []
     while True:
@@ -65,7 +75,7 @@ def _run(
             break
         alone = scheduler.running[0].name if len(scheduler.running) == 1 else None
         try:
-            _prefill(scheduler, runner, tokens)
+            prefill()
             made = rows.run(partial(runner.launch, scheduler), len(scheduler.running), alone)
         except Shrunk:
             continue
@@ -79,12 +89,14 @@ def _run(
     yield from finished
 
 
-def _prefill(scheduler: Scheduler, runner: ModelRunner, budget: Budget) -> None:
+def _prefill(
+    scheduler: Scheduler, runner: ModelRunner, budget: Budget, prefixes: PrefixCache | None
+) -> None:
     while pieces := scheduler.next_prefill(budget.size):
         computed = sum(piece.stop - piece.known for piece in pieces)
         alone = pieces[0].sequence.name if computed == len(pieces) == 1 else None
         try:
-            budget.run(partial(runner.prefill, pieces), computed, alone)
+            budget.run(partial(runner.prefill, pieces, prefixes), computed, alone)
             scheduler.filled(pieces)
         except Shrunk:
             scheduler.prefill_failed()

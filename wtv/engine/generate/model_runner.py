@@ -1,7 +1,7 @@
 """The model runner: prefill sequences, and take decoding steps for all that run."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wtv.engine.forward.attention import Pass, Scoring, packing
 from wtv.engine.forward.batch import upload
+from wtv.engine.forward.prefix_cache import PrefixCache
 from wtv.engine.forward.prefix_tree import Tree
 from wtv.engine.forward.tree_attention import Pack
 from wtv.engine.generate.cuda_graphs import CudaGraphs, graph_size
@@ -65,13 +66,21 @@ class ModelRunner:
         self._state = torch.zeros((4, table_shape[0]), dtype=torch.long, device=model.device)
 
     @torch.inference_mode()
-    def prefill(self, pieces: list[Piece]) -> None:
+    def prefill(self, pieces: list[Piece], prefixes: PrefixCache | None = None) -> None:
         ids = np.concatenate([piece.sequence.ids[piece.known : piece.stop] for piece in pieces])
         positions = np.concatenate([np.arange(piece.known, piece.stop) for piece in pieces])
-        columns = upload(np.stack([ids, positions]).astype(np.int64), self._model.device)
-        prefill = _Prefill(self._layers, self._windows, pieces)
-        with suppress(_Filled):
-            run_packed(self._model.trunk, columns[0], columns[1], prefill)
+        columns = np.stack([ids, positions]).astype(np.int64)
+        stops = np.array([piece.stop for piece in pieces])
+        tree = Tree(stops, np.array([piece.known for piece in pieces]))
+        prefill: Pass = _Prefill(self._layers, self._windows, pieces, tree)
+        with ExitStack() as stack:
+            if prefixes is not None:
+                rows = [piece.sequence.ids[: piece.stop] for piece in pieces]
+                prefill = reuse = stack.enter_context(prefixes.filling(prefill, tree, rows))
+                columns = columns[:, reuse.fresh]
+            inputs = upload(columns, self._model.device)
+            with suppress(_Filled):
+                run_packed(self._model.trunk, inputs[0], inputs[1], prefill)
 
     @torch.inference_mode()
     def launch(self, scheduler: Scheduler) -> Tensor:
@@ -161,9 +170,9 @@ class _Prefill:
 
     audit = 0
 
-    def __init__(self, layers: Layers, windows: tuple[int, ...], pieces: list[Piece]) -> None:
-        stops = np.array([piece.stop for piece in pieces])
-        tree = Tree(stops, np.array([piece.known for piece in pieces]))
+    def __init__(
+        self, layers: Layers, windows: tuple[int, ...], pieces: list[Piece], tree: Tree
+    ) -> None:
         indices = [_indices(tree, pieces, group, window) for group, window in enumerate(windows)]
         self._indices_on = cache(lambda group, device: [upload(i, device) for i in indices[group]])
         self._pack = Pack(tree)

@@ -98,6 +98,11 @@ class Model:
         """The blocks and the shapes of their outputs, found by running a few tokens."""
         return examine(self.trunk, self.device)
 
+    @property
+    def is_hooked(self) -> bool:
+        """Whether a hook, such as that of steering, may change what the weights compute."""
+        return any(m._forward_hooks or m._forward_pre_hooks for m in self.module.modules())
+
     def notice_changes(self) -> None:
         """A program may change the weights between two jobs. It is then another model."""
         checksum = weights_checksum(self.module)

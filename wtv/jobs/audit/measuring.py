@@ -45,6 +45,7 @@ def measure_all(
         sets["fresh"] = texts_of(read_problems(generate(FRESH_PROBLEMS, seed=FRESH_SEED)))
     texts = [own for part in sets.values() for own in part]
 
+    models.own.cache_prompts()
     tables = [models.score(texts, stored)]
     if "confidence" in plan.parts:
         tables.append(_own_replies(models, asked, stored))

@@ -167,6 +167,9 @@ class ModelHandle(ABC):
         tokens = encode(self.tokenizer, style.render(self.tokenizer, problems))
         return [tokens[row] for row in range(len(tokens))]
 
+    def cache_prompts(self) -> None:  # noqa: B027
+        """Say that the job will run its prompts again, so that their keys are worth keeping."""
+
     def release(self) -> None:  # noqa: B027
         """Free the memory for another model. The weights are loaded again if they are needed."""
 

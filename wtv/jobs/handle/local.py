@@ -19,6 +19,7 @@ from wtv.remote.faults import Failed
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from wtv.engine.forward.prefix_cache import PrefixCache
     from wtv.engine.model.checkpoint import Checkpoint
 
 
@@ -27,6 +28,12 @@ class LocalHandle(ModelHandle):
 
     def __init__(self, source: ModelSource, batch_size: int | None = None) -> None:
         self.name, self.source, self._batch_size = source.name, source, batch_size
+        self._caches_prompts = False
+        self._prefixes: PrefixCache | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A task takes its handle to other workers, and leaves the cache behind."""
+        return vars(self) | {"_prefixes": None}
 
     @property
     def model_identity(self) -> Identity:
@@ -44,8 +51,24 @@ class LocalHandle(ModelHandle):
     def checkpoint_interval(self) -> int:
         return CHECKPOINT_INTERVAL[self.source.load().device.type]
 
+    def cache_prompts(self) -> None:
+        self._caches_prompts = True
+
     def release(self) -> None:
+        self._prefixes = None
         self.source.release()
+
+    def _prefix_cache(self) -> "PrefixCache | None":
+        """A card's memory is better spent on more rows. Steering would change the keys."""
+        from wtv.engine.forward.prefix_cache import PrefixCache
+
+        model = self.source.load()
+        can_cache = model.device.type == "cpu" and not (model.plain or model.group)
+        if not (self._caches_prompts and can_cache) or model.is_hooked:
+            return None
+        if self._prefixes is None:
+            self._prefixes = PrefixCache()
+        return self._prefixes
 
     def score(
         self,
@@ -63,7 +86,10 @@ class LocalHandle(ModelHandle):
             reduction = _ranks_and_z_scores if z_scores else score.ranks
             names[1:1] = ["rank", "best"]
         model, read = self.source.load(), layers or ["final"]
-        for row, values in score.score_tokens(model, tokens, first_scored, reduction, read):
+        scored = score.score_tokens(
+            model, tokens, first_scored, reduction, read, self._prefix_cache()
+        )
+        for row, values in scored:
             statistics = values.T if layers else values[:, 0].T
             unknown = dict.fromkeys(TokenScores._fields, np.full(statistics.shape[1:], np.nan))
             yield row, TokenScores(**unknown | dict(zip(names, statistics, strict=False)))
@@ -104,6 +130,7 @@ class LocalHandle(ModelHandle):
             seeds=[query.seed or 0 for query in rows],
             ends_at=ends_at if any(query.ends_at for query in rows) else None,
             batch_size=self._batch_size,
+            prefixes=self._prefix_cache(),
         )
         with closing(generations):
             for made in generations:

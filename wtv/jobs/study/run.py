@@ -43,6 +43,7 @@ def run_study(plan: Plan, folder: OutputFolder, overwrite: bool) -> pd.DataFrame
     with Lock(folder / files.SETTINGS), folder.writing():
         settings, stages = plan.settings(), Stages(plan, folder)
         plan.require_room()
+        plan.model.cache_prompts()
         if overwrite or not (folder / files.ANSWERS).exists():
             plan.require_start()
         if overwrite:
