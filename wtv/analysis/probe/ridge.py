@@ -309,12 +309,15 @@ class Fits:
         self.parts = self.folds % PARTS
         self.asked_rows, asked_folds = design.asked
         self.asked_fits = np.searchsorted(names, asked_folds)
-        self.pairs = list(combinations(range(self.parts.max() + 1), 2))
-        self.first_pair = len(names)
+        pairs = list(combinations(range(self.parts.max() + 1), 2))
         flags = [self.folds != fold for fold in range(len(names))]
-        flags += [~np.isin(self.parts, pair) for pair in self.pairs]
+        flags += [~np.isin(self.parts, pair) for pair in pairs]
         self.training = np.zeros((len(flags), features.shape[0]), bool)
         self.training[:, design.rows] = flags
+        # (fits, parts, m): the rows on which each fit is tested to choose each part's penalty.
+        self.tested = np.zeros((len(flags), self.parts.max() + 1, len(design.rows)), bool)
+        for fit, (a, b) in enumerate(pairs, len(names)):
+            self.tested[fit, a], self.tested[fit, b] = self.parts == b, self.parts == a
         scaling = features.scaling(self.training)
         self.row_scales = self.backend.asarray(scaling.rows[:, None], np.float32)
         self.column_weights = self.backend.asarray(scaling.columns[:, None] ** 2, np.float32)
@@ -324,21 +327,21 @@ class Fits:
         mean_eigenvalues = np.maximum(size * scaling.variance / ranks, 1e-6)
         self.penalties = mean_eigenvalues[:, None] * FALLING
 
-    def serving(self, part: int) -> list[tuple[int, int]]:
-        """The fits that choose this part's penalty, each with the part that it is tested on."""
-        pairs = enumerate(self.pairs, self.first_pair)
-        return [(fit, b if a == part else a) for fit, (a, b) in pairs if part in (a, b)]
-
 
 class Search:
     """One task's way down the penalties, until a smaller one gains nothing for any part."""
 
     def __init__(self, fits: Fits, task: int, most_steps: int) -> None:
         self.fits, self.most_steps = fits, most_steps
-        self._targets = fits.design.targets[:, task]
         self._is_shuffled = task > 0
-        everywhere = np.zeros((self._targets.shape[1], fits.training.shape[1]))
-        everywhere[:, fits.design.rows] = self._targets.T
+        targets = fits.design.targets[:, task]
+        everywhere = np.zeros((targets.shape[1], fits.training.shape[1]))
+        everywhere[:, fits.design.rows] = targets.T
+        intercepts = fits.training @ everywhere.T / fits.training.sum(axis=1, keepdims=True)
+        # (fits, outputs, n): what a flawless fit would predict.
+        self._ideal = (everywhere - intercepts[:, :, None]).astype(np.float32)
+        others = (targets[fits.parts != part] for part in range(fits.parts.max() + 1))
+        self._variances = np.array([max(each.var(axis=0).sum(), 1e-12) for each in others])
         self.lanczos = Lanczos(everywhere, fits.training, fits.penalties, fits.backend)
         self._predictions: list[np.ndarray] = []  # for each penalty so far: (asked, outputs)
         # For each part: its errors so far on the other parts, as shares of their variance.
@@ -363,13 +366,12 @@ class Search:
             if not is_fine and not self._may_be_rough(penalty):
                 return
             everywhere, on_own_rows = self.lanczos.solution(penalty)
-            everywhere = everywhere.transpose(0, 2, 1)
-            errors = self._errors_of(everywhere[:, self.fits.design.rows], on_own_rows)
+            errors = self._errors_of(everywhere, on_own_rows)
             rises = (own[0] - min(self._errors[part]) for part, own in errors.items())
             if not is_fine and min(rises) < PLAINLY_WORSE:
                 self._needs_precision = penalty
                 return
-            self._predictions.append(everywhere[self.fits.asked_fits, self.fits.asked_rows])
+            self._predictions.append(everywhere[self.fits.asked_fits, :, self.fits.asked_rows])
             for part, (held_out, own) in errors.items():
                 self._errors[part].append(held_out)
                 if self._may_stop(self._errors[part], own, is_fine):
@@ -383,18 +385,14 @@ class Search:
         self, predictions: np.ndarray, on_own_rows: np.ndarray
     ) -> dict[int, tuple[float, float]]:
         """Return each unsettled part's held-out and training error, as shares of the variance."""
-        fits, targets, errors = self.fits, self._targets, {}
+        fits, misses = self.fits, predictions - self._ideal
+        squares = np.einsum("fon,fon->fn", misses, misses)[:, fits.design.rows]
         on_own_rows = on_own_rows / fits.training.sum(axis=1)
+        errors = {}
         for part in sorted(self._unsettled):
-            others = targets[fits.parts != part]
-            variance = max(others.var(axis=0).sum(), 1e-12)
-            held_out, own = 0.0, []
-            for fit, tested in fits.serving(part):
-                intercept = targets[fits.training[fit, fits.design.rows]].mean(axis=0)
-                rows = fits.parts == tested
-                held_out += ((predictions[fit, rows] + intercept - targets[rows]) ** 2).sum()
-                own.append(on_own_rows[fit])
-            errors[part] = held_out / len(others) / variance, float(np.mean(own)) / variance
+            tested, variance = fits.tested[:, part], self._variances[part]
+            held_out = squares[tested].mean(dtype=np.float64)
+            errors[part] = held_out / variance, on_own_rows[tested.any(axis=1)].mean() / variance
         return errors
 
     def _may_stop(self, errors: list[float], training_error: float, is_fine: bool) -> bool:
