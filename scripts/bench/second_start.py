@@ -3,15 +3,15 @@
     python -m scripts.bench.second_start PROBLEMS --earlier CHECKOUT
 
 Each command takes the first problem. This version runs twice, and its first run records the
-self-check in an empty cache. The seconds are CPU time, of the whole command. Unix only.
+self-check in an empty cache. The seconds are those of the whole command.
 """
 
 import argparse
 import os
-import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from wtv.cli.common import emit
@@ -23,14 +23,13 @@ COMMANDS = {
 }
 
 
-def cpu_seconds(checkout: Path, arguments: list[str], cache: str) -> float:
+def seconds(checkout: Path, arguments: list[str], cache: str) -> float:
     settings = {"PYTHONPATH": str(checkout.resolve()), "HF_ASSETS_CACHE": cache}
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "wtv", *arguments]
         subprocess.run(command, cwd=folder, env=os.environ | settings, check=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -45,7 +44,7 @@ def main() -> None:
         arguments += ["--model", args.model, "--dtype", args.dtype]
         with tempfile.TemporaryDirectory() as cache:
             checkouts = {"first": ROOT, "second": ROOT, "earlier": args.earlier}
-            times = {run: cpu_seconds(path, arguments, cache) for run, path in checkouts.items()}
+            times = {run: seconds(path, arguments, cache) for run, path in checkouts.items()}
         table.append({"command": name, **times, "ratio": times["second"] / times["earlier"]})
     emit(table, as_json=False)
 

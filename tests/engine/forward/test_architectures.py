@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 
 import wtv
 from scripts.support.offline import in_memory
-from wtv.engine.tuning import products
+from wtv.engine.tuning import processor, products
 
 LONGROPE = {
     "max_position_embeddings": 256,
@@ -63,17 +63,18 @@ def test_decoder(case, tmp_path, extract, out):
     assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+@pytest.mark.skipif(not processor.has_one_dnn_on_x86(), reason="needs oneDNN on x86")
 @pytest.mark.parametrize("case", ["gpt2", "llama", "experts"])
-@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("capability", ["DEFAULT", "AVX2", "AVX512"])
 def test_either_matrix_library(capability, case, monkeypatch, tmp_path, extract, out):
     kind, path, settings = CAUSAL[case]
     folder = tiny.save_model(tmp_path / "model", kind, **settings)
     calls, linear = [], products._linear
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(processor, "HAS_AVX512", capability == "AVX512")
     monkeypatch.setattr(products, "_linear", lambda *args: calls.append(1) or linear(*args))
     assert extract(folder)["path"] == path
-    assert bool(calls) == (capability == "AVX512")
+    assert bool(calls) == (capability != "DEFAULT")
     assert tiny.worst_error(out, tiny.plain_model(folder)) < 1e-4
 
 

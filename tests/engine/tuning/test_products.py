@@ -56,6 +56,20 @@ def test_every_product_is_rounded_once(kind, dtype, tuning, tmp_path):
     assert not any("forward" in vars(layer) for layer in layers)
 
 
+@pytest.mark.skipif(not processor.has_one_dnn_on_x86(), reason="needs oneDNN on x86")
+@pytest.mark.parametrize("has_avx512", [False, True])
+@pytest.mark.parametrize("rows", [(), (1,), (2, 16), (3, 11), (400,), (1, 401)])
+def test_each_number_of_rows_gets_the_same_product(rows, has_avx512, monkeypatch):
+    monkeypatch.setattr(processor, "HAS_AVX512", has_avx512)
+    torch.manual_seed(0)
+    x = torch.randn(*rows, 24)
+    for layer in (nn.Linear(24, 40), nn.Linear(24, 40, bias=False), Conv1D(40, 24)):
+        layer.requires_grad_(False)
+        found = processor.by_best_library(products.weight_of(layer), layer.bias, x)
+        torch.testing.assert_close(found, exact(layer, x).float())
+        assert found.is_contiguous()
+
+
 def test_weights_are_halved_only_if_float16_holds_them():
     weight = (0.02 * torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).bfloat16()
     assert tiling._float16_holds(weight) and tiling._float16_holds(weight.float())

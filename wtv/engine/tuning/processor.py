@@ -2,6 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# With AVX2, torch's own order of a product is fastest only for more rows than these.
+MOST_ROWS_BY_ONE_DNN, MOST_ROWS_ON_THE_RIGHT = 32, 400
 
 
 def has_bfloat16_instructions() -> bool:
@@ -24,9 +29,27 @@ def has_one_dnn() -> bool:
     return torch.backends.mkldnn.is_available()
 
 
-def prefers_one_dnn() -> bool:
-    """torch's default for float32 is MKL, which leaves AVX-512 unused on AMD's processors."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and has_one_dnn()
+def has_one_dnn_on_x86() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and has_one_dnn()
+
+
+def by_best_library(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """A linear layer in float32, where `has_one_dnn_on_x86`. `x` must not be empty.
+
+    torch's default is MKL. That leaves AVX-512 unused on AMD's processors, and with AVX2 it
+    spends much of a small product on laying out the matrix on the right.
+    """
+    if HAS_AVX512:
+        return by_one_dnn(weight, bias, x)
+    if torch.compiler.is_compiling() or not weight.is_contiguous():
+        return functional.linear(x, weight, bias)
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) <= MOST_ROWS_BY_ONE_DNN:
+        return by_one_dnn(weight, bias, x)
+    if len(rows) > MOST_ROWS_ON_THE_RIGHT:
+        return functional.linear(x, weight, bias)
+    product = (weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
 
 
 def by_one_dnn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

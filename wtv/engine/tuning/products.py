@@ -83,13 +83,13 @@ def _product_for(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
     dtype = layer.weight.dtype
     if not processor.multiplies(dtype):
         return _widened_linear
-    return _linear if dtype == torch.float32 and processor.prefers_one_dnn() else None
+    return _linear if dtype == torch.float32 and processor.has_one_dnn_on_x86() else None
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
     if not x.numel() or x.requires_grad:  # an expert that no token chose, or a backward pass
         return type(layer).forward(layer, x)
-    return processor.by_one_dnn(weight_of(layer), layer.bias, x)
+    return processor.by_best_library(weight_of(layer), layer.bias, x)
 
 
 def _gelu(_: nn.Module, x: Tensor) -> Tensor:

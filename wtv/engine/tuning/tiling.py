@@ -135,9 +135,8 @@ def _by_fbgemm(head: Any, layers: Layers) -> Product:
 def _suits_one_dnn(head: Any, layers: Layers) -> bool:
     """It would round the logits of a 16-bit head."""
     dtype = layers[0].weight.dtype
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     rounds_logits = dtype.itemsize == 2 and head in layers
-    return is_x86 and processor.has_one_dnn() and processor.multiplies(dtype) and not rounds_logits
+    return processor.has_one_dnn_on_x86() and processor.multiplies(dtype) and not rounds_logits
 
 
 def _by_one_dnn(layers: Layers) -> Product:

@@ -19,8 +19,8 @@ def float32_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
         rows, step = rows.float(), max(1, WIDENED_VALUES // weight.shape[1])
         product = rows.new_empty((len(rows), len(weight)))
         for block, out in zip(weight.detach().split(step), product.split(step, 1), strict=True):
-            if rows.is_cpu and len(rows) and processor.prefers_one_dnn():
-                out.copy_(processor.by_one_dnn(block.float(), None, rows))
+            if rows.is_cpu and len(rows) and processor.has_one_dnn_on_x86():
+                out.copy_(processor.by_best_library(block.float(), None, rows))
             else:
                 torch.mm(rows, block.float().T, out=out)
     if bias is not None:
