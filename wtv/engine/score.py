@@ -12,6 +12,7 @@ from wtv.engine.forward.packed import Reusable
 from wtv.engine.forward.padded import length_thresholds
 from wtv.engine.forward.prefix_cache import PrefixCache
 from wtv.engine.forward.scheduler import schedule
+from wtv.engine.generate.sampler import likeliest
 from wtv.engine.model.head import Head, NoHead, find_head, plain_logits
 from wtv.engine.model.loading import Model
 from wtv.errors import WtvError
@@ -43,9 +44,21 @@ def standard_scores(logits: Tensor, targets: Tensor) -> Tensor:
 def ranks(logits: Tensor, targets: Tensor) -> Tensor:
     """log p, the token's rank from 1, and the id of the likeliest token."""
     chosen = logits.gather(1, targets)
-    rank, best = (logits > chosen).sum(dim=1) + 1, logits.argmax(dim=1)
+    rank, best = _rank_and_best(logits, chosen)
     total = logits.clamp_(min=LEAST_LOGIT).exp_().sum(dim=1).double()
-    return torch.stack([chosen[:, 0] - total.log(), rank.double(), best.double()], dim=1)
+    return torch.stack([chosen[:, 0] - total.log(), rank, best], dim=1)
+
+
+def ranks_and_standard_scores(logits: Tensor, targets: Tensor) -> Tensor:
+    """log p, the rank, the id of the likeliest token, and the standard score."""
+    rank, best = _rank_and_best(logits, logits.gather(1, targets))
+    log_p, z = standard_scores(logits, targets).unbind(dim=1)
+    return torch.stack([log_p, rank, best, z], dim=1)
+
+
+def _rank_and_best(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    is_above = torch.gt(logits, chosen, out=torch.empty_like(logits))  # floats sum far faster
+    return is_above.sum(dim=1).double() + 1, likeliest(logits).double()
 
 
 def score_tokens(

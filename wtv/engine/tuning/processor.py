@@ -7,6 +7,7 @@ from torch.nn import functional
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # With AVX2, torch's own order of a product is fastest only for more rows than these.
 MOST_ROWS_BY_ONE_DNN, MOST_ROWS_ON_THE_RIGHT = 32, 400
+MOST_TRANSPOSED = 1 << 20  # values of a product. A larger one would leave the cache.
 
 
 def has_bfloat16_instructions() -> bool:
@@ -46,7 +47,7 @@ def by_best_library(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) <= MOST_ROWS_BY_ONE_DNN:
         return by_one_dnn(weight, bias, x)
-    if len(rows) > MOST_ROWS_ON_THE_RIGHT:
+    if len(rows) > MOST_ROWS_ON_THE_RIGHT or len(rows) * len(weight) > MOST_TRANSPOSED:
         return functional.linear(x, weight, bias)
     product = (weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
     return product if bias is None else product.add_(bias)

@@ -17,8 +17,6 @@ from wtv.remote.chat import LOGPROBS, as_columns
 from wtv.remote.faults import Failed
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from wtv.engine.forward.prefix_cache import PrefixCache
     from wtv.engine.model.checkpoint import Checkpoint
 
@@ -83,7 +81,7 @@ class LocalHandle(ModelHandle):
 
         reduction, names = score.standard_scores, ["log_p", "z"] if z_scores else ["log_p"]
         if ranks:
-            reduction = _ranks_and_z_scores if z_scores else score.ranks
+            reduction = score.ranks_and_standard_scores if z_scores else score.ranks
             names[1:1] = ["rank", "best"]
         model, read = self.source.load(), layers or ["final"]
         scored = score.score_tokens(
@@ -153,14 +151,3 @@ class LocalHandle(ModelHandle):
             for row, scores in self.score(tokens, np.array(list(map(len, prompts)))):
                 replies[keys[row]][LOGPROBS] = scores.log_p.tolist()
         yield from replies.items()
-
-
-def _ranks_and_z_scores(logits: "Tensor", targets: "Tensor") -> "Tensor":
-    """Both of the engine's reductions: log p, the rank, the likeliest id and the z-score."""
-    import torch
-
-    from wtv.engine.score import standard_scores
-
-    rank, best = (logits > logits.gather(1, targets)).sum(dim=1) + 1, logits.argmax(dim=1)
-    log_p, z = standard_scores(logits, targets).unbind(dim=1)
-    return torch.stack([log_p, rank.double(), best.double(), z], dim=1)
