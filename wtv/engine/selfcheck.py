@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ STEPS = 3  # of generation
 
 # The error that any model is allowed, for the median token of a row.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 6e-2, torch.float16: 1e-2}
-# A deep or sharp model magnifies rounding. It is allowed this many times the largest change that
+# A deep or sharp model magnifies rounding. A row is allowed this many times the largest change that
 # one more rounding makes, of its embeddings and of what its attention is given.
 NOISE_FACTOR = 2.5
 
@@ -61,7 +62,7 @@ class Reference(NamedTuple):
     """What the plain model gives for one layer."""
 
     expected: list[Tensor]  # by row: the last tokens' (tokens, width), float32
-    tolerance: float
+    tolerances: list[float]  # by row
 
 
 class SelfCheck:
@@ -88,15 +89,22 @@ class SelfCheck:
             return
         model, layers = self._model, self.layers
         with quiet(), without_cudnn_attention():
+            # In 16 bits the noise decides the tolerance, and one row can have ten times another's.
+            jittered = self.rows if model.dtype.itemsize == 2 else self.rows[:1]
             with _rounded_again(model):
-                noisy = _alone(model, layers, self.rows[0])
+                noisy = [_alone(model, layers, row) for row in jittered]
             with widened_attention(model, Tensor.double), float32_logits(model):
                 found = [_alone(model, layers, row) for row in self.rows]
         least = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
         for layer in layers:
-            noise = float(_errors(noisy[layer], found[0][layer]).nan_to_num(posinf=0).max())
             expected = [each[layer] for each in found]
-            self.references[layer] = Reference(expected, max(least, NOISE_FACTOR * noise))
+            moved = map(_errors, (each[layer] for each in noisy), expected)
+            noises = [float(errors.nan_to_num(posinf=0).max()) for errors in moved]
+            tolerances = [
+                max(least, NOISE_FACTOR * noises[0], NOISE_FACTOR * own)
+                for own, _ in zip_longest(noises, expected, fillvalue=0.0)
+            ]
+            self.references[layer] = Reference(expected, tolerances)
 
     def once(self, name: str, check: Callable[[], None]) -> Callable[[], None]:
         """`check`, or a call that does nothing if the model has passed it on this machine.
@@ -129,15 +137,15 @@ class SelfCheck:
 
         Past the last row they count from the first again, so that copies can fill a large batch.
         """
-        rows = range(first, first + len(found))
-        expected, tolerance = self.references[layer]
-        wanted = [expected[row % len(self.rows)] for row in rows]
+        rows = [row % len(self.rows) for row in range(first, first + len(found))]
+        expected, tolerances = self.references[layer]
+        wanted = [expected[row] for row in rows]
         judged = min(OWN, *map(len, found), *map(len, wanted))
         got, want = (torch.cat([row[-judged:] for row in each]) for each in (found, wanted))
-        error = float(_errors(got, want).view(-1, judged).median(dim=1).values.max())
-        if error > tolerance:
+        errors = _errors(got, want).view(-1, judged).median(dim=1).values.tolist()
+        if any(error > tolerances[row] for error, row in zip(errors, rows, strict=True)):
             what = "its logits differ" if layer == LOGITS else f"layer {layer} differs"
-            raise Unfit(f"{what} from the plain model by {error:.1e}")
+            raise Unfit(f"{what} from the plain model by {max(errors):.1e}")
 
 
 def _rows(model: Model, lengths: Sequence[int]) -> list[list[int]]:
