@@ -76,6 +76,7 @@ def main():
         [{"method": n, "seconds": s, "wtv_over_this": ours / s} for n, s in seconds.items()], False
     )
     exact = model.module.double()
+    exact.set_experts_implementation("eager")  # the grouped product has no float64
     got = results["wtv: Min-K%++"][: args.checked]
     error = max(abs(value - min_k_in_float64(exact, tokens[n])) for n, value in enumerate(got))
     print(f"{len(tokens.ids):,} tokens. Largest error against float64: {error:.1e}")

@@ -28,9 +28,10 @@ from scripts.support.generation import (
 )
 from scripts.support.offline import byte_tokenizer, config, in_memory
 from wtv.engine.forward.attention import Scoring
+from wtv.engine.forward.tree_attention import Shape
 from wtv.engine.generate import choice, kernels, loop
 from wtv.engine.generate.choice import Speedups
-from wtv.engine.generate.kv_cache import PlainKVCache, Shape
+from wtv.engine.generate.kv_cache import PlainKVCache
 from wtv.engine.generate.sampler import Sampler, draw
 from wtv.engine.intervene import steered
 from wtv.engine.model.loading import Model

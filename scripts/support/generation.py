@@ -13,10 +13,11 @@ from scipy.stats import chisquare
 from torch import Tensor
 
 from wtv.engine.forward.attention import Scoring
+from wtv.engine.forward.tree_attention import Shape
 from wtv.engine.generate import loop
 from wtv.engine.generate.choice import Paged, Speedups
 from wtv.engine.generate.engine import end_tokens, generate
-from wtv.engine.generate.kv_cache import BlockTables, KVCache, Shape
+from wtv.engine.generate.kv_cache import BlockTables, KVCache
 from wtv.engine.generate.scheduler import PAGE, Scheduler, pages_for
 from wtv.engine.model.loading import Model
 from wtv.engine.tuning.swap import without_cudnn_attention

@@ -7,7 +7,7 @@ Attention still runs over the whole tree, so no kernel knows of the cache.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +15,8 @@ from torch import Tensor
 
 from wtv.engine.forward.attention import Pass
 from wtv.engine.forward.prefix_tree import Tree
-from wtv.engine.forward.tree_attention import KeysAndValues
+from wtv.engine.forward.tree_attention import KeysAndValues, Shape
 from wtv.engine.memory import free_bytes_on
-
-if TYPE_CHECKING:
-    from wtv.engine.generate.kv_cache import Shape
 
 MOST_BYTES = 4 << 30
 MOST_SHARE = 1 / 4  # of the free memory
@@ -37,7 +34,7 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def allocate(self, shapes: Sequence["Shape"]) -> None:
+    def allocate(self, shapes: Sequence[Shape]) -> None:
         """Make the tables once, with a shape for each call. They take memory as they fill."""
         if self.layers:
             return

@@ -16,6 +16,15 @@ from wtv.engine.forward.chunks import ChunkGroup, chunk_groups
 from wtv.engine.forward.prefix_tree import Tree
 
 
+class Shape(NamedTuple):
+    """What one attention call stores for a token."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+
+
 class KeysAndValues(NamedTuple):
     keys: Tensor
     values: Tensor

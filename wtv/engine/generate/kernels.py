@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from wtv.engine.forward.attention import Scoring
-from wtv.engine.forward.tree_attention import KeysAndValues
-from wtv.engine.generate.kv_cache import BlockTables, Shape
+from wtv.engine.forward.tree_attention import KeysAndValues, Shape
+from wtv.engine.generate.kv_cache import BlockTables
 from wtv.engine.generate.scheduler import PAGE
 from wtv.engine.tuning.triton_support import LAUNCH
 

@@ -14,21 +14,12 @@ import torch
 from torch import Tensor
 
 from wtv.engine.forward.attention import Scoring
-from wtv.engine.forward.tree_attention import KeysAndValues
+from wtv.engine.forward.tree_attention import KeysAndValues, Shape
 from wtv.engine.generate.scheduler import PAGE
 
 LOG2_E = math.log2(math.e)
 CACHE_LINE = 64  # bytes
 SUM, MAX = 0, 2  # modes of torch.embedding_bag, which skips the checks of its functional form
-
-
-class Shape(NamedTuple):
-    """What one attention call stores for a token."""
-
-    heads: int
-    width: int
-    dtype: torch.dtype
-    device: torch.device
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wtv.engine.generate.kv_cache import Shape
+from wtv.engine.forward.tree_attention import Shape
 from wtv.engine.generate.scheduler import pages_held
 from wtv.engine.selfcheck import AttentionCall
 
